@@ -1,0 +1,19 @@
+"""Connectors that move embeddings and KV cache between stock vLLM engines.
+
+The names below are the ones that vLLM's flags use. They load on first use, so that the operator and the router can
+import this package's settings without torch or vLLM.
+"""
+
+import importlib
+
+_PUBLIC = {
+    "EPDEncoderConnector": "epd_connector.adapters.encoder_connector",
+    "EPDKVConnector": "epd_connector.adapters.kv_connector",
+    "RequireClusterKey": "epd_connector.middleware",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_PUBLIC[name]), name)

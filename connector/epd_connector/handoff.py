@@ -1,0 +1,84 @@
+"""What one engine tells the next through the router, inside `ec_transfer_params` and `kv_transfer_params`.
+
+An encoder answers with one entry for each item, `{identifier: {"metadata": ..., "epd": Offer}}`. A prefill engine that
+was sent `{"do_remote_decode": true}` answers `{"do_remote_prefill": true, "epd": Ticket}`. The router forwards both
+as they are. A consumer that is sent `"epd_report": true` in either dictionary answers with a Report under that key.
+"""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+HANDLE_KEY = "epd"
+REPORT_KEY = "epd_report"
+MAX_RANKS = 256
+
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Count = Annotated[int, Meta(ge=1, le=1 << 48)]
+Name = Annotated[str, Meta(min_length=1, max_length=512)]
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """Where one producing rank listens."""
+
+    host: Annotated[str, Meta(pattern=r"\A[0-9A-Za-z.:_-]{1,253}\Z")]
+    control: Port
+    data: Port
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """An encoder holds this item's embeddings."""
+
+    peer: Peer
+    size: Count
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """A prefill engine holds this request's KV pages under a lease."""
+
+    lease: Name
+    peers: Annotated[tuple[Peer, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+    """One for each TP rank, in order."""
+    tokens: Count
+    prompt: Name
+    """A digest of the tokens and media that the pages were computed from."""
+    lease_timeout: Annotated[float, Meta(gt=0)]
+
+
+class Report(msgspec.Struct):
+    """What a consumer received for one request."""
+
+    bytes: int = 0
+    seconds: float = 0.0
+    failure: str | None = None
+    """Why it had to do a producer's work again, if it did."""
+
+
+_T = TypeVar("_T")
+
+
+def _read(params: object, key: str, kind: type[_T]) -> _T | None:
+    if not isinstance(params, dict):
+        return None
+    try:
+        return msgspec.convert(params.get(key), kind)
+    except msgspec.ValidationError:
+        return None
+
+
+def read_offer(entry: object) -> Offer | None:
+    """The offer in one item's entry, or None if there is no well-formed one."""
+    return _read(entry, HANDLE_KEY, Offer)
+
+
+def read_ticket(params: object) -> Ticket | None:
+    return _read(params, HANDLE_KEY, Ticket)
+
+
+def read_report(params: object) -> Report | None:
+    return _read(params, REPORT_KEY, Report)
+
+
+def wants_report(params: object) -> bool:
+    return isinstance(params, dict) and params.get(REPORT_KEY) is True

@@ -1,0 +1,1 @@
+"""Turns an EPDCluster into pods, on Kubernetes or as local processes."""
