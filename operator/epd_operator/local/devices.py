@@ -1,0 +1,56 @@
+"""Gives each container accelerators of its own, as a device plugin would."""
+
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Mapping
+
+from epd_operator.local.objects import CannotRun, Manifest
+
+# By the start of the resource's name. vLLM on ROCm wants its two variables to agree.
+_SELECTORS = {
+    "nvidia.com/": ("CUDA_VISIBLE_DEVICES",),
+    "amd.com/": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    "huawei.com/": ("ASCEND_RT_VISIBLE_DEVICES",),
+}
+
+
+class Devices:
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()
+
+    def take(self, container: Manifest, variables: Mapping[str, str]) -> dict[str, str]:
+        """The variables that confine a container to its devices. One that sets them itself keeps its choice."""
+        chosen: dict[str, str] = {}
+        for resource, count in container.get("resources", {}).get("limits", {}).items():
+            for vendor, names in _SELECTORS.items():
+                if resource.startswith(vendor) and not any(name in variables for name in names):
+                    chosen |= dict.fromkeys(names, ",".join(self._next(vendor, int(count))))
+        return chosen
+
+    def _next(self, vendor: str, count: int) -> list[str]:
+        first = self._taken[vendor]
+        self._taken[vendor] = needed = first + count
+        present = _present(vendor)
+        if present is None:
+            return [str(index) for index in range(first, needed)]
+        if needed > len(present):
+            raise CannotRun(
+                f"the pods need at least {needed} accelerators and {len(present)} can be used here; run fewer, "
+                f"or let pools share one by setting {_SELECTORS[vendor][0]} in their env"
+            )
+        return present[first:needed]
+
+
+def _present(vendor: str) -> list[str] | None:
+    """The devices that the caller may use, or None if there is no telling."""
+    for name in _SELECTORS[vendor]:
+        if name in os.environ:
+            return [device.strip() for device in os.environ[name].split(",") if device.strip() not in ("", "-1")]
+    if vendor != "nvidia.com/":
+        return None
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return None

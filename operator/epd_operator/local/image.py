@@ -1,0 +1,41 @@
+"""What stands in for a container's image: the caller's programs, environment and downloads."""
+
+import os
+import shutil
+import site
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from epd_operator.local.objects import CannotRun
+
+_HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE")
+
+
+def find_program(name: str) -> str:
+    if name == "python3":
+        return sys.executable
+    if found := shutil.which(name):
+        return found
+    raise CannotRun(f"there is no `{name}` on PATH; install it, or activate the environment that has it")
+
+
+def process_environment(variables: Mapping[str, str], temporary: Path) -> dict[str, str]:
+    """A container's variables over the caller's. `temporary` holds the folders that end with the run."""
+    # The pod has a HOME of its own, so whatever is found through the caller's is named outright.
+    hub = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    hub = os.path.expanduser(hub)  # noqa: PTH111 (Path.expanduser raises for a user without a home)
+    found_through_home = {"HF_HOME": hub, "HF_TOKEN_PATH": f"{hub}/token", "PYTHONUSERBASE": site.getuserbase()}
+    inherited = found_through_home | dict(os.environ)
+
+    # Weights that are downloaded into a temporary folder would be downloaded again on every run.
+    own = {
+        name: value
+        for name, value in variables.items()
+        if not (name in _HUB_CACHES and Path(value).is_relative_to(temporary))
+    }
+    if "HF_HOME" in own:
+        inherited.pop("HF_HUB_CACHE", None)
+    if own.get("PYTHONPATH") and inherited.get("PYTHONPATH"):
+        own["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
+    return inherited | {"PYTHONUNBUFFERED": "1"} | own

@@ -1,0 +1,51 @@
+"""The rendered objects, looked up as a kubelet would look them up in the API server."""
+
+import base64
+import binascii
+from collections.abc import Iterable
+from typing import Any
+
+Manifest = dict[str, Any]
+
+
+class CannotRun(Exception):
+    """Ends the run. The message is for the user."""
+
+
+class Objects:
+    def __init__(self, objects: Iterable[Manifest]) -> None:
+        self._objects = {(item["kind"], item["metadata"]["name"]): item for item in objects}
+
+    def deployments(self) -> list[Manifest]:
+        return [item for (kind, _), item in self._objects.items() if kind == "Deployment"]
+
+    def data(self, kind: str, name: str, optional: bool) -> dict[str, bytes]:
+        """The entries of a Secret or a ConfigMap."""
+        item = self._objects.get((kind, name))
+        if item is None:
+            if optional:
+                return {}
+            raise CannotRun(f"the {kind} {name!r} is not in the file; add it as another YAML document")
+        encoded, text = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
+        entries = {key: _decode(value, f"{kind} {name!r}", key) for key, value in _texts(item, encoded).items()}
+        return entries | {key: value.encode() for key, value in _texts(item, text).items()}
+
+    def entry(self, kind: str, name: str, key: str, optional: bool) -> bytes | None:
+        value = self.data(kind, name, optional).get(key)
+        if value is None and not optional:
+            raise CannotRun(f"the {kind} {name!r} has no key {key!r}")
+        return value
+
+
+def _texts(item: Manifest, field: str) -> dict[str, str]:
+    entries = item.get(field) or {}
+    if not isinstance(entries, dict) or not all(isinstance(text, str) for pair in entries.items() for text in pair):
+        raise CannotRun(f"{field} of the {item['kind']} {item['metadata']['name']!r} must map names to strings")
+    return entries
+
+
+def _decode(value: str, owner: str, key: str) -> bytes:
+    try:
+        return base64.b64decode("".join(value.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise CannotRun(f"the key {key!r} of the {owner} is not base64") from None

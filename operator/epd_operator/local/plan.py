@@ -1,0 +1,135 @@
+"""From Deployments to the processes that stand for their pods. Every refusal comes here, before any starts."""
+
+import socket
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from epd_operator.local.devices import Devices
+from epd_operator.local.image import find_program, process_environment
+from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address
+from epd_operator.local.objects import CannotRun, Manifest, Objects
+from epd_operator.local.probes import Probe, read_probe
+from epd_operator.local.variables import container_variables, expand
+from epd_operator.local.volumes import Mounts, make_folder
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    argv: list[str]
+    environment: dict[str, str]
+    startup: Probe | None
+    readiness: Probe | None
+    liveness: Probe | None
+
+
+@dataclass(frozen=True)
+class Pod:
+    metadata: Manifest
+    address: str
+    is_router: bool
+    init_containers: list[Container]
+    containers: list[Container]
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
+
+
+class Planner:
+    def __init__(self, objects: Objects, folder: Path, service_port: int) -> None:
+        self.pods_file = folder / "pods.json"
+        self._claims = folder / "claims"
+        self._objects = objects
+        self._folder = folder
+        self._service_port = service_port
+        self._devices = Devices()
+
+    def pods(self) -> list[Pod]:
+        pods: list[Pod] = []
+        for deployment in self._objects.deployments():
+            replicas = 1 if _is_router(deployment) else deployment["spec"].get("replicas", 1)
+            for replica in range(replicas):
+                name = f"{deployment['metadata']['name']}-{replica}"
+                try:
+                    pods.append(self._pod(deployment, name, len(pods)))
+                except (CannotRun, OSError) as error:
+                    raise CannotRun(f"{name}: {error}") from None
+        return pods
+
+    def claims(self) -> list[str]:
+        """The claims for which `pods` made an empty folder."""
+        return sorted(folder.name for folder in self._claims.glob("*"))
+
+    def _pod(self, deployment: Manifest, name: str, index: int) -> Pod:
+        spec, is_router = deployment["spec"]["template"]["spec"], _is_router(deployment)
+        address = SERVICE_HOST if is_router else pod_address(self._service_port, index)
+        pod = _as_the_api_shows_it(deployment, name, address)
+        own = self._folder / str(index)  # a number, not the name: a socket's path under TMPDIR has little room
+        (own / "tmp").mkdir(parents=True)
+        folders = {
+            volume["name"]: make_folder(volume, own / "volumes", self._claims, self._objects)
+            for volume in spec.get("volumes", [])
+        }
+        # Pods share this machine's network and /tmp. Gloo would listen on the address of the machine's name.
+        local = {"TMPDIR": str(own / "tmp"), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if is_router:
+            local |= {"EPD_LISTEN": f"{address}:{self._service_port}", "EPD_PODS_FILE": str(self.pods_file)}
+        else:
+            _check_ports(spec, address)
+
+        def containers(field: str) -> list[Container]:
+            return [self._container(container, pod, folders, local) for container in spec.get(field, [])]
+
+        return Pod(pod["metadata"], address, is_router, containers("initContainers"), containers("containers"))
+
+    def _container(
+        self, container: Manifest, pod: Manifest, folders: Mapping[str, Path], local: dict[str, str]
+    ) -> Container:
+        if not container.get("command"):
+            raise CannotRun(f"the container {container['name']} has no command, and there is no image to give one")
+        mounts = Mounts(container, folders, self._folder)
+        variables = container_variables(container, pod, self._objects)
+        words = [*container["command"], *container.get("args", [])]
+        program, *arguments = (mounts.rewrite(expand(word, variables.values)) for word in words)
+        values = {
+            name: value if name in variables.secret else mounts.rewrite(value)
+            for name, value in variables.values.items()
+        }
+        environment = process_environment(values, self._folder) | self._devices.take(container, values) | local
+        address = pod["status"]["podIP"]
+        port = self._service_port if address == SERVICE_HOST else None
+        probes = (read_probe(container, f"{kind}Probe", address, port) for kind in ("startup", "readiness", "liveness"))
+        return Container(container["name"], [find_program(program), *arguments], environment, *probes)
+
+
+def _is_router(deployment: Manifest) -> bool:
+    return bool(deployment["spec"]["template"]["metadata"]["labels"].get("epd.dev/role") == "router")
+
+
+def _as_the_api_shows_it(deployment: Manifest, name: str, address: str) -> Manifest:
+    template = deployment["spec"]["template"]
+    namespace = deployment["metadata"].get("namespace") or "default"
+    return {
+        "metadata": {
+            "annotations": {},
+            **template["metadata"],
+            "name": name,
+            "namespace": namespace,
+            "uid": str(uuid.uuid4()),
+        },
+        "spec": {"nodeName": socket.gethostname(), "serviceAccountName": "default", **template["spec"]},
+        "status": {"podIP": address, "podIPs": address, "hostIP": SERVICE_HOST, "hostIPs": SERVICE_HOST},
+    }
+
+
+def _check_ports(spec: Manifest, address: str) -> None:
+    for container in spec["containers"]:
+        for port in (entry["containerPort"] for entry in container.get("ports", [])):
+            if is_taken(address, port):
+                raise CannotRun(
+                    f"port {port} of {address} is in use, probably by a program that listens on all addresses; "
+                    f"`ss -ltnp sport = {port}` names it"
+                )
