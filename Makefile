@@ -1,0 +1,66 @@
+# Every target installs what it needs: into .venv, and into $EPD_RIG_HOME (default ~/.cache/epd-operator).
+
+IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
+INSTALL = PYTHONPATH=tests "$(PYTHON)" -m hack.install
+DEMO = PYTHONPATH=tests exec .venv/bin/python -m hack.demo
+
+.PHONY: help setup demo demo-cluster test test-fast lint bench image crd constraints engine kube node python
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | while IFS='|' read -r name text; do \
+		printf '  make %-13s %s\n' "$$name" "$$text"; done
+
+setup: python ## Install the project and its tools into .venv; the command is .venv/bin/epd
+	@$(INSTALL) project
+
+demo: engine ## Ask about a picture through real encoder, prefill and decode engines; no root, cluster or GPU
+	@$(DEMO) local
+
+demo-cluster: node ## The same by helm install and kubectl apply, on a throw-away Kubernetes node; needs root
+	@$(DEMO) cluster
+
+test: python ## Every check and every suite
+	@$(INSTALL) tests
+	@$(MAKE) --no-print-directory lint
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/pytest
+
+test-fast: lint ## ruff and the unit tests, without vLLM
+	.venv/bin/pytest tests/unit
+
+lint: setup ## ruff alone
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+
+bench: engine ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
+	.venv/bin/python -m benchmarks $(ONLY)
+
+image: python ## Build the Containerfile into build/epd-operator.tar, without a daemon or a registry; needs root
+	@$(INSTALL) image
+
+crd: setup ## Generate the CRD from the models
+	.venv/bin/python -m epd_operator.crd
+
+constraints: python ## Pin what pyproject.toml and the rig ask for; UPGRADE=1 also moves the existing pins
+	@$(INSTALL) uv
+	"$$(PYTHONPATH=tests "$(PYTHON)" -c 'from hack.install.project import UV; print(UV)')" pip compile --quiet \
+		--universal --python-version 3.11 --no-annotate --custom-compile-command 'make constraints' \
+		$(if $(UPGRADE),--upgrade) --group dev --excludes hack/engine/excludes.txt --output-file constraints.txt \
+		pyproject.toml hack/tools.in hack/engine/requirements.in
+
+engine: python ## Install vLLM for the CPU, and the two small models
+	@$(INSTALL) engine
+
+kube: python ## Install the Kubernetes control plane, kubectl and helm
+	@$(INSTALL) kube
+
+node: python ## Install those two, and make the test node's images; needs root
+	@$(INSTALL) node
+
+python:
+	@"$(PYTHON)" -c '$(IS_RECENT)' 2>/dev/null || \
+		{ echo 'This machine lacks Python 3.11 or later. If it has one, name it: make PYTHON=/path/to/python' >&2; exit 1; }

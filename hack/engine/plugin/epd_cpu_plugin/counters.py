@@ -1,0 +1,38 @@
+"""Logs the model's forwards from inside it, so that tests need not trust the product's own metrics."""
+
+import functools
+import sys
+
+VISION_TOWERS = ("vision_model", "visual")
+FIRST_LANGUAGE_LAYER = "layers.0.input_layernorm"
+
+
+def _log_vision(module, args):
+    print("EPD_RIG_FORWARD vision", file=sys.stderr, flush=True)
+
+
+def _log_prefill(module, args):
+    if (tokens := args[0].shape[0]) > 1:
+        print(f"EPD_RIG_FORWARD prefill tokens={tokens}", file=sys.stderr, flush=True)
+
+
+def _watch(model):
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in VISION_TOWERS:
+            module.register_forward_pre_hook(_log_vision)
+        elif name.endswith(FIRST_LANGUAGE_LAYER):
+            module.register_forward_pre_hook(_log_prefill)
+
+
+@functools.cache  # vLLM may load a plugin twice in one process
+def install():
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    load_model = BaseModelLoader.load_model
+
+    def load_and_watch(self, *args, **kwargs):
+        model = load_model(self, *args, **kwargs)
+        _watch(model)
+        return model
+
+    BaseModelLoader.load_model = load_and_watch

@@ -1,0 +1,54 @@
+"""python -m hack.install GOAL, from the checkout's root, with `tests` on the path."""
+
+import argparse
+import os
+import sys
+
+from hack.install import engine, images, kube, project
+from hack.install.steps import InstallError, install
+
+from rig import requirements
+
+ENGINE = [engine.LINKED, engine.TINY_MODEL]
+NODE = [*ENGINE, *kube.PROGRAMS, images.PAUSE, images.ENGINE, images.RUNTIME]
+
+
+def for_a_node():
+    if missing := requirements.missing_for_node():
+        raise InstallError(f"The throw-away Kubernetes node needs {missing}.")
+    return NODE
+
+
+def for_every_suite():
+    """What this machine can run. pytest names the suites that it skips, and in CI nothing may be left out."""
+    if requirements.in_ci() or not requirements.missing_for_node():
+        return for_a_node()
+    return ENGINE if requirements.missing_for_control_plane() else [*ENGINE, *kube.PROGRAMS]
+
+
+GOALS = {
+    "uv": lambda: [project.INSTALLER],
+    "project": lambda: [project.PROJECT],
+    "engine": lambda: ENGINE,
+    "kube": lambda: [project.PROJECT, *kube.PROGRAMS],
+    "image": lambda: [images.RUNTIME],
+    "node": for_a_node,
+    "tests": for_every_suite,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("goal", choices=GOALS)
+    goal = parser.parse_args().goal
+    os.umask(0o022)  # pods read the engine as another user
+    try:
+        install(GOALS[goal]())
+    except (InstallError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The next run keeps the steps that finished.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""The test node's images, made without a registry. Needs root."""
+
+import hashlib
+import io
+import json
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+
+from hack.install.kube import NODE_TOOLS, debian_mirror
+from hack.install.steps import Step
+
+from rig import requirements
+from rig.engine import ENGINE_VARIABLES
+from rig.kube_programs import BASE_IMAGE, DEBIAN_12, ENGINE_IMAGE, PAUSE_IMAGE, RUNTIME_IMAGE, program_variables
+from rig.paths import ENGINE_VENV, IMAGES
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin"
+# The last three are for vLLM.
+BASE_PACKAGES = "python3,python3-venv,ca-certificates,libstdc++6,libgomp1,libnuma1"
+BASE_LAYER = IMAGES / "python.layer"
+IMAGE_SOURCES = [
+    *("Containerfile", ".containerignore", "hack/kube/build-image.sh"),
+    *("constraints.txt", "pyproject.toml", "connector", "operator", "router"),
+]
+
+
+def _tar(files):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for name, (data, mode) in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), mode
+            archive.addfile(member, io.BytesIO(data))
+    return content.getvalue()
+
+
+def _write_image(image, layers, **settings):
+    layers = {hashlib.sha256(layer).hexdigest(): layer for layer in layers}
+    created = {"created": "2026-01-01T00:00:00Z"}
+    config = {
+        **created,
+        "architecture": "amd64",
+        "os": "linux",
+        "config": settings,
+        "history": [created] * len(layers),  # buildah needs it in a base image
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in layers]},
+    }
+    manifest = [{"Config": "config.json", "RepoTags": [image.name], "Layers": list(layers)}]
+    files = {"manifest.json": json.dumps(manifest).encode(), "config.json": json.dumps(config).encode(), **layers}
+    IMAGES.mkdir(parents=True, exist_ok=True)
+    image.archive.write_bytes(_tar({name: (data, 0o644) for name, data in files.items()}))
+
+
+def make_pause_image(shell):
+    layer = _tar({"catatonit": ((DEBIAN_12 / "usr/bin/catatonit").read_bytes(), 0o755)})
+    _write_image(PAUSE_IMAGE, [layer], Entrypoint=["/catatonit", "-P"])
+
+
+def make_base_image(shell):
+    IMAGES.mkdir(parents=True, exist_ok=True)
+    options = [
+        *("--mode=root", "--variant=essential", "--format=tar", f"--include={BASE_PACKAGES}"),
+        *(f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "locale", "man")),
+        '--customize-hook=chmod 755 "$1/root"',  # the engine may be mounted below it, for another user
+    ]
+    source = f"deb {debian_mirror()} bookworm main"
+    environment = {**os.environ, **program_variables()}
+    shell("unshare", "--mount", "mmdebstrap", *options, "bookworm", BASE_LAYER, source, env=environment)
+    _write_image(BASE_IMAGE, [BASE_LAYER.read_bytes()], Env=[f"PATH={SYSTEM_PATH}"])
+
+
+def make_engine_image(shell):
+    """Like vLLM's stock image, it starts as root and has a user with UID 2000 in group 0. The node mounts vLLM in."""
+    users = b"root:x:0:0::/root:/bin/bash\nvllm:x:2000:0::/home/vllm:/bin/bash\n"
+    variables = {**ENGINE_VARIABLES, "PATH": f"{ENGINE_VENV / 'bin'}:{SYSTEM_PATH}"}
+    _write_image(
+        ENGINE_IMAGE,
+        [BASE_LAYER.read_bytes(), _tar({"etc/passwd": (users, 0o644)})],
+        Entrypoint=["vllm", "serve"],
+        Env=[f"{name}={value}" for name, value in variables.items()],
+    )
+
+
+def build_runtime_image(shell):
+    RUNTIME_IMAGE.archive.parent.mkdir(exist_ok=True)
+    environment = {**os.environ, **program_variables(), "UNPACKED": str(DEBIAN_12)}
+    with tempfile.TemporaryDirectory(dir=IMAGES) as scratch:
+        images = [BASE_IMAGE.archive, BASE_IMAGE.name, RUNTIME_IMAGE.archive, RUNTIME_IMAGE.name]
+        shell("unshare", "--mount", "bash", "hack/kube/build-image.sh", scratch, *images, env=environment)
+
+
+PAUSE = Step("Making the pause image", make_pause_image, PAUSE_IMAGE.archive, after=[NODE_TOOLS])
+BASE = Step(
+    "Making a Debian base image",
+    make_base_image,
+    BASE_IMAGE.archive,
+    [BASE_PACKAGES],
+    after=[NODE_TOOLS],
+    needs=[requirements.missing_for_images],
+)
+ENGINE = Step(
+    "Making the stand-in for vLLM's image",
+    make_engine_image,
+    ENGINE_IMAGE.archive,
+    [BASE_PACKAGES, str(ENGINE_VENV), str(ENGINE_VARIABLES)],
+    after=[BASE],
+)
+RUNTIME = Step(
+    "Building the Containerfile",
+    build_runtime_image,
+    RUNTIME_IMAGE.archive,
+    [BASE_PACKAGES, *map(Path, IMAGE_SOURCES)],
+    after=[BASE],
+    needs=[requirements.missing_for_images],
+)

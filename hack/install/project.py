@@ -1,0 +1,51 @@
+"""The installers, and `.venv`: the project and its development tools, without torch or vLLM."""
+
+import os
+import re
+import sys
+
+from hack.install import machine
+from hack.install.steps import Step
+
+from rig.paths import CHECKOUT, RIG_HOME, VENV, VENV_PACKAGES
+
+CONSTRAINTS = CHECKOUT / "constraints.txt"
+TOOLS = RIG_HOME / "tools"
+UV = TOOLS / "bin" / "uv"
+
+
+def pin(package):
+    """The package's lines in the constraints, such as `uv==1.2.3`."""
+    return "\n".join(re.findall(rf"^{package}==\S+", CONSTRAINTS.read_text(), re.MULTILINE))
+
+
+def uv(shell, *args):
+    shell(UV, *args, "--cache-dir", os.environ.get("UV_CACHE_DIR") or RIG_HOME / "uv-cache")
+
+
+def uv_install(shell, venv, *args):
+    # Relative, because uv splits these two options at spaces.
+    pins = ["--constraints", CONSTRAINTS.name, "--build-constraints", CONSTRAINTS.name]
+    uv(shell, "pip", "install", "--python", venv / "bin" / "python", *pins, *args)
+
+
+def install_uv(shell):
+    shell(sys.executable, "-m", "venv", "--clear", TOOLS)
+    shell(TOOLS / "bin" / "python", "-m", "pip", "install", pin("uv"))
+
+
+def install_project(shell):
+    same_python = VENV_PACKAGES.exists() and (VENV / "bin" / "python").exists()
+    if not same_python:
+        uv(shell, "venv", "--clear", "--python", sys.executable, VENV)
+    uv_install(shell, VENV, "--editable", ".", "--group", "dev")
+
+
+INSTALLER = Step("Installing uv", install_uv, UV, [pin("uv")], needs=[machine.venv_module])
+PROJECT = Step(
+    "Installing the project into .venv",
+    install_project,
+    VENV / "bin" / "epd",
+    [CHECKOUT / "pyproject.toml", CONSTRAINTS, machine.INTERPRETER],
+    after=[INSTALLER],
+)

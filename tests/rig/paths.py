@@ -1,0 +1,26 @@
+"""Where the rig keeps what it installs. The installer reads this too, so it uses the standard library alone."""
+
+import os
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+_CACHES = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+RIG_HOME = Path(os.environ.get("EPD_RIG_HOME") or _CACHES / "epd-operator").expanduser().resolve()
+
+_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
+
+ENGINE = RIG_HOME / "engine"
+# One for each Python, because `.venv` imports compiled modules from it and checkouts may differ in theirs.
+ENGINE_VENV = ENGINE / _PYTHON
+ENGINE_PACKAGES = ENGINE_VENV / "lib" / _PYTHON / "site-packages"
+# Holds `vllm` alone: the venv's own bin folder would also put a `python3` without our packages on PATH.
+ENGINE_COMMAND = ENGINE_VENV / "command" / "vllm"
+HUB_CACHE = ENGINE / "hub"
+TINY_QWEN = ENGINE / "tiny-qwen"
+
+VENV = CHECKOUT / ".venv"
+VENV_PACKAGES = VENV / "lib" / _PYTHON / "site-packages"
+
+KUBE = RIG_HOME / "kube"
+IMAGES = RIG_HOME / "images"
