@@ -1,0 +1,9 @@
+# Encoder, prefill and decode each in their own pool, one GPU a pod.
+apiVersion: epd.dev/v1alpha1
+kind: EPDCluster
+metadata: {name: qwen}
+spec:
+  model: {name: Qwen/Qwen2.5-VL-7B-Instruct}
+  encoder: {}
+  prefill: {}
+  decode: {}

@@ -1,0 +1,7 @@
+# Plain vLLM behind the router: the baseline to compare the other topologies with.
+apiVersion: epd.dev/v1alpha1
+kind: EPDCluster
+metadata: {name: qwen-pd}
+spec:
+  model: {name: Qwen/Qwen2.5-VL-7B-Instruct}
+  decode: {replicas: 3}

@@ -1,0 +1,26 @@
+"""All the objects of one cluster."""
+
+from epd_operator.render.names import Names
+from epd_operator.render.pool import pool_values
+from epd_operator.render.router import router_values
+from epd_operator.render.templating import Object, fill
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.ports import HTTP_PORT
+
+
+def render(cluster: EPDCluster, runtime_image: str, key_id: str | None = None) -> list[Object]:
+    """Every child but the key's Secret.
+
+    `runtime_image` is used unless the resource names its own. Pods read the key only when they start, so a caller that
+    knows the key passes a `key_id` that changes with it, and all pods restart together.
+    """
+    spec = cluster.spec
+    shared = {
+        "names": Names(cluster.metadata.name, cluster.metadata.namespace),
+        "runtime_image": spec.runtime_image or runtime_image,
+        "pull_secrets": [secret.model_dump() for secret in spec.image_pull_secrets],
+        "http_port": HTTP_PORT,
+        "key_id": key_id,
+    }
+    pools = [child for role in spec.pools for child in fill("pool.yaml.j2", **shared, **pool_values(cluster, role))]
+    return [*pools, *fill("router.yaml.j2", **shared, **router_values(cluster))]

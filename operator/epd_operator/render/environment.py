@@ -1,0 +1,37 @@
+"""Environment variables, and text that must survive the kubelet's expansion."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from epd_operator.render.templating import Object
+from epd_operator.spec.containers import EnvVar, KeyRef
+
+
+def literal(text: str) -> str:
+    """The kubelet turns `$(NAME)` into a variable's value, secrets included, and `$$` into `$`."""
+    return re.sub(r"\$(?=[$(])", "$$", text)
+
+
+def compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def from_secret(ref: KeyRef) -> Object:
+    return {"secretKeyRef": {"name": ref.name, "key": ref.key}}
+
+
+def from_pod(field_path: str) -> Object:
+    return {"fieldRef": {"fieldPath": field_path}}
+
+
+def environment(ours: Mapping[str, str | Object], users: Iterable[EnvVar]) -> list[Object]:
+    """Each name once, with its last value. A value is text, or a `valueFrom`."""
+    merged = dict(ours)
+    for variable in users:
+        source = variable.value_from
+        merged[variable.name] = source.model_dump(by_alias=True, exclude_none=True) if source else variable.value or ""
+    return [
+        {"name": name, "value": literal(value)} if isinstance(value, str) else {"name": name, "valueFrom": value}
+        for name, value in merged.items()
+    ]

@@ -1,0 +1,24 @@
+"""Tells apart pods whose caches must not mix."""
+
+import hashlib
+import json
+
+from epd_operator.render.key import key_ref
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.flags import cache_flags
+
+
+def fingerprint(cluster: EPDCluster) -> str:
+    """Leaves out this project's version and all that concerns only scale or speed."""
+    spec = cluster.spec
+    key = key_ref(cluster)
+    parts = {
+        "model": spec.model.name,
+        "revision": spec.model.revision,
+        "dtype": spec.model.dtype,
+        "accelerator": spec.engine.accelerator,
+        "image": spec.engine.effective_image,
+        "flags": cache_flags(spec.args_of("decode")),  # the checks have made sure that all pools agree
+        "key": [key.name, key.key],
+    }
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,50 @@
+"""The names and labels of a cluster's children."""
+
+from dataclasses import dataclass
+
+from epd_operator.spec.engines import ROLES
+from epd_operator.spec.ports import HTTP_PORT
+
+CLUSTER_LABEL = "epd.dev/cluster"
+ROLE_LABEL = "epd.dev/role"
+MANAGER = "epd-operator"
+
+
+@dataclass(frozen=True)
+class Names:
+    cluster: str
+    namespace: str | None
+
+    def child(self, role: str) -> str:
+        return f"{self.cluster}-{role}"
+
+    @property
+    def key_secret(self) -> str:
+        return self.child("cache-key")
+
+    @property
+    def endpoint(self) -> str:
+        return f"http://{self.cluster}.{self.namespace}.svc:{HTTP_PORT}/v1"
+
+    def possible_children(self) -> list[tuple[str, str]]:
+        """The kind and name of all that any spec can render. Those that the present spec does not are pruned."""
+        pools = [(kind, self.child(role)) for role in ROLES for kind in ("Deployment", "Service")]
+        router = [(kind, self.child("router")) for kind in ("ServiceAccount", "Role", "RoleBinding", "Deployment")]
+        return [*pools, *router, ("Service", self.cluster)]
+
+    def selector(self, role: str) -> dict[str, str]:
+        return {CLUSTER_LABEL: self.cluster, ROLE_LABEL: role}
+
+    def labels(self, role: str) -> dict[str, str]:
+        # No version label: it would restart every engine when the operator is upgraded.
+        return {
+            "app.kubernetes.io/name": "epd-cluster",
+            "app.kubernetes.io/instance": self.cluster,
+            "app.kubernetes.io/component": role,
+            "app.kubernetes.io/managed-by": MANAGER,
+            **self.selector(role),
+        }
+
+    def metadata(self, role: str, name: str | None = None) -> dict[str, object]:
+        namespace = {"namespace": self.namespace} if self.namespace else {}
+        return {"name": name or self.child(role), **namespace, "labels": self.labels(role)}

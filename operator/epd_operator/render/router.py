@@ -1,0 +1,39 @@
+"""The values that the router's template needs."""
+
+from epd_connector.keys import KEY_VARIABLE
+from epd_operator.render.environment import compact_json, environment, from_pod, from_secret
+from epd_operator.render.key import key_ref
+from epd_operator.render.templating import Object
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.containers import Resources
+from epd_operator.spec.ports import HTTP_PORT
+
+_DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "256Mi"})
+
+
+def router_values(cluster: EPDCluster) -> dict[str, object]:
+    router = cluster.spec.router
+    variables: dict[str, str | Object] = {
+        KEY_VARIABLE: from_secret(key_ref(cluster)),
+        "EPD_NAMESPACE": from_pod("metadata.namespace"),
+        "EPD_ROUTER_CONFIG": compact_json(_config(cluster)),
+    }
+    return {
+        "role": "router",
+        "replicas": router.replicas,
+        "env": environment(variables, router.env),
+        "resources": (router.resources or _DEFAULT_RESOURCES).model_dump(exclude_defaults=True),
+    }
+
+
+def _config(cluster: EPDCluster) -> Object:
+    spec = cluster.spec
+    return {
+        "cluster": cluster.metadata.name,
+        "roles": list(spec.pools),
+        "engine_port": HTTP_PORT,
+        "control_timeout": spec.kv_cache.control_timeout,
+        "fallback": spec.router.fallback.model_dump(),
+        "limits": spec.router.limits.model_dump(),
+        "media": spec.router.media.model_dump(),
+    }

@@ -1,0 +1,58 @@
+"""What every part of the resource has in common, and the small types that several parts use."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Section(BaseModel):
+    """A mapping in the resource. The docstring under each field is its description in the CRD."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        """The API server drops nulls before the operator sees them, and a file must mean the same offline."""
+        if not isinstance(data, dict):
+            return data
+        droppable = {field.alias for field in cls.model_fields.values() if field.json_schema_extra != KEEP_NULL}
+        return {key: value for key, value in data.items() if value is not None or key not in droppable}
+
+    def require_one_of(self, *names: str) -> None:
+        if sum(getattr(self, name) is not None for name in names) != 1:
+            raise ValueError(f"needs exactly one of {', '.join(map(to_camel, names))}")
+
+
+KEEP_NULL: dict[str, Any] = {"nullable": True}
+"""Marks a field whose null must reach its validator, because dropping it would change what the user meant."""
+
+
+def matching(pattern: str, requirement: str) -> AfterValidator:
+    """Like pydantic's `pattern`, but the error says in words what is wanted."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {requirement}, not {text!r}")
+        return text
+
+    return AfterValidator(check)
+
+
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Text = Annotated[str, matching(r"[^\x00]*", "text without a NUL character")]
+Word = Annotated[str, matching(r"[^-\s\x00]([^\x00\n]*[^\s\x00])?", "a name with no leading dash or outer spaces")]
+Image = Annotated[str, matching(r"\w[-\w.:/@\[\]]*", "an image reference such as registry.example/name:tag")]
+Namespace = Annotated[str, Field(max_length=63), matching(_LABEL, "lower-case letters, digits and dashes")]
+ObjectName = Annotated[
+    str,
+    Field(max_length=253),
+    matching(rf"{_LABEL}(\.{_LABEL})*", "a Kubernetes name (lower-case letters, digits, dashes and dots)"),
+]

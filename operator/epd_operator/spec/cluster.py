@@ -1,0 +1,94 @@
+"""The resource as a whole."""
+
+from collections.abc import Collection
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator
+
+from epd_operator.spec.base import KEEP_NULL, Image, Namespace, Section, matching
+from epd_operator.spec.caches import EncoderCache, KVCache
+from epd_operator.spec.containers import KeyRef, NameRef
+from epd_operator.spec.engines import ROLES, Engine, Model, Pool, Role
+from epd_operator.spec.router import Router
+
+GROUP, VERSION, KIND, PLURAL = "epd.dev", "v1alpha1", "EPDCluster", "epdclusters"
+
+# The name is also a Service's, so it starts with a letter, and it leaves room for the suffixes of pods.
+NAME_PATTERN = "[a-z]([-a-z0-9]{0,38}[a-z0-9])?"
+NAME_RULE = "at most 40 lower-case letters, digits and dashes, starting with a letter and not ending in a dash"
+
+
+class Security(Section):
+    cache_key_secret_ref: KeyRef | None = None
+    """The Secret with the key, of 16 characters or more, that pods prove to each other. Left out: one is made."""
+
+
+class Spec(Section):
+    model: Model
+    """The model that every pool serves."""
+
+    engine: Engine = Engine()
+    """Settings for the engines of every pool."""
+
+    encoder: Pool | None = Field(default=None, json_schema_extra=KEEP_NULL)
+    """The pool that turns media into embeddings; {} gives the defaults. Left out: the engines that prefill do it."""
+
+    prefill: Pool | None = Field(default=None, json_schema_extra=KEEP_NULL)
+    """The pool that computes prompts; {} gives the defaults. Left out: the decode pool does it."""
+
+    decode: Pool
+    """The pool that writes answers; {} gives the defaults."""
+
+    encoder_cache: EncoderCache = EncoderCache()
+    """How embeddings move from encoders to the other pools."""
+
+    kv_cache: KVCache = KVCache()
+    """How KV cache moves from prefill to decode."""
+
+    router: Router = Router()
+    """The OpenAI endpoint."""
+
+    security: Security = Security()
+    """How the cluster's pods recognise each other."""
+
+    runtime_image: Image | None = None
+    """The image of the router and the connectors. Left out: the operator's own."""
+
+    image_pull_secrets: list[NameRef] = Field(default=[])
+    """Credentials for pulling the engine and runtime images."""
+
+    @field_validator("encoder", "prefill", mode="before")
+    @classmethod
+    def _empty_pool_is_ambiguous(cls, pool: Any) -> Any:
+        if pool is None:
+            raise ValueError("is empty; write {} for a pool with the defaults, or remove the line for no such pool")
+        return pool
+
+    @property
+    def pools(self) -> dict[Role, Pool]:
+        """The pools that are present, in the order that a request passes through them."""
+        return {role: pool for role in ROLES if (pool := getattr(self, role))}
+
+    def args_of(self, role: Role) -> list[str]:
+        return [*self.engine.args, *self.pools[role].args]
+
+
+class Metadata(Section):
+    model_config = ConfigDict(extra="ignore")
+
+    name: Annotated[str, matching(NAME_PATTERN, NAME_RULE)]
+    namespace: Namespace | None = None
+
+
+class EPDCluster(Section):
+    """Serves one multimodal model from pools of vLLM engines behind one OpenAI endpoint."""
+
+    api_version: Literal["epd.dev/v1alpha1"]
+    kind: Literal["EPDCluster"]
+    metadata: Metadata
+    spec: Spec
+
+
+def topology(roles: Collection[str]) -> str:
+    """Slashes part the stages that run in different pools."""
+    return ("E/" if "encoder" in roles else "") + ("P/D" if "prefill" in roles else "PD")

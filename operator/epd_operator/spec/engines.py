@@ -1,0 +1,112 @@
+"""The model, and the pools of vLLM engines that run it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from epd_operator.spec.accelerators import PROFILES, Accelerator, Profile
+from epd_operator.spec.base import Count, Image, ObjectName, Section, Text, Word, matching
+from epd_operator.spec.containers import EnvVar, KeyRef, Resources
+from epd_operator.spec.units import Duration
+
+Role = Literal["encoder", "prefill", "decode"]
+ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
+
+Ranks = Annotated[int, Field(ge=1, le=256)]
+
+
+class ModelVolume(Section):
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim that every engine pod can mount at once."""
+
+    host_path: Annotated[str, matching(r"(/(?!\.\.(/|$))[^/\x00]*)+", "an absolute path without '..'")] | None = None
+    """A folder that exists on every node. The restricted Pod Security Standard forbids this."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        self.require_one_of("claim_name", "host_path")
+        return self
+
+
+class Model(Section):
+    name: Word
+    """A Hugging Face model id, or the absolute path of a model in the pod."""
+
+    revision: Word | None = None
+    """The commit, tag or branch of a hub model. Only a full commit hash cannot move."""
+
+    served_names: list[Word] = Field(default=[])
+    """What clients put in a request's model field. Left out: the model's name."""
+
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
+    """The type of weights and activations."""
+
+    max_model_len: Count | None = None
+    """The most tokens in a prompt and its answer together. Left out: the model's own limit."""
+
+    token_secret_ref: KeyRef | None = None
+    """The Secret that holds a Hugging Face token, for gated and private models."""
+
+    volume: ModelVolume | None = None
+    """Storage for weights and vLLM's compile cache, mounted at /models. Left out: each new pod downloads the model."""
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not self.name.startswith(("/", ".")) and "://" not in self.name
+
+
+class Engine(Section):
+    accelerator: Accelerator = "nvidia"
+    """The hardware, which decides the default image and the resource that each rank asks for."""
+
+    image: Image | None = None
+    """A vLLM image. Left out: the stock image for the accelerator."""
+
+    args: list[Text] = Field(default=[])
+    """More flags for vllm serve, one argument an item. They reach vLLM exactly as written."""
+
+    env: list[EnvVar] = Field(default=[])
+    """More environment variables."""
+
+    startup_timeout: Duration = 1800
+    """How long an engine may take to download and load the model before it is restarted."""
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES[self.accelerator]
+
+    @property
+    def effective_image(self) -> str:
+        return self.image or self.profile.image
+
+
+class Parallelism(Section):
+    tensor: Ranks = 1
+    """How many ranks share each layer."""
+
+    data: Ranks = 1
+    """How many copies of the model run in each pod."""
+
+    pipeline: Ranks = 1
+    """How many stages the layers are divided into."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.data * self.pipeline
+
+
+class Pool(Section):
+    replicas: Count | None = None
+    """How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment."""
+
+    parallelism: Parallelism = Parallelism()
+    """How each pod divides the model among its accelerators."""
+
+    resources: Resources = Resources()
+    """The engine container's resources. One accelerator for each rank is added to them."""
+
+    args: list[Text] = Field(default=[])
+    """Flags for this pool only. They come after engine.args, and so override them."""
+
+    env: list[EnvVar] = Field(default=[])
+    """Variables for this pool only. They override those of the same name in engine.env."""

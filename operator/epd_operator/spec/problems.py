@@ -1,0 +1,21 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A mistake that stops the resource from running."""
+
+    path: str
+    """The field, as in `spec.decode.args[1]`."""
+
+    message: str
+    """The reason and the fix."""
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}"
+
+
+class Risk(Problem):
+    """Something that works but may surprise. It is reported as a warning."""

@@ -1,0 +1,112 @@
+"""Kubernetes quantities and Go durations, read into bytes and seconds."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Annotated
+
+from pydantic import PlainValidator, WithJsonSchema
+
+_NUMBER = r"(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
+_BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
+_DECIMAL = {prefix: Fraction(1000) ** power for power, prefix in enumerate([*"num", "", *"kMGTPE"], start=-3)}
+_QUANTITY = rf"\+?({_NUMBER})(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{{1,2}}))?"
+
+_NANOSECONDS = {"h": 3600 * 10**9, "m": 60 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_DURATION_PART = rf"({_NUMBER})(ms|us|ns|h|m|s)"
+_DURATION = rf"(?:{_DURATION_PART})+|{_NUMBER}"
+
+# Both keep what is derived from them within the integers of Kubernetes and of socket options.
+_MAX_SIZE = 2**63 - 1
+_MAX_SECONDS = 500 * 3600
+
+
+def _number(value: object, wanted: str) -> Fraction:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"must be {wanted}")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("must be finite")
+    return Fraction(str(value))
+
+
+def _size_hint(text: str) -> str:
+    near = re.fullmatch(rf"\s*({_NUMBER})\s*([kmgtpe])(i?)b?\s*", text, re.IGNORECASE)
+    if not near:
+        return "write it like 512Mi, 1G or 1e9"
+    number, prefix = near[1], near[2].upper()
+    decimal = "" if near[3] else f" or {number}{prefix.replace('K', 'k')}"
+    return f"did you mean {number}{prefix}i{decimal}?"
+
+
+def parse_quantity(value: object) -> Fraction:
+    if not isinstance(value, str):
+        return _number(value, "a quantity such as 512Mi, or a number")
+    match = re.fullmatch(_QUANTITY, value)
+    if not match:
+        raise ValueError(f"{value!r} is not a Kubernetes quantity; {_size_hint(value)}")
+    number, suffix, exponent = match.groups("")
+    return Fraction(number) * (_BINARY.get(suffix) or _DECIMAL[suffix]) * Fraction(10) ** int(exponent or 0)
+
+
+def parse_size(value: object) -> int:
+    size = parse_quantity(value)
+    if size <= 0 or size.denominator != 1:
+        hint = f"; m means thousandths, so {_size_hint(str(value))}" if str(value).endswith("m") else ""
+        raise ValueError(f"must be a positive whole number of bytes{hint}")
+    if size > _MAX_SIZE:
+        raise ValueError("must be less than 8Ei")
+    return int(size)
+
+
+def parse_duration(value: object) -> float:
+    wanted = "a duration such as 90s, 1m30s or 500ms, or a number of seconds"
+    if not isinstance(value, str):
+        seconds = _number(value, wanted)
+    elif not re.fullmatch(_DURATION, value):
+        raise ValueError(f"must be {wanted}, not {value!r}")
+    elif parts := re.findall(_DURATION_PART, value):
+        seconds = Fraction(sum(Fraction(number) * _NANOSECONDS[unit] for number, unit in parts), 10**9)
+    else:
+        seconds = Fraction(value)
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise ValueError(f"must be longer than zero and at most {format_duration(_MAX_SECONDS)}")
+    return math.ceil(seconds * 1000) / 1000
+
+
+def _quantity_text(value: object) -> str:
+    if parse_quantity(value) < 0:
+        raise ValueError("must not be negative")
+    return str(value)
+
+
+def format_size(size: int) -> str:
+    return next((f"{size // unit}{name}" for name, unit in reversed(_BINARY.items()) if size % unit == 0), str(size))
+
+
+def format_duration(seconds: float) -> str:
+    for name, unit in ("h", 3600), ("m", 60):
+        if seconds % unit == 0:
+            return f"{seconds / unit:g}{name}"
+    return f"{seconds:g}s"
+
+
+# A CRD's int-or-string refuses 0.5, so the types that allow fractions are left untyped there.
+# `pattern` then binds only strings, and `minimum` only numbers.
+_ANY_SCALAR = {"x-kubernetes-preserve-unknown-fields": True, "minimum": 0}
+
+Size = Annotated[
+    int,
+    PlainValidator(parse_size),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "minimum": 1, "pattern": f"^{_QUANTITY}$", "format": "size"}),
+]
+"""Bytes."""
+
+Duration = Annotated[
+    float,
+    PlainValidator(parse_duration),
+    WithJsonSchema({**_ANY_SCALAR, "exclusiveMinimum": 0, "pattern": f"^(?:{_DURATION})$", "format": "duration"}),
+]
+"""Seconds, rounded up to a millisecond."""
+
+Quantity = Annotated[str, PlainValidator(_quantity_text), WithJsonSchema({**_ANY_SCALAR, "pattern": f"^{_QUANTITY}$"})]
+"""An amount of a container's resource, kept as it was written."""
