@@ -1,0 +1,74 @@
+"""`python3 -m epd_router`."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+
+import uvloop
+
+from epd_connector.leases import LeaseKeeper
+from epd_router.discovery.file import follow_file
+from epd_router.logs import configure_logging
+from epd_router.pods import Roster
+from epd_router.server import serving
+from epd_router.settings import Settings
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+log = logging.getLogger("epd_router")
+
+
+def _discovery(settings: Settings, roster: Roster) -> Coroutine[None, None, None]:
+    if settings.pods_file:
+        return follow_file(settings.pods_file, roster)
+    # The Kubernetes client takes more than a second to import.
+    from epd_router.discovery.api import follow_api
+
+    return follow_api(settings.namespace, settings.config.cluster, roster)
+
+
+async def _run(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    roster = Roster(settings.config)
+    discovery = asyncio.create_task(_discovery(settings, roster))
+    # A router that no longer follows its pods would look healthy while it goes stale, so it exits instead.
+    discovery.add_done_callback(lambda _: stop.set())
+    with closing(LeaseKeeper(settings.key, settings.config.control_timeout)) as leases:
+        async with serving(settings, roster, leases.release) as port:
+            log.info("Listening on port %d", port)
+            await stop.wait()
+            log.info("Finishing the requests in flight")
+    discovery.cancel()
+    with suppress(asyncio.CancelledError):
+        await discovery
+
+
+def _allow_many_connections() -> None:
+    """Each request holds two sockets or more, and the usual soft limit is 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def main() -> None:
+    try:
+        settings = Settings.from_environment(os.environ)
+    except ValueError as error:
+        sys.exit(f"epd_router: {error}")
+    configure_logging()
+    _allow_many_connections()
+    try:
+        uvloop.run(_run(settings))
+    except OSError as error:
+        sys.exit(f"epd_router: {error}")
+
+
+if __name__ == "__main__":
+    main()

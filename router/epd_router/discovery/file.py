@@ -1,0 +1,26 @@
+"""Pods from a file that holds a PodList, for running without Kubernetes."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from epd_router.pods import Roster
+
+POLL_INTERVAL = 0.1
+
+log = logging.getLogger(__name__)
+
+
+async def follow_file(path: Path, roster: Roster) -> None:
+    loaded, complaint = None, None
+    while True:
+        try:
+            content = await asyncio.to_thread(path.read_bytes)
+            if content != loaded:
+                roster.replace(content)
+            loaded, complaint = content, None
+        except (OSError, ValueError) as error:
+            if str(error) != complaint:
+                complaint = str(error)
+                log.warning("Cannot read the pods in %s, keeping the last known ones: %s", path, complaint)
+        await asyncio.sleep(POLL_INTERVAL)

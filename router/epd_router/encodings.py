@@ -1,0 +1,76 @@
+"""What encoders returned for a request's items, and how the next engines are told."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from epd_connector.handoff import read_offer
+from epd_router.errors import EngineFailure
+from epd_router.media.items import Item
+from epd_router.media.parts import Json, Modality, Part
+
+
+class _Entry(msgspec.Struct):
+    modality: Modality | None = None
+    metadata: dict[str, list[Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One item on one encoder. A video with sound has two entries."""
+
+    entries: Json
+    """By the engine's identifier, which is opaque here."""
+    metadata: dict[str, Json] | None
+    """By modality, if the model can lay out its prompt from this alone."""
+
+    @classmethod
+    def read(cls, modality: Modality, ec_params: Json) -> Self:
+        if not ec_params or not all(read_offer(entry) for entry in ec_params.values()):
+            raise EngineFailure("no_handoff")
+        try:
+            entries = msgspec.convert(list(ec_params.values()), list[_Entry])
+        except msgspec.ValidationError:
+            return cls(ec_params, None)
+        metadata: dict[str, Json] = {one.modality or modality: _flat(one.metadata) for one in entries if one.metadata}
+        return cls(ec_params, metadata if len(metadata) == len(entries) and modality in metadata else None)
+
+
+def _flat(metadata: dict[str, list[Any]]) -> Json:
+    # The encoder reports a batch of one, and vLLM stacks a request's parts into a batch again.
+    return {
+        name: [value for row in rows for value in (row if isinstance(row, list) else [row])]
+        for name, rows in metadata.items()
+    }
+
+
+class Media:
+    """A request's items, with the encodings that exist for them so far."""
+
+    def __init__(self, items: Mapping[Part, Item]) -> None:
+        self._items = items
+        self._distinct = {item.id: part for part, item in items.items()}
+        self.encodings: dict[str, Encoding] = {}
+
+    def unencoded(self) -> dict[str, Part]:
+        return {item_id: part for item_id, part in self._distinct.items() if item_id not in self.encodings}
+
+    @property
+    def by_metadata(self) -> bool:
+        """All items or none, because vLLM does not take embeddings beside raw media of the same kind."""
+        return sum(bool(one.metadata) for one in self.encodings.values()) == len(self._distinct) > 0
+
+    def with_bytes(self, part: Part) -> Json:
+        item = self._items[part]
+        return part.with_bytes(item.data_url, item.id)
+
+    def for_consumer(self, part: Part) -> Json:
+        item_id = self._items[part].id
+        if self.by_metadata and (metadata := self.encodings[item_id].metadata):
+            return part.with_metadata(metadata, item_id)
+        return self.with_bytes(part)
+
+    def ec_params(self) -> Json:
+        return {name: entry for encoding in self.encodings.values() for name, entry in encoding.entries.items()}

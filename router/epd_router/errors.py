@@ -1,0 +1,51 @@
+"""Errors that reach the client, in OpenAI's shape as vLLM writes it."""
+
+from http import HTTPStatus
+from typing import Self
+
+import msgspec
+
+RETRY_LATER = frozenset({HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE})
+
+
+class ApiError(Exception):
+    """Ends a request. The body may quote the request, so it is kept out of the exception's text."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        super().__init__(status)
+        self.status = status
+        self.body = body
+
+    @classmethod
+    def of(cls, status: int, message: str, param: str | None = None) -> Self:
+        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        error = {"message": message, "type": kind, "param": param, "code": status}
+        return cls(status, msgspec.json.encode({"error": error}))
+
+
+class EngineFailure(Exception):
+    """An engine failed at work that another might do."""
+
+    def __init__(self, reason: str, answer: ApiError | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.answer = answer
+
+
+def engine_error(status: int, body: bytes) -> ApiError | EngineFailure:
+    """Tell a fault of the request, which any engine would refuse, from a fault of the engine."""
+    if status == HTTPStatus.UNAUTHORIZED:
+        # It is the router's key that was refused, and a 401 would blame the client's.
+        return EngineFailure("key_refused")
+    answer = ApiError(status, body) if _is_object(body) else ApiError.of(502, f"An engine answered HTTP {status}")
+    # vLLM answers 501 to features and encodings that it lacks.
+    if status == HTTPStatus.NOT_IMPLEMENTED or (400 <= status < 500 and status not in RETRY_LATER):
+        return answer
+    return EngineFailure("overloaded" if status in RETRY_LATER else "engine_error", answer)
+
+
+def _is_object(body: bytes) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(body), dict)
+    except ValueError:
+        return False

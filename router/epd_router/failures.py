@@ -1,0 +1,50 @@
+"""What has failed during one request, and what is therefore left to try."""
+
+import logging
+from collections.abc import Iterable
+
+from epd_router.errors import ApiError, EngineFailure
+from epd_router.metrics import Metrics
+from epd_router.pods import Engine
+from epd_router.settings import Role, Stage
+
+# If it is the request that breaks engines, it must not get to visit the whole pool.
+PODS_TRIED = 2
+_ROLES: dict[Stage, Role] = {"encode": "encoder", "prefill": "prefill", "decode": "decode"}
+
+log = logging.getLogger(__name__)
+
+
+class Failures:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._failed: dict[Engine, EngineFailure] = {}
+
+    def add(self, engine: Engine, failure: EngineFailure) -> None:
+        log.warning("%s pod %s failed a call: %s", engine.role, engine.name, failure.reason)
+        self._metrics.engine_failures.labels(engine.role, failure.reason).inc()
+        self._failed[engine] = failure
+
+    def rules_out(self, engine: Engine) -> bool:
+        reached = [one for one, failure in self._failed.items() if failure.reason != "unreachable"]
+        return engine in self._failed or sum(one.role == engine.role for one in reached) >= PODS_TRIED
+
+    def remaining(self, engines: Iterable[Engine]) -> list[Engine]:
+        return [engine for engine in engines if not self.rules_out(engine)] if self._failed else list(engines)
+
+    def reason(self, stage: Stage) -> str:
+        """Why the stage has no engine left."""
+        reasons = [failure.reason for engine, failure in self._failed.items() if engine.role == _ROLES[stage]]
+        return reasons[-1] if reasons else "no_pod"
+
+    def no_fallback(self, stage: Stage) -> ApiError:
+        return unavailable(stage, self.reason(stage))
+
+    def no_engine(self) -> ApiError:
+        """When nothing is left that could answer, an engine's own error says more than the router can."""
+        answers = [one.answer for engine, one in self._failed.items() if one.answer and engine.role != "encoder"]
+        return answers[-1] if answers else ApiError.of(503, f"No engine can answer ({self.reason('decode')})")
+
+
+def unavailable(stage: Stage, reason: str) -> ApiError:
+    return ApiError.of(503, f"The {stage} stage is unavailable ({reason}), and router.fallback.{stage} is false")

@@ -1,0 +1,1 @@
+"""The images, video and audio of a request: finding them, fetching them and naming them."""

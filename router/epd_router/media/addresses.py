@@ -1,0 +1,63 @@
+"""Where media may be fetched from. Pure rules, with no network."""
+
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
+
+from epd_router.settings import MediaRules
+
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+def is_public(address: str) -> bool:
+    try:
+        parsed = ip_address(address)
+    except ValueError:
+        return False
+    if isinstance(parsed, IPv6Address):
+        # These forms lead to the IPv4 address that they carry.
+        carried = IPv4Address(parsed.packed[-4:]) if parsed in _NAT64 else parsed.ipv4_mapped or parsed.sixtofour
+        if carried is None:
+            return parsed in _GLOBAL_UNICAST and parsed.is_global
+        parsed = carried
+    return parsed.is_global and not parsed.is_multicast
+
+
+def is_literal(host: str) -> bool:
+    """Whether the HTTP client would connect to this host without resolving it."""
+    return ":" in host or host.replace(".", "").isdigit()
+
+
+def is_listed(rules: MediaRules, host: str, port: int) -> bool:
+    name = _plain(host)
+    return any(
+        _plain(listed_host) == name and listed_port in ("", str(port))
+        for listed_host, listed_port in map(_split, rules.allowed_hosts)
+    )
+
+
+def may_try(rules: MediaRules, host: str, port: int) -> bool:
+    """What can be decided before the host is resolved."""
+    if is_literal(host):
+        return may_connect(rules, host, port, host)
+    return rules.allow_public or is_listed(rules, host, port)
+
+
+def may_connect(rules: MediaRules, host: str, port: int, address: str) -> bool:
+    return is_listed(rules, host, port) or (rules.allow_public and is_public(address))
+
+
+def _split(entry: str) -> tuple[str, str]:
+    if entry.startswith("["):
+        host, _, port = entry[1:].partition("]")
+        return host, port.removeprefix(":")
+    if entry.count(":") > 1:
+        return entry, ""
+    host, _, port = entry.partition(":")
+    return host, port
+
+
+def _plain(host: str) -> str:
+    try:
+        return str(ip_address(host))
+    except ValueError:
+        return host.lower().removesuffix(".")

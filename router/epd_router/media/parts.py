@@ -1,0 +1,77 @@
+"""Content parts of a chat, read as vLLM's parser reads them and written in one form."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Raw
+
+from epd_router.errors import ApiError
+
+Json = dict[str, Any]
+Modality = Literal["image", "video", "audio"]
+
+# In the order in which vLLM looks for them when a part has a uuid or no type.
+_SOURCES: dict[str, Modality] = {
+    "image_url": "image",
+    "audio_url": "audio",
+    "input_audio": "audio",
+    "video_url": "video",
+}
+_TYPES = {**{key: key for key in _SOURCES}, "input_image": "image_url"}
+_REFUSED = ("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds", "image_pil")
+_MEDIA_KEYS = frozenset({*_SOURCES, *_REFUSED})
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One place where a request shows an item."""
+
+    modality: Modality
+    url: str
+    beside_url: Json
+    """Such as `detail`."""
+    extras: Json
+    """Unknown fields, which vLLM hands to the chat template."""
+
+    def with_bytes(self, data_url: Raw, uuid: str) -> Json:
+        kind = f"{self.modality}_url"
+        return {**self.extras, "type": kind, kind: {**self.beside_url, "url": data_url}, "uuid": uuid}
+
+    def with_metadata(self, metadata: dict[str, Json], uuid: str) -> Json:
+        """`metadata` is by modality: a video can bring its sound."""
+        fields = {f"{modality}_embeds": values for modality, values in metadata.items()}
+        return {**self.extras, "type": f"{self.modality}_embeds", **fields, "uuid": uuid}
+
+
+def read_part(part: object) -> object:
+    """A Part for media. Anything else comes back with nothing in it that an engine could take for media."""
+    if not isinstance(part, dict):
+        return part
+    kind = part.get("type")
+    if kind in _REFUSED or any(part.get(key) is not None for key in _REFUSED):
+        raise embeddings_refused()
+    key = _TYPES.get(kind) if isinstance(kind, str) else None
+    if kind is None or part.get("uuid") is not None:
+        key = next((source for source in _SOURCES if part.get(source) is not None), key)
+    rest = {name: value for name, value in part.items() if name not in _MEDIA_KEYS}
+    if key is None:
+        return rest
+    rest.pop("uuid", None)
+    url, beside_url = _read_source(key, part.get(key))
+    return Part(_SOURCES[key], url, beside_url, rest)
+
+
+def embeddings_refused() -> ApiError:
+    return ApiError.of(400, "Embeddings are not accepted here; send the image, video, audio or text", "messages")
+
+
+def _read_source(key: str, source: object) -> tuple[str, Json]:
+    if key == "input_audio":
+        if isinstance(source, dict) and isinstance(data := source.get("data"), str) and data:
+            return f"data:audio/{source.get('format', '')};base64,{data}", {}
+    elif isinstance(source, str) and source:
+        return source, {}
+    elif isinstance(source, dict) and isinstance(url := source.get("url"), str) and url:
+        return url, {name: value for name, value in source.items() if name != "url"}
+    needed = "data" if key == "input_audio" else "url"
+    raise ApiError.of(400, f"A media part needs {key}.{needed}; a uuid cannot stand in for it here", "messages")

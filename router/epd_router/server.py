@@ -1,0 +1,47 @@
+"""Puts the router together and listens."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from aiohttp import web
+
+from epd_connector.handoff import Ticket
+from epd_router.endpoint import Endpoint
+from epd_router.engines import EngineClient
+from epd_router.media.fetch import Fetcher
+from epd_router.media.items import Identifier
+from epd_router.metrics import Metrics
+from epd_router.pipeline import Cluster
+from epd_router.placement import Load
+from epd_router.pods import Roster
+from epd_router.settings import Settings
+
+BACKLOG = 2048
+FLUSH_TIMEOUT = 5.0
+
+
+@asynccontextmanager
+async def serving(settings: Settings, roster: Roster, release: Callable[[Ticket], None]) -> AsyncIterator[int]:
+    """Serve on the yielded port. On the way out, stop listening and let the requests in flight finish."""
+    config = settings.config
+    async with AsyncExitStack() as stack:
+        client = EngineClient(settings.key)
+        stack.push_async_callback(client.close)
+        fetcher = Fetcher(config.media)
+        stack.push_async_callback(fetcher.close)
+        cluster = Cluster(config, roster, Load(), client, Metrics(), release)
+        endpoint = Endpoint(cluster, Identifier(settings.key, fetcher, config.limits))
+        # Cancelling the handler is what carries a client's disconnect through to the engines.
+        runner = web.AppRunner(
+            endpoint.application(), handler_cancellation=True, access_log=None, shutdown_timeout=FLUSH_TIMEOUT
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        site = web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG)
+        await site.start()
+        yield runner.addresses[0][1]
+        # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded.
+        await site.stop()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(endpoint.drain(), config.limits.request_timeout)
