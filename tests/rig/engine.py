@@ -16,7 +16,7 @@ ENGINE_FLAGS = [
     "--enable-prompt-tokens-details",
 ]
 TINY_QWEN_FLAGS = ["--enable-mm-embeds", '--limit-mm-per-prompt={"image":2,"video":0}']
-# One tile a picture. With the default seventeen, a request takes half a minute.
+# One tile a picture. With the model's default, a request takes half a minute.
 SMOLVLM_FLAGS = ['--mm-processor-kwargs={"do_image_splitting":false,"size":{"longest_edge":512}}']
 
 # For every engine, in a pod or not. VLLM_TARGET_DEVICE=cpu does not belong here: it skips platform plugins.

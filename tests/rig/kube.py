@@ -1,6 +1,7 @@
 """A throw-away Kubernetes cluster in private namespaces, with no link to the machine's network."""
 
 import contextlib
+import ctypes
 import os
 import shlex
 import subprocess
@@ -18,6 +19,11 @@ COMMAND_TIMEOUT = 660
 
 class ClusterError(Exception):
     pass
+
+
+def _join(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):  # os.setns came with Python 3.12
+        raise OSError(ctypes.get_errno(), "setns failed")
 
 
 class Cluster:
@@ -62,6 +68,16 @@ class Cluster:
         """`argv`, made to run in the cluster's network: the API server, pod IPs and Service IPs, and no more."""
         user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
         return ["nsenter", f"--target={self._process.pid}", *user, "--net", "--", *map(str, argv)]
+
+    @contextlib.contextmanager
+    def network(self):
+        """Move this thread into the cluster's network for a while, to reach pods and Services. Needs root."""
+        with Path("/proc/thread-self/ns/net").open() as own, Path(f"/proc/{self._process.pid}/ns/net").open() as hub:
+            _join(hub)
+            try:
+                yield
+            finally:
+                _join(own)
 
     def run(self, *argv, stdin=None, check=True):
         """Run a command in the cluster's network, and return the CompletedProcess, with text output."""

@@ -1,0 +1,1 @@
+"""`make demo` and `make demo-cluster`: one question about a picture, through encoder, prefill and decode."""

@@ -1,0 +1,133 @@
+"""From `helm install` to an answer and back to nothing, on a real node. The tests share one set of engines."""
+
+import json
+
+import pytest
+
+from rig.asking import MODEL, question
+from rig.engine import ENGINE_FLAGS, TINY_QWEN, TINY_QWEN_FLAGS, Forwards, count_forwards
+from rig.installed import OPERATOR_NAMESPACE, Applied, listed
+from rig.kube import ClusterError
+from rig.kube_programs import ENGINE_IMAGE, RUNTIME_IMAGE
+from rig.pictures import noise
+from rig.wait import until
+
+POOLS = ("encoder", "prefill", "decode")
+WHO_AM_I = """
+import json, os
+read_only = bool(os.statvfs("/").f_flag & os.ST_RDONLY)
+print(json.dumps({"uid": os.getuid(), "gid": os.getgid(), "read_only_root": read_only}))
+"""
+
+
+def resource(name, **changes):
+    spec = {
+        "model": {"name": TINY_QWEN, "servedNames": [MODEL], "dtype": "float32", "maxModelLen": 2048},
+        "engine": {"accelerator": "cpu", "args": [*ENGINE_FLAGS, *TINY_QWEN_FLAGS]},
+        "router": {"replicas": 1},
+        **{pool: {"replicas": 1} for pool in POOLS},
+    }
+    return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": name}, "spec": spec | changes}
+
+
+def everything(cluster):
+    """Every object of every kind in the default namespace, so that a child cannot hide behind a missing label."""
+    kinds = cluster.kubectl("api-resources", "--namespaced", "--verbs=list", "--output=name").stdout.split()
+    kinds = ",".join(kind for kind in kinds if not kind.startswith("events"))
+    return set(cluster.kubectl("get", kinds, "--output=name").stdout.split())
+
+
+def identity(cluster, pod):
+    where = ["--namespace", pod["metadata"]["namespace"], pod["metadata"]["name"]]
+    return json.loads(cluster.kubectl("exec", *where, "--", "python3", "-c", WHO_AM_I).stdout)
+
+
+def forwards(applied):
+    return {pool: count_forwards(applied.log(pool)) for pool in POOLS}
+
+
+@pytest.fixture(scope="module")
+def at_first(cluster):
+    return everything(cluster)
+
+
+@pytest.fixture(scope="module")
+def qwen(cluster, at_first):
+    applied = Applied(cluster, resource("qwen"))
+    applied.wait_until_ready()
+    yield applied
+    applied.delete()
+
+
+def test_the_operator_runs_our_image_under_its_own_service_account(cluster):
+    [pod] = listed(cluster, "pods", "--namespace", OPERATOR_NAMESPACE)
+    account = pod["spec"]["serviceAccountName"]
+    assert account != "default"
+    assert [container["image"] for container in pod["spec"]["containers"]] == [RUNTIME_IMAGE.name]
+    seen = identity(cluster, pod)
+    assert seen["uid"] != 0
+    assert seen["read_only_root"]
+    user = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:{account}"
+    assert cluster.kubectl("auth", "can-i", "*", "*", user, check=False).stdout.strip() == "no"
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [({"decode": {"replicaz": 1}}, "spec.decode.replicaz"), ({"decode": {"replicas": -1}}, "spec.decode.replicas")],
+)
+def test_kubectl_apply_names_a_wrong_field(cluster, change, field):
+    before = everything(cluster)
+    with pytest.raises(ClusterError, match=field):
+        Applied(cluster, resource("refused", **change))
+    assert {name for name in everything(cluster) - before if "refused" in name} == set()
+
+
+def test_valid_names_a_field_that_only_the_operator_can_judge_and_no_pod_starts(cluster):
+    applied = Applied(cluster, resource("invalid", decode={"args": ["--port=9000"]}))
+    try:
+        valid = until(lambda: applied.condition("Valid"), "the operator's verdict", 60)
+        assert valid["status"] == "False"
+        assert "spec.decode.args" in valid["message"]
+        assert {name for name in everything(cluster) if "invalid" in name} == {"epdcluster.epd.dev/invalid"}
+    finally:
+        applied.delete()
+
+
+@pytest.mark.parametrize("way", ["ask", "stream"])
+def test_each_engine_does_only_its_own_stage_of_an_answer_through_the_service(qwen, way):
+    before = forwards(qwen)
+    with qwen.service() as service:
+        answer = getattr(service, way)(question(noise(way), "What is this?"))
+    assert answer.text
+    assert answer.route == {"encode": "remote", "prefill": "remote"}
+    assert {pool: count - before[pool] for pool, count in forwards(qwen).items()} == {
+        "encoder": Forwards(vision=1, prefill=0),
+        "prefill": Forwards(vision=0, prefill=1),
+        "decode": Forwards(vision=0, prefill=0),
+    }
+
+
+def test_the_answer_depends_on_the_picture(qwen):
+    with qwen.service() as service:
+        first, second = (service.ask(question(noise(seed), "What is this?")) for seed in (1, 2))
+    assert first.logprobs != pytest.approx(second.logprobs, abs=1e-3)
+
+
+def test_engines_run_the_stock_image_as_its_non_root_user_with_a_read_only_root(cluster, qwen):
+    pods = {pod["metadata"]["labels"]["epd.dev/role"]: pod for pod in qwen.pods()}
+    assert pods.keys() == {*POOLS, "router"}
+    for pool in POOLS:
+        assert [container["image"] for container in pods[pool]["spec"]["containers"]] == [ENGINE_IMAGE.name]
+        assert identity(cluster, pods[pool]) == {"uid": 2000, "gid": 0, "read_only_root": True}
+    router = identity(cluster, pods["router"])
+    assert router["uid"] != 0
+    assert router["read_only_root"]
+
+
+def test_deleting_the_resource_removes_every_child(cluster, at_first, qwen):
+    """Last in the file, because it ends the shared engines."""
+    children = {"service/qwen", *(f"deployment.apps/qwen-{role}" for role in (*POOLS, "router"))}
+    assert children <= everything(cluster) - at_first
+    qwen.delete()
+    until(lambda: not qwen.pods(), "the pods to end", 240)
+    until(lambda: everything(cluster) == at_first, "every other child to go", 120)

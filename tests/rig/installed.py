@@ -1,0 +1,116 @@
+"""The operator on a throw-away node, installed and used with the commands that a user would type."""
+
+import contextlib
+import json
+
+from rig.asking import Endpoint
+from rig.kube import Cluster, ClusterError
+from rig.kube_programs import ENGINE_IMAGE, RUNTIME_IMAGE
+from rig.paths import CHECKOUT
+from rig.wait import until
+
+OPERATOR_NAMESPACE = "epd-system"
+READY_TIMEOUT = 600
+
+
+def _silent(text):
+    pass
+
+
+@contextlib.contextmanager
+def node_with_operator(say=_silent):
+    say("Starting a Kubernetes node")
+    with Cluster(nodes=1, images=[ENGINE_IMAGE, RUNTIME_IMAGE]) as cluster:
+        repository, _, tag = RUNTIME_IMAGE.name.rpartition(":")
+        say(f"helm install epd-operator charts/epd-operator --namespace {OPERATOR_NAMESPACE}")
+        with _explained(cluster):
+            cluster.helm(
+                *("install", "epd-operator", CHECKOUT / "charts" / "epd-operator"),
+                *(f"--namespace={OPERATOR_NAMESPACE}", "--create-namespace", "--wait", "--timeout=3m"),
+                f"--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never",
+            )
+        yield cluster
+
+
+def listed(cluster, *query):
+    return json.loads(cluster.kubectl("get", *query, "--output=json").stdout)["items"]
+
+
+class Applied:
+    """An EPDCluster after `kubectl apply`, with the rig's engine image."""
+
+    def __init__(self, cluster, resource):
+        self.cluster = cluster
+        self.name = resource["metadata"]["name"]
+        engine = resource["spec"].get("engine", {}) | {"image": ENGINE_IMAGE.name}
+        document = resource | {"spec": resource["spec"] | {"engine": engine}}
+        cluster.kubectl("apply", "--filename=-", stdin=json.dumps(document))
+
+    def get(self):
+        return json.loads(self.cluster.kubectl("get", "epdcluster", self.name, "--output=json").stdout)
+
+    def condition(self, kind):
+        return next((each for each in self.get().get("status", {}).get("conditions", []) if each["type"] == kind), None)
+
+    def pods(self):
+        return listed(self.cluster, "pods", f"--selector=epd.dev/cluster={self.name}")
+
+    def log(self, role):
+        return self.cluster.kubectl("logs", f"deployment/{self.name}-{role}").stdout
+
+    def wait_until_ready(self, say=_silent):
+        """`kubectl wait`, in short turns, so that a crash ends the wait at once."""
+
+        def is_ready():
+            wait = ["wait", "--for=condition=Ready", f"epdcluster/{self.name}", "--timeout=15s"]
+            if self.cluster.kubectl(*wait, check=False).returncode == 0:
+                return True
+            if crashed := [pod["metadata"]["name"] for pod in self.pods() if _restarts(pod)]:
+                raise ClusterError(f"{', '.join(crashed)} crashed")
+            for kind in ("Valid", "Ready"):
+                if (condition := self.condition(kind)) and condition["status"] == "False":
+                    say(f"  not {kind.lower()}: {condition['message']}")
+                    if kind == "Valid":
+                        raise ClusterError(condition["message"])
+            return False
+
+        with _explained(self.cluster):
+            until(is_ready, f"{self.name} to be Ready", READY_TIMEOUT)
+
+    @contextlib.contextmanager
+    def service(self):
+        """The Service, as a client in the cluster sees it."""
+        address = self.cluster.kubectl("get", "service", self.name, "--output=jsonpath={.spec.clusterIP}").stdout
+        endpoint = Endpoint(f"http://{address}:8000")
+        with self.cluster.network():
+            # kube-proxy's rules follow a pod's readiness with a delay.
+            until(lambda: _answers(endpoint), f"the Service {self.name} to answer", 60)
+            yield endpoint
+
+    def delete(self):
+        self.cluster.kubectl("delete", "epdcluster", self.name, "--ignore-not-found")
+
+
+def _answers(endpoint):
+    with contextlib.suppress(OSError):
+        return endpoint.request("/v1/models").status == 200
+    return False
+
+
+def _restarts(pod):
+    statuses = pod["status"].get("initContainerStatuses", []) + pod["status"].get("containerStatuses", [])
+    return sum(status["restartCount"] for status in statuses)
+
+
+@contextlib.contextmanager
+def _explained(cluster):
+    """The cluster is about to be thrown away, so a failure takes the evidence with it."""
+    try:
+        yield
+    except (ClusterError, AssertionError) as error:
+        queries = [["get", "pods", "-A"], ["get", "events", "-A", "--field-selector=type=Warning"]]
+        for pod in listed(cluster, "pods", "-A"):
+            logs = ["logs", "-n", pod["metadata"]["namespace"], pod["metadata"]["name"], "--all-containers"]
+            queries.append([*logs, "--tail=40", "--ignore-errors", *(["--previous"] if _restarts(pod) else [])])
+        evidence = (f"$ kubectl {' '.join(query)}\n{cluster.kubectl(*query, check=False).stdout}" for query in queries)
+        raise ClusterError("\n".join([str(error), *evidence])) from None
