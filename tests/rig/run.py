@@ -83,7 +83,7 @@ class Logged:
         try:
             return until(met, what, timeout)
         except AssertionError as error:
-            raise AssertionError(f"{error}\n{self.output[-20_000:]}\n{self.errors[-10_000:]}") from None
+            raise AssertionError(f"{error}\n{self.output[-5000:]}\n{self.errors[-5000:]}") from None
 
 
 class Run(Logged):

@@ -23,9 +23,14 @@ def find_program(name: str) -> str:
 def process_environment(variables: Mapping[str, str], temporary: Path) -> dict[str, str]:
     """A container's variables over the caller's. `temporary` holds the folders that end with the run."""
     # The pod has a HOME of its own, so whatever is found through the caller's is named outright.
-    hub = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    hub = os.path.expanduser(hub)  # noqa: PTH111 (Path.expanduser raises for a user without a home)
-    found_through_home = {"HF_HOME": hub, "HF_TOKEN_PATH": f"{hub}/token", "PYTHONUSERBASE": site.getuserbase()}
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's may raise)
+    hub = os.path.expanduser(os.environ.get("HF_HOME") or f"{caches}/huggingface")  # noqa: PTH111
+    found_through_home = {
+        "XDG_CACHE_HOME": caches,
+        "HF_HOME": hub,
+        "HF_TOKEN_PATH": f"{hub}/token",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
     inherited = found_through_home | dict(os.environ)
 
     # Weights that are downloaded into a temporary folder would be downloaded again on every run.

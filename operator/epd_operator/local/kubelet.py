@@ -2,12 +2,12 @@
 
 import asyncio
 import signal
-from collections import deque
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
 from epd_operator.local import console
 from epd_operator.local.janitor import Janitor
+from epd_operator.local.log_end import LogEnd
 from epd_operator.local.objects import CannotRun
 from epd_operator.local.plan import Container, Pod
 from epd_operator.local.process import running
@@ -18,7 +18,6 @@ _FIRST_STARTS = 2
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 30.0
 _STEADY_AFTER = 60.0
-_LOG_END = 40
 
 
 async def run_pod(pod: Pod, roster: Roster, janitor: Janitor) -> None:
@@ -35,7 +34,7 @@ class _Supervisor:
         self._container = container
         self._roster = roster
         self._janitor = janitor
-        self._log: deque[str] = deque(maxlen=_LOG_END)
+        self._log = LogEnd()
         self._was_ever_ready = False
 
     async def run_to_completion(self) -> None:
@@ -59,7 +58,7 @@ class _Supervisor:
 
     async def _run_once(self) -> str:
         """Returns how it ended."""
-        self._log.clear()
+        self._log = LogEnd()
         async with running(self._container, self._on_line, self._janitor) as process:
             console.progress(f"started {self._pod.name} at {self._pod.address}, pid {process.pid}")
             try:
@@ -95,11 +94,11 @@ class _Supervisor:
         return "failed its liveness probe"
 
     def _on_line(self, line: str) -> None:
-        self._log.append(line)
+        self._log.add(line)
         console.output(self._pod.name, line)
 
     def _give_up(self, message: str) -> NoReturn:
-        log = "".join(f"\n  {line}" for line in self._log)
+        log = "".join(f"\n  {line}" for line in self._log.lines)
         raise CannotRun(f"{message}. Its log ends:{log}" if log else f"{message}, and printed nothing")
 
 

@@ -121,6 +121,7 @@ def test_the_callers_downloads_and_token_outlast_a_pods_own_home(planned, monkey
         monkeypatch.delenv(name, raising=False)
     found = planned(container(env=env, volumeMounts=AT_DATA), volumes=SCRATCH).environment
     assert found["HOME"].endswith("/volumes/data")
+    assert found["XDG_CACHE_HOME"] == "/home/caller/.cache"
     assert found["HF_HOME"] == "/home/caller/.cache/huggingface"
     assert found["HF_TOKEN_PATH"] == "/home/caller/.cache/huggingface/token"
 

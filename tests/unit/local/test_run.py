@@ -119,6 +119,17 @@ def test_a_pod_that_never_gets_ready_ends_the_run_with_its_log(start):
     assert not any(is_alive(pid) for _, pid in run.starts())
 
 
+def test_a_long_traceback_does_not_hide_the_cause(start):
+    frames = '(Server)   File "engine.py", line 1, in start\n(Server)     wait()\n' * 100
+    log = f"(Core) MemoryError: no room for the weights\n{frames}(Server) RuntimeError: see above"
+    run = start(deployment(server(), initContainers=[container(f"raise SystemExit({log!r})")]))
+    assert run.wait() == 1
+    assert run.errors.splitlines()[1:] == [
+        "  (Core) MemoryError: no room for the weights",
+        "  (Server) RuntimeError: see above",
+    ]
+
+
 def test_a_pod_that_outlasts_its_startup_probe_ends_the_run(start, tmp_path):
     (tmp_path / "started").touch()
     run = start(deployment(server(tmp_path, startupProbe=probe("/started", failures=2))))
