@@ -1,0 +1,276 @@
+"""A real router on loopback, in front of stand-in engines that can be told to fail."""
+
+import asyncio
+import base64
+import json
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import aiohttp
+import pytest
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from epd_router.pods import Roster
+from epd_router.server import serving
+from epd_router.settings import Settings
+
+KEY = "a key for the router's tests"
+PEER = {"host": "127.0.0.1", "control": 1, "data": 2}
+ROLES = ("encoder", "prefill", "decode")
+
+
+def pod(name, role="decode", address="127.0.0.1", fingerprint="f1", ready=True, cluster="qwen", **metadata):
+    labels = {"epd.dev/cluster": cluster, "epd.dev/role": role, "epd.dev/fingerprint": fingerprint}
+    return {
+        "metadata": {"name": name, "labels": labels, **metadata},
+        "status": {"podIP": address, "conditions": [{"type": "Ready", "status": str(ready)}]},
+    }
+
+
+class StandIn:
+    """Answers in vLLM's shapes. Each of `faults` takes the place of one answer."""
+
+    def __init__(self, name, role, fingerprint):
+        self.name, self.role, self.fingerprint = name, role, fingerprint
+        self.calls, self.headers, self.faults = [], [], []
+        self.metadata = {"image_grid_thw": [[1, 4, 4]]}
+        self.recomputed = None
+        self.aborted = 0
+        self.resume = asyncio.Event()
+
+    @property
+    def parts(self):
+        return self.calls[-1]["messages"][0]["content"]
+
+    def refuse(self, status, message="no"):
+        async def fault(request):
+            return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+        self.faults.append(fault)
+
+    def answer(self, **fields):
+        async def fault(request):
+            return web.json_response(fields)
+
+        self.faults.append(fault)
+
+    def stream(self, *steps):
+        """A step is bytes to send, an event to send, "wait" or "die"."""
+        self.faults.append(lambda request: self._stream(request, steps))
+
+    def pause(self):
+        async def fault(request):
+            await self.resume.wait()
+            return await self._healthy(request, await request.json())
+
+        self.faults.append(fault)
+
+    async def handle(self, request):
+        if request.path == "/v1/models":
+            return web.json_response({"object": "list", "data": [{"id": "qwen"}]})
+        body = await request.json()
+        self.calls.append(body)
+        self.headers.append(request.headers)
+        try:
+            return await (self.faults.pop(0)(request) if self.faults else self._healthy(request, body))
+        except asyncio.CancelledError:
+            self.aborted += 1
+            raise
+
+    async def _healthy(self, request, body):
+        if body.get("stream"):
+            return await self._stream(request, [ROLE, token(self.name), token("", "stop"), DONE])
+        ec, kv = (self._report(body.get(name)) for name in ("ec_transfer_params", "kv_transfer_params"))
+        lease = f"{self.name}/{len(self.calls)}"
+        if self.role == "encoder":
+            part = body["messages"][0]["content"][0]
+            entry = {"modality": part["type"].removesuffix("_url"), "item_indices": [0], "metadata": self.metadata}
+            ec = {f"uuid:{part['uuid']}": {**entry, "epd": {"lease": lease, "peer": PEER, "size": 64}}}
+        if body.get("kv_transfer_params", {}).get("do_remote_decode"):
+            ticket = {"lease": lease, "peers": [PEER], "tokens": 9, "prompt": "p", "lease_timeout": 60}
+            kv = {"do_remote_prefill": True, "epd": ticket, "remote_prefill_cached_tokens": 3}
+        choices = [{"message": {"content": self.name}, "finish_reason": "stop"}]
+        return web.json_response({"choices": choices, "ec_transfer_params": ec, "kv_transfer_params": kv})
+
+    def _report(self, params):
+        if params and params.get("epd_report"):
+            return {"epd_report": {"bytes": 64, "seconds": 0.002, "failure": self.recomputed}}
+        return None
+
+    async def _stream(self, request, steps):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for step in steps:
+            if step == "wait":
+                await self.resume.wait()
+            elif step == "die":
+                request.transport.close()
+            else:
+                await response.write(step if isinstance(step, bytes) else event(step))
+        return response
+
+
+def event(data):
+    return b"data: " + json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode() + b"\n\n"
+
+
+def token(text, finish_reason=None):
+    return {"choices": [{"delta": {"content": text}, "finish_reason": finish_reason}]}
+
+
+ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}, "finish_reason": None}]}
+DONE = b"data: [DONE]\n\n"
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def route(self):
+        return self.headers["x-epd-route"]
+
+    @property
+    def error(self):
+        return self.json["error"]["message"]
+
+    @property
+    def events(self):
+        return [json.loads(one[6:]) for one in self.body.removesuffix(DONE).split(b"\n\n") if one]
+
+    @property
+    def text(self):
+        if self.body.startswith(b"data:"):
+            return "".join(one["choices"][0]["delta"]["content"] for one in self.events if "choices" in one)
+        return self.json["choices"][0]["message"]["content"]
+
+
+class Stack:
+    """Engines are attributes: `decode` is the first of its role, `decode2` the second."""
+
+    ROLE, DONE = ROLE, DONE
+    token, event = staticmethod(token), staticmethod(event)
+
+    def __init__(self, exits):
+        self._exits = exits
+        self._router = AsyncExitStack()
+        self.engines, self.released, self._pods, self._sites = [], [], {}, {}
+
+    async def start(self, names, fingerprints, config):
+        port = 0
+        for index, name in enumerate(names):
+            engine = StandIn(name, name.rstrip("0123456789"), fingerprints.get(name, "f1"))
+            address = f"127.0.0.{index + 2}"
+            self._sites[name], port = await listen(self._exits, engine.handle, address, port)
+            self._pods[name] = pod(name, engine.role, address, engine.fingerprint)
+            self.engines.append(engine)
+            setattr(self, name, engine)
+        config = {"cluster": "qwen", "roles": [one.role for one in self.engines], "engine_port": port, **config}
+        self.environment = {
+            "EPD_ROUTER_CONFIG": json.dumps(config),
+            "EPD_CACHE_KEY": KEY,
+            "EPD_NAMESPACE": "default",
+            "EPD_LISTEN": "127.0.0.1:0",
+        }
+        self.settings = Settings.from_environment(self.environment)
+        self._roster = Roster(self.settings.config)
+        self.remove()
+        await self._exits.enter_async_context(self._router)
+        port = await self._router.enter_async_context(serving(self.settings, self._roster, self._release))
+        self.url = f"http://127.0.0.1:{port}"
+        self.session = await self._exits.enter_async_context(aiohttp.ClientSession())
+
+    def _release(self, handle):
+        self.released.append(handle.lease)
+
+    def released_by(self, name):
+        return [lease for lease in self.released if lease.startswith(f"{name}/")]
+
+    @property
+    def pod_list(self):
+        return json.dumps({"items": list(self._pods.values())}).encode()
+
+    def remove(self, *names):
+        for name in names:
+            del self._pods[name]
+        self._roster.replace(self.pod_list)
+
+    async def unplug(self, name):
+        """The pod stays listed, but refuses connections."""
+        await self._sites[name].stop()
+
+    @staticmethod
+    def image(content=b"a picture", **fields):
+        url = content if isinstance(content, str) else "data:image/png;base64," + base64.b64encode(content).decode()
+        return {"type": "image_url", "image_url": {"url": url}, **fields}
+
+    @staticmethod
+    def chat(*parts, **fields):
+        return {"model": "qwen", "messages": [{"role": "user", "content": list(parts) or "hello"}], **fields}
+
+    async def ask(self, *parts, **fields):
+        return await self.request("POST", "/v1/chat/completions", json=self.chat(*parts, **fields))
+
+    async def request(self, method, path, **options):
+        async with self.session.request(method, self.url + path, **options) as response:
+            return Answer(response.status, response.headers, await response.read())
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self.request("GET", "/metrics")).body.decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+async def listen(exits, handler, address="127.0.0.1", port=0):
+    app = web.Application(client_max_size=1 << 26)
+    app.router.add_route("*", "/{path:.*}", handler)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+    await runner.setup()
+    exits.push_async_callback(runner.cleanup)
+    site = web.TCPSite(runner, address, port)
+    await site.start()
+    return site, runner.addresses[0][1]
+
+
+@pytest.fixture
+async def exits():
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start(exits):
+    async def start(*names, fingerprints=None, **config):
+        stack = Stack(exits)
+        await stack.start(names or ROLES, fingerprints or {}, config)
+        return stack
+
+    return start
+
+
+@pytest.fixture
+async def stack(start):
+    return await start()
+
+
+@pytest.fixture
+def serve(exits):
+    """Serve a handler on loopback, and return its HOST:PORT."""
+
+    async def serve(handler):
+        _, port = await listen(exits, handler)
+        return f"127.0.0.1:{port}"
+
+    return serve
+
+
+@pytest.fixture(name="pod")
+def pod_fixture():
+    return pod

@@ -1,0 +1,134 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from kubernetes.aio import client
+
+from epd_router.discovery.api import PodWatch
+from epd_router.discovery.file import follow_file
+from epd_router.pods import Roster
+from epd_router.settings import Config
+from rig.wait import eventually
+
+
+@pytest.fixture
+def roster():
+    return Roster(Config("qwen", frozenset({"decode"})))
+
+
+def names(roster):
+    return sorted(engine.name for engine in roster.engines())
+
+
+def pod_list(*pods, version="1"):
+    return json.dumps({"metadata": {"resourceVersion": version}, "items": pods}).encode()
+
+
+def in_background(exits, coroutine):
+    task = asyncio.create_task(coroutine)
+    exits.push_async_callback(asyncio.wait, [task])
+    exits.callback(task.cancel)
+
+
+def test_only_this_clusters_ready_engines_are_used(roster, pod):
+    roster.replace(
+        pod_list(
+            pod("good", address="fd00::1"),
+            pod("starting", ready=False),
+            pod("leaving", deletionTimestamp="2026-01-01T00:00:00Z"),
+            pod("router", role="router"),
+            pod("foreign", cluster="other"),
+            {**pod("pending"), "status": {}},
+        )
+    )
+    assert [(engine.name, engine.url) for engine in roster.engines()] == [("good", "http://[fd00::1]:8000")]
+
+
+async def test_a_broken_pods_file_leaves_the_last_pods_in_use(roster, pod, tmp_path, exits, caplog):
+    path = tmp_path / "pods.json"
+    path.write_bytes(pod_list(pod("a")))
+    in_background(exits, follow_file(path, roster))
+    await eventually(lambda: names(roster) == ["a"], "the first pod")
+    path.write_text("{")
+    await eventually(lambda: "Cannot read" in caplog.text, "a warning")
+    assert names(roster) == ["a"]
+    path.write_bytes(pod_list(pod("b")))
+    await eventually(lambda: names(roster) == ["b"], "the second pod")
+
+
+class Api:
+    """An API server whose every answer the test gives."""
+
+    def __init__(self):
+        self._calls = asyncio.Queue()
+
+    async def handle(self, request):
+        assert request.path == "/api/v1/namespaces/ns/pods"
+        answer = asyncio.get_running_loop().create_future()
+        self._calls.put_nowait((request.query, answer))
+        return await answer
+
+    async def called(self):
+        """The version that a watch starts from, or None for a list."""
+        query, self._answer = await asyncio.wait_for(self._calls.get(), 30)
+        assert query["labelSelector"] == "epd.dev/cluster=qwen"
+        return query["resourceVersion"] if query.get("watch", "").lower() == "true" else None
+
+    def answer(self, body, status=200):
+        self._answer.set_result(web.Response(body=body, status=status))
+
+    def send(self, *events):
+        self.answer("".join(json.dumps({"type": kind, "object": what}) + "\n" for kind, what in events).encode())
+
+
+@pytest.fixture
+def watch(serve, exits, roster, pod):
+    async def watch(**options):
+        api = Api()
+        configuration = client.Configuration(host=f"http://{await serve(api.handle)}")
+        configuration.proxy, configuration.client_session_kwargs = None, {"trust_env": False}
+        connection = await exits.enter_async_context(client.ApiClient(configuration))
+        in_background(exits, PodWatch(client.CoreV1Api(connection), "ns", "qwen", roster, **options).run())
+        assert await api.called() is None
+        assert not roster.listed
+        api.answer(pod_list(pod("a"), pod("b"), version="5"))
+        assert await api.called() == "5"
+        return api
+
+    return watch
+
+
+async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, roster, pod):
+    api = await watch()
+    api.send(
+        ("ADDED", pod("c", resourceVersion="6")),
+        ("MODIFIED", pod("a", ready=False, resourceVersion="7")),
+        ("DELETED", pod("b", resourceVersion="8")),
+        ("BOOKMARK", {"metadata": {"resourceVersion": "9"}}),
+    )
+    assert await api.called() == "9"
+    assert names(roster) == ["c"]
+
+
+async def test_an_expired_watch_is_followed_by_a_new_list(watch, roster, pod):
+    api = await watch()
+    api.send(("ERROR", {"kind": "Status", "status": "Failure", "code": 410}))
+    assert await api.called() is None
+    api.answer(pod_list(pod("c"), version="20"))
+    assert await api.called() == "20"
+    assert names(roster) == ["c"]
+
+
+async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, roster):
+    api = await watch()
+    api.answer(b"unavailable", 503)
+    assert await api.called() is None
+    api.answer(b"not JSON")
+    assert await api.called() is None
+    assert names(roster) == ["a", "b"]
+
+
+async def test_a_watch_that_goes_silent_is_replaced(watch):
+    api = await watch(silence=0.2)
+    assert await api.called() is None
