@@ -14,7 +14,8 @@ _UNSAFE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def _quote(value: object) -> str:
+def quote(value: object) -> str:
+    """JSON that a YAML parser reads back unchanged."""
     if isinstance(value, jinja2.Undefined):
         return str(value)  # raises, naming the variable
     # Not `ensure_ascii`: YAML does not join the surrogate pairs that it would write.
@@ -24,7 +25,7 @@ def _quote(value: object) -> str:
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader("epd_operator.render"),
     undefined=jinja2.StrictUndefined,
-    finalize=_quote,
+    finalize=quote,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import PlainValidator, WithJsonSchema
 
-_NUMBER = r"(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
+_NUMBER = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
 _BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
 _DECIMAL = {prefix: Fraction(1000) ** power for power, prefix in enumerate([*"num", "", *"kMGTPE"], start=-3)}
 _QUANTITY = rf"\+?({_NUMBER})(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{{1,2}}))?"

@@ -1,0 +1,6 @@
+apiVersion: v2
+name: epd-operator
+description: A Kubernetes operator for disaggregated multimodal serving on vLLM
+type: application
+version: 0.1.0
+appVersion: 0.1.0

@@ -1,0 +1,1 @@
+"""Keeps each EPDCluster's children and status as its spec says."""

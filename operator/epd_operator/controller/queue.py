@@ -1,0 +1,71 @@
+"""Decides when each cluster is reconciled: never twice at once, once for a burst of events, and again on failure."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Retry(Exception):
+    """A failure that is understood, and needs no traceback."""
+
+
+class WorkQueue:
+    """Holds one task and one flag for each cluster, however many events arrive."""
+
+    def __init__(
+        self,
+        reconcile: Callable[[Key], Awaitable[bool]],
+        *,
+        concurrency: int = 8,
+        first_retry: float = 0.25,
+        longest_retry: float = 30,
+        resync: float = 300,
+    ) -> None:
+        """`reconcile` returns whether the cluster still exists. `resync` catches what no event announces."""
+        self._reconcile = reconcile
+        self._slots = asyncio.Semaphore(concurrency)
+        self._first_retry, self._longest_retry, self._resync = first_retry, longest_retry, resync
+        self._changed: dict[Key, asyncio.Event] = {}
+        self._tasks: dict[Key, asyncio.Task[None]] = {}
+
+    def add(self, key: Key) -> None:
+        if key not in self._tasks:
+            self._changed[key] = asyncio.Event()
+            self._tasks[key] = asyncio.create_task(self._tend(key, self._changed[key]))
+        self._changed[key].set()
+
+    async def aclose(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _tend(self, key: Key, changed: asyncio.Event) -> None:
+        retry = self._first_retry
+        while True:
+            try:
+                async with self._slots:
+                    changed.clear()
+                    exists = await self._reconcile(key)
+            except Exception as error:
+                log.warning("%s: %s; trying again in %gs", key, error, retry, exc_info=not isinstance(error, Retry))
+                pause, retry = retry, min(2 * retry, self._longest_retry)
+            else:
+                if not exists and not changed.is_set():
+                    del self._tasks[key], self._changed[key]
+                    return
+                pause, retry = self._resync, self._first_retry
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await changed.wait()

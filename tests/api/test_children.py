@@ -1,0 +1,149 @@
+import base64
+
+from rig.wait import until
+
+ROUTER = {"Deployment/qwen-router", "Role/qwen-router", "RoleBinding/qwen-router", "ServiceAccount/qwen-router"}
+ALWAYS = {*ROUTER, "Service/qwen", "Secret/qwen-cache-key", "Deployment/qwen-decode", "Service/qwen-decode"}
+ENCODER = {"Deployment/qwen-encoder", "Service/qwen-encoder"}
+PREFILL = {"Deployment/qwen-prefill", "Service/qwen-prefill"}
+
+
+def pod_spec(deployment):
+    return deployment["spec"]["template"]["spec"]
+
+
+def generations(namespace):
+    return {each["metadata"]["name"]: each["metadata"]["generation"] for each in namespace.list("deployments")}
+
+
+def test_one_apply_makes_every_child_and_deleting_it_removes_them(namespace):
+    namespace.applied(encoder={}, prefill={})
+
+    children, cluster = namespace.children(), namespace.get("epd/qwen")
+    assert children.keys() == ALWAYS | ENCODER | PREFILL
+    assert {child["metadata"]["ownerReferences"][0]["uid"] for child in children.values()} == {
+        cluster["metadata"]["uid"]
+    }
+    assert pod_spec(children["Deployment/qwen-router"])["containers"][0]["image"] == "registry.example/epd:7"
+    assert len(base64.b64decode(children["Secret/qwen-cache-key"]["data"]["key"])) == 64
+    assert "finalizers" not in cluster["metadata"]
+    until(lambda: len(namespace.list("pods")) == 4, "the restricted namespace to admit every pod")
+
+    namespace.kubectl("delete", "epd/qwen")
+    until(lambda: not namespace.children() and not namespace.list("pods"), "the children to go")
+
+
+def test_a_foreground_deletion_is_not_fought(namespace):
+    namespace.applied()
+    namespace.kubectl("delete", "epd/qwen", "--cascade=foreground", "--timeout=30s")
+    assert not namespace.children()
+
+
+def test_a_deleted_or_edited_child_is_repaired(namespace):
+    namespace.applied(decode={"replicas": 2})
+
+    namespace.kubectl("delete", "service/qwen", "rolebinding/qwen-router")
+    namespace.kubectl("set", "image", "deploy/qwen-decode", "vllm=other")
+    namespace.kubectl("scale", "deploy/qwen-decode", "--replicas=5")
+
+    def repaired():
+        children = namespace.children()
+        decode = children["Deployment/qwen-decode"]
+        state = (children.keys(), decode["spec"]["replicas"], pod_spec(decode)["containers"][0]["image"])
+        return state == (ALWAYS, 2, "vllm/vllm-openai:v0.35.0")
+
+    until(repaired, "the repair")
+
+
+def test_a_removed_pool_is_pruned(namespace):
+    namespace.applied(encoder={}, prefill={})
+    namespace.applied(encoder={})
+
+    assert namespace.children().keys() == ALWAYS | ENCODER
+    assert namespace.get("epd/qwen")["status"]["topology"] == "E/PD"
+    assert "--kv-transfer-config" not in str(namespace.get("deploy/qwen-decode")["spec"])
+
+
+def test_changing_one_pool_restarts_only_that_pool(namespace):
+    namespace.applied(encoder={}, prefill={})
+    before = generations(namespace)
+    text = '--override-generation-config={"note": "\N{CAMERA} \u2028 \x85: #"}'
+    namespace.applied(encoder={}, prefill={"args": [text]})
+
+    assert generations(namespace) == before | {"qwen-prefill": before["qwen-prefill"] + 1}
+    assert pod_spec(namespace.get("deploy/qwen-prefill"))["containers"][0]["args"][-1] == text
+
+
+def test_replicas_left_out_belong_to_whoever_scales_them(namespace):
+    namespace.applied()
+    assert namespace.get("deploy/qwen-decode")["spec"]["replicas"] == 1
+
+    namespace.kubectl("scale", "deploy/qwen-decode", "--replicas=3")
+    namespace.applied(decode={"args": ["--max-num-seqs=8"]})
+    assert namespace.get("deploy/qwen-decode")["spec"]["replicas"] == 3
+
+
+def test_handing_replicas_to_an_autoscaler_does_not_shrink_the_pool(namespace):
+    namespace.applied(decode={"replicas": 3})
+    namespace.applied(decode={})
+    assert namespace.get("deploy/qwen-decode")["spec"]["replicas"] == 3
+
+    namespace.applied(decode={"replicas": 2})
+    assert namespace.get("deploy/qwen-decode")["spec"]["replicas"] == 2
+
+
+def test_an_object_of_someone_else_is_never_taken_over(namespace):
+    namespace.kubectl("create", "service", "clusterip", "qwen", "--tcp=80")
+    theirs = namespace.get("service/qwen")
+    namespace.apply()
+
+    assert "Service qwen" in namespace.condition("Ready", status="False", reason="NameTaken")["message"]
+    assert namespace.get("service/qwen") == theirs
+    assert not namespace.list("deployments")
+
+    namespace.kubectl("delete", "service/qwen")
+    until(lambda: namespace.children().keys() == ALWAYS, "the children, once the name is free")
+
+
+def test_two_clusters_made_together_never_share_a_name(namespace, controller):
+    with controller.stopped():
+        namespace.apply("a")
+        namespace.apply("a-decode")
+
+    reasons = {name: namespace.condition("Ready", name)["reason"] for name in ("a", "a-decode")}
+    assert sorted(reasons.values()) == ["NameTaken", "PodsNotReady"]
+    (owner,) = namespace.get("service/a-decode")["metadata"]["ownerReferences"]
+    assert reasons[owner["name"]] == "PodsNotReady"
+
+
+def test_a_restart_of_the_operator_changes_nothing_and_catches_up(namespace, controller):
+    namespace.applied()
+    before = namespace.children()
+
+    with controller.stopped():
+        namespace.kubectl("delete", "service/qwen")
+
+    until(lambda: namespace.get("service/qwen"), "the Service to come back")
+    after = namespace.children()
+    assert after["Secret/qwen-cache-key"] == before["Secret/qwen-cache-key"]
+    assert generations(namespace) == {"qwen-decode": 1, "qwen-router": 1}
+
+
+def test_a_lost_key_is_replaced_and_every_pod_restarts_with_the_new_one(namespace):
+    namespace.applied()
+    old = namespace.get("secret/qwen-cache-key")["data"]
+
+    namespace.kubectl("delete", "secret/qwen-cache-key")
+    namespace.kubectl("annotate", "epd/qwen", "any=event")
+
+    until(lambda: generations(namespace) == {"qwen-decode": 2, "qwen-router": 2}, "both Deployments to roll")
+    assert namespace.get("secret/qwen-cache-key")["data"] != old
+
+
+def test_a_key_of_the_users_own_is_used_and_none_is_made(namespace):
+    namespace.applied(security={"cacheKeySecretRef": {"name": "mine", "key": "k"}})
+
+    children = namespace.children()
+    assert children.keys() == ALWAYS - {"Secret/qwen-cache-key"}
+    variable = {"name": "EPD_CACHE_KEY", "valueFrom": {"secretKeyRef": {"name": "mine", "key": "k"}}}
+    assert variable in pod_spec(children["Deployment/qwen-decode"])["containers"][0]["env"]
