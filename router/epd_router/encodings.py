@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from epd_connector.handoff import read_offer
+from epd_connector.handoff import Offer, read_offer
 from epd_router.errors import EngineFailure
 from epd_router.media.items import Item
 from epd_router.media.parts import Json, Modality, Part
@@ -71,6 +71,12 @@ class Media:
         if self.by_metadata and (metadata := self.encodings[item_id].metadata):
             return part.with_metadata(metadata, item_id)
         return self.with_bytes(part)
+
+    def take_offers(self) -> list[Offer]:
+        """Forget the encodings, and return the leases that they had."""
+        offers = [offer for entry in self.ec_params().values() if (offer := read_offer(entry))]
+        self.encodings.clear()
+        return offers
 
     def ec_params(self) -> Json:
         return {name: entry for encoding in self.encodings.values() for name, entry in encoding.entries.items()}

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from epd_connector.handoff import REPORT_KEY, Ticket, read_report, read_ticket
+from epd_connector.handoff import REPORT_KEY, Offer, Ticket, read_report, read_ticket
 from epd_router.chat import EC_PARAMS, KV_PARAMS, Chat
 from epd_router.encodings import Encoding, Media
 from epd_router.engines import EngineClient
@@ -36,7 +36,7 @@ class Cluster:
     load: Load
     client: EngineClient
     metrics: Metrics
-    release: Callable[[Ticket], None]
+    release: Callable[[Ticket | Offer], None]
 
 
 class Pipeline:
@@ -51,21 +51,24 @@ class Pipeline:
         self._fingerprint: str | None = None
         self._items_lost = False
         self._ticket: Ticket | None = None
-        if chat.parts:
-            trace.encode = "remote" if "encode" in self._stages else "local"
-        trace.prefill = "remote" if "prefill" in self._stages else "local"
+        if chat.parts and "encode" not in self._stages:
+            trace.encode = "local"
+        if "prefill" not in self._stages:
+            trace.prefill = "local"
 
     async def run(self, deliver: Callable[[Whole | Stream], Awaitable[None]]) -> None:
         """Call `deliver` once, with an answer that has begun, or raise ApiError."""
-        while True:
-            self._trace.start_attempt()
-            async with AsyncExitStack() as held:
-                try:
+        try:
+            while True:
+                self._trace.start_attempt()
+                async with AsyncExitStack() as held:
                     reply = await self._attempt(self._choose(), held)
-                finally:
-                    self._release()
-                if reply is not None:
-                    return await deliver(reply)
+                    self._release_pages()
+                    if reply is not None:
+                        return await deliver(reply)
+        finally:
+            self._release_pages()
+            self._release_items()
 
     def _choose(self) -> Lineup:
         cluster = self._cluster
@@ -80,7 +83,7 @@ class Pipeline:
     async def _attempt(self, lineup: Lineup, held: AsyncExitStack) -> Whole | Stream | None:
         if lineup.server.fingerprint != self._fingerprint:
             self._fingerprint = lineup.server.fingerprint
-            self._media.encodings.clear()
+            self._release_items()
         # Counted from now, so that requests which arrive together do not all pick the same idle engines.
         held.enter_context(self._cluster.load.on(lineup.server))
         with self._cluster.load.on(lineup.prefill):
@@ -113,6 +116,8 @@ class Pipeline:
             if not may_fall_back:
                 raise self._failures.no_fallback("encode")
             self._trace.fallbacks["encode"] = self._failures.reason("encode")
+        else:
+            self._trace.encode = "remote"
 
     async def _encode_item(self, item_id: str, part: Part, lineup: Lineup) -> None:
         body = self._chat.for_encoder(self._media.with_bytes(part))
@@ -136,6 +141,7 @@ class Pipeline:
         if not reply.kv_params.get("do_remote_prefill"):
             raise EngineFailure("no_handoff")
         self._ticket = read_ticket(reply.kv_params)
+        self._trace.prefill = "remote"
         self._note_reports(reply)
         # Passed on whole: vLLM adds prefill's own cache hits, which decode reports in place of the transferred tokens.
         return reply.kv_params
@@ -152,11 +158,16 @@ class Pipeline:
             self._ticket = None
         return reply
 
-    def _release(self) -> None:
+    def _release_pages(self) -> None:
         """Give back pages that decode has not read and now will not."""
         if self._ticket:
             self._cluster.release(self._ticket)
             self._ticket = None
+
+    def _release_items(self) -> None:
+        """Only the router knows when no consumer is still to come for them."""
+        for offer in self._media.take_offers():
+            self._cluster.release(offer)
 
     def _recover(self, engine: Engine, failure: EngineFailure) -> None:
         # vLLM reports an item that it could neither fetch nor compute as a plain internal error.
@@ -164,7 +175,7 @@ class Pipeline:
             self._failures.add(engine, failure)
         elif not self._items_lost:
             self._items_lost = True
-            self._media.encodings.clear()
+            self._release_items()
         else:
             raise unavailable("encode", "item_lost")
 

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
 
-from epd_connector.handoff import Ticket
+from epd_connector.handoff import Offer, Ticket
 from epd_router.endpoint import Endpoint
 from epd_router.engines import EngineClient
 from epd_router.media.fetch import Fetcher
@@ -22,7 +22,7 @@ FLUSH_TIMEOUT = 5.0
 
 
 @asynccontextmanager
-async def serving(settings: Settings, roster: Roster, release: Callable[[Ticket], None]) -> AsyncIterator[int]:
+async def serving(settings: Settings, roster: Roster, release: Callable[[Ticket | Offer], None]) -> AsyncIterator[int]:
     """Serve on the yielded port. On the way out, stop listening and let the requests in flight finish."""
     config = settings.config
     async with AsyncExitStack() as stack:

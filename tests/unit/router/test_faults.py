@@ -92,7 +92,8 @@ async def test_a_refusal_keeps_its_status_and_body(stack, role, stream):
     getattr(stack, role).refuse(400, "too long")
     answer = await stack.ask(stack.image(), stream=stream)
     assert (answer.status, answer.json) == (400, {"error": {"message": "too long", "code": 400}})
-    assert "x-epd-route" in answer.headers
+    assert answer.route.count("remote") == list(STAGES).index(role)
+    assert stack.released_by("encoder") == ([] if role == "encoder" else ["encoder/1"])
     assert stack.released_by("prefill") == (["prefill/1"] if role == "decode" else [])
 
 
@@ -114,6 +115,7 @@ async def test_a_lost_item_is_retried_with_its_bytes(start, stream):
     answer = await stack.ask(stack.image(), stream=stream)
     assert (answer.text, answer.route) == ("decode", "encode=fallback,prefill=local")
     assert stack.decode.parts == stack.encoder.parts
+    assert stack.released == ["encoder/1"]
     assert await stack.metric("epd_router_fallbacks_total", reason="item_lost") == 1
 
 

@@ -171,7 +171,10 @@ async def test_a_failed_download_says_why_without_quoting_the_url(start, serve, 
 
 
 async def test_a_download_that_hangs_is_given_up(serve, exits):
-    host = await serve(lambda request: asyncio.Event().wait())
+    async def hang(request):
+        await asyncio.Event().wait()
+
+    host = await serve(hang)
     fetcher = Fetcher(MediaRules(allowed_hosts=(host,)), timeout=0.05)
     exits.push_async_callback(fetcher.close)
     with pytest.raises(ApiError) as caught:

@@ -24,6 +24,7 @@ async def test_each_pool_is_called_once_and_decode_answers(start, roles, route, 
     assert (answer.status, answer.text, answer.route) == (200, "decode", route)
     assert [len(engine.calls) for engine in stack.engines] == [1] * len(roles)
     assert stack.released_by("prefill") == []
+    assert stack.released_by("encoder") == ["encoder/1"] * ("encoder" in roles)
 
 
 async def test_text_skips_the_encoder(stack):
