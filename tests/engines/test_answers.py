@@ -1,0 +1,112 @@
+"""Every topology answers as one plain server does, with each stage's work done by its own pool and by no other."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rig.asking import question
+from rig.engine import Forwards
+from rig.pictures import circle, noise, served
+
+ON_THE_TINY_MODEL = pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d")
+
+
+def shares(stack, vision):
+    """The forwards that each engine should run for one request."""
+    looks = stack.encoder or stack.prefill or stack.decode
+    reads = stack.prefill or stack.decode
+    return {role: Forwards(vision * (pod is looks), int(pod is reads)) for role, pod in stack.engines.items()}
+
+
+def route(stack, pictures=True):
+    encode = "remote" if stack.encoder else "local"
+    return {"encode": encode if pictures else "none", "prefill": "remote" if stack.prefill else "local"}
+
+
+@pytest.mark.parametrize("how", ["ask", "stream"])
+def test_a_picture_is_answered_as_by_a_plain_server(stack, plain, how):
+    asked = question(noise(how), "What is this?")
+    with stack.counting_forwards() as ran:
+        answer = getattr(stack, how)(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert ran == shares(stack, vision=1)
+    assert answer.route == route(stack)
+
+
+def test_text_alone_skips_the_encoder(stack, plain):
+    asked = question("Name a river, and say where it rises.")
+    with stack.counting_forwards() as ran:
+        answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert ran == shares(stack, vision=0)
+    assert answer.route == route(stack, pictures=False)
+
+
+def test_two_pictures_side_by_side_keep_their_order(stack, plain):
+    square, wide = noise("square"), noise("wide", (336, 112))
+    asked, swapped = question(square, wide, "Compare them."), question(wide, square, "Compare them.")
+    with stack.counting_forwards() as ran:
+        answer, other = stack.ask(asked), stack.ask(swapped)
+    answer.assert_same_as(plain.ask(asked))
+    other.assert_same_as(plain.ask(swapped))
+    assert answer.logprobs != pytest.approx(other.logprobs, abs=1e-3), "the comparison is blind to the pictures"
+    # Two pictures may share one run of the vision tower.
+    assert {role: (count.vision > 0, count.prefill) for role, count in ran.items()} == {
+        role: (count.vision > 0, 2 * count.prefill) for role, count in shares(stack, vision=1).items()
+    }
+
+
+def test_a_known_picture_is_not_encoded_again(stack, plain):
+    picture = noise("known")
+    stack.ask(question(picture, "What is this?"))
+    # Text in front keeps the prefix cache from standing in for the embeddings.
+    asked = question("Look once more.", picture)
+    with stack.counting_forwards() as ran:
+        answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert ran == shares(stack, vision=0)
+
+
+@ON_THE_TINY_MODEL
+def test_one_picture_twice_in_a_request_is_encoded_once(stack, plain):
+    asked = question(noise("twice"), "and", noise("twice"))
+    with stack.counting_forwards() as ran:
+        answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert ran == shares(stack, vision=1)
+
+
+@ON_THE_TINY_MODEL
+def test_a_repeated_request_gets_the_same_answer_and_true_cache_counts(stack, plain):
+    asked = question(noise("repeated"), "What is this?")
+    for _ in range(2):
+        with stack.counting_forwards() as ran:
+            answer = stack.ask(asked)
+        answer.assert_same_as(plain.ask(asked))
+    assert ran == shares(stack, vision=0)
+    assert answer.usage["prompt_tokens_details"]["cached_tokens"] == 256
+
+
+@ON_THE_TINY_MODEL
+def test_a_picture_by_url_is_downloaded_once(stack, plain):
+    with served(noise("url")) as (url, downloads), stack.counting_forwards() as ran:
+        answer = stack.ask(question(url, "What is this?"))
+    answer.assert_same_as(plain.ask(question(noise("url"), "What is this?")))
+    assert ran == shares(stack, vision=1)
+    assert len(downloads) == 1
+
+
+@pytest.mark.stacks("e-p-d")
+def test_requests_at_once_each_get_their_own_answer(stack, plain):
+    asked = [question(noise(f"crowd {index % 6}"), f"Question {index}?") for index in range(12)]
+    with stack.counting_forwards() as ran, ThreadPoolExecutor(len(asked)) as clients:
+        answers = list(clients.map(stack.ask, asked))
+    for answer, one in zip(answers, asked, strict=True):
+        answer.assert_same_as(plain.ask(one))
+        assert answer.route == route(stack)
+    assert (ran["prefill"].vision, ran["decode"].vision) == (0, 0)
+
+
+@pytest.mark.stacks("smolvlm")
+def test_a_trained_model_sees_what_is_in_the_picture(stack):
+    assert "red" in stack.ask(question(circle("red"), "What colour is the circle?")).text.lower()

@@ -1,0 +1,59 @@
+"""The endpoint around the answers: models, errors, who may call, and an engine that dies."""
+
+import ipaddress
+
+import psutil
+import pytest
+
+from rig.asking import CHAT, MODEL, question
+from rig.pictures import noise
+from rig.stack import TOKEN
+
+
+def test_the_served_model_is_listed(stack):
+    assert [(model["id"], model["max_model_len"]) for model in stack.request("/v1/models").json()["data"]] == [
+        (MODEL, 2048)
+    ]
+
+
+@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d")
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(
+    ("asked", "status"),
+    [
+        pytest.param(question(noise("lost"), "Hello", model="another"), 404, id="unknown-model"),
+        pytest.param(question("word " * 3000), 400, id="prompt-too-long"),
+        # Prefill is asked for one token, so only decode can refuse this, and prefill's pages must come back.
+        pytest.param(question(noise("refused"), "Hello", max_tokens=5000), 400, id="answer-too-long"),
+    ],
+)
+def test_an_engines_error_is_passed_on(stack, plain, asked, status, stream):
+    ours, theirs = (server.request(CHAT, asked | {"stream": stream}) for server in (stack, plain))
+    assert (ours.status, theirs.status) == (status, status)
+    assert ours.json() == theirs.json()
+
+
+@pytest.mark.stacks("e-p-d", "d")
+def test_engines_answer_only_callers_with_the_key(stack):
+    for pod in stack.engines.values():
+        assert pod.request(CHAT, question("Hello")).status == 401
+        assert pod.request("/invocations", question("Hello")).status == 401
+        assert pod.request("/v1/models", token="wrong").status == 401
+        assert pod.request("/v1/models", token=TOKEN).status == 200
+        assert pod.request("/health").status == 200
+
+
+def test_nothing_listens_beyond_loopback(stack):
+    sockets = [one for pid in stack.processes() for one in psutil.Process(pid).net_connections("tcp")]
+    listening = {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
+    assert len(listening) > len(stack.engines)
+    assert [address for address in listening if not ipaddress.ip_address(address.ip).is_loopback] == []
+
+
+@pytest.mark.stacks("d")
+def test_a_killed_engine_comes_back_and_serves(stack, plain):
+    asked = question(noise("restart"), "What is this?")
+    with stack.decode.killed():
+        assert stack.request(CHAT, asked).status == 503
+    stack.run.until(lambda: stack.request("/v1/models").status == 200, "the router to use the engine")
+    stack.ask(asked).assert_same_as(plain.ask(asked))

@@ -1,0 +1,101 @@
+"""An OpenAI client that keeps what tests compare: text, log-probabilities, usage and headers."""
+
+import json
+import re
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from email.message import Message
+
+import pytest
+
+from rig.pictures import data_url
+
+MODEL = "model"
+CHAT = "/v1/chat/completions"
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def question(*parts, **fields):
+    """A greedy request. Each part is a PNG's bytes, a picture's URL or text."""
+    message = {"role": "user", "content": [_part(part) for part in parts]}
+    return {"model": MODEL, "messages": [message], "temperature": 0, "max_tokens": 12, "logprobs": True, **fields}
+
+
+def _part(part):
+    if isinstance(part, bytes):
+        part = data_url(part)
+    if part.startswith(("data:", "http:")):
+        return {"type": "image_url", "image_url": {"url": part}}
+    return {"type": "text", "text": part}
+
+
+@dataclass
+class Response:
+    status: int
+    headers: Message
+    text: str
+
+    def json(self):
+        return json.loads(self.text)
+
+
+@dataclass
+class Answer:
+    text: str
+    logprobs: list
+    finish_reason: str
+    usage: dict
+    headers: Message
+
+    @property
+    def route(self):
+        return dict(re.findall(r"(\w+)=(\w+)", self.headers["x-epd-route"]))
+
+    def assert_same_as(self, other):
+        """Sums of float32 differ in their last digits with the batch's shape; another picture moves the first ones."""
+        assert self.text == other.text, f"{self.text!r} is not {other.text!r}"
+        assert self.logprobs, "there are no log-probabilities to compare"
+        assert self.logprobs == pytest.approx(other.logprobs, abs=1e-4), f"{self.logprobs} are not {other.logprobs}"
+        assert self._counts() == other._counts(), f"{self._counts()} is not {other._counts()}"
+
+    def _counts(self):
+        return self.finish_reason, self.usage["prompt_tokens"], self.usage["completion_tokens"]
+
+
+class Endpoint:
+    def __init__(self, url):
+        self.url = url
+
+    def request(self, path, body=None, token=None):
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            response = _DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=300)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            return Response(response.status, response.headers, response.read().decode())
+
+    def ask(self, body):
+        response = self.request(CHAT, body)
+        assert response.status == 200, f"{response.status}: {response.text}"
+        [choice] = response.json()["choices"]
+        text, usage = choice["message"]["content"], response.json()["usage"]
+        return Answer(text, _logprobs(choice), choice["finish_reason"], usage, response.headers)
+
+    def stream(self, body):
+        response = self.request(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
+        assert response.status == 200, f"{response.status}: {response.text}"
+        assert response.headers.get_content_type() == "text/event-stream", response.headers
+        *events, last = re.findall(r"(?m)^data: (.*)$", response.text)
+        assert last == "[DONE]", response.text
+        chunks = [json.loads(event) for event in events]
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        text = "".join(choice["delta"].get("content") or "" for choice in choices)
+        logprobs = [logprob for choice in choices for logprob in _logprobs(choice)]
+        return Answer(text, logprobs, choices[-1]["finish_reason"], chunks[-1]["usage"], response.headers)
+
+
+def _logprobs(choice):
+    return [token["logprob"] for token in (choice.get("logprobs") or {"content": []})["content"]]

@@ -1,0 +1,53 @@
+"""Pictures to ask about, and a loopback server for them."""
+
+import base64
+import http.server
+import io
+import random
+import threading
+from contextlib import contextmanager
+
+from PIL import Image, ImageDraw
+
+
+def _png(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def noise(seed, size=(448, 448)):
+    """New to every cache unless the seed is not. It does not compress, so its bytes are easy to trace."""
+    return _png(Image.frombytes("RGB", size, random.Random(seed).randbytes(size[0] * size[1] * 3)))
+
+
+def circle(colour):
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).ellipse((96, 96, 416, 416), fill=colour)
+    return _png(image)
+
+
+def data_url(png):
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+@contextmanager
+def served(png):
+    """Yields the picture's URL, and a list that grows with each download."""
+    downloads = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            downloads.append(self.path)
+            self.send_response(200)
+            self.send_header("Content-Type", "image/png")
+            self.send_header("Content-Length", str(len(png)))
+            self.end_headers()
+            self.wfile.write(png)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/picture.png", downloads
+        finally:
+            server.shutdown()

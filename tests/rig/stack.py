@@ -1,0 +1,183 @@
+"""Real engines for tests: a stack that `epd run` serves, and the plain server that it is compared with."""
+
+import json
+import os
+import signal
+import sys
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from epd_connector.keys import ClusterKey
+from rig import engine
+from rig.asking import MODEL, Endpoint
+from rig.run import Logged, Run, free_port, is_alive
+from rig.wait import until
+
+START_TIMEOUT = 600
+KEY = "a key for tests on loopback"
+TOKEN = ClusterKey(KEY).engine_token()
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    flags: tuple
+
+
+TINY_QWEN = Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, *engine.TINY_QWEN_FLAGS))
+SMOLVLM = Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Model
+    roles: tuple
+    flags: tuple = ()
+    spec: dict = field(default_factory=dict)
+    """Fields that replace those of the resource."""
+
+    def documents(self):
+        spec = {
+            "model": {"name": self.model.name, "servedNames": [MODEL], "dtype": "float32", "maxModelLen": 2048},
+            "engine": {"accelerator": "cpu", "image": "vllm", "args": [*self.model.flags, *self.flags]},
+            **{role: {"replicas": 1} for role in self.roles},
+            "router": {"media": {"allowPublic": False, "allowedHosts": ["127.0.0.1"]}},
+            "security": {"cacheKeySecretRef": {"name": "cache", "key": "key"}},
+            **self.spec,
+        }
+        return [
+            {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "test"}, "spec": spec},
+            {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "cache"}, "stringData": {"key": KEY}},
+        ]
+
+
+class Engine(Endpoint):
+    """One pod. It keeps its name and address when it restarts."""
+
+    def __init__(self, run, pod):
+        self._run = run
+        self.pod = pod
+        super().__init__(f"http://{run.starts(pod)[0][0]}:8000")
+
+    @property
+    def pid(self):
+        return self._run.starts(self.pod)[-1][1]
+
+    def log(self):
+        """All that it has printed so far. A mark sent down the same pipe shows when nothing is still on its way."""
+        mark = f"mark {uuid.uuid4()}"
+        Path(f"/proc/{self.pid}/fd/1").write_text(f"{mark}\n")
+        self._run.until(lambda: mark in self._run.output, f"the log of {self.pod}")
+        return self._run.log(self.pod)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.request("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def recomputed(self, **labels):
+        return sum(self.metric(f"epd_{cache}_cache_recomputations_total", **labels) for cache in ("encoder", "kv"))
+
+    def held(self):
+        gauges = "epd_encoder_cache_leases", "epd_kv_cache_leases", "vllm:kv_cache_usage_perc"
+        requests = "vllm:num_requests_running", "vllm:num_requests_waiting"
+        return {name: value for name in (*gauges, *requests) if (value := self.metric(name))}
+
+    @contextmanager
+    def killed(self):
+        """SIGKILL it. The block runs while it is down or starting, and ends when it is ready again."""
+        pid = self.pid
+        os.killpg(pid, signal.SIGKILL)
+        self._run.until(lambda: not self._run.is_ready(self.pod), f"{self.pod} to be missed")
+        try:
+            yield
+        finally:
+            self._run.until(lambda: self.pid != pid and self._run.is_ready(self.pod), "a restart", START_TIMEOUT)
+
+
+class Stack(Endpoint):
+    """The router's endpoint, with `encoder`, `prefill` and `decode`: each pool's first engine, or None."""
+
+    def __init__(self, recipe, run):
+        super().__init__(run.until_serving(START_TIMEOUT))
+        self.recipe = recipe
+        self.run = run
+        self.engines = {role: Engine(run, f"test-{role}-0") for role in recipe.roles}
+        self.encoder, self.prefill, self.decode = map(self.engines.get, ("encoder", "prefill", "decode"))
+
+    @contextmanager
+    def counting_forwards(self):
+        """Yields a dictionary that afterwards has what each role's model ran during the block."""
+        before, ran = self._forwards(), {}
+        yield ran
+        ran.update({role: count - before[role] for role, count in self._forwards().items()})
+
+    def _forwards(self):
+        return {role: engine.count_forwards(pod.log()) for role, pod in self.engines.items()}
+
+    def processes(self):
+        """The pids of every pod, children included."""
+        groups = {pid for _, pid in self.run.starts()}
+        return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if _group_of(pid) in groups]  # noqa: PTH208
+
+    def assert_nothing_held(self):
+        for pod in self.engines.values():
+            try:
+                until(lambda pod=pod: not pod.held(), f"{pod.pod} to hold nothing")
+            except AssertionError as error:
+                raise AssertionError(f"{error}: {pod.held()}") from None
+
+
+def _group_of(pid):
+    try:
+        return os.getpgid(pid) if is_alive(pid) else None
+    except ProcessLookupError:
+        return None
+
+
+@contextmanager
+def running_stack(recipe, folder):
+    file = folder / "cluster.yaml"
+    file.write_text("\n---\n".join(map(json.dumps, recipe.documents())))
+    argv = [Path(sys.executable).with_name("epd"), "run", file, "--port", str(free_port())]
+    with Run(argv, engine.engine_environment()) as run:
+        try:
+            stack = Stack(recipe, run)
+            yield stack
+            status = run.stop()
+        finally:
+            (folder / "run.log").write_text(run.output + run.errors)
+    assert status == 0, f"epd run ended with status {status}: {run.errors}"
+    until(lambda: not stack.processes(), "every pod's processes to end")
+
+
+class Plain(Endpoint):
+    """One `vllm serve` with no connector and no router. It starts in the background, and `request` waits for it."""
+
+    def __init__(self, server, port):
+        super().__init__(f"http://127.0.0.1:{port}")
+        self._server = server
+
+    def request(self, *args, **kwargs):
+        self._server.until(self._is_healthy, "the plain server", START_TIMEOUT)
+        return super().request(*args, **kwargs)
+
+    def _is_healthy(self):
+        try:
+            return super().request("/health").status == 200
+        except OSError:
+            return False
+
+
+@contextmanager
+def running_plain(model):
+    port = free_port()
+    flags = [f"--served-model-name={MODEL}", "--dtype=float32", "--max-model-len=2048", *model.flags]
+    argv = ["vllm", "serve", model.name, "--host=127.0.0.1", f"--port={port}", *flags]
+    with Logged(argv, engine.engine_environment()) as server:
+        yield Plain(server, port)
