@@ -28,8 +28,9 @@ class Peer(msgspec.Struct, frozen=True):
 
 
 class Offer(msgspec.Struct, frozen=True):
-    """An encoder holds this item's embeddings."""
+    """An encoder holds this item's embeddings: for certain under the lease, and after it while there is room."""
 
+    lease: Name
     peer: Peer
     size: Count
 

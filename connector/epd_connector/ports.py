@@ -16,9 +16,13 @@ def rank_ports(base: int, *, dp_rank: int, tp_rank: int, tp_size: int) -> RankPo
     return RankPorts(dp_rank, tp_rank, control, control + 1)
 
 
-def encoder_ports(base: int, *, dp_size: int) -> list[RankPorts]:
+def encoder_rank_ports(base: int, *, dp_rank: int) -> RankPorts:
     """Every TP rank of an encoder has the whole output, so the first one serves it."""
-    return [rank_ports(base, dp_rank=dp_rank, tp_rank=0, tp_size=1) for dp_rank in range(dp_size)]
+    return rank_ports(base, dp_rank=dp_rank, tp_rank=0, tp_size=1)
+
+
+def encoder_ports(base: int, *, dp_size: int) -> list[RankPorts]:
+    return [encoder_rank_ports(base, dp_rank=dp_rank) for dp_rank in range(dp_size)]
 
 
 def prefill_ports(base: int, *, dp_size: int, tp_size: int) -> list[RankPorts]:

@@ -17,7 +17,7 @@ class CacheSettings(BaseModel):
     """The most host memory that one rank holds for this cache."""
 
     control_timeout: float = Field(default=30, gt=0)
-    """How long a peer has to connect and prove the key, and to answer a control message."""
+    """How long a peer has to connect and prove the key, and to take a message about a lease."""
 
     transfer_timeout: float = Field(default=60, gt=0)
     """How long one transfer may take, its wait for a buffer or a thread included."""

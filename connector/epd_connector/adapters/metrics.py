@@ -1,0 +1,73 @@
+"""Carries the connectors' figures through vLLM's statistics hooks to the engine's `/metrics`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from prometheus_client import Counter, Gauge
+from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorPromMetrics, ECConnectorStats
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+from epd_connector.stats import METRICS, Figures, merge
+
+
+class _Figures:
+    data: Figures
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: Self) -> Self:
+        self.data = merge(self.data, other.data)
+        return self
+
+    def reduce(self) -> Figures:
+        return {key: round(value, 4) for key, value in self.data.items()}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class EncoderCacheFigures(_Figures, ECConnectorStats):
+    pass
+
+
+class KVCacheFigures(_Figures, KVConnectorStats):
+    pass
+
+
+class _Exporter:
+    prefix: str
+
+    def __init__(
+        self, config: Any, kinds: Mapping[type, Any], labels: list[str], engines: Mapping[int, list[object]]
+    ) -> None:
+        super().__init__(config, kinds, labels, engines)  # type: ignore[call-arg]
+        self._engines = engines
+        self._metrics = {}
+        for name, metric in METRICS.items():
+            kind, options = (Gauge, {"multiprocess_mode": "mostrecent"}) if metric.gauge else (Counter, {})
+            self._metrics[name] = kinds[kind](
+                name=f"{self.prefix}_{name}",
+                documentation=metric.help,
+                labelnames=[*labels, metric.label] if metric.label else labels,
+                **options,
+            )
+            for values in () if metric.label else engines.values():
+                self._metrics[name].labels(*values)
+
+    def observe(self, transfer_stats_data: Figures, engine_idx: int = 0) -> None:
+        for key, value in transfer_stats_data.items():
+            name, *label = key.split(":")
+            series = self._metrics[name].labels(*self._engines[engine_idx], *label)
+            if METRICS[name].gauge:
+                series.set(value)
+            else:
+                series.inc(value)
+
+
+class EncoderCacheExporter(_Exporter, ECConnectorPromMetrics):
+    prefix = "epd_encoder_cache"
+
+
+class KVCacheExporter(_Exporter, KVConnectorPromMetrics):
+    prefix = "epd_kv_cache"

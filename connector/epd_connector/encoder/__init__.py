@@ -1,0 +1,1 @@
+"""Embeddings, from an encoder to the engines that prefill and decode."""

@@ -1,0 +1,84 @@
+"""An encoder's first rank: copies outputs into its store, and serves them from there."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from epd_connector.encoder.orders import ProducerOrders
+from epd_connector.encoder.store import Store
+from epd_connector.failures import logger
+from epd_connector.handoff import Peer
+from epd_connector.memory.copier import CHUNK_SIZE, Copier, Mark
+from epd_connector.memory.embeddings import download
+from epd_connector.memory.host import HostMemory
+from epd_connector.memory.region import memory_of
+from epd_connector.settings import EncoderCacheSettings
+from epd_connector.stats import Stats
+from epd_connector.wire.handshake import Credentials
+from epd_connector.wire.link import Link
+from epd_connector.wire.listener import listen
+from epd_connector.wire.messages import Item, ReadItem, Release, Renew, Welcome
+
+
+class EmbeddingSender:
+    def __init__(
+        self, peer: Peer, credentials: Credentials, settings: EncoderCacheSettings, device: torch.device, stats: Stats
+    ) -> None:
+        self.store = Store(settings.buffer_size, settings.lease_timeout, stats)
+        self._timeout = settings.transfer_timeout
+        self._memory = HostMemory()
+        self._copier = Copier(device, budget=2 * CHUNK_SIZE)
+        self._saver = ThreadPoolExecutor(1, thread_name_prefix="epd-save")  # its queue has room reserved in the store
+        self._servers = listen(
+            peer,
+            credentials,
+            settings,
+            stats,
+            welcome=Welcome(),
+            request=ReadItem,
+            on_request=self._send,
+            on_lease=self._release,
+        )
+
+    def begin_step(self, orders: ProducerOrders, outputs: Mapping[str, torch.Tensor]) -> None:
+        self.store.expire()
+        for identifier, lease in orders.promise:
+            self.store.promise(identifier, lease)
+        for lease in orders.withdraw:
+            self.store.release(lease)
+        # vLLM does not encode, or ask us to save, an item that its own cache still has.
+        for identifier in self.store.promised():
+            if identifier in outputs:
+                self.save(identifier, outputs[identifier])
+
+    def save(self, identifier: str, output: torch.Tensor) -> None:
+        if self.store.reserve(identifier, output.nbytes):
+            self._saver.submit(self._copy, identifier, output, self._copier.mark())
+
+    def close(self) -> None:
+        self._servers.close()
+        self._saver.shutdown(wait=False, cancel_futures=True)
+
+    def _copy(self, identifier: str, output: torch.Tensor, computed: Mark) -> None:
+        """Even on the CPU: an output is often a view that would keep its whole batch alive."""
+        try:
+            copy = self._memory.take(output.nbytes).view(output.dtype).view(output.shape)
+            download(output, copy, self._copier, computed, time.monotonic() + self._timeout)
+        except Exception:
+            logger.exception("Could not save %s", identifier)
+            self.store.finish(identifier, None)
+        else:
+            self.store.finish(identifier, copy)
+
+    def _send(self, request: ReadItem, link: Link) -> int:
+        with self.store.reading(request.identifier, link.deadline) as tensor:
+            rows, width = tensor.shape
+            link.send(Item(rows, width, str(tensor.dtype).removeprefix("torch.")))
+            link.send_bytes([memory_of(tensor)])
+            return tensor.nbytes
+
+    def _release(self, message: Renew | Release) -> None:
+        if isinstance(message, Release):
+            self.store.release(message.lease)

@@ -1,0 +1,161 @@
+"""The outputs that an encoder offers: bounded, by identifier, least recently used first out."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import torch
+
+from epd_connector.failures import Reason
+from epd_connector.stats import Stats
+from epd_connector.wire.server import RefusedError
+
+
+class _State(Enum):
+    """PROMISED -> SAVING -> READY. An entry that gets no room, or whose copy fails, becomes LOST instead."""
+
+    PROMISED = auto()
+    SAVING = auto()
+    READY = auto()
+    LOST = auto()
+
+
+@dataclass(eq=False)
+class _Entry:
+    state: _State = _State.PROMISED
+    size: int = 0
+    tensor: torch.Tensor | None = None
+    loss: Reason = Reason.EVICTED
+    leases: set[str] = field(default_factory=set)
+    readers: int = 0
+
+
+class Store:
+    """An entry stays while it is leased, being saved or being read. After that it stays until its room is needed."""
+
+    def __init__(self, capacity: int, lease_timeout: float, stats: Stats) -> None:
+        self._capacity, self._lease_timeout, self._stats = capacity, lease_timeout, stats
+        self._changed = threading.Condition()
+        self._entries: dict[str, _Entry] = {}  # least recently used first
+        self._leases: dict[str, tuple[str, float]] = {}  # soonest to end first
+        self._promised: set[str] = set()
+        self.used = 0
+
+    @property
+    def leases(self) -> int:
+        return len(self._leases)
+
+    def promised(self) -> list[str]:
+        """The items that consumers may already be waiting for."""
+        with self._changed:
+            return list(self._promised)
+
+    def promise(self, identifier: str, lease: str) -> None:
+        with self._changed:
+            entry = self._entries[identifier] = self._entries.pop(identifier, None) or _Entry()
+            if entry.state in (_State.PROMISED, _State.LOST):
+                entry.state = _State.PROMISED
+                self._promised.add(identifier)
+            entry.leases.add(lease)
+            self._leases[lease] = identifier, time.monotonic() + self._lease_timeout
+
+    def reserve(self, identifier: str, size: int) -> bool:
+        """Make room for a promised item. After True, `finish` must follow."""
+        with self._changed:
+            if identifier not in self._promised:
+                return False
+            self._promised.remove(identifier)
+            entry = self._entries[identifier]
+            if size > self._capacity or not self._make_room(size):
+                self._lose(entry, Reason.TOO_LARGE if size > self._capacity else Reason.BUFFER_FULL)
+                return False
+            entry.state, entry.size = _State.SAVING, size
+            self.used += size
+            return True
+
+    def finish(self, identifier: str, tensor: torch.Tensor | None) -> None:
+        """None means that the copy failed."""
+        with self._changed:
+            entry = self._entries[identifier]
+            if tensor is None:
+                self._lose(entry, Reason.INTERNAL)
+                self._forget_if_empty(identifier)
+            else:
+                entry.state, entry.tensor = _State.READY, tensor
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def reading(self, identifier: str, deadline: float) -> Iterator[torch.Tensor]:
+        with self._changed:
+            entry = self._entries.get(identifier) or _Entry(_State.LOST)
+            if not self._changed.wait_for(
+                lambda: entry.state in (_State.READY, _State.LOST), deadline - time.monotonic()
+            ):
+                raise RefusedError(Reason.TIMEOUT, "the encoder has not finished this item")
+            if entry.tensor is None:
+                raise RefusedError(entry.loss, "the encoder does not hold this item; see its buffer_size")
+            self._entries[identifier] = self._entries.pop(identifier)
+            entry.readers += 1
+        try:
+            yield entry.tensor
+        finally:
+            with self._changed:
+                entry.readers -= 1
+
+    def release(self, lease: str) -> None:
+        with self._changed:
+            if held := self._leases.pop(lease, None):
+                self._entries[held[0]].leases.remove(lease)
+                self._forget_if_empty(held[0])
+
+    def expire(self) -> None:
+        with self._changed:
+            while self._leases:
+                lease, (_, end) = next(iter(self._leases.items()))
+                if end > time.monotonic():
+                    return
+                self._stats.count("expired_leases")
+                self.release(lease)
+
+    def clear(self) -> None:
+        """Forget every output that nobody holds."""
+        with self._changed:
+            for identifier in list(self._spare()):
+                self._evict(identifier)
+
+    def _spare(self) -> Iterator[str]:
+        for identifier, entry in self._entries.items():
+            if entry.state is _State.READY and not entry.leases and not entry.readers:
+                yield identifier
+
+    def _make_room(self, size: int) -> bool:
+        missing, victims, spare = self.used + size - self._capacity, [], self._spare()
+        while missing > 0:
+            if (victim := next(spare, None)) is None:
+                return False
+            victims.append(victim)
+            missing -= self._entries[victim].size
+        for victim in victims:
+            self._evict(victim)
+        return True
+
+    def _evict(self, identifier: str) -> None:
+        entry = self._entries.pop(identifier)
+        self.used -= entry.size
+        entry.state, entry.tensor, entry.loss = _State.LOST, None, Reason.EVICTED
+        self._changed.notify_all()
+
+    def _lose(self, entry: _Entry, reason: Reason) -> None:
+        self.used -= entry.size
+        entry.state, entry.size, entry.loss = _State.LOST, 0, reason
+        self._stats.count("failures", reason)
+        self._changed.notify_all()
+
+    def _forget_if_empty(self, identifier: str) -> None:
+        entry = self._entries[identifier]
+        if not entry.leases and entry.state in (_State.PROMISED, _State.LOST):
+            self._promised.discard(identifier)
+            self._evict(identifier)

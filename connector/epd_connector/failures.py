@@ -1,0 +1,33 @@
+"""Why a transfer did not happen."""
+
+import logging
+from enum import StrEnum
+
+logger = logging.getLogger("vllm.epd_connector")  # vLLM gives handlers only to loggers under its own name
+
+
+class Reason(StrEnum):
+    """The `reason` label of the metrics."""
+
+    NOT_OFFERED = "not_offered"
+    BAD_PARAMETERS = "bad_parameters"
+    PEER_LOST = "peer_lost"
+    TIMEOUT = "timeout"
+    WRONG_KEY = "wrong_key"
+    WRONG_VERSION = "wrong_version"
+    WRONG_IDENTITY = "wrong_identity"
+    WRONG_LAYOUT = "wrong_layout"
+    WRONG_PROMPT = "wrong_prompt"
+    BAD_MESSAGE = "bad_message"
+    EVICTED = "evicted"
+    LEASE_ENDED = "lease_ended"
+    BUFFER_FULL = "buffer_full"
+    TOO_LARGE = "too_large"
+    INTERNAL = "internal"
+
+
+class TransferError(Exception):
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail

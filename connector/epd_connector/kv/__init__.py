@@ -1,0 +1,1 @@
+"""KV pages, from a prefill engine to a decode engine."""

@@ -1,0 +1,40 @@
+"""What a scheduler tells its workers in one step. vLLM pickles these, but only within one engine."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from epd_connector.handoff import Ticket
+
+Blocks = tuple[dict[int, int], ...]
+"""For each cache group, a block's position in the request to its id. Blocks outside a window are left out."""
+
+
+class Hold(NamedTuple):
+    request_id: str
+    number: int
+    prompt: str
+    blocks: Blocks
+
+
+class Load(NamedTuple):
+    request_id: str
+    ticket: Ticket
+    blocks: Blocks
+
+
+@dataclass
+class Orders:
+    run: str = ""
+    """Differs each time a prefill engine starts. Its leases are named `run.number`, and numbered in order."""
+    holds: list[Hold] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+
+
+def lease_name(run: str, number: int) -> str:
+    return f"{run}.{number}"
+
+
+def lease_number(run: str, lease: str) -> int | None:
+    """None for a lease of another run."""
+    its_run, _, number = lease.partition(".")
+    return int(number) if its_run == run and number.isdecimal() else None

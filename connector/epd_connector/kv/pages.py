@@ -1,0 +1,57 @@
+"""One rank's KV cache, as pages that can be named by layer, block and head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from blake3 import blake3
+
+from epd_connector.failures import Reason, TransferError
+from epd_connector.memory.region import Region, as_bytes
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    group: int
+    view: torch.Tensor
+    """vLLM's strided view: `[kernel blocks, heads, tokens, content]`."""
+    kernel_blocks: int = 1
+    """How many of the view's blocks make one of the scheduler's."""
+    whole_heads: bool = True
+    """False where the backend's second axis is not one run for each head, so it cannot be dealt to other ranks."""
+
+
+class PagedCache:
+    """Tokens are never sliced: a backend may order the bytes within one head's page as it likes."""
+
+    def __init__(self, layers: Sequence[Layer], *, tokens_before_heads: bool) -> None:
+        self.layers = tuple(layers)
+        self._tokens_before_heads = tokens_before_heads
+        self._pages = [as_bytes(layer.view).unflatten(0, (-1, layer.kernel_blocks)) for layer in layers]
+        self.heads = tuple(layer.view.shape[1] for layer in layers)
+        self.device = layers[0].view.device
+        self.largest_page = max(pages[0].numel() for pages in self._pages)
+
+    def layout(self) -> str:
+        """Equal on two ranks whose pages mean the same, whatever their share of the heads."""
+        layers = [
+            (each.name, each.group, each.kernel_blocks, each.view.shape[2:], each.view.dtype, each.whole_heads or heads)
+            for each, heads in zip(self.layers, self.heads, strict=True)
+        ]
+        return blake3(repr((self._tokens_before_heads, layers)).encode()).hexdigest(8)
+
+    def regions(self, blocks: Sequence[Sequence[int]], heads: Sequence[range]) -> list[Region]:
+        """Given block ids for each group and heads for each layer: the bytes, in the order that memory has them."""
+        if len(heads) != len(self.layers):
+            raise TransferError(Reason.WRONG_LAYOUT, f"the cache has {len(self.layers)} layers, not {len(heads)}")
+        regions = []
+        for layer, pages, wanted in zip(self.layers, self._pages, heads, strict=True):
+            if wanted.stop > pages.shape[2]:
+                raise TransferError(Reason.WRONG_LAYOUT, f"{layer.name} has no head {wanted.stop - 1} on this rank")
+            if wanted and blocks[layer.group]:
+                share = pages[:, :, wanted.start : wanted.stop]
+                regions.append(
+                    Region(share.transpose(2, 3) if self._tokens_before_heads else share, blocks[layer.group])
+                )
+        return regions

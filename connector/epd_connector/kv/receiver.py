@@ -1,0 +1,82 @@
+"""One decode rank: pulls its heads of a prompt's pages straight into the blocks that the scheduler set aside."""
+
+import functools
+
+from epd_connector.failures import Reason, TransferError
+from epd_connector.kv import sharding
+from epd_connector.kv.orders import Load, Orders
+from epd_connector.kv.pages import PagedCache
+from epd_connector.memory.copier import Copier, Mark
+from epd_connector.settings import KVCacheSettings
+from epd_connector.stats import Outcome, Stats
+from epd_connector.wire.dialer import Dialer
+from epd_connector.wire.handshake import Credentials
+from epd_connector.wire.link import Link
+from epd_connector.wire.messages import Pages, ReadPages, Welcome
+from epd_connector.wire.puller import Puller
+
+_NOTHING = range(0)
+
+
+class PageReceiver:
+    """A load is reported only once its thread has stopped writing, so late bytes never reach a reused block."""
+
+    def __init__(
+        self,
+        rank: int,
+        tp_size: int,
+        credentials: Credentials,
+        settings: KVCacheSettings,
+        cache: PagedCache,
+        stats: Stats,
+    ) -> None:
+        self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
+        self._rank, self._tp_size, self._cache = rank, tp_size, cache
+        self._dialer = Dialer(credentials, settings.control_timeout)
+        self._puller = Puller(settings.transfer_timeout, stats)
+
+    def step(self, orders: Orders) -> None:
+        for load in orders.loads:
+            pull = functools.partial(self._pull, load, self.copier.mark())
+            self._puller.start(load.request_id, load.ticket.peers[0].host, pull)
+
+    def take_outcomes(self) -> list[Outcome]:
+        return self._puller.take_outcomes()
+
+    def close(self) -> None:
+        self._puller.close()
+        self._dialer.close()
+
+    def _pull(self, load: Load, blocks_free: Mark, deadline: float) -> int:
+        peers = load.ticket.peers
+        return sum(
+            self._dialer.call(peers[source], deadline, functools.partial(self._read, load, source, blocks_free))
+            for source in sharding.sources(self._rank, self._tp_size, len(peers))
+        )
+
+    def _read(self, load: Load, source: int, blocks_free: Mark, link: Link, welcome: Welcome) -> int:
+        shares = self._shares(source, len(load.ticket.peers), welcome)
+        regions = self._cache.regions([list(group.values()) for group in load.blocks], [each.mine for each in shares])
+        size = sum(region.size for region in regions)
+        if not size:  # this source only has copies of heads that come from another
+            return 0
+        positions = tuple(tuple(group) for group in load.blocks)
+        heads = tuple((share.theirs.start, share.theirs.stop) for share in shares)
+        link.send(ReadPages(load.ticket.lease, load.ticket.prompt, positions, heads))
+        if (offered := link.receive(Pages).size) != size:
+            raise TransferError(Reason.WRONG_LAYOUT, f"the blocks take {size} bytes here and {offered} on the producer")
+        self.copier.write(regions, link.receive_into, blocks_free, link.deadline)
+        return size
+
+    def _shares(self, source: int, prefill_tp: int, welcome: Welcome) -> list[sharding.Share]:
+        """For each layer, what comes from this source."""
+        if len(welcome.heads) != len(self._cache.heads):
+            raise TransferError(Reason.WRONG_LAYOUT, "the producer has another number of layers")
+        layers = list(zip(self._cache.heads, welcome.heads, strict=True))
+        found = {
+            heads: share
+            for heads in set(layers)
+            for share in sharding.shares(self._rank, self._tp_size, prefill_tp, *heads)
+            if share.source == source
+        }
+        return [found.get(heads, sharding.Share(source, _NOTHING, _NOTHING)) for heads in layers]

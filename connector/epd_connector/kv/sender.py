@@ -1,0 +1,68 @@
+"""One prefill rank: serves the pages of finished requests for as long as they are leased."""
+
+from epd_connector.failures import Reason, TransferError
+from epd_connector.handoff import Peer
+from epd_connector.kv.holds import Holds
+from epd_connector.kv.orders import Hold, Orders
+from epd_connector.kv.pages import PagedCache
+from epd_connector.memory.copier import Copier
+from epd_connector.memory.region import Region
+from epd_connector.settings import KVCacheSettings
+from epd_connector.stats import Stats
+from epd_connector.wire.handshake import Credentials
+from epd_connector.wire.link import Link
+from epd_connector.wire.listener import listen
+from epd_connector.wire.messages import Pages, ReadPages, Release, Renew, Welcome
+from epd_connector.wire.server import RefusedError
+
+
+class PageSender:
+    def __init__(
+        self, peer: Peer, credentials: Credentials, settings: KVCacheSettings, cache: PagedCache, stats: Stats
+    ) -> None:
+        self.peer = peer
+        self.holds = Holds(settings.lease_timeout, stats)
+        self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
+        self._cache = cache
+        self._servers = listen(
+            peer,
+            credentials,
+            settings,
+            stats,
+            welcome=Welcome(cache.heads),
+            request=ReadPages,
+            on_request=self._send,
+            on_lease=self._update_lease,
+        )
+
+    def step(self, orders: Orders) -> None:
+        self.holds.add(orders.run, orders.holds, self.copier.mark() if orders.holds else None)
+
+    def close(self) -> None:
+        self._servers.close()
+
+    def _send(self, request: ReadPages, link: Link) -> int:
+        with self.holds.reading(request.lease, link.deadline) as lease:
+            regions = self._regions(request, lease.hold)
+            size = sum(region.size for region in regions)
+            link.send(Pages(size))
+            self.copier.read(regions, link.send_bytes, lease.computed, link.deadline)
+            return size
+
+    def _regions(self, request: ReadPages, hold: Hold) -> list[Region]:
+        if request.prompt != hold.prompt:
+            raise RefusedError(Reason.WRONG_PROMPT, "the lease is on the pages of another prompt")
+        try:
+            groups = zip(hold.blocks, request.positions, strict=True)
+            blocks = [[held[position] for position in dict.fromkeys(wanted)] for held, wanted in groups]
+            return self._cache.regions(blocks, [range(*heads) for heads in request.heads])
+        except (KeyError, ValueError):
+            raise RefusedError(Reason.WRONG_LAYOUT, "the lease does not cover the blocks asked for") from None
+        except TransferError as error:
+            raise RefusedError(error.reason, error.detail) from None
+
+    def _update_lease(self, message: Renew | Release) -> None:
+        if isinstance(message, Renew):
+            self.holds.renew(message.lease)
+        else:
+            self.holds.release(message.lease)

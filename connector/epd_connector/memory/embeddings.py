@@ -1,0 +1,42 @@
+"""Moves one item's embeddings between the model's device and host memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+from epd_connector.memory.copier import Copier, Mark, Mover
+from epd_connector.memory.region import Region, as_bytes, memory_of
+
+
+def download(source: torch.Tensor, target: torch.Tensor, copier: Copier, after: Mark, deadline: float) -> None:
+    """Fill `target`, a contiguous host tensor of as many bytes."""
+    copier.read([_whole(source)], _cursor(target, filling=True), after, deadline)
+
+
+def upload(source: torch.Tensor, device: torch.device, copier: Copier, deadline: float) -> torch.Tensor:
+    """On the engine's thread: the same values on `device`, ready for its current stream."""
+    if device.type == "cpu":
+        return source
+    target = torch.empty_like(source, device=device)
+    # The allocator may have handed out memory that queued work still reads, so the copy waits for that work.
+    copier.write([_whole(target)], _cursor(source, filling=False), copier.mark(), deadline)
+    return target
+
+
+def _whole(tensor: torch.Tensor) -> Region:
+    return Region(as_bytes(tensor), range(len(tensor)))
+
+
+def _cursor(tensor: torch.Tensor, *, filling: bool) -> Mover:
+    rest = memory_of(tensor)
+
+    def move(buffers: Sequence[memoryview]) -> None:
+        nonlocal rest
+        for buffer in buffers:
+            mine, rest = rest[: len(buffer)], rest[len(buffer) :]
+            if filling:
+                mine[:] = buffer
+            else:
+                buffer[:] = mine
+
+    return move

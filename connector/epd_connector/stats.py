@@ -1,0 +1,74 @@
+"""Figures that a connector's threads record and an engine step carries to `/metrics`."""
+
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from epd_connector.failures import Reason
+
+
+class Metric(NamedTuple):
+    help: str
+    label: str | None = None
+    gauge: bool = False
+
+
+METRICS = {
+    "bytes": Metric("Bytes that crossed the network.", "direction"),
+    "transfers": Metric("Finished transfers, for each rank.", "direction"),
+    "transfer_seconds": Metric("Time that finished transfers took.", "direction"),
+    "hits": Metric("Items or requests that needed no transfer, because this engine already had the bytes."),
+    "failures": Metric("Transfers that failed, and outputs that could not be offered.", "reason"),
+    "recomputations": Metric("Items or requests for which this engine did a producer's work.", "reason"),
+    "expired_leases": Metric("Leases that nobody released in time."),
+    "leases": Metric("Leases held now.", gauge=True),
+    "buffer_bytes": Metric("Buffer in use now, on one rank.", gauge=True),
+}
+
+Figures = dict[str, float]
+"""`name` or `name:label` to a counter's growth or a gauge's value."""
+
+
+def merge(earlier: Figures, later: Figures) -> Figures:
+    return earlier | {
+        key: value if METRICS[key.partition(":")[0]].gauge else earlier.get(key, 0) + value
+        for key, value in later.items()
+    }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one rank's transfer for an item or a request ended."""
+
+    name: str
+    bytes: int = 0
+    seconds: float = 0.0
+    failure: Reason | None = None
+
+
+class Stats:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._news: Figures = {}
+        self._gauges: Figures = {}
+
+    def count(self, name: str, label: str | None = None, amount: float = 1) -> None:
+        key = name if label is None else f"{name}:{label}"
+        with self._lock:
+            self._news[key] = self._news.get(key, 0) + amount
+
+    def transferred(self, direction: str, size: int, seconds: float) -> None:
+        self.count("bytes", direction, size)
+        self.count("transfer_seconds", direction, seconds)
+        self.count("transfers", direction)
+
+    def gauge(self, name: str, value: float) -> None:
+        with self._lock:
+            if self._gauges.get(name) != value:
+                self._gauges[name] = self._news[name] = value
+
+    def take(self) -> Figures:
+        """What has changed since the last call."""
+        with self._lock:
+            news, self._news = self._news, {}
+        return news

@@ -1,0 +1,66 @@
+"""Both ends of a new link prove the cluster's key, and only then compare identities.
+
+    producer -> consumer   magic, wire version, nonce
+    consumer -> producer   nonce, HMAC over both nonces
+    producer -> consumer   its own HMAC, or zeros for a wrong key
+    consumer -> producer   Hello
+    producer -> consumer   Welcome or Refusal
+
+Until the key is proved, each side reads a fixed number of bytes and decodes nothing.
+"""
+
+import hmac
+import secrets
+import struct
+from dataclasses import dataclass
+
+from epd_connector.failures import Reason, TransferError
+from epd_connector.identity import Identity, differences
+from epd_connector.keys import KEY_VARIABLE, ClusterKey
+from epd_connector.wire.link import Link
+from epd_connector.wire.messages import WIRE_VERSION, Hello, Refusal, Welcome
+
+_MAGIC = b"EPD\0"
+_SIZE = 32
+_GREETING = struct.Struct(f"!4sH{_SIZE}s")
+
+
+@dataclass(frozen=True)
+class Credentials:
+    key: ClusterKey
+    identity: Identity
+
+
+def greet_consumer(link: Link, credentials: Credentials, welcome: Welcome) -> None:
+    mine = secrets.token_bytes(_SIZE)
+    link.send_bytes([memoryview(_GREETING.pack(_MAGIC, WIRE_VERSION, mine))])
+    answer = link.receive_exactly(2 * _SIZE)
+    nonces = mine + answer[:_SIZE]
+    if not hmac.compare_digest(answer[_SIZE:], _proof(credentials.key, b"consumer", nonces)):
+        link.send_bytes([memoryview(bytes(_SIZE))])
+        raise TransferError(Reason.WRONG_KEY, f"the caller does not have this engine's {KEY_VARIABLE}")
+    link.send_bytes([memoryview(_proof(credentials.key, b"producer", nonces))])
+
+    if difference := differences(credentials.identity, link.receive(Hello).identity):
+        link.send(Refusal(Reason.WRONG_IDENTITY, difference))
+        raise TransferError(Reason.WRONG_IDENTITY, difference)
+    link.send(welcome)
+
+
+def greet_producer(link: Link, credentials: Credentials) -> Welcome:
+    magic, version, theirs = _GREETING.unpack(link.receive_exactly(_GREETING.size))
+    if magic != _MAGIC:
+        raise TransferError(Reason.BAD_MESSAGE, "something other than a bundled connector listens on that port")
+    if version != WIRE_VERSION:
+        raise TransferError(Reason.WRONG_VERSION, f"the producer speaks wire version {version}, not {WIRE_VERSION}")
+    mine = secrets.token_bytes(_SIZE)
+    link.send_bytes([memoryview(mine + _proof(credentials.key, b"consumer", theirs + mine))])
+    if not hmac.compare_digest(link.receive_exactly(_SIZE), _proof(credentials.key, b"producer", theirs + mine)):
+        raise TransferError(Reason.WRONG_KEY, f"the producer has another {KEY_VARIABLE}")
+
+    link.send(Hello(dict(credentials.identity)))
+    return link.receive(Welcome)
+
+
+def _proof(key: ClusterKey, side: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(key.derive("data link"), side + nonces, "sha256")
