@@ -37,8 +37,9 @@ def python_headers():
 def linux_with_avx2():
     if (system := (platform.system(), platform.machine())) != ("Linux", "x86_64"):
         return f"Linux on x86-64, for vLLM's CPU kernels (this is {' on '.join(system)})"
-    if platform.libc_ver()[0] != "glibc":
-        return "glibc, for the vLLM and PyTorch wheels"
+    library, version = platform.libc_ver()
+    if library != "glibc" or [int(part) for part in version.split(".")[:2]] < [2, 31]:
+        return "glibc 2.31 or later, for the wheels of vLLM and its dependencies"
     if "avx2" not in Path("/proc/cpuinfo").read_text().split():
         return "a CPU with AVX2, for vLLM's CPU kernels"
     return None

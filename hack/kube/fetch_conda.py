@@ -1,6 +1,7 @@
 """fetch_conda.py PREFIX PACKAGE...: install packages from conda-forge, on a machine that has no conda."""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -12,3 +13,4 @@ async def install(prefix, *packages):
 
 
 asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # rattler's threads sometimes crash the interpreter's own shutdown
