@@ -10,7 +10,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from rig.kube import Cluster
 from rig.paths import CHECKOUT
@@ -75,10 +74,10 @@ class Namespace:
     def create(self, body):
         self.kubectl("create", "-f", "-", stdin=json.dumps(body))
 
-    def apply(self, name="qwen", *, check=True, **spec):
+    def apply(self, name="qwen", *options, check=True, **spec):
         spec = {"model": {"name": "/models/qwen"}, "decode": {}, **spec}
         body = {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": name}, "spec": spec}
-        return self.kubectl("apply", "-f", "-", stdin=yaml.safe_dump(body), check=check)
+        return self.kubectl("apply", *options, "-f", "-", stdin=json.dumps(body), check=check)
 
     def patch(self, target, patch, *options):
         self.kubectl("patch", target, "--type=merge", "-p", json.dumps(patch), *options)

@@ -36,7 +36,7 @@ def test_a_resource_is_stored_as_it_was_written(namespace):
         "model": {"name": "/models/qwen", "volume": {"claimName": "models"}},
         "prefill": {"resources": {"requests": {"cpu": 0.5, "memory": "1024Mi"}}},
         "decode": {},
-        "kvCache": {"bufferSize": "1e9", "controlTimeout": 0.5, "transferTimeout": "1m30s", "leaseTimeout": 600},
+        "kvCache": {"bufferSize": "1G", "controlTimeout": 0.5, "transferTimeout": "1m30s", "leaseTimeout": 600},
     }
     name = "a" * 40
     namespace.applied(name, **spec)

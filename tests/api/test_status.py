@@ -58,7 +58,7 @@ def test_an_invalid_edit_leaves_the_pods_alone_until_it_is_corrected(namespace):
 
 
 def test_a_pool_left_blank_is_not_silently_dropped(namespace):
-    namespace.apply(encoder=None)
+    namespace.apply("qwen", "--server-side", encoder=None)  # client-side apply drops nulls itself
     assert namespace.condition("Valid", status="False")["message"].startswith("spec.encoder: is empty")
 
 

@@ -25,7 +25,8 @@ def main() -> None:
     parser.add_argument("--health-address", metavar="IP", help=f"answer probes on its port {events.HEALTH_PORT}")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("aiohttp.access").setLevel(logging.WARNING)
+    for chatty in "aiohttp.access", "kopf.objects":  # a line for every probe, and for every event
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     try:
         asyncio.run(serve(options.runtime_image, options.health_address))
     except NoCredentials as error:

@@ -4,7 +4,7 @@ Only `on.event` handlers are used. The other kinds keep state on the objects, an
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -43,7 +43,7 @@ async def watch(api: Api, notify: Callable[[Key], None], health_address: str | N
         settings=settings,
         clusterwide=True,
         standalone=True,
-        identity=MANAGER,  # kopf's default asks for the user's name, and the UID may have none
+        identity=cast(Any, MANAGER),  # kopf's default asks for the user's name, and the UID may have none
         liveness_endpoint=_health_url(health_address) if health_address else None,
     )
 

@@ -42,12 +42,10 @@ OWNED_FLAGS: dict[str, Owned] = {
     "--config": Owned("a file of flags cannot be checked; list them in args"),
     "--hf-token": _TOKEN,
     "--api-key": _API_KEY,
-    **dict.fromkeys(["--host", "--uds", "--ssl-keyfile", "--ssl-certfile"], _ADDRESS),
+    **dict.fromkeys(["--host", "--uds", "--grpc", "--ssl-keyfile", "--ssl-certfile"], _ADDRESS),
     **dict.fromkeys(["--headless", "--nnodes", "--node-rank", "--master-addr", "--master-port"], _ONE_POD),
-    **{
-        f"--data-parallel-{name}": _ONE_POD
-        for name in ("size-local", "rank", "start-rank", "address", "rpc-port", "hybrid-lb", "external-lb")
-    },
+    **{f"--data-parallel-{name}": _ONE_POD for name in ("size-local", "rank", "start-rank", "address", "rpc-port")},
+    **{f"--data-parallel-{name}-lb": _ONE_POD for name in ("hybrid", "external", "multi-port-external")},
 }
 
 OWNED_ENGINE_VARIABLES: dict[str, Owned] = {
@@ -92,6 +90,7 @@ _SHORT = {
     "-dpp": "--data-parallel-rpc-port",
     "-dph": "--data-parallel-hybrid-lb",
     "-dpe": "--data-parallel-external-lb",
+    "-dpm": "--data-parallel-multi-port-external-lb",
     "-n": "--nnodes",
     "-r": "--node-rank",
     "-q": "--quantization",

@@ -45,16 +45,17 @@ def _errors_in_the_rest(fields: dict[str, Any]) -> list[Problem]:
         try:
             spec = EPDCluster.model_validate(rest).spec
         except ValidationError as failure:
-            if not sum(_remove(rest, error["loc"]) for error in failure.errors()):
+            culprits = [found for error in failure.errors() if (found := _deepest_field(rest, error["loc"]))]
+            if not culprits:
                 return []
+            for section, name in culprits:
+                section.pop(name, None)
         else:
             return [problem for problem in run_checks(spec) if not isinstance(problem, Risk)]
 
 
-def _remove(node: object, location: Sequence[int | str]) -> bool:
-    """Removes the deepest field on the way to `location`. A list goes whole, or its other items would be renumbered."""
+def _deepest_field(node: object, location: Sequence[int | str]) -> tuple[dict[Any, Any], int | str] | None:
+    """The last field on the way to `location`. A list goes whole, or its other items would be renumbered."""
     if not location or not isinstance(node, dict) or location[0] not in node:
-        return False
-    if not _remove(node[location[0]], location[1:]):
-        del node[location[0]]
-    return True
+        return None
+    return _deepest_field(node[location[0]], location[1:]) or (node, location[0])

@@ -1,0 +1,31 @@
+import pytest
+
+from epd_operator.render import render
+from epd_operator.spec import review
+
+
+@pytest.fixture(scope="session")
+def resource():
+    def build(**spec):
+        spec = {"model": {"name": "/models/qwen"}, "decode": {}, **spec}
+        return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "qwen"}, "spec": spec}
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def errors(resource):
+    """The message of each field that is wrong."""
+    return lambda **spec: {problem.path: problem.message for problem in review(resource(**spec)).errors}
+
+
+@pytest.fixture(scope="session")
+def children(resource):
+    """The rendered objects, by Kind/name."""
+
+    def build(**spec):
+        checked = review(resource(**spec))
+        assert not checked.errors
+        return {f"{child['kind']}/{child['metadata']['name']}": child for child in render(checked.cluster, "runtime:1")}
+
+    return build

@@ -1,0 +1,203 @@
+import json
+import re
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from epd_connector.settings import EncoderCacheSettings, KVCacheSettings
+from epd_operator.documents import dump_documents
+from epd_operator.render import Names
+
+EPD = {"encoder": {}, "prefill": {}}
+
+
+def template(objects, role):
+    return objects[f"Deployment/qwen-{role}"]["spec"]["template"]
+
+
+def container(objects, role):
+    return template(objects, role)["spec"]["containers"][0]
+
+
+def variables(objects, role):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container(objects, role)["env"]}
+
+
+def connector(objects, role, cache):
+    prefix = f"--{cache}-transfer-config="
+    found = [json.loads(arg.removeprefix(prefix)) for arg in container(objects, role)["args"] if arg.startswith(prefix)]
+    return found[0] if found else {}
+
+
+def fingerprint(objects, role="decode"):
+    return template(objects, role)["metadata"]["labels"]["epd.dev/fingerprint"]
+
+
+def as_the_kubelet_expands(text):
+    return re.sub(r"\$\$|\$\([^)]*\)", lambda match: "$" if match[0] == "$$" else "EXPANDED", text)
+
+
+@pytest.mark.parametrize(
+    "roles",
+    [
+        {
+            "encoder": ("ec_producer", None),
+            "prefill": ("ec_consumer", "kv_producer"),
+            "decode": ("ec_consumer", "kv_consumer"),
+        },
+        {"encoder": ("ec_producer", None), "decode": ("ec_consumer", None)},
+        {"prefill": (None, "kv_producer"), "decode": (None, "kv_consumer")},
+        {"decode": (None, None)},
+    ],
+    ids=["E/P/D", "E/PD", "P/D", "PD"],
+)
+def test_each_topology_gives_each_pool_its_connector_roles(children, roles):
+    objects = children(**{role: {} for role in roles})
+
+    for role, expected in roles.items():
+        found = (connector(objects, role, "ec").get("ec_role"), connector(objects, role, "kv").get("kv_role"))
+        assert found == expected
+        assert "--middleware=epd_connector.RequireClusterKey" in container(objects, role)["args"]
+    assert json.loads(variables(objects, "router")["EPD_ROUTER_CONFIG"])["roles"] == list(roles)
+
+
+def test_buffer_sizes_and_timeouts_reach_the_connectors(children):
+    written = {"port": 7000, "bufferSize": "2Gi", "controlTimeout": "500ms", "transferTimeout": 9, "leaseTimeout": "1h"}
+    objects = children(**EPD, encoderCache=written, kvCache=written | {"port": 7100})
+
+    read = {"buffer_size": 2 << 30, "control_timeout": 0.5, "transfer_timeout": 9, "lease_timeout": 3600}
+    read["fingerprint"] = fingerprint(objects)
+    encoder = EncoderCacheSettings(**connector(objects, "decode", "ec")["ec_connector_extra_config"])
+    kv = KVCacheSettings(**connector(objects, "decode", "kv")["kv_connector_extra_config"])
+    assert (encoder, kv) == (EncoderCacheSettings(port=7000, **read), KVCacheSettings(port=7100, **read))
+
+
+def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
+    router = {
+        "fallback": {"prefill": False},
+        "limits": {"maxBodySize": "1Mi", "maxMediaItems": 2, "maxInFlight": 3, "requestTimeout": "2m"},
+        "media": {"allowPublic": False, "allowedHosts": ["pictures:8080"]},
+    }
+    objects = children(router=router, prefill={}, kvCache={"controlTimeout": "5s"})
+
+    assert json.loads(variables(objects, "router")["EPD_ROUTER_CONFIG"]) == {
+        "cluster": "qwen",
+        "roles": ["prefill", "decode"],
+        "engine_port": 8000,
+        "control_timeout": 5,
+        "fallback": {"encode": True, "prefill": False, "decode": True},
+        "limits": {"max_body_size": 1 << 20, "max_media_items": 2, "max_in_flight": 3, "request_timeout": 120},
+        "media": {"allow_public": False, "allowed_hosts": ["pictures:8080"]},
+    }
+
+
+def test_the_models_fields_reach_vllm(children):
+    token = {"name": "hf", "key": "token"}
+    model = {"name": "org/m", "revision": "v1", "servedNames": ["a", "b"], "dtype": "float16", "maxModelLen": 99}
+    objects = children(model=model | {"tokenSecretRef": token, "volume": {"claimName": "weights"}})
+
+    assert container(objects, "decode")["args"][:8] == [
+        *("org/m", "--host=$(VLLM_HOST_IP)", "--served-model-name", "a", "b"),
+        *("--revision=v1", "--dtype=float16", "--max-model-len=99"),
+    ]
+    assert variables(objects, "decode")["HF_TOKEN"] == {"secretKeyRef": token}
+    assert variables(objects, "decode")["HF_HOME"] == "/models/huggingface"
+    assert {"name": "models", "mountPath": "/models"} in container(objects, "decode")["volumeMounts"]
+    volume = {"name": "models", "persistentVolumeClaim": {"claimName": "weights"}}
+    assert volume in template(objects, "decode")["spec"]["volumes"]
+
+
+def test_parallelism_sets_flags_ports_accelerators_and_shared_memory(children):
+    objects = children(prefill={"parallelism": {"tensor": 4, "data": 2}, "resources": {"limits": {"memory": "90Gi"}}})
+
+    engine = container(objects, "prefill")
+    assert {"--tensor-parallel-size=4", "--data-parallel-size=2"} <= set(engine["args"])
+    assert [port["containerPort"] for port in engine["ports"]] == [8000, 29550, *range(5600, 5616)]
+    assert engine["resources"] == {"limits": {"memory": "90Gi", "nvidia.com/gpu": "8"}}
+    shm = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}}
+    assert shm in template(objects, "prefill")["spec"]["volumes"]
+    assert [port["containerPort"] for port in container(objects, "decode")["ports"]] == [8000]
+
+
+def test_the_cpu_profile_asks_for_no_accelerator(children):
+    engine = container(children(engine={"accelerator": "cpu"}), "decode")
+    assert (engine["image"], engine.get("resources")) == ("vllm/vllm-openai-cpu:v0.35.0", None)
+
+
+def test_a_slow_load_is_not_killed(children):
+    objects = children(engine={"startupTimeout": "1h"})
+    probe = container(objects, "decode")["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] == 3600
+    assert objects["Deployment/qwen-decode"]["spec"]["progressDeadlineSeconds"] > 3600
+
+
+def test_every_pod_is_locked_down_and_can_pull_its_images(children):
+    objects = children(**EPD, runtimeImage="mine:2", imagePullSecrets=[{"name": "registry"}])
+
+    for role in "encoder", "prefill", "decode", "router":
+        pod = template(objects, role)["spec"]
+        containers = [*pod.get("initContainers", []), *pod["containers"]]
+        assert pod["enableServiceLinks"] is False
+        assert (pod["securityContext"]["runAsUser"], pod["securityContext"]["runAsGroup"]) == (2000, 0)
+        assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in containers)
+        assert (containers[0]["image"], pod["imagePullSecrets"]) == ("mine:2", [{"name": "registry"}])
+
+
+def test_a_pools_settings_override_the_engines_and_ours(children):
+    objects = children(
+        engine={"env": [{"name": "A", "value": "all"}, {"name": "HOME", "value": "/tmp"}]},
+        encoder={"env": [{"name": "A", "value": "one"}], "args": ["--max_num_batched_tokens", "4096"]},
+    )
+
+    assert (variables(objects, "encoder")["A"], variables(objects, "decode")["A"]) == ("one", "all")
+    assert [each["value"] for each in container(objects, "decode")["env"] if each["name"] == "HOME"] == ["/tmp"]
+    assert [arg for arg in container(objects, "encoder")["args"] if "batched" in arg] == ["--max_num_batched_tokens"]
+
+
+AWKWARD = st.sampled_from(["$", "(", ")", "$(EPD_CACHE_KEY)", "\n---\n", "{{ x }}", '"', "\\", "\x85", "\u2028", ": #"])
+CHARACTERS = st.characters(exclude_categories=["Cs"], exclude_characters="\0")
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(text=st.lists(AWKWARD | CHARACTERS, max_size=12).map("".join))
+def test_users_text_reaches_the_process_as_written(children, text):
+    objects = children(decode={"args": [f"--note={text}"], "env": [{"name": "A", "value": text}]})
+
+    assert as_the_kubelet_expands(container(objects, "decode")["args"][-1]) == f"--note={text}"
+    assert as_the_kubelet_expands(variables(objects, "decode")["A"]) == text
+    deployment = objects["Deployment/qwen-decode"]
+    assert yaml.safe_load(dump_documents([deployment])) == deployment
+
+
+@pytest.mark.parametrize("text", ["1e9", "0o7", "y", "N", "0123456789e12345"])
+def test_text_that_kubernetes_would_read_as_another_type_is_quoted(text):
+    assert dump_documents([{"value": text}]) == f"value: '{text}'\n"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": {"name": "/models/other"}},
+        {"model": {"name": "/models/qwen", "revision": "v2"}},
+        {"model": {"name": "/models/qwen", "dtype": "float16"}},
+        {"engine": {"image": "other:1"}},
+        {"engine": {"args": ["--mm-processor-kwargs.max_pixels=1024"]}},
+        {"security": {"cacheKeySecretRef": {"name": "a", "key": "b"}}},
+    ],
+)
+def test_what_changes_a_cache_changes_the_fingerprint_of_every_pool(children, change):
+    objects = children(**EPD, **change)
+    (shared,) = {fingerprint(objects, role) for role in ("encoder", "prefill", "decode")}
+    assert shared != fingerprint(children(**EPD))
+
+
+def test_scale_speed_and_our_own_version_leave_the_fingerprint_alone(children):
+    tuned = children(**EPD, runtimeImage="new:2", engine={"args": ["--max-num-seqs=4"]}, decode={"replicas": 9})
+    assert fingerprint(tuned) == fingerprint(children())
+
+
+def test_every_child_is_one_that_the_controller_looks_for(children):
+    possible = {f"{kind}/{name}" for kind, name in Names("qwen", None).possible_children()}
+    assert children(**EPD).keys() == possible

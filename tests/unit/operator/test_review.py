@@ -1,0 +1,153 @@
+import copy
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from epd_operator.render import render
+from epd_operator.spec import review
+
+SECRET = {"name": "a", "key": "b"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "path", "words"),
+    [
+        ({"decode": {"replica": 2}}, "decode.replica", "did you mean replicas?"),
+        ({"kv_cache": {}}, "kv_cache", "did you mean kvCache?"),
+        ({"decode": {"env": [{"name": "A", "valu": ""}]}}, "decode.env[0].valu", "did you mean value?"),
+        ({"decode": {"replicas": True}}, "decode.replicas", "whole number"),
+        ({"decode": {"replicas": 0}}, "decode.replicas", "at least 1"),
+        ({"router": {"fallback": {"encode": "true"}}}, "router.fallback.encode", "true or false"),
+        ({"decode": None}, "decode", "is required"),
+        ({"encoder": None}, "encoder", "write {}"),
+        ({"model": {"name": "--help"}}, "model.name", "no leading dash"),
+        ({"model": {"name": "m", "volume": {}}}, "model.volume", "exactly one of claimName, hostPath"),
+        ({"model": {"name": "m", "volume": {"hostPath": "/a/../b"}}}, "model.volume.hostPath", "absolute path"),
+        ({"engine": {"accelerator": "tpu"}}, "engine.accelerator", "'nvidia' or 'cpu'"),
+        ({"router": {"media": {"allowedHosts": ["http://a"]}}}, "router.media.allowedHosts[0]", "no scheme"),
+        ({"router": {"media": {"allowedHosts": ["a:65536"]}}}, "router.media.allowedHosts[0]", "host:port"),
+        ({"kvCache": {"leaseTimeout": "1m"}}, "kvCache.leaseTimeout", "longer than the transfer timeout (60s)"),
+        ({"encoderCache": {"bufferSize": "1Ki"}}, "encoderCache.bufferSize", "at least 1048576"),
+        ({"encoder": {}, "encoderCache": {"port": 7999}}, "encoderCache.port", "port 8000"),
+        ({"prefill": {"parallelism": {"data": 2}}, "kvCache": {"port": 29548}}, "kvCache.port", "dp-rpc"),
+        ({"prefill": {"parallelism": {"tensor": 2}}, "kvCache": {"port": 65533}}, "kvCache.port", "65532 or less"),
+        ({"encoder": {"parallelism": {"data": 2}}}, "encoder.parallelism.data", "add replicas"),
+        ({"encoder": {"parallelism": {"pipeline": 2}}}, "encoder.parallelism.pipeline", "add replicas"),
+        ({"prefill": {}, "decode": {"parallelism": {"pipeline": 2}}}, "decode.parallelism.pipeline", "must be 1"),
+        ({"decode": {"resources": {"limits": {"gpu": 1}}}}, "decode.resources.limits.gpu", "unknown resource"),
+        (
+            {"decode": {"resources": {"limits": {"nvidia.com/gpu": 2}}}},
+            "decode.resources.limits.nvidia.com/gpu",
+            "parallelism uses 1",
+        ),
+        (
+            {"router": {"resources": {"requests": {"memory": "1Gi"}, "limits": {"memory": "1G"}}}},
+            "router.resources.requests.memory",
+            "above the limit",
+        ),
+        ({"engine": {"args": ["serve"]}}, "engine.args[0]", "must be a flag"),
+        ({"engine": {"args": ["--max-num-seqs 4"]}}, "engine.args[0]", "--flag=value"),
+        ({"prefill": {"args": ["--kv-cache-dtype=fp8"]}}, "prefill.args[0]", "spec.engine.args"),
+        ({"engine": {"env": [{"name": "HF_TOKEN", "value": "x"}]}}, "engine.env[0].name", "tokenSecretRef"),
+        ({"router": {"env": [{"name": "EPD_LISTEN"}]}}, "router.env[0].name", "port 8000"),
+        ({"decode": {"env": [{"name": "A"}, {"name": "A"}]}}, "decode.env[1].name", "twice"),
+        (
+            {"decode": {"env": [{"name": "A", "value": "", "valueFrom": {"secretKeyRef": SECRET}}]}},
+            "decode.env[0]",
+            "keep one",
+        ),
+    ],
+)
+def test_a_mistake_is_reported_with_its_field_and_its_fix(errors, spec, path, words):
+    ((found, message),) = errors(**spec).items()
+    assert found == f"spec.{path}"
+    assert words in message
+
+
+@pytest.mark.parametrize(
+    "spelling", ["--tensor-parallel-size", "--tensor_parallel_size=2", "--tensor-par", "-tp", "-tp=2"]
+)
+def test_an_owned_flag_is_refused_however_it_is_spelt(errors, spelling):
+    assert errors(decode={"args": ["--enforce-eager", spelling]}) == {
+        "spec.decode.args[1]": "the operator owns --tensor-parallel-size: use spec.decode.parallelism.tensor"
+    }
+
+
+def test_a_dotted_key_cannot_reach_into_a_connectors_settings(errors):
+    assert "spec.kvCache" in errors(engine={"args": ["--kv-transfer-config.kv_role", "kv_both"]})["spec.engine.args[0]"]
+
+
+def test_flags_that_only_resemble_owned_ones_pass(errors):
+    assert not errors(engine={"args": ["--model-impl=vllm", "--tokenizer=t", "--seed", "-1", "--config-format=hf"]})
+
+
+def test_a_cache_flag_may_be_repeated_in_every_pool(errors):
+    assert not errors(prefill={"args": ["--block-size=32"]}, decode={"args": ["--block_size", "32"]})
+
+
+def test_a_typo_does_not_hide_the_other_mistakes(errors):
+    found = errors(
+        encoder={"replicas": "2", "parallelism": {"data": 2}},
+        decode={"args": ["--port=1"], "env": [{"nme": "A"}]},
+        kvCach={},
+    )
+    assert found.keys() == {
+        "spec.encoder.replicas",
+        "spec.encoder.parallelism.data",
+        "spec.decode.args[0]",
+        "spec.decode.env[0].name",
+        "spec.decode.env[0].nme",
+        "spec.kvCach",
+    }
+
+
+@pytest.mark.parametrize(
+    ("spec", "paths"),
+    [
+        ({}, []),
+        ({"model": {"name": "org/model", "revision": "a" * 40}}, []),
+        ({"model": {"name": "org/model", "revision": "main"}}, ["spec.model.revision"]),
+        ({"kvCache": {"port": 6000}}, ["spec.kvCache"]),
+        ({"prefill": {}, "kvCache": {"port": 600}}, ["spec.kvCache.port"]),
+        ({"encoder": {"args": ["--mm-processor-cache-type", "shm"]}}, ["spec.encoder.args[0]"]),
+    ],
+)
+def test_what_is_only_risky_is_a_warning(resource, spec, paths):
+    checked = review(resource(**spec))
+    assert checked.cluster
+    assert [warning.path for warning in checked.warnings] == paths
+
+
+def test_a_resource_read_back_from_the_api_server_is_still_valid(resource):
+    stored = resource(router=None) | {"metadata": {"name": "qwen", "uid": "1", "generation": 2}, "status": {"pods": ""}}
+    assert review(stored).cluster
+
+
+def places(node):
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield node, key
+        if isinstance(value, dict | list):
+            yield from places(value)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
+JUNK = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(SCALARS, SCALARS, max_size=2)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(data=st.data(), junk=JUNK)
+def test_any_value_anywhere_is_either_explained_or_rendered(resource, data, junk):
+    pool = {"replicas": 1, "args": ["--seed", "1"], "env": [{"name": "A", "valueFrom": {"secretKeyRef": dict(SECRET)}}]}
+    document = resource(
+        encoder=copy.deepcopy(pool),
+        prefill={"parallelism": {"tensor": 2}, "resources": {"limits": {"cpu": 1}}},
+        kvCache={"port": 6000, "bufferSize": "1Gi", "leaseTimeout": "5m"},
+    )
+    spots = list(places(document))
+    node, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+    node[key] = junk
+
+    checked = review(document)
+    assert render(checked.cluster, "runtime:1") if checked.cluster else all(error.path for error in checked.errors)
+    assert bool(checked.cluster) != bool(checked.errors)
