@@ -112,7 +112,9 @@ class DecodeScheduler:
         if pull is None or pull.ticket is None or pull.loading:
             return 0
         pull.local_tokens = local_tokens
-        return max(0, pull.ticket.tokens - local_tokens)
+        # This engine runs the last token itself. Were it counted, vLLM would not allocate the oldest block that a
+        # sliding window needs for that token.
+        return max(0, pull.ticket.tokens - 1 - local_tokens)
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, remote_tokens: int) -> None:
         pull = self._pulls.get(request.request_id)

@@ -55,7 +55,7 @@ class Store:
 
     def promise(self, identifier: str, lease: str) -> None:
         with self._changed:
-            entry = self._entries[identifier] = self._entries.pop(identifier, None) or _Entry()
+            entry = self._entries[identifier] = self._entries.pop(identifier, _Entry())
             if entry.state in (_State.PROMISED, _State.LOST):
                 entry.state = _State.PROMISED
                 self._promised.add(identifier)

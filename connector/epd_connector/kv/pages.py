@@ -28,7 +28,7 @@ class PagedCache:
     def __init__(self, layers: Sequence[Layer], *, tokens_before_heads: bool) -> None:
         self.layers = tuple(layers)
         self._tokens_before_heads = tokens_before_heads
-        self._pages = [as_bytes(layer.view).unflatten(0, (-1, layer.kernel_blocks)) for layer in layers]
+        self._pages = [torch.unflatten(as_bytes(layer.view), 0, (-1, layer.kernel_blocks)) for layer in layers]
         self.heads = tuple(layer.view.shape[1] for layer in layers)
         self.device = layers[0].view.device
         self.largest_page = max(pages[0].numel() for pages in self._pages)
