@@ -20,7 +20,7 @@ from rig.run import Run, free_port
 
 EXAMPLE = Path("examples/smolvlm-cpu.yaml")
 PICTURE = Path("build/demo.png")
-QUESTION = "Describe this picture briefly."
+QUESTION = "Describe this picture in one sentence."
 START_TIMEOUT = 900
 _START = time.monotonic()
 
@@ -78,7 +78,7 @@ def main():
 
     resource = yaml.safe_load(EXAMPLE.read_text())
     draw_house(PICTURE)
-    request = question(PICTURE.read_bytes(), QUESTION, model=resource["spec"]["model"]["name"], max_tokens=96)
+    request = question(PICTURE.read_bytes(), QUESTION, model=resource["spec"]["model"]["name"], max_tokens=48)
     try:
         with serve(resource) as endpoint:
             print(f"\nPicture:  {PICTURE}\nQuestion: {QUESTION}", flush=True)
