@@ -35,6 +35,11 @@ SECRET = {"name": "a", "key": "b"}
         ({"encoder": {"parallelism": {"data": 2}}}, "encoder.parallelism.data", "add replicas"),
         ({"encoder": {"parallelism": {"pipeline": 2}}}, "encoder.parallelism.pipeline", "add replicas"),
         ({"prefill": {}, "decode": {"parallelism": {"pipeline": 2}}}, "decode.parallelism.pipeline", "must be 1"),
+        (
+            {"prefill": {"parallelism": {"tensor": 2}}, "decode": {"parallelism": {"tensor": 3}}},
+            "decode.parallelism.tensor",
+            "a multiple of the other",
+        ),
         ({"decode": {"resources": {"limits": {"gpu": 1}}}}, "decode.resources.limits.gpu", "unknown resource"),
         (
             {"decode": {"resources": {"limits": {"nvidia.com/gpu": 2}}}},

@@ -14,6 +14,7 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     links.ports_are_distinct,
     links.encoders_are_whole,
     links.kv_transfer_has_one_stage,
+    links.tensor_sizes_can_be_joined,
     resources.names_are_known,
     resources.requests_fit_limits,
     resources.accelerators_match_ranks,

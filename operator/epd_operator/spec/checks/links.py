@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
+from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.ports import PlannedPort, plan_ports
 from epd_operator.spec.problems import Problem, Risk
@@ -71,3 +72,12 @@ def kv_transfer_has_one_stage(spec: Spec) -> Iterator[Problem]:
                 f"spec.{role}.parallelism.pipeline",
                 "must be 1, because the KV connector cannot join pipeline stages; use tensor parallelism instead",
             )
+
+
+def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[Problem]:
+    if spec.prefill and not can_join(spec.prefill.parallelism.tensor, spec.decode.parallelism.tensor):
+        yield Problem(
+            "spec.decode.parallelism.tensor",
+            f"the KV connector cannot join it to prefill's {spec.prefill.parallelism.tensor}; "
+            "make one a multiple of the other",
+        )
