@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -70,10 +70,6 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._sender: PageSender | None = None
         self._receiver: PageReceiver | None = None
         self._outcomes: list[Outcome] = []
-        if role == KVConnectorRole.SCHEDULER and transfer.is_kv_producer:
-            self._prefill = PrefillScheduler(kv_cache_config, self._settings)
-        elif role == KVConnectorRole.SCHEDULER:
-            self._decode = DecodeScheduler(kv_cache_config, self._settings, self._stats)
 
     def shutdown(self) -> None:
         for part in (self._decode, self._sender, self._receiver):
@@ -82,6 +78,13 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler
 
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        if self._kv_transfer_config.is_kv_producer:
+            self._prefill = PrefillScheduler(kv_cache_manager, self._settings)
+        else:
+            self._decode = DecodeScheduler(self._kv_cache_config, self._settings, self._stats)
+
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Address]) -> None:
         if self._prefill:
             self._prefill.peers = tuple(metadata[rank].peer for rank in sorted(metadata))
@@ -89,8 +92,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None  # vLLM's scheduler is about to call `.get` on it
-        if self._decode:
-            self._decode.add(request)
+        if part := self._prefill or self._decode:
+            part.add(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         tokens = self._decode.remote_tokens(request, num_computed_tokens) if self._decode else 0
@@ -104,13 +107,14 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._decode.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        part = self._prefill or self._decode
-        assert part
-        return _Orders(part.take_orders())
+        if self._prefill:
+            return _Orders(self._prefill.take_orders(scheduler_output))
+        assert self._decode
+        return _Orders(self._decode.take_orders())
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if self._prefill:
-            self._prefill.held -= connector_output.finished_sending or set()
+            self._prefill.leases_ended(connector_output.finished_sending or ())
         if self._decode:
             news = connector_output.kv_connector_worker_meta
             self._decode.record(news.outcomes if news else (), connector_output.finished_recving or set())

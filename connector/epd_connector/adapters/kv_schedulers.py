@@ -2,16 +2,18 @@
 
 import array
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from blake3 import blake3
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
+from epd_connector.adapters.window_edges import WindowEdges
 from epd_connector.failures import Reason, logger
 from epd_connector.handoff import HANDLE_KEY, REPORT_KEY, Peer, Report, Ticket, read_ticket, wants_report
 from epd_connector.keys import ClusterKey
@@ -45,35 +47,48 @@ def _blocks(cache: KVCacheConfig, block_ids: Sequence[Sequence[int]], first_toke
 
 
 class PrefillScheduler:
-    def __init__(self, cache: KVCacheConfig, settings: KVCacheSettings) -> None:
-        self._cache, self._settings = cache, settings
+    def __init__(self, blocks: KVCacheManager, settings: KVCacheSettings) -> None:
+        self._cache, self._settings = blocks.kv_cache_config, settings
+        self._edges = WindowEdges(blocks)
         self._orders = Orders(run=secrets.token_hex(12))
         self._issued = 0
         self.peers: tuple[Peer, ...] = ()
         self.held: set[str] = set()
 
-    def finish(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
-        """The parameters for a decode engine, if the blocks are now held for one."""
-        if (
-            not (request.kv_transfer_params or {}).get("do_remote_decode")
-            or request.status not in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
-            or request.prompt_embeds is not None  # the digest would not cover them
-        ):
-            return None
-        self._issued += 1
-        tokens, prompt = request.num_prompt_tokens, prompt_digest(request)
-        self._orders.holds.append(
-            Hold(request.request_id, self._issued, prompt, _blocks(self._cache, block_ids, 0, tokens))
-        )
-        self.held.add(request.request_id)
-        ticket = Ticket(
-            lease_name(self._orders.run, self._issued), self.peers, tokens, prompt, self._settings.lease_timeout
-        )
-        return {"do_remote_prefill": True, HANDLE_KEY: msgspec.to_builtins(ticket)}
+    def add(self, request: Request) -> None:
+        if _hands_off(request):
+            self._edges.watch(request)
 
-    def take_orders(self) -> Orders:
+    def take_orders(self, step: SchedulerOutput) -> Orders:
+        self._edges.note(step.num_scheduled_tokens)
         orders, self._orders = self._orders, Orders(self._orders.run)
         return orders
+
+    def finish(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
+        """The parameters for a decode engine, if the blocks are now held for one."""
+        whole = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+        ticket = self._hold(request, block_ids) if whole and _hands_off(request) else None
+        self._edges.forget(request.request_id)
+        return {"do_remote_prefill": True, HANDLE_KEY: msgspec.to_builtins(ticket)} if ticket else None
+
+    def leases_ended(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self.held.discard(request_id)
+            self._edges.free(request_id)
+
+    def _hold(self, request: Request, block_ids: Sequence[Sequence[int]]) -> Ticket:
+        self._issued += 1
+        tokens, prompt = request.num_prompt_tokens, prompt_digest(request)
+        blocks = _blocks(self._cache, self._edges.keep(request.request_id, block_ids), 0, tokens)
+        self._orders.holds.append(Hold(request.request_id, self._issued, prompt, blocks))
+        self.held.add(request.request_id)
+        lease = lease_name(self._orders.run, self._issued)
+        return Ticket(lease, self.peers, tokens, prompt, self._settings.lease_timeout)
+
+
+def _hands_off(request: Request) -> bool:
+    """Not with prompt embeddings, which the prompt's digest does not cover."""
+    return bool((request.kv_transfer_params or {}).get("do_remote_decode")) and request.prompt_embeds is None
 
 
 @dataclass
