@@ -1,0 +1,184 @@
+"""KV pages from prefill to decode. The scripted model checks every page that a token attends to."""
+
+import pytest
+from vllm.v1.engine import FinishReason
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.request import RequestStatus
+
+from epd_connector.handoff import read_report, read_ticket
+from epd_connector.keys import ClusterKey
+from epd_connector.leases import LeaseKeeper
+from rig.scripted_cluster import Picture
+
+PROMPT = list(range(100, 170))
+BLOCK_BYTES = 2 * 4 * 16 * 64 * 4  # layers, heads, tokens, K and V, float32
+SHORT = {"transfer_timeout": 0.2, "lease_timeout": 0.3}
+
+
+def decode(cluster, engine, ticket, prompt=PROMPT):
+    """How many prompt tokens the engine ran itself, and its report."""
+    answer = cluster.ask(engine, prompt, kv=ticket)
+    assert answer.finish_reason == FinishReason.LENGTH
+    return engine.prompt_tokens_run[answer.request_id], read_report(answer.kv_transfer_params)
+
+
+@pytest.mark.parametrize("length", [1, 2, 16, 17, 70])
+def test_decode_runs_only_the_last_prompt_token(cluster, length):
+    prefill, decoder = cluster.start("prefill", step_tokens=24), cluster.start("decode")
+    prompt = PROMPT[:length]
+    tokens, report = decode(cluster, decoder, cluster.prefill(prefill, prompt), prompt)
+    assert (tokens, report.failure) == (1, None)
+    assert report.bytes == -(-(length - 1) // 16) * BLOCK_BYTES
+
+
+def test_only_blocks_that_decode_lacks_are_moved(cluster):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    decode(cluster, decoder, cluster.prefill(prefill, PROMPT))
+    longer = PROMPT[:64] + [9] * 20
+    tokens, report = decode(cluster, decoder, cluster.prefill(prefill, longer), longer)
+    assert (tokens, report.bytes) == (1, 2 * BLOCK_BYTES)
+
+
+def test_a_prompt_that_decode_has_whole_frees_prefill(cluster):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    for _ in range(2):
+        tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT[:65]), PROMPT[:65])
+    cluster.settle()
+    assert (tokens, report.bytes, decoder.kv_figures["hits"], prefill.kv_figures["expired_leases"]) == (1, 0, 1, 0)
+
+
+@pytest.mark.parametrize(("prefill_tp", "decode_tp", "heads"), [(2, 2, 4), (2, 1, 4), (1, 2, 4), (4, 1, 2), (1, 4, 2)])
+@pytest.mark.parametrize("layout", ["LBNHC", "LBHNC"])
+def test_each_rank_gets_its_own_heads(cluster, prefill_tp, decode_tp, heads, layout):
+    prefill = cluster.start("prefill", tp=prefill_tp, heads=heads, layout=layout)
+    decoder = cluster.start("decode", tp=decode_tp, heads=heads, layout=layout)
+    assert decode(cluster, decoder, cluster.prefill(prefill, PROMPT))[0] == 1
+
+
+@pytest.mark.parametrize("layout", [each.name for each in KVCacheLayout])
+def test_every_layout_moves(cluster, layout):
+    prefill, decoder = cluster.start("prefill", layout=layout), cluster.start("decode", layout=layout, blocks=99)
+    assert decode(cluster, decoder, cluster.prefill(prefill, PROMPT))[0] == 1
+
+
+def test_blocks_that_the_kernel_splits_move_whole(cluster):
+    prefill, decoder = (cluster.start(role, kernel_block_size=4) for role in ("prefill", "decode"))
+    assert decode(cluster, decoder, cluster.prefill(prefill, PROMPT))[0] == 1
+
+
+def test_a_sliding_window_gets_its_blocks_at_every_length(cluster):
+    prefill, decoder = (cluster.start(role, window=24) for role in ("prefill", "decode"))
+    for length in range(50, 67):
+        prompt = [length] * length
+        assert decode(cluster, decoder, cluster.prefill(prefill, prompt), prompt)[0] == 1, length
+
+
+def test_another_layout_is_recomputed(cluster):
+    prefill, decoder = cluster.start("prefill", layout="LBHNC"), cluster.start("decode", layout="LBNHC")
+    tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT))
+    assert (tokens, report.failure) == (len(PROMPT), "wrong_identity")
+
+
+def test_decode_recomputes_when_prefill_has_gone(cluster):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    ticket = cluster.prefill(prefill, PROMPT)
+    prefill.kill()
+    tokens, report = decode(cluster, decoder, ticket)
+    assert (tokens, report.failure) == (len(PROMPT), "peer_lost")
+    assert decoder.kv_figures["recomputations:peer_lost"] == 1
+
+
+def test_a_ticket_from_before_a_restart_gets_no_other_requests_pages(cluster):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    stale = cluster.prefill(prefill, PROMPT)
+    prefill.kill()
+    prefill = cluster.start("prefill", port=prefill.port)
+    other = cluster.prefill(prefill, PROMPT[::-1])
+    assert decode(cluster, decoder, stale)[1].failure == "lease_ended"
+    assert decode(cluster, decoder, other, PROMPT[::-1])[0] == 1
+
+
+def test_a_ticket_works_once(cluster):
+    prefill, first, second = cluster.start("prefill"), cluster.start("decode"), cluster.start("decode")
+    ticket = cluster.prefill(prefill, PROMPT)
+    decode(cluster, first, ticket)
+    cluster.settle()
+    assert decode(cluster, second, ticket)[1].failure == "lease_ended"
+
+
+def test_a_ticket_for_another_prompt_is_not_used(cluster):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT), PROMPT[::-1])
+    assert (tokens, report.failure) == (len(PROMPT), "wrong_prompt")
+
+
+def test_blocks_come_back_when_the_lease_ends(cluster):
+    prefill, decoder = cluster.start("prefill", kv=SHORT), cluster.start("decode")
+    ticket = cluster.prefill(prefill, PROMPT)
+    cluster.assert_nothing_held()
+    assert prefill.kv_figures["expired_leases"] == 1
+    assert decode(cluster, decoder, ticket)[1].failure == "lease_ended"
+
+
+def test_the_router_can_release_a_lease_before_the_worker_has_heard_of_it(cluster):
+    prefill = cluster.start("prefill", tp=2)
+    keeper = LeaseKeeper(ClusterKey.from_environment(), control_timeout=30)
+    keeper.release(read_ticket(cluster.prefill(prefill, PROMPT)))
+    keeper.close()
+    cluster.settle()
+    assert prefill.kv_figures["expired_leases"] == 0
+
+
+def test_a_lease_is_renewed_while_its_request_queues(cluster):
+    prefill = cluster.start("prefill", kv={"transfer_timeout": 1.0, "lease_timeout": 1.5})
+    decoder = cluster.start("decode")
+    request = decoder.add(cluster.request(PROMPT, kv=cluster.prefill(prefill, PROMPT)))
+    decoder.alive = False  # it queues the request, but does not step
+    cluster.prefill(prefill, PROMPT[::-1])
+    cluster.run_until(lambda: prefill.kv_figures["expired_leases"], "a younger lease to run out")
+    decoder.alive = True
+    cluster.finish(decoder, request)
+    assert decoder.prompt_tokens_run[request.request_id] == 1
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_an_abort_on_decode_frees_both_engines(cluster, steps):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode", tp=2)
+    request = decoder.add(cluster.request(PROMPT, kv=cluster.prefill(prefill, PROMPT), max_tokens=50))
+    for _ in range(steps):
+        decoder.step()
+    decoder.abort(request)
+    cluster.settle()
+    assert (request.status, prefill.kv_figures["expired_leases"]) == (RequestStatus.FINISHED_ABORTED, 0)
+
+
+def test_an_abort_on_prefill_holds_nothing(cluster):
+    prefill = cluster.start("prefill", step_tokens=16)
+    request = prefill.add(cluster.request(PROMPT, max_tokens=1, kv={"do_remote_decode": True}))
+    prefill.step()
+    prefill.abort(request)
+    cluster.settle()
+    assert prefill.kv_figures["expired_leases"] == 0
+
+
+@pytest.mark.parametrize(
+    "params", ["text", [1], {"do_remote_prefill": True}, {"do_remote_prefill": 1, "epd": {"lease": 1}}]
+)
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_parameters_of_the_wrong_type_mean_prefilling_here(cluster, role, params):
+    assert decode(cluster, cluster.start(role), params)[0] == len(PROMPT)
+
+
+def test_a_preempted_request_without_its_media_still_finishes(cluster):
+    encoder, prefill, decoder = cluster.start("encoder"), cluster.start("prefill"), cluster.start("decode", blocks=10)
+    requests = []
+    for picture in (Picture("cat"), Picture("dog")):
+        options = {"ec": cluster.encode(encoder, picture), "metadata_only": True}
+        ticket = cluster.prefill(prefill, picture, PROMPT[:8], **options)
+        requests.append(cluster.request(picture, PROMPT[:8], kv=ticket, max_tokens=80, **options))
+    for request in requests:
+        decoder.add(request)
+
+    assert {cluster.finish(decoder, request).finish_reason for request in requests} == {FinishReason.LENGTH}
+    assert sum(request.num_preemptions for request in requests) > 0
+    assert (encoder.encoded, prefill.encoded, decoder.encoded) == (["cat", "dog"], [], [])

@@ -1,0 +1,74 @@
+"""vLLM's own configuration and cache layout for a scripted engine."""
+
+import copy
+import functools
+
+import torch
+from vllm.config import ECTransferConfig, KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig
+
+from rig.engine import TINY_QWEN
+from rig.scripted_model import HEAD_SIZE, WIDTH
+
+BLOCK_SIZE = 16
+MAX_MODEL_LEN = 1024
+
+
+@functools.cache
+def _base_config(ec_role, asynchronous):
+    module = {"ec_connector": "EPDEncoderConnector", "ec_connector_module_path": "epd_connector"}
+    return EngineArgs(
+        model=TINY_QWEN,
+        dtype="float32",
+        enforce_eager=True,
+        enable_mm_embeds=True,
+        max_model_len=MAX_MODEL_LEN,
+        max_num_seqs=256,
+        max_num_batched_tokens=512,
+        limit_mm_per_prompt={"image": 4, "video": 0},
+        async_scheduling=asynchronous,
+        ec_transfer_config=ec_role and ECTransferConfig(ec_role=ec_role, **module),
+    ).create_engine_config()
+
+
+def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, tp, layout, step_tokens):
+    config = copy.copy(_base_config(ec_role, asynchronous))
+    for part in ("cache_config", "parallel_config", "scheduler_config", "ec_transfer_config"):
+        setattr(config, part, copy.copy(getattr(config, part)))
+    # Set after the CPU platform has had its say, to get what a GPU gets.
+    config.scheduler_config.async_scheduling = asynchronous
+    config.scheduler_config.max_num_scheduled_tokens = step_tokens
+    config.cache_config.block_size, config.cache_config.kv_cache_layout = BLOCK_SIZE, layout
+    config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = tp
+    if ec_role:
+        config.ec_transfer_config.ec_connector_extra_config = ec_settings
+        config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
+    if kv_role:
+        config.kv_transfer_config = KVTransferConfig(
+            kv_connector="EPDKVConnector",
+            kv_connector_module_path="epd_connector",
+            kv_role=kv_role,
+            kv_load_failure_policy="recompute",
+            kv_connector_extra_config=kv_settings,
+        )
+    return config
+
+
+def cache_config(config, *, blocks, heads, window):
+    """Two full-attention layers, and two more with a sliding window if there is one."""
+    spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=heads, head_size=HEAD_SIZE, dtype=torch.float32)
+    managers = {"full": FullAttentionManager.config()}
+    if window:
+        managers["window"] = SlidingWindowManager.config(sliding_window=window)
+    groups = [
+        KVCacheGroup.from_layers({f"{kind}.{index}": KVCacheLayerConfig(manager, spec) for index in range(2)})
+        for kind, manager in managers.items()
+        if not config.is_mm_encoder_only
+    ]
+    cache = get_kv_cache_config_from_groups(config, groups, blocks)
+    cache.kv_cache_layout = config.cache_config.kv_cache_layout
+    config.cache_config.num_gpu_blocks = cache.num_blocks
+    return cache

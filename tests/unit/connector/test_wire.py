@@ -1,0 +1,225 @@
+"""The data and control ports, over real sockets."""
+
+import queue
+import random
+import socket
+import struct
+import threading
+import time
+
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from epd_connector.failures import Reason, TransferError
+from epd_connector.handoff import Offer, Peer
+from epd_connector.keys import ClusterKey
+from epd_connector.leases import LeaseKeeper
+from epd_connector.settings import EncoderCacheSettings
+from epd_connector.stats import Stats
+from epd_connector.wire import control, handshake, messages, server
+from epd_connector.wire.dialer import Dialer
+from epd_connector.wire.handshake import Credentials
+from epd_connector.wire.listener import listen
+from epd_connector.wire.messages import Pages, ReadItem, Release, Welcome
+
+KEY = ClusterKey("the key of the cluster under test")
+OURS = Credentials(KEY, {"weights": "a"})
+PAYLOAD = random.Random(0).randbytes(3_000_000)
+
+
+class Producer:
+    """Sends PAYLOAD in small pieces, or misbehaves as the item's name says."""
+
+    def __init__(self, host="127.0.0.1"):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with (
+            socket.create_server((host, 0), family=family) as one,
+            socket.create_server((host, 0), family=family) as two,
+        ):
+            self.peer = Peer(host, one.getsockname()[1], two.getsockname()[1])
+        self.leases, self.thaw, self.requests = queue.Queue(), threading.Event(), 0
+        self.servers = self.listen()
+
+    def listen(self):
+        hooks = {"on_request": self._answer, "on_lease": self.leases.put}
+        return listen(self.peer, OURS, EncoderCacheSettings(), Stats(), welcome=Welcome(), request=ReadItem, **hooks)
+
+    def _answer(self, request, link):
+        self.requests += 1
+        if request.identifier == "refused":
+            raise server.RefusedError(Reason.EVICTED, "it has gone")
+        link.send(Pages(len(PAYLOAD)))
+        pieces = [memoryview(PAYLOAD)[start : start + 1000] for start in range(0, len(PAYLOAD), 1000)]
+        link.send_bytes(pieces[:1500])
+        if request.identifier == "cut":
+            link.interrupt()
+        if request.identifier == "frozen":
+            self.thaw.wait(30)
+        if request.identifier == "bug":
+            raise ZeroDivisionError
+        link.send_bytes(pieces[1500:])
+        return len(PAYLOAD)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.thaw.set()
+        self.servers.close()
+
+
+@pytest.fixture
+def producer():
+    with Producer() as producer:
+        yield producer
+
+
+def read(peer, name="whole", credentials=OURS, timeout=30):
+    def exchange(link, _):
+        link.send(ReadItem(name))
+        data = memoryview(bytearray(link.receive(Pages).size))
+        link.receive_into([data[start : start + 777] for start in range(0, len(data), 777)])
+        return data.obj
+
+    dialer = Dialer(credentials, control_timeout=timeout)
+    try:
+        return dialer.call(peer, time.monotonic() + timeout, exchange)
+    finally:
+        dialer.close()
+
+
+def failure(*args, **options):
+    with pytest.raises(TransferError) as caught:
+        read(*args, **options)
+    return caught.value
+
+
+def release(peer, lease):
+    keeper = LeaseKeeper(KEY, control_timeout=30)
+    keeper.release(Offer(lease, peer, 1))
+    return keeper
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_scattered_bytes_and_leases_arrive(host):
+    with Producer(host) as producer:
+        assert read(producer.peer) == PAYLOAD
+        keeper = release(producer.peer, "one")
+        assert producer.leases.get(timeout=30) == Release("one")
+        keeper.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("refused", Reason.EVICTED), ("cut", Reason.PEER_LOST), ("bug", Reason.PEER_LOST)]
+)
+def test_a_failed_transfer_names_its_reason_and_spares_the_next(producer, name, reason):
+    assert failure(producer.peer, name).reason == reason
+    assert read(producer.peer) == PAYLOAD
+
+
+def test_a_peer_that_freezes_mid_transfer_times_out(producer):
+    assert failure(producer.peer, "frozen", timeout=0.2).reason == Reason.TIMEOUT
+
+
+def test_a_peer_that_never_greets_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert failure(Peer("127.0.0.1", 1, silent.getsockname()[1]), timeout=0.1).reason == Reason.TIMEOUT
+
+
+def test_no_request_is_read_without_the_key(producer):
+    stranger = Credentials(ClusterKey("the key of some other cluster"), OURS.identity)
+    assert failure(producer.peer, credentials=stranger).reason == Reason.WRONG_KEY
+    assert producer.requests == 0
+
+
+def test_another_identity_is_told_what_differs(producer):
+    error = failure(producer.peer, credentials=Credentials(KEY, {"weights": "b"}))
+    assert (error.reason, error.detail) == ("wrong_identity", "weights is 'a' on the producer and 'b' on the consumer")
+
+
+def test_another_wire_version_is_named():
+    def greet():
+        with listener.accept()[0] as connection:
+            connection.sendall(struct.pack("!4sH32x", b"EPD\0", messages.WIRE_VERSION + 1))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=greet).start()
+        assert failure(Peer("127.0.0.1", 1, listener.getsockname()[1])).reason == Reason.WRONG_VERSION
+
+
+@pytest.mark.parametrize("junk", [b"", b"x", b"GET / HTTP/1.1\r\n\r\n" * 9, PAYLOAD[:5000]], ids=len)
+def test_junk_on_either_port_harms_nothing(producer, junk):
+    for port in (producer.peer.control, producer.peer.data):
+        with socket.create_connection((producer.peer.host, port)) as connection:
+            connection.sendall(junk)
+    assert read(producer.peer) == PAYLOAD
+    keeper = release(producer.peer, "after")
+    assert producer.leases.get(timeout=30) == Release("after")
+    keeper.close()
+
+
+@pytest.mark.parametrize("frame", [b"\xff\xff\xff\xff", b"\0\0\0\3abc", b"\0\0\0\0"])
+def test_a_bad_message_from_a_peer_with_the_key_ends_only_its_link(producer, frame):
+    def exchange(link, _):
+        link.send_bytes([memoryview(frame)])
+        link.receive(Pages)
+
+    with pytest.raises(TransferError, match="peer_lost"):
+        Dialer(OURS, 30).call(producer.peer, time.monotonic() + 30, exchange)
+    assert read(producer.peer) == PAYLOAD
+
+
+def test_silent_callers_cannot_lock_a_consumer_out(producer, monkeypatch):
+    monkeypatch.setattr(server, "MAX_LINKS", 4)
+    callers = [socket.create_connection((producer.peer.host, producer.peer.data)) for _ in range(12)]
+    assert read(producer.peer) == PAYLOAD
+    for caller in callers:
+        caller.close()
+
+
+def test_the_control_port_turns_away_another_key_pair(producer):
+    with zmq.Context() as context, context.socket(zmq.PUSH) as stranger, stranger.get_monitor_socket() as events:
+        stranger.linger, events.rcvtimeo = 0, 30_000
+        stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+        stranger.curve_serverkey = control._key_pair(KEY, "producer")[0]
+        stranger.connect(f"tcp://127.0.0.1:{producer.peer.control}")
+        stranger.send(messages.encode(Release("stolen")))
+        ends = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        while (event := struct.unpack("=hi", events.recv_multipart()[0])[0]) not in ends:
+            pass
+    assert event == zmq.EVENT_HANDSHAKE_FAILED_AUTH
+
+
+def test_a_link_is_dialled_once_for_many_transfers(producer, monkeypatch):
+    greetings = []
+    monkeypatch.setattr(server, "greet_consumer", lambda *args: greetings.append(handshake.greet_consumer(*args)))
+
+    def exchange(link, _):
+        link.send(ReadItem("whole"))
+        return link.receive_exactly(link.receive(Pages).size)
+
+    dialer = Dialer(OURS, 30)
+    assert all(dialer.call(producer.peer, time.monotonic() + 30, exchange) == PAYLOAD for _ in range(3))
+    dialer.close()
+    assert len(greetings) == 1
+
+
+def test_a_taken_port_is_named(producer):
+    with pytest.raises(OSError, match=f"cannot listen on 127.0.0.1, ports {producer.peer.control} and"):
+        producer.listen()
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.data())
+def test_a_damaged_message_is_decoded_or_refused(data):
+    whole = bytearray(messages.encode(messages.ReadPages("lease", "prompt", ((0, 1), (5,)), ((0, 4),))))
+    for index, byte in data.draw(st.dictionaries(st.integers(0, len(whole) - 1), st.integers(0, 255))).items():
+        whole[index] = byte
+    try:
+        message = messages.decode(whole[: data.draw(st.integers(0, len(whole)))])
+    except TransferError as error:
+        assert error.reason == Reason.BAD_MESSAGE
+    else:
+        assert messages.decode(messages.encode(message)) == message
