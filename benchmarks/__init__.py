@@ -1,0 +1,1 @@
+"""`make bench`: each figure beside a peer's from the same run."""
