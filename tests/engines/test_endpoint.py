@@ -44,7 +44,7 @@ def test_engines_answer_only_callers_with_the_key(stack):
 
 
 def test_nothing_listens_beyond_loopback(stack):
-    sockets = [one for pid in stack.processes() for one in psutil.Process(pid).net_connections("tcp")]
+    sockets = [one for process in stack.processes() for one in process.net_connections("tcp")]
     listening = {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
     assert len(listening) > len(stack.engines)
     assert [address for address in listening if not ipaddress.ip_address(address.ip).is_loopback] == []

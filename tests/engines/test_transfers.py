@@ -73,12 +73,10 @@ def test_both_caches_move_between_workers_in_processes_of_their_own(stack):
         stack.ask(question(noise("workers"), "What is this?"))
     assert ran == {"encoder": (1, 0), "prefill": (0, 1), "decode": (0, 0)}
     for pod in stack.engines.values():
-        log = pod.log()
-        models = set(re.findall(r"\(Worker\w* pid=(\d+)\) EPD_RIG_FORWARD", log))
-        schedulers = set(re.findall(r"\(EngineCore\w* pid=(\d+)\)", log))
-        assert models
-        assert schedulers
-        assert not models & schedulers
+        assert {"VLLM::EngineCore", "VLLM::Worker"} <= {process.name() for process in pod.processes()}
+    for pod, cache_port in (stack.encoder, 14579), (stack.prefill, 5600):
+        owners = [one for one in pod.processes() if cache_port in {end.laddr.port for end in one.net_connections()}]
+        assert [owner.name() for owner in owners] == ["VLLM::Worker"]
 
 
 @pytest.mark.stacks("e-p-d", "p-d")

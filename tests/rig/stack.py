@@ -2,13 +2,13 @@
 
 import json
 import os
-import signal
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from epd_connector.keys import ClusterKey
@@ -67,6 +67,9 @@ class Engine(Endpoint):
     def pid(self):
         return self._run.starts(self.pod)[-1][1]
 
+    def processes(self):
+        return _members_of({self.pid})
+
     def log(self):
         """All that it has printed so far. A mark sent down the same pipe shows when nothing is still on its way."""
         mark = f"mark {uuid.uuid4()}"
@@ -92,7 +95,10 @@ class Engine(Endpoint):
     def killed(self):
         """SIGKILL it. The block runs while it is down or starting, and ends when it is ready again."""
         pid = self.pid
-        os.killpg(pid, signal.SIGKILL)
+        # Python's resource tracker is spared, because it removes what the others leave in /dev/shm.
+        for process in [one for one in self.processes() if "resource_tracker" not in " ".join(one.cmdline())]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self._run.until(lambda: not self._run.is_ready(self.pod), f"{self.pod} to be missed")
         try:
             yield
@@ -121,9 +127,8 @@ class Stack(Endpoint):
         return {role: engine.count_forwards(pod.log()) for role, pod in self.engines.items()}
 
     def processes(self):
-        """The pids of every pod, children included."""
-        groups = {pid for _, pid in self.run.starts()}
-        return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if _group_of(pid) in groups]  # noqa: PTH208
+        """Those of every pod that has started, the router's too."""
+        return _members_of({pid for _, pid in self.run.starts()})
 
     def assert_nothing_held(self):
         for pod in self.engines.values():
@@ -133,11 +138,13 @@ class Stack(Endpoint):
                 raise AssertionError(f"{error}: {pod.held()}") from None
 
 
-def _group_of(pid):
-    try:
-        return os.getpgid(pid) if is_alive(pid) else None
-    except ProcessLookupError:
-        return None
+def _members_of(groups):
+    members = []
+    for process in psutil.process_iter():
+        with suppress(ProcessLookupError):
+            if os.getpgid(process.pid) in groups and is_alive(process.pid):
+                members.append(process)
+    return members
 
 
 @contextmanager

@@ -61,10 +61,9 @@ class _Supervisor:
         self._log = LogEnd()
         async with running(self._container, self._on_line, self._janitor) as process:
             console.progress(f"started {self._pod.name} at {self._pod.address}, pid {process.pid}")
-            try:
-                return await _first(_exit_of(process), self._probe())
-            finally:
-                self._roster.mark(self._pod, self._container, ready=False)
+            ending = await _first(_exit_of(process), self._probe())
+            self._roster.mark(self._pod, self._container, ready=False)
+        return ending
 
     async def _probe(self) -> str:
         """Returns only when a probe calls for a restart."""
