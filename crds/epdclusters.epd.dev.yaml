@@ -578,7 +578,8 @@ spec:
                     pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                     x-kubernetes-int-or-string: true
                   controlTimeout:
-                    description: 'How long a peer has to connect, prove the key and answer a control message. Default: 30s.'
+                    description: 'How long a peer has to connect and prove the key, and to take a message about a lease. Default:
+                      30s.'
                     exclusiveMinimum: true
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
@@ -612,7 +613,8 @@ spec:
                     pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                     x-kubernetes-int-or-string: true
                   controlTimeout:
-                    description: 'How long a peer has to connect, prove the key and answer a control message. Default: 30s.'
+                    description: 'How long a peer has to connect and prove the key, and to take a message about a lease. Default:
+                      30s.'
                     exclusiveMinimum: true
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$

@@ -16,7 +16,7 @@ class EncoderCache(Section):
     """The most host memory that each rank holds in embeddings."""
 
     control_timeout: Duration = _ENCODER.control_timeout
-    """How long a peer has to connect, prove the key and answer a control message."""
+    """How long a peer has to connect and prove the key, and to take a message about a lease."""
 
     transfer_timeout: Duration = _ENCODER.transfer_timeout
     """How long one transfer of embeddings may take."""
@@ -43,7 +43,7 @@ class KVCache(Section):
     """The most host memory that each rank uses to stage pages between the accelerator and the network."""
 
     control_timeout: Duration = _KV.control_timeout
-    """How long a peer has to connect, prove the key and answer a control message."""
+    """How long a peer has to connect and prove the key, and to take a message about a lease."""
 
     transfer_timeout: Duration = _KV.transfer_timeout
     """How long one request's transfer may take before decode computes the prompt itself."""
