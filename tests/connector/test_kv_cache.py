@@ -182,3 +182,10 @@ def test_a_preempted_request_without_its_media_still_finishes(cluster):
     assert {cluster.finish(decoder, request).finish_reason for request in requests} == {FinishReason.LENGTH}
     assert sum(request.num_preemptions for request in requests) > 0
     assert (encoder.encoded, prefill.encoded, decoder.encoded) == (["cat", "dog"], [], [])
+
+
+def test_video_pruning_is_refused_at_start_up(cluster, monkeypatch):
+    media = cluster.start("decode").scheduler.vllm_config.model_config.multimodal_config
+    monkeypatch.setattr(media, "video_pruning_rate", 0.5)
+    with pytest.raises(ValueError, match="--video-pruning-rate"):
+        cluster.start("decode")

@@ -11,7 +11,12 @@ from epd_connector.kv.pages import Layer, PagedCache
 
 
 def check_supported(config: VllmConfig, cache: KVCacheConfig) -> None:
-    parallel = config.parallel_config
+    parallel, media = config.parallel_config, config.model_config.multimodal_config
+    if media and media.is_multimodal_pruning_enabled() and config.model_config.uses_mrope:
+        raise ValueError(
+            "With --video-pruning-rate, vLLM corrects this model's positions only on the engine that prefills, "
+            "so another engine would decode wrongly. Remove the flag, or prefill and decode in one pool."
+        )
     specs = [spec for group in cache.transfer_groups for spec in group.distinct_specs]
     unsupported = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,

@@ -92,6 +92,9 @@ class Copier:
         except queue.Empty:
             raise TransferError(Reason.BUFFER_FULL, "no staging buffer came free in time") from None
         try:
+            if self._device.type != "cpu":
+                # A new thread is on device 0, and leaving the side stream would go back and take memory there.
+                torch.accelerator.set_device_index(self._device)
             if lane is None:
                 lane = _Lane(self._device, self._chunk_size)
                 self._made.append(lane)
@@ -115,8 +118,7 @@ class _Lane:
         self._device = device
         self._stream = None if device.type == "cpu" else torch.Stream(device)
         self._indices: dict[Sequence[int], torch.Tensor] = {}
-        with self._stream or contextlib.nullcontext():  # a new thread would otherwise pin through the first device
-            self.buffers = [_Buffer(chunk_size, pinned=self._stream is not None) for _ in range(2)]
+        self.buffers = [_Buffer(chunk_size, pinned=self._stream is not None) for _ in range(2)]
 
     @contextlib.contextmanager
     def active(self, after: Mark) -> Iterator[None]:

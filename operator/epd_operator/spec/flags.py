@@ -73,6 +73,7 @@ CACHE_FLAGS = frozenset(
         *("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs"),
         # The embeddings of an item, and its name.
         *("--mm-processor-kwargs", "--media-io-kwargs", "--mm-hasher-algorithm", "--video-pruning-rate"),
+        "--video-pruning-method",
         # The bytes of a page.
         *("--kv-cache-dtype", "--block-size", "--attention-backend", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype"),
     }

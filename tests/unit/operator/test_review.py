@@ -51,6 +51,7 @@ SECRET = {"name": "a", "key": "b"}
             "router.resources.requests.memory",
             "above the limit",
         ),
+        ({"prefill": {}, "engine": {"args": ["--video-pruning-rate=0.5"]}}, "engine.args[0]", "wrong positions"),
         ({"engine": {"args": ["serve"]}}, "engine.args[0]", "must be a flag"),
         ({"engine": {"args": ["--max-num-seqs 4"]}}, "engine.args[0]", "--flag=value"),
         ({"prefill": {"args": ["--kv-cache-dtype=fp8"]}}, "prefill.args[0]", "spec.engine.args"),

@@ -22,6 +22,7 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     arguments.owned_flags_are_left_alone,
     arguments.pools_agree_on_cache_flags,
     arguments.encoders_can_return_metadata,
+    arguments.pruned_videos_stay_on_one_engine,
     arguments.variables_are_the_users_own,
 )
 

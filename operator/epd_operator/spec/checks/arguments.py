@@ -60,6 +60,17 @@ def encoders_can_return_metadata(spec: Spec) -> Iterator[Problem]:
                 )
 
 
+def pruned_videos_stay_on_one_engine(spec: Spec) -> Iterator[Problem]:
+    """vLLM corrects a pruned video's positions when it reads the embeddings, which decode never does."""
+    for owner, args in _all_args(spec).items():
+        for flag in read_flags(args) if spec.prefill else ():
+            if flag.name == "--video-pruning-rate" and not re.fullmatch(r"[0.]*", "".join(flag.values)):
+                yield Problem(
+                    f"{owner}.args[{flag.index}]",
+                    "decode would continue a pruned video at the wrong positions; remove the flag or spec.prefill",
+                )
+
+
 def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
     lists = [("engine", spec.engine.env, OWNED_ENGINE_VARIABLES), ("router", spec.router.env, OWNED_ROUTER_VARIABLES)]
     lists += [(role, pool.env, OWNED_ENGINE_VARIABLES) for role, pool in spec.pools.items()]
