@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = PYTHONPATH=tests "$(PYTHON)" -m hack.install
 DEMO = PYTHONPATH=tests exec .venv/bin/python -m hack.demo
 
-.PHONY: help setup demo demo-cluster test test-fast lint bench image crd constraints engine kube node python
+.PHONY: help setup demo serve demo-cluster test test-fast lint bench image crd constraints engine kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -18,6 +18,9 @@ setup: python ## Install the project and its tools into .venv; the command is .v
 
 demo: engine ## Ask about a picture through real encoder, prefill and decode engines; no root, cluster or GPU
 	@$(DEMO) local
+
+serve: engine ## Keep the demo's engines serving on 127.0.0.1:8000; FILE and PORT change what and where
+	@PYTHONPATH=tests exec .venv/bin/python -m hack.demo.serve "$(or $(FILE),examples/smolvlm-cpu.yaml)" --port "$(or $(PORT),8000)"
 
 demo-cluster: node ## The same by helm install and kubectl apply, on a throw-away Kubernetes node; needs root
 	@$(DEMO) cluster

@@ -66,8 +66,7 @@ def _download(url, sha256):
 
 
 def compile_kernels(shell):
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    jobs = max(1, min(len(os.sched_getaffinity(0)), memory // MEMORY_PER_COMPILER))
+    jobs = max(1, min(len(os.sched_getaffinity(0)), machine.memory() // MEMORY_PER_COMPILER))
     with tempfile.TemporaryDirectory(dir=paths.ENGINE) as scratch:
         build = Path(scratch)
         shutil.copytree(KERNEL_SOURCES, build / "csrc")
@@ -104,7 +103,7 @@ VLLM = Step(
     paths.ENGINE_COMMAND,
     [SOURCES / "requirements.in", SOURCES / "excludes.txt", CONSTRAINTS, machine.INTERPRETER],
     after=[INSTALLER],
-    needs=[machine.linux_with_avx2, machine.python_for_vllm, machine.disk_for_engine],
+    needs=[machine.linux_with_avx2, machine.python_for_vllm, machine.disk_for_engine, machine.memory_for_engines],
 )
 SDIST = Step("Fetching vLLM's kernel sources", fetch_kernel_sources, KERNEL_SOURCES, [pin("vllm")], after=[INSTALLER])
 COMPILED = Step(

@@ -1,6 +1,7 @@
 """What the installation needs of the machine. Each check returns what is missing, or None."""
 
 import importlib.util
+import os
 import platform
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ from rig.paths import ENGINE_VENV, RIG_HOME
 
 GIB = 1 << 30
 ENGINE_DISK = 10 * GIB
+DEMO_MEMORY = 11 * GIB
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 INTERPRETER = f"{sys.base_prefix} {platform.python_version()}"
 PYTHON_HEADERS = Path(sysconfig.get_path("include"))
 
@@ -60,4 +63,16 @@ def disk_for_engine():
     nearest = next(folder for folder in [RIG_HOME, *RIG_HOME.parents] if folder.exists())
     if (free := shutil.disk_usage(nearest).free) < ENGINE_DISK:
         return f"{ENGINE_DISK // GIB} GiB of disk in {RIG_HOME}, which has {free / GIB:.1f} (EPD_RIG_HOME moves it)"
+    return None
+
+
+def memory():
+    """Bytes: the machine's, or the container's limit if that is lower."""
+    limits = [text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdecimal()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, limits)])
+
+
+def memory_for_engines():
+    if (size := memory()) < DEMO_MEMORY:
+        return f"{DEMO_MEMORY // GIB} GiB of memory, to run three engines at once (it has {size / GIB:.1f})"
     return None

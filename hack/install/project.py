@@ -1,7 +1,9 @@
 """The installers, and `.venv`: the project and its development tools, without torch or vLLM."""
 
+import functools
 import os
 import re
+import subprocess
 import sys
 
 from hack.install import machine
@@ -20,7 +22,18 @@ def pin(package):
 
 
 def uv(shell, *args):
-    shell(UV, *args, "--cache-dir", os.environ.get("UV_CACHE_DIR") or RIG_HOME / "uv-cache")
+    cache = os.environ.get("UV_CACHE_DIR") or RIG_HOME / "uv-cache"
+    shell(UV, *args, "--cache-dir", cache, env=_pip_settings() | dict(os.environ))
+
+
+@functools.cache
+def _pip_settings():
+    """uv reads none of pip's settings, and a machine may reach only the mirror that they name."""
+    listing = subprocess.run([TOOLS / "bin" / "python", "-m", "pip", "config", "list"], capture_output=True, text=True)
+    found = dict(re.findall(r"^(?:global|install|:env:)\.(index-url|cert)='(.+)'$", listing.stdout, re.MULTILINE))
+    if "UV_INDEX_URL" in os.environ:
+        found.pop("index-url", None)
+    return {{"index-url": "UV_DEFAULT_INDEX", "cert": "SSL_CERT_FILE"}[name]: value for name, value in found.items()}
 
 
 def uv_install(shell, venv, *args):

@@ -118,4 +118,8 @@ def _await_one(running):
     for future in finished:
         step = running.pop(future)
         _say(f"{step.title}: {'FAILED' if future.exception() else 'done'}")
+        if future.exception() and running:
+            _say(
+                f"{future.exception()}\nLetting the other steps finish, so that the next run keeps them; Ctrl-C stops."
+            )
         future.result()

@@ -45,10 +45,13 @@ def render(
     for cluster in clusters:
         if not cluster.spec.security.cache_key_secret_ref:
             secret = rendering.Names(cluster.metadata.name, cluster.metadata.namespace).key_secret
+            place = f" --namespace={cluster.metadata.namespace}" if cluster.metadata.namespace else ""
             _say(
                 f"note: without the operator, make the key yourself: "
-                f'kubectl create secret generic {secret} --from-literal=key="$(openssl rand -hex 32)"'
+                f'kubectl create secret generic {secret}{place} --from-literal=key="$(openssl rand -hex 32)"'
             )
+        if not runtime_image and not cluster.spec.runtime_image:
+            _say(f"note: no registry has the image {image}; name yours with --runtime-image or spec.runtimeImage")
     sys.stdout.write(dump_documents(child for cluster in clusters for child in rendering.render(cluster, image)))
 
 

@@ -15,7 +15,7 @@ ENGINE_FLAGS = [
     "--kv-cache-memory-bytes=268435456",
     "--enable-prompt-tokens-details",
 ]
-TINY_QWEN_FLAGS = ["--enable-mm-embeds", '--limit-mm-per-prompt={"image":2,"video":0}']
+TINY_QWEN_FLAGS = ['--limit-mm-per-prompt={"image":2,"video":0}']
 # One tile a picture. With the model's default, a request takes half a minute.
 SMOLVLM_FLAGS = ['--mm-processor-kwargs={"do_image_splitting":false,"size":{"longest_edge":512}}']
 

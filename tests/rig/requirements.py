@@ -40,7 +40,7 @@ def missing_for_node():
     if missing := missing_for_images():
         return missing
     if not Path("/sys/fs/cgroup/memory").is_dir() or Path("/sys/fs/cgroup/cgroup.controllers").exists():
-        return "cgroup v1: the test node does not run on cgroup v2"
+        return "cgroup v1 (boot with systemd.unified_cgroup_hierarchy=0): the test node does not run on cgroup v2"
     if any(folder.is_relative_to(hidden) for folder in (CHECKOUT, RIG_HOME) for hidden in HIDDEN_FROM_NODES):
         return f"a checkout and an EPD_RIG_HOME outside {', '.join(HIDDEN_FROM_NODES)}, which the test node covers"
     return None

@@ -25,6 +25,6 @@ def until(condition, what, timeout=30):
 async def eventually(condition, what, timeout=30):
     """`until`, for tests that run an event loop."""
     pauses = _pauses(what, timeout)
-    while not (value := condition()):
+    while not (value := condition()):  # noqa: ASYNC110 (the condition is another process's)
         await asyncio.sleep(next(pauses))
     return value

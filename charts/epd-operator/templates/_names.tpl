@@ -3,6 +3,7 @@
 {{- end }}
 
 {{- define "epd-operator.image" -}}
+{{- if kindIs "float64" .Values.image.tag }}{{ fail "image.tag must be text; put it in quotes" }}{{ end -}}
 {{ required "image.repository must name the image built from the Containerfile" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 

@@ -53,4 +53,6 @@ def _present(vendor: str) -> list[str] | None:
     try:
         return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
     except (OSError, subprocess.SubprocessError):
-        return None
+        raise CannotRun(
+            "nvidia-smi finds no GPU here; set spec.engine.accelerator to cpu, or name GPUs in CUDA_VISIBLE_DEVICES"
+        ) from None

@@ -14,7 +14,7 @@ class CannotRun(Exception):
 
 class Objects:
     def __init__(self, objects: Iterable[Manifest]) -> None:
-        self._objects = {(item["kind"], item["metadata"]["name"]): item for item in objects}
+        self._objects = {(item["kind"], _name(item)): item for item in objects}
 
     def deployments(self) -> list[Manifest]:
         return [item for (kind, _), item in self._objects.items() if kind == "Deployment"]
@@ -35,6 +35,13 @@ class Objects:
         if value is None and not optional:
             raise CannotRun(f"the {kind} {name!r} has no key {key!r}")
         return value
+
+
+def _name(item: Manifest) -> str:
+    metadata = item.get("metadata")
+    if not isinstance(metadata, dict) or not isinstance(metadata.get("name"), str):
+        raise CannotRun(f"a {item['kind']} in the file has no metadata.name")
+    return str(metadata["name"])
 
 
 def _texts(item: Manifest, field: str) -> dict[str, str]:

@@ -158,6 +158,13 @@ def test_too_few_devices_are_refused(plan, monkeypatch):
         plan(deployment(gpus(1), replicas=2))
 
 
+def test_a_machine_without_gpus_is_refused(plan, monkeypatch, tmp_path):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(CannotRun, match="nvidia-smi finds no GPU"):
+        plan(deployment(gpus(1)))
+
+
 def test_pools_that_name_a_device_share_it(plan, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert devices(plan(deployment(gpus(1, env=variables(CUDA_VISIBLE_DEVICES="0")), replicas=2))) == ["0", "0"]
