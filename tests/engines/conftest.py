@@ -11,11 +11,13 @@ import pytest
 from rig.stack import SMOLVLM, TINY_QWEN, Recipe, running_plain, running_stack
 
 EPD = ("encoder", "prefill", "decode")
+STOCK_START = {"name": "EPD_RIG_STOCK_START", "value": "1"}
+"""The engine core is spawned, so it must import the connector by itself."""
 RECIPES = {
     # Workers in processes of their own, as on GPUs.
     "e-p-d": Recipe(TINY_QWEN, EPD, flags=("--distributed-executor-backend=mp",)),
     "e-pd": Recipe(TINY_QWEN, ("encoder", "decode")),
-    "p-d": Recipe(TINY_QWEN, ("prefill", "decode")),
+    "p-d": Recipe(TINY_QWEN, ("prefill", "decode"), spec={"prefill": {"env": [STOCK_START]}}),
     "d": Recipe(TINY_QWEN, ("decode",)),
     "smolvlm": Recipe(SMOLVLM, EPD),
 }

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import time
 from typing import NamedTuple
 
@@ -101,7 +100,7 @@ class ScriptedCluster:
             for engine in self.engines:
                 if engine.alive:
                     engine.step()
-            os.sched_yield()
+            time.sleep(0)  # hands the GIL to the transfer threads, as an engine loop does between steps
         return value
 
     def finish(self, engine, request):
