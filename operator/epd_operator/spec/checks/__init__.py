@@ -7,23 +7,10 @@ from epd_operator.spec.cluster import Spec
 from epd_operator.spec.problems import Problem
 
 CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
-    model.revision_is_pinned,
-    links.connectors_accept_their_settings,
-    links.settings_have_a_pool,
-    links.ports_are_in_range,
-    links.ports_are_distinct,
-    links.encoders_are_whole,
-    links.kv_transfer_has_one_stage,
-    links.tensor_sizes_can_be_joined,
-    resources.names_are_known,
-    resources.requests_fit_limits,
-    resources.accelerators_match_ranks,
-    arguments.arguments_are_flags,
-    arguments.owned_flags_are_left_alone,
-    arguments.pools_agree_on_cache_flags,
-    arguments.encoders_can_return_metadata,
-    arguments.pruned_videos_stay_on_one_engine,
-    arguments.variables_are_the_users_own,
+    *model.CHECKS,
+    *links.CHECKS,
+    *resources.CHECKS,
+    *arguments.CHECKS,
 )
 
 

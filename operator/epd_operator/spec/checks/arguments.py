@@ -83,3 +83,13 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
             elif variable.name in seen:
                 yield Problem(path, f"{variable.name} is set twice; keep one")
             seen.add(variable.name)
+
+
+CHECKS = (
+    arguments_are_flags,
+    owned_flags_are_left_alone,
+    pools_agree_on_cache_flags,
+    encoders_can_return_metadata,
+    pruned_videos_stay_on_one_engine,
+    variables_are_the_users_own,
+)

@@ -81,3 +81,14 @@ def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[Problem]:
             f"the KV connector cannot join it to prefill's {spec.prefill.parallelism.tensor}; "
             "make one a multiple of the other",
         )
+
+
+CHECKS = (
+    connectors_accept_their_settings,
+    settings_have_a_pool,
+    ports_are_in_range,
+    ports_are_distinct,
+    encoders_are_whole,
+    kv_transfer_has_one_stage,
+    tensor_sizes_can_be_joined,
+)

@@ -14,3 +14,6 @@ def revision_is_pinned(spec: Spec) -> Iterator[Problem]:
             f"{spec.model.revision or 'the default branch'} can move, so a pod that starts later may load other "
             "weights; give a full commit hash",
         )
+
+
+CHECKS = (revision_is_pinned,)

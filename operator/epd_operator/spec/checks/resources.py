@@ -49,3 +49,10 @@ def accelerators_match_ranks(spec: Spec) -> Iterator[Problem]:
                     f"is {amount}, but spec.{role}.parallelism uses {pool.parallelism.ranks}; "
                     "remove it, and the count follows the parallelism",
                 )
+
+
+CHECKS = (
+    names_are_known,
+    requests_fit_limits,
+    accelerators_match_ranks,
+)
