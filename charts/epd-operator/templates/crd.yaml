@@ -211,6 +211,11 @@ spec:
                                   description: The version of the schema that the path is written for.
                                   type: string
                     type: array
+                  podTemplate:
+                    description: A pod's metadata and spec, merged over every engine pod, lists by name. The engine's container
+                      is vllm.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   startupTimeout:
                     description: 'How long an engine may take to download and load the model before it is restarted. Default:
                       30m.'
@@ -335,6 +340,10 @@ spec:
                                   description: The version of the schema that the path is written for.
                                   type: string
                     type: array
+                  podTemplate:
+                    description: A pod's metadata and spec for this pool only, merged over engine.podTemplate.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
               prefill:
                 description: 'The pool that computes prompts; {} gives the defaults. Left out: the decode pool does it.'
                 nullable: true
@@ -451,6 +460,10 @@ spec:
                                   description: The version of the schema that the path is written for.
                                   type: string
                     type: array
+                  podTemplate:
+                    description: A pod's metadata and spec for this pool only, merged over engine.podTemplate.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
               decode:
                 description: The pool that writes answers; {} gives the defaults.
                 type: object
@@ -566,6 +579,10 @@ spec:
                                   description: The version of the schema that the path is written for.
                                   type: string
                     type: array
+                  podTemplate:
+                    description: A pod's metadata and spec for this pool only, merged over engine.podTemplate.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
               encoderCache:
                 description: How embeddings move from encoders to the other pools.
                 type: object
@@ -727,6 +744,11 @@ spec:
                                   description: The version of the schema that the path is written for.
                                   type: string
                     type: array
+                  podTemplate:
+                    description: A pod's metadata and spec, merged over the router's pod, lists by name. Its container is
+                      router.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   fallback:
                     description: Whether another engine does the work of a stage that is missing. If not, the request fails.
                     type: object

@@ -13,6 +13,9 @@ class Profile:
     image: str
     """The stock vLLM image."""
 
+    buffer_device: str
+    """The torch device type of Mooncake's and NIXL's buffers."""
+
     resource: str | None = None
     """The device plugin's resource, of which each rank needs one."""
 
@@ -23,10 +26,11 @@ class Profile:
 PROFILES: dict[Accelerator, Profile] = {
     "nvidia": Profile(
         image=f"vllm/vllm-openai:v{VLLM_VERSION}",
+        buffer_device="cuda",
         resource="nvidia.com/gpu",
         # The token budget is meant for a language model, and would keep an encoder's batches small.
         # This is the value in vLLM's own disaggregated encoder example.
         encoder_args=("--max-num-batched-tokens=114688",),
     ),
-    "cpu": Profile(image=f"vllm/vllm-openai-cpu:v{VLLM_VERSION}"),
+    "cpu": Profile(image=f"vllm/vllm-openai-cpu:v{VLLM_VERSION}", buffer_device="cpu"),
 }

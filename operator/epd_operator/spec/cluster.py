@@ -9,6 +9,7 @@ from epd_operator.spec.base import KEEP_NULL, Image, Namespace, Section, matchin
 from epd_operator.spec.caches import EncoderCache, KVCache
 from epd_operator.spec.containers import KeyRef, NameRef
 from epd_operator.spec.engines import ROLES, Engine, Model, Pool, Role
+from epd_operator.spec.pod_merge import Template, merge
 from epd_operator.spec.router import Router
 
 GROUP, VERSION, KIND, PLURAL = "epd.dev", "v1alpha1", "EPDCluster", "epdclusters"
@@ -71,6 +72,18 @@ class Spec(Section):
 
     def args_of(self, role: Role) -> list[str]:
         return [*self.engine.args, *self.pools[role].args]
+
+    def pod_templates_of(self, role: Role | Literal["router"]) -> dict[str, Template]:
+        """The user's templates for a role's pods, by the path of their field, in the order that they apply."""
+        if role == "router":
+            return {"spec.router.podTemplate": self.router.pod_template}
+        return {
+            "spec.engine.podTemplate": self.engine.pod_template,
+            f"spec.{role}.podTemplate": self.pools[role].pod_template,
+        }
+
+    def pod_template_of(self, role: Role | Literal["router"]) -> Template:
+        return merge(*self.pod_templates_of(role).values())
 
 
 class Metadata(Section):

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from epd_operator.spec.accelerators import PROFILES, Accelerator, Profile
 from epd_operator.spec.base import Count, Image, ObjectName, Section, Text, Word, matching
 from epd_operator.spec.containers import EnvVar, KeyRef, Resources
+from epd_operator.spec.pod_template import PodTemplate
 from epd_operator.spec.units import Duration
 
 Role = Literal["encoder", "prefill", "decode"]
@@ -68,6 +69,9 @@ class Engine(Section):
     env: list[EnvVar] = Field(default=[])
     """More environment variables."""
 
+    pod_template: PodTemplate = Field(default={})
+    """A pod's metadata and spec, merged over every engine pod, lists by name. The engine's container is vllm."""
+
     startup_timeout: Duration = 1800
     """How long an engine may take to download and load the model before it is restarted."""
 
@@ -110,3 +114,6 @@ class Pool(Section):
 
     env: list[EnvVar] = Field(default=[])
     """Variables for this pool only. They override those of the same name in engine.env."""
+
+    pod_template: PodTemplate = Field(default={})
+    """A pod's metadata and spec for this pool only, merged over engine.podTemplate."""

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from epd_operator.spec.base import Count, Section, matching
 from epd_operator.spec.containers import EnvVar, Resources
+from epd_operator.spec.pod_template import PodTemplate
 from epd_operator.spec.units import Duration, Size
 
 _PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
@@ -57,6 +58,9 @@ class Router(Section):
 
     env: list[EnvVar] = Field(default=[])
     """More environment variables."""
+
+    pod_template: PodTemplate = Field(default={})
+    """A pod's metadata and spec, merged over the router's pod, lists by name. Its container is router."""
 
     fallback: Fallback = Fallback()
     """Whether another engine does the work of a stage that is missing. If not, the request fails."""
