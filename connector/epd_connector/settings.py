@@ -4,6 +4,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 MIN_BUFFER_SIZE = 1 << 20
 
+CHUNK_SIZE = 8 << 20
+MAX_LANES = 8
+"""Staging is at most this many lanes of two chunks each, however large `buffer_size` is."""
+
 
 class CacheSettings(BaseModel):
     """Settings of one bundled connector. Sizes are bytes, and timeouts are seconds."""

@@ -8,11 +8,11 @@ import torch
 
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
 from epd_connector.failures import Reason, TransferError
-from epd_connector.memory.copier import CHUNK_SIZE, Copier
+from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import upload
 from epd_connector.memory.host import HostMemory
 from epd_connector.memory.region import memory_of
-from epd_connector.settings import EncoderCacheSettings
+from epd_connector.settings import CHUNK_SIZE, EncoderCacheSettings
 from epd_connector.stats import Outcome, Stats
 from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials

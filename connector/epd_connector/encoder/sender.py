@@ -10,11 +10,11 @@ from epd_connector.encoder.orders import ProducerOrders
 from epd_connector.encoder.store import Store
 from epd_connector.failures import logger
 from epd_connector.handoff import Peer
-from epd_connector.memory.copier import CHUNK_SIZE, Copier, Mark
+from epd_connector.memory.copier import Copier, Mark
 from epd_connector.memory.embeddings import download
 from epd_connector.memory.host import HostMemory
 from epd_connector.memory.region import memory_of
-from epd_connector.settings import EncoderCacheSettings
+from epd_connector.settings import CHUNK_SIZE, EncoderCacheSettings
 from epd_connector.stats import Stats
 from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import Link

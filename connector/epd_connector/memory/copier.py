@@ -13,9 +13,7 @@ import torch
 
 from epd_connector.failures import Reason, TransferError
 from epd_connector.memory.region import Region, memory_of
-
-CHUNK_SIZE = 8 << 20
-MAX_LANES = 8
+from epd_connector.settings import CHUNK_SIZE, MAX_LANES
 
 Mover = Callable[[Sequence[memoryview]], None]
 """Reads or fills all of the given memory, in order."""

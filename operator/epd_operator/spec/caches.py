@@ -1,28 +1,67 @@
 """The two links between pools. Their defaults and rules are the connectors' own."""
 
+from typing import Literal
+
 from epd_connector.settings import EncoderCacheSettings, KVCacheSettings
-from epd_operator.spec.base import Port, Section
+from epd_operator.spec.base import Count, ObjectName, Port, Section
 from epd_operator.spec.units import Duration, Size
 
 _ENCODER = EncoderCacheSettings()
 _KV = KVCacheSettings()
 
+MOONCAKE_LEASE = 300
+"""Seconds for which Mooncake reserves room for an item. vLLM has no setting for it."""
+
+
+class Mooncake(Section):
+    protocol: Literal["rdma", "tcp"] = "rdma"
+    """How the bytes travel. With rdma, the pods need an RDMA device."""
+
+    buffer_device: Literal["cuda", "npu", "cpu"] | None = None
+    """The memory that embeddings arrive in; AMD GPUs are cuda too. Left out: the accelerator's own."""
+
+    store_config_map_name: ObjectName | None = None
+    """The ConfigMap whose key mooncake.json tells encoders how to join a Mooncake Store, for crossEncoderCache."""
+
+
+class CrossEncoderCache(Section):
+    enabled: bool = False
+    """Whether an encoder reuses the embeddings of an image that another has encoded. Needs Mooncake and a store."""
+
+    max_pending_items: Count = 32
+    """The most items that one encoder has waiting to be written to the store. More are not shared."""
+
+    max_pending_size: Size = 2 << 30
+    """The most bytes that those items keep in the memory of the encoder's accelerator."""
+
+    read_buffer_size: Size = 128 << 20
+    """The host memory that an encoder reads from the store through. A larger item is encoded again."""
+
 
 class EncoderCache(Section):
+    connector: Literal["bundled", "mooncake"] = "bundled"
+    """What moves embeddings: this project's connector over TCP, or vLLM's Mooncake connector over RDMA or TCP."""
+
     port: Port = _ENCODER.port
-    """The first of the two ports that an encoder listens on."""
+    """The first port. Bundled: an encoder takes two. Mooncake: each receiving rank takes one."""
 
     buffer_size: Size = _ENCODER.buffer_size
-    """The most host memory that each rank holds in embeddings."""
+    """The most memory that each rank holds in embeddings: the host's, or with Mooncake the buffer device's."""
 
     control_timeout: Duration = _ENCODER.control_timeout
-    """How long a peer has to connect and prove the key, and to take a message about a lease."""
+    """How long a peer has to connect and to take a control message."""
 
     transfer_timeout: Duration = _ENCODER.transfer_timeout
-    """How long one transfer of embeddings may take."""
+    """How long one transfer of embeddings may take. With Mooncake, less than 5m."""
 
     lease_timeout: Duration = _ENCODER.lease_timeout
-    """How long an encoder keeps embeddings that nobody has read. Longer than transferTimeout."""
+    """How long an encoder keeps embeddings that nobody has read. Longer than transferTimeout. Bundled only."""
+
+    cross_encoder_cache: CrossEncoderCache = CrossEncoderCache()
+    """Sharing embeddings among encoders."""
+
+    mooncake: Mooncake = Mooncake()
+    """Settings for connector: mooncake."""
 
     def settings(self, fingerprint: str = "") -> EncoderCacheSettings:
         return EncoderCacheSettings(
@@ -36,20 +75,23 @@ class EncoderCache(Section):
 
 
 class KVCache(Section):
+    connector: Literal["bundled", "nixl"] = "bundled"
+    """What moves KV cache: this project's connector over TCP, or vLLM's NIXL connector, which can use RDMA."""
+
     port: Port = _KV.port
-    """The first port that a prefill engine listens on. Each of its ranks takes two."""
+    """The first port. Bundled: each prefill rank takes two. NIXL: each data rank of prefill and decode takes one."""
 
     buffer_size: Size = _KV.buffer_size
-    """The most host memory that each rank uses to stage pages between the accelerator and the network."""
+    """The most host memory that each rank uses to stage pages on their way to the network. Bundled only."""
 
     control_timeout: Duration = _KV.control_timeout
-    """How long a peer has to connect and prove the key, and to take a message about a lease."""
+    """How long a peer has to connect and prove the key, and to take a message about a lease. Bundled only."""
 
     transfer_timeout: Duration = _KV.transfer_timeout
-    """How long one request's transfer may take before decode computes the prompt itself."""
+    """How long one request's transfer may take before decode computes the prompt itself. Bundled only."""
 
     lease_timeout: Duration = _KV.lease_timeout
-    """How long prefill keeps pages that nobody has read. Longer than transferTimeout."""
+    """How long prefill keeps pages that nobody has read. Longer than transferTimeout; with NIXL, at least 6s."""
 
     def settings(self, fingerprint: str = "") -> KVCacheSettings:
         return KVCacheSettings(

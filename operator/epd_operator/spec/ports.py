@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from epd_connector.ports import RankPorts, encoder_ports, prefill_ports
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
+from epd_operator.spec.links import moves_kv_cache, receives_embeddings
 
 HTTP_PORT = 8000
 """Of engines, the router and the Service alike."""
@@ -32,12 +34,26 @@ def plan_ports(spec: Spec, role: Role) -> list[PlannedPort]:
     plan = [PlannedPort("http", HTTP_PORT)]
     if sizes.data > 1:
         plan.append(PlannedPort("dp-rpc", DP_RPC_PORT))
-    if role == "encoder":
-        plan += _of_ranks("ec", "spec.encoderCache.port", encoder_ports(spec.encoder_cache.port, dp_size=sizes.data))
-    if role == "prefill":
-        ranks = prefill_ports(spec.kv_cache.port, dp_size=sizes.data, tp_size=sizes.tensor)
-        plan += _of_ranks("kv", "spec.kvCache.port", ranks)
-    return plan
+    return [*plan, *_encoder_cache_ports(spec, role), *_kv_cache_ports(spec, role)]
+
+
+def _encoder_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
+    cache, sizes, field = spec.encoder_cache, spec.pools[role].parallelism, "spec.encoderCache.port"
+    if cache.connector == "bundled" and role == "encoder":
+        yield from _of_ranks("ec", field, encoder_ports(cache.port, dp_size=sizes.data))
+    if cache.connector == "mooncake" and receives_embeddings(spec, role):
+        for dp, tp in product(range(sizes.data), range(sizes.tensor)):
+            yield PlannedPort(f"ec-ctl-{dp}-{tp}", cache.port + dp * sizes.tensor + tp, field, dp, tp)
+
+
+def _kv_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
+    cache, sizes, field = spec.kv_cache, spec.pools[role].parallelism, "spec.kvCache.port"
+    if cache.connector == "bundled" and role == "prefill":
+        yield from _of_ranks("kv", field, prefill_ports(cache.port, dp_size=sizes.data, tp_size=sizes.tensor))
+    if cache.connector == "nixl" and moves_kv_cache(spec, role):
+        # Nobody dials decode, but its scheduler binds the port all the same.
+        for dp in range(sizes.data):
+            yield PlannedPort(f"kv-nixl-{dp}", cache.port + dp, field, dp)
 
 
 def _of_ranks(cache: str, field: str, ranks: Iterable[RankPorts]) -> Iterator[PlannedPort]:

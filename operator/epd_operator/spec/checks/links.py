@@ -18,7 +18,8 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 def connectors_accept_their_settings(spec: Spec) -> Iterator[Problem]:
     for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
         try:
-            cache.settings()
+            if cache.connector == "bundled":
+                cache.settings()
         except ValidationError as failure:
             for error in failure.errors():
                 yield Problem(".".join([path, *(to_camel(str(step)) for step in error["loc"])]), reword(error))

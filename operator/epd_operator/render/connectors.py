@@ -1,0 +1,102 @@
+"""What an engine is told about the connectors: flags, variables and files."""
+
+import math
+from collections.abc import Iterator
+
+from epd_operator.render.environment import compact_json, from_pod
+from epd_operator.render.templating import Object
+from epd_operator.spec import Spec
+from epd_operator.spec.engines import Role
+from epd_operator.spec.links import (
+    joins_mooncake_store,
+    mooncake_buffer_device,
+    moves_embeddings,
+    moves_kv_cache,
+    uses_nixl,
+)
+
+PACKAGE = "epd_connector"
+
+POD_ADDRESS = "$(VLLM_HOST_IP)"
+"""The kubelet puts the pod's address here."""
+
+_STORE_FOLDER = "/epd/mooncake"
+_STORE_KEY = "mooncake.json"
+
+
+def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
+    """These are left for the kubelet to expand, so they must hold no free text of the user's."""
+    if moves_embeddings(spec, role):
+        settings = _bundled_encoder_cache if spec.encoder_cache.connector == "bundled" else _mooncake
+        side = {"ec_role": "ec_producer" if role == "encoder" else "ec_consumer"}
+        yield f"--ec-transfer-config={compact_json(side | settings(spec, role, fingerprint))}"
+    if moves_kv_cache(spec, role):
+        side = {"kv_role": "kv_producer" if role == "prefill" else "kv_consumer", "kv_load_failure_policy": "recompute"}
+        config = _nixl(spec) if uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)
+        yield f"--kv-transfer-config={compact_json(side | config)}"
+
+
+def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
+    variables: dict[str, str | Object] = {}
+    if uses_nixl(spec) and moves_kv_cache(spec, role):
+        variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = from_pod("status.podIP")
+        variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(spec.kv_cache.port)
+    if joins_mooncake_store(spec, role):
+        variables["MOONCAKE_CONFIG_PATH"] = f"{_STORE_FOLDER}/{_STORE_KEY}"
+    return variables
+
+
+def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
+    """The name of the ConfigMap to mount at each folder."""
+    name = spec.encoder_cache.mooncake.store_config_map_name
+    return {_STORE_FOLDER: name} if name and joins_mooncake_store(spec, role) else {}
+
+
+def _bundled_encoder_cache(spec: Spec, role: Role, fingerprint: str) -> Object:
+    return {
+        "ec_connector": "EPDEncoderConnector",
+        "ec_connector_module_path": PACKAGE,
+        "ec_connector_extra_config": spec.encoder_cache.settings(fingerprint).model_dump(),
+    }
+
+
+def _mooncake(spec: Spec, role: Role, fingerprint: str) -> Object:
+    cache, sharing = spec.encoder_cache, spec.encoder_cache.cross_encoder_cache
+    extra: Object = {
+        "mooncake_protocol": cache.mooncake.protocol,
+        "control_timeout_s": cache.control_timeout,
+        "push_wait_timeout_s": cache.transfer_timeout,
+    }
+    if joins_mooncake_store(spec, role):
+        extra |= {
+            "cross_encoder_cache": True,
+            "store_max_pending_items": sharing.max_pending_items,
+            "store_max_pending_bytes": sharing.max_pending_size,
+            "store_read_buffer_bytes": sharing.read_buffer_size,
+            # Other clusters may use the same store, and vLLM's own keys leave out flags such as --hf-overrides.
+            "embedding_cache_prefix": fingerprint,
+        }
+    return {
+        "ec_connector": "ECMooncakeConnector",
+        "ec_ip": POD_ADDRESS,
+        "ec_port": cache.port,
+        "ec_buffer_size": cache.buffer_size,
+        "ec_buffer_device": mooncake_buffer_device(spec),
+        "ec_connector_extra_config": extra,
+    }
+
+
+def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
+    return {
+        "kv_connector": "EPDKVConnector",
+        "kv_connector_module_path": PACKAGE,
+        "kv_connector_extra_config": spec.kv_cache.settings(fingerprint).model_dump(),
+    }
+
+
+def _nixl(spec: Spec) -> Object:
+    return {
+        "kv_connector": "NixlConnector",
+        "kv_buffer_device": spec.engine.profile.buffer_device,
+        "kv_connector_extra_config": {"kv_lease_duration": math.ceil(spec.kv_cache.lease_timeout)},
+    }
