@@ -6,8 +6,6 @@ from typing import Any, Self
 
 import msgspec
 
-from epd_connector.handoff import Offer, read_offer
-from epd_router.errors import EngineFailure
 from epd_router.media.items import Item
 from epd_router.media.parts import Json, Modality, Part
 
@@ -28,8 +26,6 @@ class Encoding:
 
     @classmethod
     def read(cls, modality: Modality, ec_params: Json) -> Self:
-        if not ec_params or not all(read_offer(entry) for entry in ec_params.values()):
-            raise EngineFailure("no_handoff")
         try:
             entries = msgspec.convert(list(ec_params.values()), list[_Entry])
         except msgspec.ValidationError:
@@ -58,6 +54,10 @@ class Media:
         return {item_id: part for item_id, part in self._distinct.items() if item_id not in self.encodings}
 
     @property
+    def is_encoded(self) -> bool:
+        return len(self.encodings) == len(self._distinct) > 0
+
+    @property
     def by_metadata(self) -> bool:
         """All items or none, because vLLM does not take embeddings beside raw media of the same kind."""
         return sum(bool(one.metadata) for one in self.encodings.values()) == len(self._distinct) > 0
@@ -72,11 +72,5 @@ class Media:
             return part.with_metadata(metadata, item_id)
         return self.with_bytes(part)
 
-    def take_offers(self) -> list[Offer]:
-        """Forget the encodings, and return the leases that they had."""
-        offers = [offer for entry in self.ec_params().values() if (offer := read_offer(entry))]
-        self.encodings.clear()
-        return offers
-
-    def ec_params(self) -> Json:
+    def entries(self) -> Json:
         return {name: entry for encoding in self.encodings.values() for name, entry in encoding.entries.items()}

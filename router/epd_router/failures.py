@@ -10,6 +10,8 @@ from epd_router.settings import Role, Stage
 
 # If it is the request that breaks engines, it must not get to visit the whole pool.
 PODS_TRIED = 2
+PAGES_LOST = "pages_lost"
+"""Held against a prefill engine when decode fails on pages that it cannot do without."""
 _ROLES: dict[Stage, Role] = {"encode": "encoder", "prefill": "prefill", "decode": "decode"}
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,9 @@ class Failures:
     def add(self, engine: Engine, failure: EngineFailure) -> None:
         log.warning("%s pod %s failed a call: %s", engine.role, engine.name, failure.reason)
         self._metrics.engine_failures.labels(engine.role, failure.reason).inc()
+        if engine.role == "decode":
+            # So it was not prefill's fault, and prefill may be the only engine left to answer.
+            self._failed = {one: earlier for one, earlier in self._failed.items() if earlier.reason != PAGES_LOST}
         self._failed[engine] = failure
 
     def rules_out(self, engine: Engine) -> bool:

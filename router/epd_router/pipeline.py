@@ -9,12 +9,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from epd_connector.handoff import REPORT_KEY, Offer, Ticket, read_report, read_ticket
+from epd_connector.handoff import read_report
 from epd_router.chat import EC_PARAMS, KV_PARAMS, Chat
 from epd_router.encodings import Encoding, Media
 from epd_router.engines import EngineClient
-from epd_router.errors import EngineFailure
-from epd_router.failures import Failures, unavailable
+from epd_router.errors import ApiError, EngineFailure
+from epd_router.failures import PAGES_LOST, Failures, unavailable
+from epd_router.handoffs.connectors import Connectors
+from epd_router.handoffs.delivery import Delivery
+from epd_router.handoffs.pages import Pages
 from epd_router.media.parts import Json, Part
 from epd_router.metrics import Metrics
 from epd_router.placement import Lineup, Load, by_affinity, forbidden, lineups
@@ -36,7 +39,7 @@ class Cluster:
     load: Load
     client: EngineClient
     metrics: Metrics
-    release: Callable[[Ticket | Offer], None]
+    connectors: Connectors
 
 
 class Pipeline:
@@ -48,9 +51,7 @@ class Pipeline:
         self._trace = trace
         self._failures = Failures(cluster.metrics)
         self._stages = _stages(cluster.config, chat)
-        self._fingerprint: str | None = None
         self._items_lost = False
-        self._ticket: Ticket | None = None
         if chat.parts and "encode" not in self._stages:
             trace.encode = "local"
         if "prefill" not in self._stages:
@@ -58,17 +59,21 @@ class Pipeline:
 
     async def run(self, deliver: Callable[[Whole | Stream], Awaitable[None]]) -> None:
         """Call `deliver` once, with an answer that has begun, or raise ApiError."""
+        delivery: Delivery | None = None
         try:
             while True:
                 self._trace.start_attempt()
+                lineup = self._choose()
+                if delivery and not delivery.suits(lineup):
+                    delivery.release()
+                    delivery = None
+                delivery = delivery or self._cluster.connectors.delivery(self._media, lineup)
                 async with AsyncExitStack() as held:
-                    reply = await self._attempt(self._choose(), held)
-                    self._release_pages()
-                    if reply is not None:
+                    if (reply := await self._attempt(lineup, delivery, held)) is not None:
                         return await deliver(reply)
         finally:
-            self._release_pages()
-            self._release_items()
+            if delivery:
+                delivery.release()
 
     def _choose(self) -> Lineup:
         cluster = self._cluster
@@ -80,102 +85,105 @@ class Pipeline:
             raise self._failures.no_fallback(stage)
         raise self._failures.no_engine() if fallback.decode else self._failures.no_fallback("decode")
 
-    async def _attempt(self, lineup: Lineup, held: AsyncExitStack) -> Whole | Stream | None:
-        if lineup.server.fingerprint != self._fingerprint:
-            self._fingerprint = lineup.server.fingerprint
-            self._release_items()
+    async def _attempt(self, lineup: Lineup, delivery: Delivery, held: AsyncExitStack) -> Whole | Stream | None:
         # Counted from now, so that requests which arrive together do not all pick the same idle engines.
         held.enter_context(self._cluster.load.on(lineup.server))
+        held.enter_context(self._cluster.load.on(lineup.inbox))
         with self._cluster.load.on(lineup.prefill):
-            await self._encode(lineup)
+            await self._encode(lineup, delivery)
             for stage in lineup.missing:
                 if stage != "encode":
                     self._trace.fallbacks[stage] = self._failures.reason(stage)
             try:
-                kv_params = await self._prefill(lineup.prefill) if lineup.prefill else {}
+                pages = await self._prefill(lineup.prefill, lineup.server, delivery) if lineup.prefill else None
             except EngineFailure as failure:
-                self._recover(lineup.prefill or lineup.server, failure)
+                self._recover(lineup.reader, delivery, failure)
                 return None
         try:
-            return await self._decode(lineup.server, kv_params, held)
+            return await self._decode(lineup.server, delivery, pages, held)
         except EngineFailure as failure:
-            self._recover(lineup.server, failure)
+            if pages and pages.are_needed and failure.reason == "engine_error":
+                self._failures.add(lineup.reader, EngineFailure(PAGES_LOST))
+            else:
+                self._recover(lineup.server, delivery, failure)
             return None
 
-    async def _encode(self, lineup: Lineup) -> None:
+    async def _encode(self, lineup: Lineup, delivery: Delivery) -> None:
         if "encode" not in self._stages:
             return
         may_fall_back = self._cluster.config.fallback.encode
         if self._items_lost and may_fall_back:
             self._trace.fallbacks["encode"] = "item_lost"
             return
-        if lineup.encoders and (wanted := self._media.unencoded()):
+        if delivery.possible and lineup.encoders and (wanted := self._media.unencoded()):
             with self._trace.timing("encode"):
-                await together(self._encode_item(item_id, part, lineup) for item_id, part in wanted.items())
-        if self._media.unencoded():
-            if not may_fall_back:
-                raise self._failures.no_fallback("encode")
-            self._trace.fallbacks["encode"] = self._failures.reason("encode")
-        else:
+                await together(self._encode_item(item_id, part, lineup, delivery) for item_id, part in wanted.items())
+        if self._media.is_encoded:
             self._trace.encode = "remote"
+            return
+        reason = self._failures.reason("encode") if delivery.possible else "no_consumer"
+        if not may_fall_back:
+            raise unavailable("encode", reason)
+        self._trace.fallbacks["encode"] = reason
 
-    async def _encode_item(self, item_id: str, part: Part, lineup: Lineup) -> None:
-        body = self._chat.for_encoder(self._media.with_bytes(part))
+    async def _encode_item(self, item_id: str, part: Part, lineup: Lineup, delivery: Delivery) -> None:
         for encoder in by_affinity(item_id, lineup.encoders):
             if self._failures.rules_out(encoder):
                 continue
+            body = self._chat.for_encoder(self._media.with_bytes(part))
+            body |= _transfer_fields(delivery.for_encoder(part), {})
             try:
                 reply = await self._cluster.client.ask(encoder, self._chat.path, body, self._headers)
-                self._media.encodings[item_id] = Encoding.read(part.modality, reply.ec_params)
+                if not reply.ec_params or not all(map(delivery.is_handed_over, reply.ec_params.values())):
+                    raise EngineFailure("no_handoff")
             except EngineFailure as failure:
                 self._failures.add(encoder, failure)
             else:
+                self._media.encodings[item_id] = Encoding.read(part.modality, reply.ec_params)
                 return
 
-    async def _prefill(self, engine: Engine) -> Json:
-        body = self._chat.for_prefill(self._media.for_consumer)
-        body |= _transfer_fields(self._media.ec_params(), {}, report=True)
-        body[KV_PARAMS] = {"do_remote_decode": True}
+    async def _prefill(self, engine: Engine, decode: Engine, delivery: Delivery) -> Pages:
+        body = self._chat.for_prefill(delivery.write)
+        body |= _transfer_fields(delivery.for_consumer(engine, report=True), {"do_remote_decode": True})
+        headers = {**self._headers, **delivery.headers(engine)}
         with self._trace.timing("prefill"):
-            reply = await self._cluster.client.ask(engine, self._chat.path, body, self._headers)
-        if not reply.kv_params.get("do_remote_prefill"):
-            raise EngineFailure("no_handoff")
-        self._ticket = read_ticket(reply.kv_params)
+            reply = await self._cluster.client.ask(engine, self._chat.path, body, headers)
+        delivery.answered(engine)
+        pages = self._cluster.connectors.pages(reply.kv_params, decode)
         self._trace.prefill = "remote"
         self._note_reports(reply)
-        # Passed on whole: vLLM adds prefill's own cache hits, which decode reports in place of the transferred tokens.
-        return reply.kv_params
+        return pages
 
-    async def _decode(self, engine: Engine, kv_params: Json, held: AsyncExitStack) -> Whole | Stream:
-        body = self._chat.for_decode(self._media.for_consumer)
-        body |= _transfer_fields(self._media.ec_params(), kv_params, report=not self._chat.may_stream)
-        with self._trace.timing("decode"):
-            call = self._cluster.client.open(engine, self._chat.path, body, self._headers)
-            reply = await held.enter_async_context(call)
+    async def _decode(
+        self, engine: Engine, delivery: Delivery, pages: Pages | None, held: AsyncExitStack
+    ) -> Whole | Stream:
+        report = not self._chat.may_stream
+        body = self._chat.for_decode(delivery.write)
+        kv_params = pages.for_decode(report=report) if pages else {}
+        body |= _transfer_fields(delivery.for_consumer(engine, report=report), kv_params)
+        headers = {**self._headers, **delivery.headers(engine)}
+        try:
+            with self._trace.timing("decode"):
+                call = self._cluster.client.open(engine, self._chat.path, body, headers)
+                reply = await held.enter_async_context(call)
+        except BaseException as error:
+            if pages:
+                pages.release(may_be_reading=not _is_over(error))
+            raise
+        delivery.answered(engine)
         if isinstance(reply, Whole):
             self._note_reports(reply)
-        if "prefill" not in self._trace.fallbacks:
-            self._ticket = None
+        if pages and "prefill" in self._trace.fallbacks:
+            pages.release(may_be_reading=False)
         return reply
 
-    def _release_pages(self) -> None:
-        """Give back pages that decode has not read and now will not."""
-        if self._ticket:
-            self._cluster.release(self._ticket)
-            self._ticket = None
-
-    def _release_items(self) -> None:
-        """Only the router knows when no consumer is still to come for them."""
-        for offer in self._media.take_offers():
-            self._cluster.release(offer)
-
-    def _recover(self, engine: Engine, failure: EngineFailure) -> None:
+    def _recover(self, engine: Engine, delivery: Delivery, failure: EngineFailure) -> None:
         # vLLM reports an item that it could neither fetch nor compute as a plain internal error.
-        if not (failure.reason == "engine_error" and self._media.by_metadata):
+        if not (failure.reason == "engine_error" and delivery.is_needed_by(engine)):
             self._failures.add(engine, failure)
         elif not self._items_lost:
             self._items_lost = True
-            self._release_items()
+            delivery.release()
         else:
             raise unavailable("encode", "item_lost")
 
@@ -204,6 +212,12 @@ def _stages(config: Config, chat: Chat) -> set[Stage]:
     return stages
 
 
-def _transfer_fields(ec_params: Json, kv_params: Json, *, report: bool) -> Json:
-    extra = {REPORT_KEY: True} if report else {}
-    return {name: {**params, **extra} for name, params in ((EC_PARAMS, ec_params), (KV_PARAMS, kv_params)) if params}
+def _transfer_fields(ec_params: Json, kv_params: Json) -> Json:
+    return {name: params for name, params in ((EC_PARAMS, ec_params), (KV_PARAMS, kv_params)) if params}
+
+
+def _is_over(error: BaseException) -> bool:
+    """Whether the engine is known to be doing nothing for the call that ended with this."""
+    if isinstance(error, EngineFailure):
+        return error.answer is not None or error.reason in ("unreachable", "key_refused")
+    return isinstance(error, ApiError)

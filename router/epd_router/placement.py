@@ -5,38 +5,41 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from blake3 import blake3
 
-from epd_router.pods import Engine
+from epd_router.pods import Engine, Inbox
 from epd_router.settings import Fallback, Role, Stage
+
+_Place = TypeVar("_Place", Engine, Inbox)
 
 
 class Load:
-    """This router's requests in flight on each engine."""
+    """This router's requests in flight on each engine, and on each DP rank that the router picks."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Engine] = Counter()
+        self._counts: Counter[Engine | Inbox] = Counter()
 
-    def of(self, engine: Engine) -> int:
-        return self._counts[engine]
+    def of(self, place: Engine | Inbox) -> int:
+        return self._counts[place]
 
-    def lightest(self, engines: Iterable[Engine]) -> Engine | None:
+    def lightest(self, places: Iterable[_Place]) -> _Place | None:
         # Ties are broken by chance, or idle routers would all pick the same pod.
-        return min(engines, key=lambda engine: (self.of(engine), random.random()), default=None)
+        return min(places, key=lambda place: (self.of(place), random.random()), default=None)
 
     @contextmanager
-    def on(self, engine: Engine | None) -> Iterator[None]:
-        if engine is None:
+    def on(self, place: Engine | Inbox | None) -> Iterator[None]:
+        if place is None:
             yield
             return
-        self._counts[engine] += 1
+        self._counts[place] += 1
         try:
             yield
         finally:
-            self._counts[engine] -= 1
-            if not self._counts[engine]:
-                del self._counts[engine]
+            self._counts[place] -= 1
+            if not self._counts[place]:
+                del self._counts[place]
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,13 @@ class Lineup:
     """Writes the answer: a decode engine, or a prefill engine that stands in for one."""
     missing: tuple[Stage, ...]
     """The stages that the request wants and that have no engine here."""
+    inbox: Inbox | None
+    """The reader's rank that encoders push to, if they push."""
+
+    @property
+    def reader(self) -> Engine:
+        """Computes the prompt."""
+        return self.prefill or self.server
 
 
 def lineups(engines: Sequence[Engine], stages: Collection[Stage], load: Load) -> list[Lineup]:
@@ -66,11 +76,13 @@ def _lineup(pools: dict[Role, list[Engine]], stages: Collection[Stage], load: Lo
     if server is None:
         return None
     present: dict[Stage, object] = {"encode": pools["encoder"], "prefill": prefill, "decode": decode}
+    prefill = prefill if decode and "prefill" in stages else None
     return Lineup(
         encoders=pools["encoder"] if "encode" in stages else (),
-        prefill=prefill if decode and "prefill" in stages else None,
+        prefill=prefill,
         server=server,
         missing=tuple(stage for stage, there in present.items() if stage in stages and not there),
+        inbox=load.lightest((prefill or server).inboxes),
     )
 
 

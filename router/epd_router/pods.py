@@ -1,6 +1,7 @@
 """Which engines can take requests, read from Kubernetes' JSON for pods."""
 
 import logging
+import re
 from typing import NamedTuple, get_args
 
 import msgspec
@@ -11,8 +12,19 @@ from epd_router.settings import Config, Role
 CLUSTER_LABEL = "epd.dev/cluster"
 ROLE_LABEL = "epd.dev/role"
 FINGERPRINT_LABEL = "epd.dev/fingerprint"
+_ENGINE_CONTAINER = "vllm"
+_CACHE_PORT = re.compile(r"ec-ctl-(\d+)-\d+")
+"""By DP rank and TP rank. The bundled encoder connector listens on encoders, and Mooncake on consumers."""
 
 log = logging.getLogger(__name__)
+
+
+class Inbox(NamedTuple):
+    """Where encoders push to one DP rank of an engine."""
+
+    dp_rank: int
+    addresses: tuple[str, ...]
+    """One for each TP rank, in order."""
 
 
 class Engine(NamedTuple):
@@ -20,6 +32,8 @@ class Engine(NamedTuple):
     role: Role
     fingerprint: str
     url: str
+    inboxes: tuple[Inbox, ...] = ()
+    serves_pulls: bool = False
 
 
 class Metadata(Struct, rename="camel"):
@@ -39,8 +53,23 @@ class Status(Struct):
     conditions: list[Condition] = []
 
 
+class Port(Struct, rename="camel"):
+    container_port: int
+    name: str = ""
+
+
+class Container(Struct):
+    name: str
+    ports: list[Port] = []
+
+
+class PodSpec(Struct):
+    containers: list[Container] = []
+
+
 class Pod(Struct):
     metadata: Metadata
+    spec: PodSpec = field(default_factory=PodSpec)
     status: Status = field(default_factory=Status)
 
 
@@ -93,4 +122,16 @@ class Roster:
             return None
         host = f"[{address}]" if ":" in address else address
         url = f"http://{host}:{self._config.engine_port}"
-        return Engine(pod.metadata.name, msgspec.convert(role, Role), labels.get(FINGERPRINT_LABEL, ""), url)
+        engine = Engine(pod.metadata.name, msgspec.convert(role, Role), labels.get(FINGERPRINT_LABEL, ""), url)
+        ranks = _cache_ranks(pod.spec, host)
+        return engine._replace(serves_pulls=bool(ranks)) if role == "encoder" else engine._replace(inboxes=ranks)
+
+
+def _cache_ranks(spec: PodSpec, host: str) -> tuple[Inbox, ...]:
+    """From the pod and not from our settings, because a pool's pods differ while its parallelism or port changes."""
+    ports = [port for container in spec.containers if container.name == _ENGINE_CONTAINER for port in container.ports]
+    addresses: dict[int, list[str]] = {}
+    for port in sorted(ports, key=lambda one: one.container_port):
+        if match := _CACHE_PORT.fullmatch(port.name):
+            addresses.setdefault(int(match[1]), []).append(f"tcp://{host}:{port.container_port}")
+    return tuple(Inbox(dp_rank, tuple(of_rank)) for dp_rank, of_rank in addresses.items())

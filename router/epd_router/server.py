@@ -9,6 +9,8 @@ from aiohttp import web
 from epd_connector.handoff import Offer, Ticket
 from epd_router.endpoint import Endpoint
 from epd_router.engines import EngineClient
+from epd_router.handoffs.connectors import Connectors
+from epd_router.handoffs.errands import Errands
 from epd_router.media.fetch import Fetcher
 from epd_router.media.items import Identifier
 from epd_router.metrics import Metrics
@@ -30,7 +32,10 @@ async def serving(settings: Settings, roster: Roster, release: Callable[[Ticket 
         stack.push_async_callback(client.close)
         fetcher = Fetcher(config.media)
         stack.push_async_callback(fetcher.close)
-        cluster = Cluster(config, roster, Load(), client, Metrics(), release)
+        errands = Errands(config.control_timeout)
+        stack.push_async_callback(errands.close)
+        connectors = Connectors(config, roster, client, errands, release)
+        cluster = Cluster(config, roster, Load(), client, Metrics(), connectors)
         endpoint = Endpoint(cluster, Identifier(settings.key, fetcher, config.limits))
         # Cancelling the handler is what carries a client's disconnect through to the engines.
         runner = web.AppRunner(

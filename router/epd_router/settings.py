@@ -46,6 +46,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     roles: frozenset[Role]
     engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
     control_timeout: Seconds = 30
+    encoder_connector: Literal["bundled", "mooncake"] = "bundled"
     fallback: Fallback = field(default_factory=Fallback)
     limits: Limits = field(default_factory=Limits)
     media: MediaRules = field(default_factory=MediaRules)

@@ -33,6 +33,7 @@ def _config(cluster: EPDCluster) -> Object:
         "roles": list(spec.pools),
         "engine_port": HTTP_PORT,
         "control_timeout": spec.kv_cache.control_timeout,
+        "encoder_connector": spec.encoder_cache.connector,
         "fallback": spec.router.fallback.model_dump(),
         "limits": spec.router.limits.model_dump(),
         "media": spec.router.media.model_dump(),

@@ -1,0 +1,50 @@
+"""Picks the protocol for each hand-off."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from epd_connector.handoff import Offer, Ticket, read_ticket
+from epd_router.encodings import Media
+from epd_router.engines import EngineClient
+from epd_router.errors import EngineFailure
+from epd_router.handoffs.bundled import Pulls
+from epd_router.handoffs.delivery import Delivery
+from epd_router.handoffs.errands import Errands
+from epd_router.handoffs.mooncake import Pushes
+from epd_router.handoffs.pages import NIXL_FIELDS, LeasedPages, NixlPages, Pages
+from epd_router.media.parts import Json
+from epd_router.placement import Lineup
+from epd_router.pods import Engine, Roster
+from epd_router.settings import Config
+
+MAX_MESSENGERS = 3
+
+
+@dataclass(frozen=True)
+class Connectors:
+    config: Config
+    roster: Roster
+    client: EngineClient
+    errands: Errands
+    release: Callable[[Ticket | Offer], None]
+
+    def delivery(self, media: Media, lineup: Lineup) -> Delivery:
+        # While the connector is being changed, the pods know better than the settings.
+        pulls = any(encoder.serves_pulls for encoder in lineup.encoders)
+        if lineup.inbox or (self.config.encoder_connector == "mooncake" and not pulls):
+            return Pushes(media, lineup, self.errands)
+        return Pulls(media, lineup, self.release)
+
+    def pages(self, kv_params: Json, decode: Engine) -> Pages:
+        """Read a prefill engine's answer."""
+        if kv_params.get("do_remote_prefill"):
+            if ticket := read_ticket(kv_params):
+                return LeasedPages(kv_params, ticket, self.release)
+            if all(kv_params.get(name) for name in NIXL_FIELDS):
+                return NixlPages(kv_params, partial(self._peers_of, decode), self.client, self.errands)
+        raise EngineFailure("no_handoff")
+
+    def _peers_of(self, decode: Engine) -> list[Engine]:
+        pool = [one for one in self.roster.engines() if (one.role, one.fingerprint) == ("decode", decode.fingerprint)]
+        return sorted(pool, key=lambda one: one != decode)[:MAX_MESSENGERS]

@@ -1,0 +1,49 @@
+"""How one request's embeddings get from the encoders to the engines that read them."""
+
+from abc import ABC, abstractmethod
+
+from epd_router.encodings import Media
+from epd_router.media.parts import Json, Part
+from epd_router.placement import Lineup
+from epd_router.pods import Engine
+
+
+class Delivery(ABC):
+    possible = True
+    """Whether the lineup has an engine that can receive embeddings."""
+
+    def __init__(self, media: Media) -> None:
+        self._media = media
+
+    @abstractmethod
+    def suits(self, lineup: Lineup) -> bool:
+        """Whether another attempt, on these engines, can use what has been encoded."""
+
+    @abstractmethod
+    def for_encoder(self, part: Part) -> Json:
+        """The `ec_transfer_params` for one call to an encoder."""
+
+    @abstractmethod
+    def is_handed_over(self, entry: object) -> bool:
+        """Whether an entry of an encoder's answer says that the item can be had."""
+
+    @abstractmethod
+    def for_consumer(self, engine: Engine, *, report: bool) -> Json:
+        """The `ec_transfer_params` for a prefill or decode engine."""
+
+    @abstractmethod
+    def is_needed_by(self, engine: Engine) -> bool:
+        """Whether this engine can fail the request for want of an item."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Forget the encodings, and give back what engines still hold for them."""
+
+    def write(self, part: Part) -> Json:
+        return self._media.for_consumer(part)
+
+    def headers(self, engine: Engine) -> dict[str, str]:
+        return {}
+
+    def answered(self, engine: Engine) -> None:  # noqa: B027 (only some protocols care)
+        """The engine has begun its answer."""

@@ -1,0 +1,87 @@
+"""vLLM's ECMooncakeConnector: an encoder pushes an item into one DP rank of one engine, under an id that we give."""
+
+import secrets
+from collections.abc import Collection
+from functools import partial
+
+import zmq
+import zmq.asyncio
+
+from epd_router.encodings import Media
+from epd_router.handoffs.delivery import Delivery
+from epd_router.handoffs.errands import Errands
+from epd_router.media.parts import Json, Part
+from epd_router.placement import Lineup
+from epd_router.pods import Engine
+
+RANK_HEADER = "X-data-parallel-rank"
+_ID = "transfer_id"
+
+
+class Pushes(Delivery):
+    def __init__(self, media: Media, lineup: Lineup, errands: Errands) -> None:
+        super().__init__(media)
+        self._consumer = lineup.reader
+        self._inbox = lineup.inbox
+        self._errands = errands
+        self._unclaimed: set[str] = set()
+        self.possible = lineup.inbox is not None
+
+    def suits(self, lineup: Lineup) -> bool:
+        """Never: an engine drops what was pushed for a request as soon as that request ends."""
+        return False
+
+    def for_encoder(self, part: Part) -> Json:
+        assert self._inbox
+        # They are matched by position, as only the engine knows its identifiers. A video can bring its sound.
+        ids = [secrets.token_hex(16) for _ in range(2 if part.modality == "video" else 1)]
+        self._unclaimed.update(ids)
+        return {"consumer_zmq": self._inbox.addresses[0], "ec_items": [{_ID: one} for one in ids]}
+
+    def is_handed_over(self, entry: object) -> bool:
+        return isinstance(entry, dict) and isinstance(one := entry.get(_ID), str) and one in self._unclaimed
+
+    def for_consumer(self, engine: Engine, *, report: bool) -> Json:
+        if not self._is_pushed_to(engine):
+            return {}
+        return {"ec_items": [{"mm_hash": name, _ID: entry[_ID]} for name, entry in self._media.entries().items()]}
+
+    def is_needed_by(self, engine: Engine) -> bool:
+        return self._is_pushed_to(engine) or self._media.by_metadata
+
+    def write(self, part: Part) -> Json:
+        written = super().write(part)
+        if self._media.is_encoded:
+            return written
+        # An engine that expects no push dies if one for the same item lands in the middle of a scheduling step.
+        return {**written, "uuid": f"{written['uuid']}-unpushed"}
+
+    def headers(self, engine: Engine) -> dict[str, str]:
+        return {RANK_HEADER: str(self._inbox.dp_rank)} if self._inbox and self._is_pushed_to(engine) else {}
+
+    def answered(self, engine: Engine) -> None:
+        if self._is_pushed_to(engine):
+            self._unclaimed -= {entry[_ID] for entry in self._media.entries().values()}
+
+    def release(self) -> None:
+        """A push that no request claims would hold its room in the consumer's buffer for five minutes."""
+        self._media.encodings.clear()
+        if self._inbox and self._unclaimed:
+            for address in self._inbox.addresses:
+                self._errands.start(partial(_cancel, address, sorted(self._unclaimed)), f"cancel pushes at {address}")
+        self._unclaimed.clear()
+
+    def _is_pushed_to(self, engine: Engine) -> bool:
+        """All items or none: an engine that is told of one push waits for every item, even if it has the bytes."""
+        return engine == self._consumer and self._media.is_encoded
+
+
+async def _cancel(address: str, transfer_ids: Collection[str]) -> None:
+    """This also refuses a push that has yet to begin, and waits out one that is being written."""
+    with zmq.asyncio.Context.instance().socket(zmq.REQ) as socket:
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.IPV6, 1)
+        socket.connect(address)
+        for transfer_id in transfer_ids:
+            await socket.send_json({"op": "cancel", _ID: transfer_id})
+            await socket.recv()
