@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel
 
 from epd_operator.spec import GROUP, KIND, PLURAL, VERSION, EPDCluster, Spec
-from epd_operator.spec.cluster import NAME_PATTERN, NAME_RULE
+from epd_operator.spec.metadata import NAME_PATTERN, NAME_RULE
 from epd_operator.spec.status import Status
 from epd_operator.spec.units import format_duration, format_size
 

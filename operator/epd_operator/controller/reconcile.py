@@ -41,7 +41,8 @@ class Reconciler:
 
     async def _tend(self, key: Key, live: Object) -> None:
         names = Names(key.name, key.namespace)
-        checked = review(live)
+        # The API server has checked the rest of the metadata, to which a later Kubernetes may add fields.
+        checked = review({**live, "metadata": {"name": key.name, "namespace": key.namespace}})
         children = Children(self._api, live, self._settled[key])
         await children.observe(names)
         obstacle = await self._converge(checked.cluster, live, names, children) if checked.cluster else _INVALID

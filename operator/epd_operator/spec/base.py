@@ -1,10 +1,12 @@
 """What every part of the resource has in common, and the small types that several parts use."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetJsonSchemaHandler, model_validator
 from pydantic.alias_generators import to_camel
+from pydantic_core import CoreSchema
 
 
 class Section(BaseModel):
@@ -32,15 +34,26 @@ KEEP_NULL: dict[str, Any] = {"nullable": True}
 """Marks a field whose null must reach its validator, because dropping it would change what the user meant."""
 
 
+@dataclass(frozen=True)
+class _Matching(AfterValidator):
+    pattern: str
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        # The API server's RE2 has no look-around, and editors' JavaScript has no inline flags.
+        portable = not re.search(r"\(\?[^:]|\\[AZ1-9]", self.pattern)
+        return handler(schema) | ({"pattern": f"^(?:{self.pattern})$"} if portable else {})
+
+
 def matching(pattern: str, requirement: str) -> AfterValidator:
     """Like pydantic's `pattern`, but the error says in words what is wanted."""
 
     def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"must be {requirement}, not {text!r}")
+        # To the API server \w and \d are ASCII, and it must never refuse what passes here.
+        if not (re.fullmatch(pattern, text, re.ASCII) and (text.isascii() or re.fullmatch(pattern, text))):
+            raise ValueError(f"must be {requirement}, not {text[:100]!r}")
         return text
 
-    return AfterValidator(check)
+    return _Matching(check, pattern)
 
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"

@@ -1,22 +1,19 @@
 """The resource as a whole."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
-from epd_operator.spec.base import KEEP_NULL, Image, Namespace, Section, matching
+from epd_operator.spec.base import KEEP_NULL, Image, Section
 from epd_operator.spec.caches import EncoderCache, KVCache
 from epd_operator.spec.containers import KeyRef, NameRef
 from epd_operator.spec.engines import ROLES, Engine, Model, Pool, Role
+from epd_operator.spec.metadata import Metadata
 from epd_operator.spec.pod_merge import Template, merge
 from epd_operator.spec.router import Router
 
 GROUP, VERSION, KIND, PLURAL = "epd.dev", "v1alpha1", "EPDCluster", "epdclusters"
-
-# The name is also a Service's, so it starts with a letter, and it leaves room for the suffixes of pods.
-NAME_PATTERN = "[a-z]([-a-z0-9]{0,38}[a-z0-9])?"
-NAME_RULE = "at most 40 lower-case letters, digits and dashes, starting with a letter and not ending in a dash"
 
 
 class Security(Section):
@@ -84,13 +81,6 @@ class Spec(Section):
 
     def pod_template_of(self, role: Role | Literal["router"]) -> Template:
         return merge(*self.pod_templates_of(role).values())
-
-
-class Metadata(Section):
-    model_config = ConfigDict(extra="ignore")
-
-    name: Annotated[str, matching(NAME_PATTERN, NAME_RULE)]
-    namespace: Namespace | None = None
 
 
 class EPDCluster(Section):

@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+Location = tuple[str | int, ...]
+"""The keys and indexes that lead to a field."""
+
+
+def path_of(location: Location) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).removeprefix(".")
+
 
 @dataclass(frozen=True)
 class Problem:

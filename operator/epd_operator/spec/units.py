@@ -15,6 +15,7 @@ _QUANTITY = rf"\+?({_NUMBER})(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{{1,2}}))
 _NANOSECONDS = {"h": 3600 * 10**9, "m": 60 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _DURATION_PART = rf"({_NUMBER})(ms|us|ns|h|m|s)"
 _DURATION = rf"(?:{_DURATION_PART})+|{_NUMBER}"
+_SPELT_OUT = {"h": "hr|hour", "m": "min|minute", "s": "sec|second", "ms": "msec|milli|millisecond"}
 
 # Both keep what is derived from them within the integers of Kubernetes and of socket options.
 _MAX_SIZE = 2**63 - 1
@@ -30,6 +31,8 @@ def _number(value: object, wanted: str) -> Fraction:
 
 
 def _size_hint(text: str) -> str:
+    if plain := re.fullmatch(r"\s*([0-9]+)\s*(?:b|bytes?)?\s*", text, re.IGNORECASE):
+        return f"did you mean {plain[1]}?"
     near = re.fullmatch(rf"\s*({_NUMBER})\s*([kmgtpe])(i?)b?\s*", text, re.IGNORECASE)
     if not near:
         return "write it like 512Mi, 1G or 1e9"
@@ -43,7 +46,7 @@ def parse_quantity(value: object) -> Fraction:
         return _number(value, "a quantity such as 512Mi, or a number")
     match = re.fullmatch(_QUANTITY, value)
     if not match:
-        raise ValueError(f"{value!r} is not a Kubernetes quantity; {_size_hint(value)}")
+        raise ValueError(f"{value[:40]!r} is not a Kubernetes quantity; {_size_hint(value)}")
     number, suffix, exponent = match.groups("")
     return Fraction(number) * (_BINARY.get(suffix) or _DECIMAL[suffix]) * Fraction(10) ** int(exponent or 0)
 
@@ -58,12 +61,20 @@ def parse_size(value: object) -> int:
     return int(size)
 
 
+def _duration_hint(text: str) -> str:
+    guess = re.sub(r"\s", "", text[:40].lower()).replace("µ", "u")
+    for unit, words in _SPELT_OUT.items():
+        guess = re.sub(rf"(?<=[0-9])(?:{words})s?(?![a-z])", unit, guess)
+    guess = re.sub(r"(?<![.0-9])([0-9]+)d(?:ays?)?", lambda days: f"{int(days[1]) * 24}h", guess)
+    return f"; did you mean {guess}?" if re.fullmatch(_DURATION, guess) else ""
+
+
 def parse_duration(value: object) -> float:
     wanted = "a duration such as 90s, 1m30s or 500ms, or a number of seconds"
     if not isinstance(value, str):
         seconds = _number(value, wanted)
     elif not re.fullmatch(_DURATION, value):
-        raise ValueError(f"must be {wanted}, not {value!r}")
+        raise ValueError(f"must be {wanted}, not {value[:40]!r}{_duration_hint(value)}")
     elif parts := re.findall(_DURATION_PART, value):
         seconds = Fraction(sum(Fraction(number) * _NANOSECONDS[unit] for number, unit in parts), 10**9)
     else:

@@ -1,61 +1,76 @@
 """Rewords pydantic's errors for someone who is editing YAML."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from difflib import get_close_matches
-from typing import Any, get_args
+import json
+import re
+from collections.abc import Iterator
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from epd_operator.spec.problems import Problem
+from epd_operator.spec.outline import closest, fields_at, meant_by
+from epd_operator.spec.problems import Location, Problem, path_of
 
 _MESSAGES = {
     "model_type": "must be a mapping, such as {{}}",
     "dict_type": "must be a mapping",
-    "list_type": "must be a list",
-    "int_type": "must be a whole number, without quotes",
-    "bool_type": "must be true or false, without quotes",
-    "string_type": "must be text; put it in quotes",
+    "list_type": "must be a list; put it in [ ], or start each item with a dash",
+    "greater_than": "must be more than {gt}",
     "greater_than_equal": "must be at least {ge}",
+    "less_than": "must be less than {lt}",
     "less_than_equal": "must be at most {le}",
-    "literal_error": "must be {expected}",
+    "too_long": "must have a length of at most {max_length}",
+    "string_too_long": "must be at most {max_length} characters",
     "value_error": "{error}",
 }
 
 
 def explain(failure: ValidationError, root: type[BaseModel]) -> Iterator[Problem]:
-    for error in failure.errors():
-        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
-        yield Problem(path.removeprefix("."), _about_field(error, root) or reword(error))
+    errors = failure.errors()
+    guesses = {error["loc"]: meant_by(root, error["loc"]) for error in errors if error["type"] == "extra_forbidden"}
+    misspelt = {meant for location, guess in guesses.items() for meant in guess if meant[:-1] == location[:-1]}
+    for error in errors:
+        location = error["loc"]
+        if error["type"] == "extra_forbidden":
+            yield Problem(path_of(location), f"unknown field; {_instead(location, guesses[location], root)}")
+        elif error["type"] == "missing":
+            if location not in misspelt:
+                field = fields_at(root, location[:-1]).get(str(location[-1]))
+                yield Problem(path_of(location), f"is required. {(field and field.description) or ''}".strip())
+        elif location[-1:] == ("[key]",):
+            yield Problem(path_of(location[:-1]), f"the key {reword(error)}")
+        else:
+            yield Problem(path_of(location), reword(error))
 
 
 def reword(error: ErrorDetails) -> str:
+    value, context = error["input"], error.get("ctx", {})
+    match error["type"]:
+        case "int_type":
+            quoted = isinstance(value, str) and re.fullmatch(r"-?[0-9]+", value)
+            return "must be a whole number" + (", without quotes" if quoted else f", not {_shown(value)}")
+        case "bool_type":
+            quoted = isinstance(value, str) and value.lower() in {"true", "false"}
+            return "must be true or false" + (", without quotes" if quoted else f", not {_shown(value)}")
+        case "string_type":
+            fix = "; put it in quotes" if isinstance(value, int | float) else ""
+            return f"must be text, not {_shown(value)}{fix}"
+        case "literal_error":
+            guess = isinstance(value, str) and closest(value, re.findall("'([^']*)'", context["expected"]), 0.6)
+            return f"must be {context['expected']}" + (f"; did you mean {guess}?" if guess else "")
     template = _MESSAGES.get(error["type"])
-    return template.format_map(error.get("ctx", {})) if template else error["msg"]
+    return template.format_map(context) if template else error["msg"]
 
 
-def _about_field(error: ErrorDetails, root: type[BaseModel]) -> str | None:
-    if error["type"] not in {"missing", "extra_forbidden"}:
-        return None
-    *parents, name = error["loc"]
-    fields = {field.alias or "": field for field in _section_at(root, parents).model_fields.values()}
-    if error["type"] == "missing":
-        return f"is required. {fields[str(name)].description or ''}".strip()
-    if close := get_close_matches(str(name), fields, n=1):
-        return f"unknown field; did you mean {close[0]}?"
-    return f"unknown field; the fields here are {', '.join(fields)}"
+def _instead(location: Location, guesses: list[Location], root: type[BaseModel]) -> str:
+    if not guesses:
+        return f"the fields here are {', '.join(fields_at(root, location[:-1]))}"
+    names = [str(guess[-1]) if guess[:-1] == location[:-1] else path_of(guess) for guess in guesses]
+    return f"did you mean {' or '.join(names)}?"
 
 
-def _section_at(section: type[BaseModel], location: Sequence[int | str]) -> type[BaseModel]:
-    for step in location:
-        for field in section.model_fields.values():
-            if field.alias == step:
-                section = next(_sections_in([field.annotation]))
-    return section
-
-
-def _sections_in(annotations: Iterable[Any]) -> Iterator[type[BaseModel]]:
-    for annotation in annotations:
-        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-            yield annotation
-        yield from _sections_in(get_args(annotation))
+def _shown(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "a list" if isinstance(value, list) else "a mapping"
+    if isinstance(value, str):
+        return repr(value[:40])
+    return "empty" if value is None else json.dumps(value, default=str)
