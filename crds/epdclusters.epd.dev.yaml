@@ -1,4 +1,4 @@
-# Made by `python -m epd_operator.crd` from the models in operator/epd_operator/spec. Do not edit.
+# Made by `make crd` from the models in operator/epd_operator/spec. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -66,6 +66,94 @@ spec:
             - model
             - decode
             type: object
+            x-kubernetes-validations:
+            - rule: '!(self.?encoder.?parallelism.?data.orValue(1) > 1)'
+              message: must be 1; add replicas instead
+              fieldPath: .encoder.parallelism.data
+            - rule: '!(self.?encoder.?parallelism.?pipeline.orValue(1) > 1)'
+              message: must be 1; add replicas instead
+              fieldPath: .encoder.parallelism.pipeline
+            - rule: '!(self.?encoderCache.?connector.orValue(''bundled'') == ''mooncake'' && self.?encoder.?parallelism.?tensor.orValue(1)
+                > 1)'
+              message: must be 1, because Mooncake sends from a single rank; add replicas, or use the bundled connector
+              fieldPath: .encoder.parallelism.tensor
+            - rule: '!(!(self.?kvCache.?connector.orValue(''bundled'') == ''nixl'') && self.?prefill.?parallelism.?pipeline.orValue(1)
+                > 1)'
+              message: 'must be 1 with the bundled KV connector; use tensor parallelism, or spec.kvCache.connector: nixl'
+              fieldPath: .prefill.parallelism.pipeline
+            - rule: '!(has(self.prefill) && self.?decode.?parallelism.?pipeline.orValue(1) > 1)'
+              message: must be 1, because no KV connector can load into pipeline stages; use tensor parallelism instead
+              fieldPath: .decode.parallelism.pipeline
+            - rule: '!(self.?prefill.?parallelism.?tensor.orValue(1) > 1 && self.?decode.?parallelism.?tensor.orValue(1) >
+                1 && self.?prefill.?parallelism.?tensor.orValue(1) % self.?decode.?parallelism.?tensor.orValue(1) != 0 &&
+                self.?decode.?parallelism.?tensor.orValue(1) % self.?prefill.?parallelism.?tensor.orValue(1) != 0)'
+              message: the KV connector cannot join it to prefill's; make one a multiple of the other
+              fieldPath: .decode.parallelism.tensor
+            - rule: '!((self.?engine.?accelerator.orValue(''nvidia'') in [''ascend'']) && self.?engine.?image.orValue('''')
+                == '''')'
+              message: is required, because no published image for ascend has a supported vLLM; build one
+              fieldPath: .engine.image
+            - rule: '!(self.?encoderCache.?connector.orValue(''bundled'') == ''mooncake'' && !(self.?encoderCache.?mooncake.?bufferDevice.orValue('''')
+                in ['''', ''cpu'', {''nvidia'': ''cuda'', ''amd'': ''cuda'', ''ascend'': ''npu'', ''cpu'': ''cpu''}[self.?engine.?accelerator.orValue(''nvidia'')]]))'
+              message: the accelerator has no such memory; remove it, and the accelerator's own is used
+              fieldPath: .encoderCache.mooncake.bufferDevice
+            - rule: '!(has(self.prefill) && self.?kvCache.?connector.orValue(''bundled'') == ''nixl'' && (self.?engine.?accelerator.orValue(''nvidia'')
+                in [''ascend'']))'
+              message: vLLM's NIXL connector cannot run on ascend; use bundled
+              fieldPath: .kvCache.connector
+            - rule: '!(self.?encoderCache.?crossEncoderCache.?enabled.orValue(false) && !has(self.encoder))'
+              message: needs an encoder pool; add spec.encoder or remove this
+              fieldPath: .encoderCache.crossEncoderCache.enabled
+            - rule: '!(self.?encoderCache.?crossEncoderCache.?enabled.orValue(false) && !(self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake''))'
+              message: the bundled connector has no store to share; set spec.encoderCache.connector to mooncake, or remove
+                this
+              fieldPath: .encoderCache.crossEncoderCache.enabled
+            - rule: '!(self.?encoderCache.?crossEncoderCache.?enabled.orValue(false) && self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'' && self.?encoderCache.?mooncake.?storeConfigMapName.orValue('''') == '''')'
+              message: is required, because crossEncoderCache needs a store; name a ConfigMap that has the key mooncake.json
+              fieldPath: .encoderCache.mooncake.storeConfigMapName
+            - rule: '!([8000, 65536, self.?encoder.?parallelism.?data.orValue(1) > 1 ? 29550 : 0].exists(p, self.?encoderCache.?port.orValue(14579)
+                <= p && p < self.?encoderCache.?port.orValue(14579) + (has(self.encoder) && !(self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'') ? 2 : 0)))'
+              message: puts a port of encoder pods past 65535, on HTTP's 8000 or on data parallelism's 29550; choose a port
+                further away
+              fieldPath: .encoderCache.port
+            - rule: '!([8000, 65536, self.?prefill.?parallelism.?data.orValue(1) > 1 ? 29550 : 0].exists(p, self.?encoderCache.?port.orValue(14579)
+                <= p && p < self.?encoderCache.?port.orValue(14579) + (has(self.encoder) && self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'' && has(self.prefill) ? self.?prefill.?parallelism.?data.orValue(1) * self.?prefill.?parallelism.?tensor.orValue(1)
+                : 0)))'
+              message: puts a port of prefill pods past 65535, on HTTP's 8000 or on data parallelism's 29550; choose a port
+                further away
+              fieldPath: .encoderCache.port
+            - rule: '!([8000, 65536, self.?decode.?parallelism.?data.orValue(1) > 1 ? 29550 : 0].exists(p, self.?encoderCache.?port.orValue(14579)
+                <= p && p < self.?encoderCache.?port.orValue(14579) + (has(self.encoder) && self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'' && !has(self.prefill) ? self.?decode.?parallelism.?data.orValue(1) * self.?decode.?parallelism.?tensor.orValue(1)
+                : 0)))'
+              message: puts a port of decode pods past 65535, on HTTP's 8000 or on data parallelism's 29550; choose a port
+                further away
+              fieldPath: .encoderCache.port
+            - rule: '!([8000, 65536, self.?prefill.?parallelism.?data.orValue(1) > 1 ? 29550 : 0].exists(p, self.?kvCache.?port.orValue(5600)
+                <= p && p < self.?kvCache.?port.orValue(5600) + (has(self.prefill) && !(self.?kvCache.?connector.orValue(''bundled'')
+                == ''nixl'') ? 2 * self.?prefill.?parallelism.?data.orValue(1) * self.?prefill.?parallelism.?tensor.orValue(1)
+                : has(self.prefill) ? self.?prefill.?parallelism.?data.orValue(1) : 0)))'
+              message: puts a port of prefill pods past 65535, on HTTP's 8000 or on data parallelism's 29550; choose a port
+                further away
+              fieldPath: .kvCache.port
+            - rule: '!([8000, 65536, self.?decode.?parallelism.?data.orValue(1) > 1 ? 29550 : 0].exists(p, self.?kvCache.?port.orValue(5600)
+                <= p && p < self.?kvCache.?port.orValue(5600) + (has(self.prefill) && self.?kvCache.?connector.orValue(''bundled'')
+                == ''nixl'' ? self.?decode.?parallelism.?data.orValue(1) : 0)))'
+              message: puts a port of decode pods past 65535, on HTTP's 8000 or on data parallelism's 29550; choose a port
+                further away
+              fieldPath: .kvCache.port
+            - rule: '!(has(self.encoder) && self.?encoderCache.?connector.orValue(''bundled'') == ''mooncake'' && has(self.prefill)
+                && self.?kvCache.?port.orValue(5600) < self.?encoderCache.?port.orValue(14579) + self.?prefill.?parallelism.?data.orValue(1)
+                * self.?prefill.?parallelism.?tensor.orValue(1) && self.?encoderCache.?port.orValue(14579) < self.?kvCache.?port.orValue(5600)
+                + (has(self.prefill) && !(self.?kvCache.?connector.orValue(''bundled'') == ''nixl'') ? 2 * self.?prefill.?parallelism.?data.orValue(1)
+                * self.?prefill.?parallelism.?tensor.orValue(1) : has(self.prefill) ? self.?prefill.?parallelism.?data.orValue(1)
+                : 0))'
+              message: overlaps the ports that Mooncake takes in prefill pods; choose one further from spec.encoderCache.port
+              fieldPath: .kvCache.port
             properties:
               model:
                 description: The model that every pool serves.
@@ -75,13 +163,16 @@ spec:
                 properties:
                   name:
                     description: A Hugging Face model id, or the absolute path of a model in the pod.
+                    pattern: ^(?:[^-\s\x00]([^\x00\n]*[^\s\x00])?)$
                     type: string
                   revision:
                     description: The commit, tag or branch of a hub model. Only a full commit hash cannot move.
+                    pattern: ^(?:[^-\s\x00]([^\x00\n]*[^\s\x00])?)$
                     type: string
                   servedNames:
                     description: 'What clients put in a request''s model field. Left out: the model''s name.'
                     items:
+                      pattern: ^(?:[^-\s\x00]([^\x00\n]*[^\s\x00])?)$
                       type: string
                     type: array
                   dtype:
@@ -109,18 +200,24 @@ spec:
                       name:
                         description: The object's name, in the resource's namespace.
                         maxLength: 253
+                        pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                         type: string
                       key:
                         description: The key within it.
+                        pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                         type: string
                   volume:
                     description: 'Storage for weights and vLLM''s compile cache, mounted at /models. Left out: each new pod
                       downloads the model.'
                     type: object
+                    x-kubernetes-validations:
+                    - rule: '(has(self.claimName) ? 1 : 0) + (has(self.hostPath) ? 1 : 0) == 1'
+                      message: needs exactly one of claimName, hostPath
                     properties:
                       claimName:
                         description: A PersistentVolumeClaim that every engine pod can mount at once.
                         maxLength: 253
+                        pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                         type: string
                       hostPath:
                         description: A folder that exists on every node. The restricted Pod Security Standard forbids this.
@@ -128,20 +225,31 @@ spec:
               engine:
                 description: Settings for the engines of every pool.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
+                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
+                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  fieldPath: .env
                 properties:
                   accelerator:
                     description: 'The hardware, which decides the default image and the resource that each rank asks for.
                       Default: nvidia.'
                     enum:
                     - nvidia
+                    - amd
+                    - ascend
                     - cpu
                     type: string
                   image:
-                    description: 'A vLLM image. Left out: the stock image for the accelerator.'
+                    description: 'A vLLM image. Left out: the stock image for the accelerator; ascend has none.'
+                    pattern: ^(?:\w[-\w.:/@\[\]]*)$
                     type: string
                   args:
                     description: More flags for vllm serve, one argument an item. They reach vLLM exactly as written.
                     items:
+                      pattern: ^(?:[^\x00]*)$
                       type: string
                     type: array
                   env:
@@ -150,16 +258,25 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: has both value and valueFrom; keep one
                       properties:
                         name:
                           description: The variable's name.
+                          pattern: ^(?:[-._a-zA-Z][-._a-zA-Z0-9]*)$
                           type: string
                         value:
                           description: 'Its value, exactly as written: $(NAME) is not expanded.'
+                          pattern: ^(?:[^\x00]*)$
                           type: string
                         valueFrom:
                           description: Where its value comes from, instead of value.
                           type: object
+                          x-kubernetes-validations:
+                          - rule: '(has(self.secretKeyRef) ? 1 : 0) + (has(self.configMapKeyRef) ? 1 : 0) + (has(self.fieldRef)
+                              ? 1 : 0) == 1'
+                            message: needs exactly one of secretKeyRef, configMapKeyRef, fieldRef
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
@@ -171,9 +288,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -188,9 +307,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -214,9 +335,12 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   startupTimeout:
+                    allOf:
+                    - pattern: '[1-9]'
                     description: 'How long an engine may take to download and load the model before it is restarted. Default:
                       30m.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
@@ -225,6 +349,13 @@ spec:
                   prefill do it.'
                 nullable: true
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
+                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
+                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  fieldPath: .env
                 properties:
                   replicas:
                     description: 'How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment.'
@@ -251,7 +382,8 @@ spec:
                         minimum: 1
                         type: integer
                   resources:
-                    description: The engine container's resources. One accelerator for each rank is added to them.
+                    description: The engine container's resources. One accelerator for each rank is added, unless they name
+                      a slice of one.
                     type: object
                     properties:
                       requests:
@@ -271,6 +403,7 @@ spec:
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
                     items:
+                      pattern: ^(?:[^\x00]*)$
                       type: string
                     type: array
                   env:
@@ -279,16 +412,25 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: has both value and valueFrom; keep one
                       properties:
                         name:
                           description: The variable's name.
+                          pattern: ^(?:[-._a-zA-Z][-._a-zA-Z0-9]*)$
                           type: string
                         value:
                           description: 'Its value, exactly as written: $(NAME) is not expanded.'
+                          pattern: ^(?:[^\x00]*)$
                           type: string
                         valueFrom:
                           description: Where its value comes from, instead of value.
                           type: object
+                          x-kubernetes-validations:
+                          - rule: '(has(self.secretKeyRef) ? 1 : 0) + (has(self.configMapKeyRef) ? 1 : 0) + (has(self.fieldRef)
+                              ? 1 : 0) == 1'
+                            message: needs exactly one of secretKeyRef, configMapKeyRef, fieldRef
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
@@ -300,9 +442,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -317,9 +461,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -345,6 +491,13 @@ spec:
                 description: 'The pool that computes prompts; {} gives the defaults. Left out: the decode pool does it.'
                 nullable: true
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
+                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
+                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  fieldPath: .env
                 properties:
                   replicas:
                     description: 'How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment.'
@@ -371,7 +524,8 @@ spec:
                         minimum: 1
                         type: integer
                   resources:
-                    description: The engine container's resources. One accelerator for each rank is added to them.
+                    description: The engine container's resources. One accelerator for each rank is added, unless they name
+                      a slice of one.
                     type: object
                     properties:
                       requests:
@@ -391,6 +545,7 @@ spec:
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
                     items:
+                      pattern: ^(?:[^\x00]*)$
                       type: string
                     type: array
                   env:
@@ -399,16 +554,25 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: has both value and valueFrom; keep one
                       properties:
                         name:
                           description: The variable's name.
+                          pattern: ^(?:[-._a-zA-Z][-._a-zA-Z0-9]*)$
                           type: string
                         value:
                           description: 'Its value, exactly as written: $(NAME) is not expanded.'
+                          pattern: ^(?:[^\x00]*)$
                           type: string
                         valueFrom:
                           description: Where its value comes from, instead of value.
                           type: object
+                          x-kubernetes-validations:
+                          - rule: '(has(self.secretKeyRef) ? 1 : 0) + (has(self.configMapKeyRef) ? 1 : 0) + (has(self.fieldRef)
+                              ? 1 : 0) == 1'
+                            message: needs exactly one of secretKeyRef, configMapKeyRef, fieldRef
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
@@ -420,9 +584,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -437,9 +603,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -464,6 +632,13 @@ spec:
               decode:
                 description: The pool that writes answers; {} gives the defaults.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
+                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
+                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
+                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  fieldPath: .env
                 properties:
                   replicas:
                     description: 'How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment.'
@@ -490,7 +665,8 @@ spec:
                         minimum: 1
                         type: integer
                   resources:
-                    description: The engine container's resources. One accelerator for each rank is added to them.
+                    description: The engine container's resources. One accelerator for each rank is added, unless they name
+                      a slice of one.
                     type: object
                     properties:
                       requests:
@@ -510,6 +686,7 @@ spec:
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
                     items:
+                      pattern: ^(?:[^\x00]*)$
                       type: string
                     type: array
                   env:
@@ -518,16 +695,25 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: has both value and valueFrom; keep one
                       properties:
                         name:
                           description: The variable's name.
+                          pattern: ^(?:[-._a-zA-Z][-._a-zA-Z0-9]*)$
                           type: string
                         value:
                           description: 'Its value, exactly as written: $(NAME) is not expanded.'
+                          pattern: ^(?:[^\x00]*)$
                           type: string
                         valueFrom:
                           description: Where its value comes from, instead of value.
                           type: object
+                          x-kubernetes-validations:
+                          - rule: '(has(self.secretKeyRef) ? 1 : 0) + (has(self.configMapKeyRef) ? 1 : 0) + (has(self.fieldRef)
+                              ? 1 : 0) == 1'
+                            message: needs exactly one of secretKeyRef, configMapKeyRef, fieldRef
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
@@ -539,9 +725,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -556,9 +744,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -583,76 +773,187 @@ spec:
               encoderCache:
                 description: How embeddings move from encoders to the other pools.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.bufferSize) || self.?connector.orValue(''bundled'') != ''bundled'' || (type(self.bufferSize)
+                    == int ? self.bufferSize >= 1048576 : !isQuantity(self.bufferSize) || !quantity(self.bufferSize).isLessThan(quantity(''1048576'')))'
+                  message: must be at least 1Mi
+                  fieldPath: .bufferSize
                 properties:
+                  connector:
+                    description: 'What moves embeddings: this project''s connector over TCP, or vLLM''s Mooncake connector
+                      over RDMA or TCP. Default: bundled.'
+                    enum:
+                    - bundled
+                    - mooncake
+                    type: string
                   port:
-                    description: 'The first of the two ports that an encoder listens on. Default: 14579.'
+                    description: 'The first port. Bundled: an encoder takes two. Mooncake: each receiving rank takes one.
+                      Default: 14579.'
                     maximum: 65535
                     minimum: 1
                     type: integer
                   bufferSize:
-                    description: 'The most host memory that each rank holds in embeddings. Default: 1Gi.'
+                    description: 'The most memory that each rank holds in embeddings: the host''s, or with Mooncake the buffer
+                      device''s. Default: 1Gi.'
                     minimum: 1
                     pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                     x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                      message: must be a positive size, like 1Gi
                   controlTimeout:
-                    description: 'How long a peer has to connect and prove the key, and to take a message about a lease. Default:
-                      30s.'
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'How long a peer has to connect and to take a control message. Default: 30s.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
                   transferTimeout:
-                    description: 'How long one transfer of embeddings may take. Default: 1m.'
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'How long one transfer of embeddings may take. With Mooncake, less than 5m. Default: 1m.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
                   leaseTimeout:
+                    allOf:
+                    - pattern: '[1-9]'
                     description: 'How long an encoder keeps embeddings that nobody has read. Longer than transferTimeout.
-                      Default: 5m.'
+                      Bundled only. Default: 5m.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
+                  crossEncoderCache:
+                    description: Sharing embeddings among encoders.
+                    type: object
+                    properties:
+                      enabled:
+                        description: 'Whether an encoder reuses the embeddings of an image that another has encoded. Needs
+                          Mooncake and a store. Default: false.'
+                        type: boolean
+                      maxPendingItems:
+                        description: 'The most items that one encoder has waiting to be written to the store. More are not
+                          shared. Default: 32.'
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      maxPendingSize:
+                        description: 'The most bytes that those items keep in the memory of the encoder''s accelerator. Default:
+                          2Gi.'
+                        minimum: 1
+                        pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                          message: must be a positive size, like 1Gi
+                      readBufferSize:
+                        description: 'The host memory that an encoder reads from the store through. A larger item is encoded
+                          again. Default: 128Mi.'
+                        minimum: 1
+                        pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                          message: must be a positive size, like 1Gi
+                  mooncake:
+                    description: 'Settings for connector: mooncake.'
+                    type: object
+                    properties:
+                      protocol:
+                        description: 'How the bytes travel. With rdma, the pods need an RDMA device. Default: rdma.'
+                        enum:
+                        - rdma
+                        - tcp
+                        type: string
+                      bufferDevice:
+                        description: 'The memory that embeddings arrive in; AMD GPUs are cuda too. Left out: the accelerator''s
+                          own.'
+                        enum:
+                        - cuda
+                        - npu
+                        - cpu
+                        type: string
+                      storeConfigMapName:
+                        description: The ConfigMap whose key mooncake.json tells encoders how to join a Mooncake Store, for
+                          crossEncoderCache.
+                        maxLength: 253
+                        pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
               kvCache:
                 description: How KV cache moves from prefill to decode.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.bufferSize) || self.?connector.orValue(''bundled'') != ''bundled'' || (type(self.bufferSize)
+                    == int ? self.bufferSize >= 1048576 : !isQuantity(self.bufferSize) || !quantity(self.bufferSize).isLessThan(quantity(''1048576'')))'
+                  message: must be at least 1Mi
+                  fieldPath: .bufferSize
                 properties:
+                  connector:
+                    description: 'What moves KV cache: this project''s connector over TCP, or vLLM''s NIXL connector, which
+                      can use RDMA. Default: bundled.'
+                    enum:
+                    - bundled
+                    - nixl
+                    type: string
                   port:
-                    description: 'The first port that a prefill engine listens on. Each of its ranks takes two. Default: 5600.'
+                    description: 'The first port. Bundled: each prefill rank takes two. NIXL: each data rank of prefill and
+                      decode takes one. Default: 5600.'
                     maximum: 65535
                     minimum: 1
                     type: integer
                   bufferSize:
-                    description: 'The most host memory that each rank uses to stage pages between the accelerator and the
-                      network. Default: 1Gi.'
+                    description: 'The most host memory that each rank uses to stage pages on their way to the network. Bundled
+                      only. Default: 1Gi.'
                     minimum: 1
                     pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                     x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                      message: must be a positive size, like 1Gi
                   controlTimeout:
-                    description: 'How long a peer has to connect and prove the key, and to take a message about a lease. Default:
-                      30s.'
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'How long a peer has to connect and prove the key, and to take a message about a lease. Bundled
+                      only. Default: 30s.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
                   transferTimeout:
-                    description: 'How long one request''s transfer may take before decode computes the prompt itself. Default:
-                      1m.'
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'How long one request''s transfer may take before decode computes the prompt itself. Bundled
+                      only. Default: 1m.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
                   leaseTimeout:
-                    description: 'How long prefill keeps pages that nobody has read. Longer than transferTimeout. Default:
-                      2m.'
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'How long prefill keeps pages that nobody has read. Longer than transferTimeout; with NIXL,
+                      at least 6s. Default: 2m.'
                     exclusiveMinimum: true
+                    maximum: 1800000
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
               router:
                 description: The OpenAI endpoint.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''EPD_ROUTER_CONFIG'',
+                    ''EPD_NAMESPACE'', ''EPD_PODS_FILE'', ''EPD_LISTEN'']))'
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  fieldPath: .env
                 properties:
                   replicas:
                     description: 'How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment.'
@@ -683,16 +984,25 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: has both value and valueFrom; keep one
                       properties:
                         name:
                           description: The variable's name.
+                          pattern: ^(?:[-._a-zA-Z][-._a-zA-Z0-9]*)$
                           type: string
                         value:
                           description: 'Its value, exactly as written: $(NAME) is not expanded.'
+                          pattern: ^(?:[^\x00]*)$
                           type: string
                         valueFrom:
                           description: Where its value comes from, instead of value.
                           type: object
+                          x-kubernetes-validations:
+                          - rule: '(has(self.secretKeyRef) ? 1 : 0) + (has(self.configMapKeyRef) ? 1 : 0) + (has(self.fieldRef)
+                              ? 1 : 0) == 1'
+                            message: needs exactly one of secretKeyRef, configMapKeyRef, fieldRef
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
@@ -704,9 +1014,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -721,9 +1033,11 @@ spec:
                                 name:
                                   description: The object's name, in the resource's namespace.
                                   maxLength: 253
+                                  pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                   type: string
                                 key:
                                   description: The key within it.
+                                  pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                                   type: string
                                 optional:
                                   description: Whether the pod may start without the object or the key.
@@ -769,6 +1083,9 @@ spec:
                         minimum: 1
                         pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                         x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                          message: must be a positive size, like 1Gi
                       maxMediaItems:
                         description: 'The most images, videos and audio clips in one request. Default: 64.'
                         maximum: 2147483647
@@ -781,8 +1098,11 @@ spec:
                         minimum: 1
                         type: integer
                       requestTimeout:
+                        allOf:
+                        - pattern: '[1-9]'
                         description: 'How long a request may take from start to end. Default: 10m.'
                         exclusiveMinimum: true
+                        maximum: 1800000
                         minimum: 0
                         pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                         x-kubernetes-preserve-unknown-fields: true
@@ -796,6 +1116,7 @@ spec:
                       allowedHosts:
                         description: Hosts that media URLs may always name, as host or host:port. These may be private.
                         items:
+                          pattern: ^(?:([-\w.]+|\[[0-9a-fA-F:.]+\])(:([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?)$
                           type: string
                         type: array
               security:
@@ -813,12 +1134,15 @@ spec:
                       name:
                         description: The object's name, in the resource's namespace.
                         maxLength: 253
+                        pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                         type: string
                       key:
                         description: The key within it.
+                        pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                         type: string
               runtimeImage:
                 description: 'The image of the router and the connectors. Left out: the operator''s own.'
+                pattern: ^(?:\w[-\w.:/@\[\]]*)$
                 type: string
               imagePullSecrets:
                 description: Credentials for pulling the engine and runtime images.
@@ -830,6 +1154,7 @@ spec:
                     name:
                       description: The name of a Secret in the resource's namespace.
                       maxLength: 253
+                      pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                       type: string
                 type: array
           status:

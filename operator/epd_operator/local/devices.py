@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from epd_operator.local.objects import CannotRun, Manifest
+from epd_operator.spec.accelerators import maker_of
+from epd_operator.spec.units import parse_quantity
 
 # By the start of the resource's name. vLLM on ROCm wants its two variables to agree.
 _SELECTORS = {
@@ -22,10 +24,11 @@ class Devices:
     def take(self, container: Manifest, variables: Mapping[str, str]) -> dict[str, str]:
         """The variables that confine a container to its devices. One that sets them itself keeps its choice."""
         chosen: dict[str, str] = {}
-        for resource, count in container.get("resources", {}).get("limits", {}).items():
+        for resource, amount in container.get("resources", {}).get("limits", {}).items():
+            count = int(parse_quantity(amount)) if maker_of(resource) else 0
             for vendor, names in _SELECTORS.items():
-                if resource.startswith(vendor) and not any(name in variables for name in names):
-                    chosen |= dict.fromkeys(names, ",".join(self._next(vendor, int(count))))
+                if count and resource.startswith(vendor) and not any(name in variables for name in names):
+                    chosen |= dict.fromkeys(names, ",".join(self._next(vendor, count)))
         return chosen
 
     def _next(self, vendor: str, count: int) -> list[str]:

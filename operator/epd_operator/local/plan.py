@@ -32,6 +32,8 @@ class Pod:
     is_router: bool
     init_containers: list[Container]
     containers: list[Container]
+    ports: dict[str, list[Manifest]]
+    """Those that each container declares."""
 
     @property
     def name(self) -> str:
@@ -80,10 +82,14 @@ class Planner:
         else:
             _check_ports(spec, address)
 
-        def containers(field: str) -> list[Container]:
-            return [self._container(container, pod, folders, local) for container in spec.get(field, [])]
+        def planned(containers: list[Manifest]) -> list[Container]:
+            return [self._container(container, pod, folders, local) for container in containers]
 
-        return Pod(pod["metadata"], address, is_router, containers("initContainers"), containers("containers"))
+        # Such an init container never ends, so waiting for it would hang the pod.
+        sidecars = [each for each in spec.get("initContainers", []) if each.get("restartPolicy") == "Always"]
+        first = [each for each in spec.get("initContainers", []) if each not in sidecars]
+        ports = {each["name"]: each.get("ports", []) for each in spec["containers"]}
+        return Pod(pod["metadata"], address, is_router, planned(first), planned(spec["containers"] + sidecars), ports)
 
     def _container(
         self, container: Manifest, pod: Manifest, folders: Mapping[str, Path], local: dict[str, str]

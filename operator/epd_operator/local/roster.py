@@ -45,5 +45,6 @@ class Roster:
         condition = {"type": "Ready", "status": str(self._is_ready(pod))}
         return {
             "metadata": pod.metadata,
+            "spec": {"containers": [{"name": name, "ports": ports} for name, ports in pod.ports.items()]},
             "status": {"phase": "Running", "podIP": pod.address, "conditions": [condition]},
         }

@@ -5,6 +5,8 @@ from epd_operator.render.pool import pool_values
 from epd_operator.render.router import router_values
 from epd_operator.render.templating import Object, fill
 from epd_operator.spec import EPDCluster
+from epd_operator.spec.pod_layout import pod_roles
+from epd_operator.spec.pod_merge import merge
 from epd_operator.spec.ports import HTTP_PORT
 
 
@@ -22,5 +24,13 @@ def render(cluster: EPDCluster, runtime_image: str, key_id: str | None = None) -
         "http_port": HTTP_PORT,
         "key_id": key_id,
     }
-    pools = [child for role in spec.pools for child in fill("pool.yaml.j2", **shared, **pool_values(cluster, role))]
-    return [*pools, *fill("router.yaml.j2", **shared, **router_values(cluster))]
+    children = []
+    for role in pod_roles(spec):
+        if role == "router":
+            objects = fill("router.yaml.j2", **shared, **router_values(cluster))
+        else:
+            objects = fill("pool.yaml.j2", **shared, **pool_values(cluster, role))
+        for deployment in (each["spec"] for each in objects if each["kind"] == "Deployment"):
+            deployment["template"] = merge(deployment["template"], *spec.pod_templates_of(role).values())
+        children += objects
+    return children

@@ -4,17 +4,16 @@ import math
 
 from epd_connector.keys import KEY_VARIABLE
 from epd_operator.render.command import engine_args
+from epd_operator.render.connectors import connector_config_maps, connector_variables
 from epd_operator.render.environment import environment, from_pod, from_secret
 from epd_operator.render.fingerprint import fingerprint
 from epd_operator.render.key import key_ref
 from epd_operator.render.templating import Object
-from epd_operator.spec import EPDCluster, Spec
-from epd_operator.spec.engines import Pool, Role
+from epd_operator.spec import EPDCluster, pod_layout
+from epd_operator.spec.engines import Role
+from epd_operator.spec.pod_layout import PATHS
 from epd_operator.spec.ports import plan_ports
-from epd_operator.spec.units import format_size
 
-_PATHS = {"connector": "/epd/connector", "home": "/epd/home", "tmp": "/tmp", "models": "/models"}
-_SHM_PER_RANK = 1 << 30
 _STARTUP_PROBE_PERIOD = 2
 _IMAGE_PULL_ALLOWANCE = 600
 
@@ -28,38 +27,40 @@ def pool_values(cluster: EPDCluster, role: Role) -> dict[str, object]:
         "fingerprint": digest,
         "image": spec.engine.effective_image,
         "args": engine_args(spec, role, digest),
-        "env": environment(_variables(cluster), [*spec.engine.env, *pool.env]),
+        "env": environment(_variables(cluster, role), [*spec.engine.env, *pool.env]),
         "ports": plan_ports(spec, role),
-        "resources": _resources(spec, pool),
-        "paths": _PATHS,
+        "resources": pod_layout.resources(spec, role),
+        "paths": PATHS,
         "model_volume": spec.model.volume,
-        "shm_size": format_size(_SHM_PER_RANK * pool.parallelism.ranks),
+        "user": pod_layout.USER,
+        "groups": spec.engine.profile.groups,
+        "volumes": pod_layout.volumes(spec, role),
+        "mounts": pod_layout.mounts(spec, role),
+        "config_maps": [
+            {"volume": f"connector-settings-{index}", "folder": folder, "name": name}
+            for index, (folder, name) in enumerate(connector_config_maps(spec, role).items())
+        ],
         "startup_period": _STARTUP_PROBE_PERIOD,
         "startup_failures": math.ceil(spec.engine.startup_timeout / _STARTUP_PROBE_PERIOD),
         "progress_deadline": math.ceil(spec.engine.startup_timeout) + _IMAGE_PULL_ALLOWANCE,
     }
 
 
-def _variables(cluster: EPDCluster) -> dict[str, str | Object]:
-    model = cluster.spec.model
+def _variables(cluster: EPDCluster, role: Role) -> dict[str, str | Object]:
+    model, profile = cluster.spec.model, cluster.spec.engine.profile
     variables: dict[str, str | Object] = {
         KEY_VARIABLE: from_secret(key_ref(cluster)),
         "VLLM_HOST_IP": from_pod("status.podIP"),
-        "PYTHONPATH": _PATHS["connector"],
-        "HOME": _PATHS["home"],
-        "TMPDIR": _PATHS["tmp"],
+        "PYTHONPATH": ":".join([PATHS["connector"], *profile.python_path]),
+        "HOME": PATHS["home"],
+        "TMPDIR": PATHS["tmp"],
         "USER": "vllm",  # torch asks for the user's name on import, and an image may have no entry for the UID
+        **profile.environment,
+        **connector_variables(cluster.spec, role),
     }
     if model.token_secret_ref:
         variables["HF_TOKEN"] = from_secret(model.token_secret_ref)
     if model.volume:
-        variables["HF_HOME"] = f"{_PATHS['models']}/huggingface"
-        variables["VLLM_CACHE_ROOT"] = f"{_PATHS['models']}/vllm"
+        variables["HF_HOME"] = f"{PATHS['models']}/huggingface"
+        variables["VLLM_CACHE_ROOT"] = f"{PATHS['models']}/vllm"
     return variables
-
-
-def _resources(spec: Spec, pool: Pool) -> Object:
-    resources = pool.resources.model_dump(exclude_defaults=True)
-    if accelerator := spec.engine.profile.resource:
-        resources["limits"] = {**pool.resources.limits, accelerator: str(pool.parallelism.ranks)}
-    return resources

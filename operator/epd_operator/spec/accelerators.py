@@ -1,36 +1,114 @@
 """What differs between kinds of hardware, as data."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 VLLM_VERSION = "0.35.0"
 
-Accelerator = Literal["nvidia", "cpu"]
+Accelerator = Literal["nvidia", "amd", "ascend", "cpu"]
+
+
+@dataclass(frozen=True)
+class DriverMount:
+    """A part of the node's driver that the engine sees, read-only, at the same path."""
+
+    name: str
+    path: str
+    type: Literal["Directory", "File"]
 
 
 @dataclass(frozen=True)
 class Profile:
-    image: str
-    """The stock vLLM image."""
+    image: str | None
+    """The stock vLLM image, if one is published with a vLLM that the connectors support."""
 
     buffer_device: str
     """The torch device type of Mooncake's and NIXL's buffers."""
 
+    packages: tuple[Literal["Mooncake", "NIXL"], ...] = ()
+    """The libraries of vLLM's own connectors that the stock image is known to have."""
+
     resource: str | None = None
     """The device plugin's resource, of which each rank needs one."""
+
+    other_resources: str | None = None
+    """A pattern for the plugin's other names for a device, or for a slice of one. The maker's network cards share
+    its prefix, so that alone does not tell."""
+
+    driver_mounts: tuple[DriverMount, ...] = ()
+
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Defaults, each of which gives way to the same variable in the user's `env`."""
+
+    python_path: tuple[str, ...] = ()
+    """What the image has on PYTHONPATH, which the pod's own would hide."""
+
+    groups: tuple[int, ...] = ()
+    """The groups that own the device files on every node."""
+
+    site_group: str | None = None
+    """The group that owns the device files, if its number differs from site to site."""
 
     encoder_args: tuple[str, ...] = ()
     """Defaults for encoders, each of which gives way to the same flag in the user's `args`."""
 
+    def counts(self, resource: str) -> bool:
+        """Whether one unit of `resource` is a device for one rank."""
+        return resource == self.resource or bool(self.other_resources and re.fullmatch(self.other_resources, resource))
+
+
+# The token budget is meant for a language model, and would keep an encoder's batches small.
+# This is the value in vLLM's own disaggregated encoder example.
+_LARGE_BATCHES = ("--max-num-batched-tokens=114688",)
+
+_CANN = "/usr/local/Ascend/ascend-toolkit/latest"
 
 PROFILES: dict[Accelerator, Profile] = {
+    # Images: docs/deployment/docker.md in vLLM. NVIDIA's container runtime mounts the driver.
+    # The Dockerfile omits the packages by default, but releases have them: github.com/vllm-project/vllm/pull/51067.
     "nvidia": Profile(
         image=f"vllm/vllm-openai:v{VLLM_VERSION}",
         buffer_device="cuda",
+        packages=("Mooncake", "NIXL"),
         resource="nvidia.com/gpu",
-        # The token budget is meant for a language model, and would keep an encoder's batches small.
-        # This is the value in vLLM's own disaggregated encoder example.
-        encoder_args=("--max-num-batched-tokens=114688",),
+        other_resources=r"nvidia\.com/(gpu\.shared|mig-.+)",
+        encoder_args=_LARGE_BATCHES,
+    ),
+    # Resources: instinct.docs.amd.com/projects/k8s-device-plugin. The image holds all of ROCm's user space, and the
+    # plugin passes /dev/kfd and /dev/dri with the node's own group: github.com/ROCm/k8s-device-plugin/issues/39.
+    "amd": Profile(
+        image=f"vllm/vllm-openai-rocm:v{VLLM_VERSION}",
+        buffer_device="cuda",  # torch's name for ROCm devices too
+        resource="amd.com/gpu",
+        other_resources=r"amd\.com/[a-z]px_nps\d",
+        site_group="render",
+        encoder_args=_LARGE_BATCHES,
+    ),
+    # Mounts and releases: docs.vllm.ai/projects/ascend, whose newest, 0.34.0rc, is for an older vLLM.
+    # Resource, group and variables: the MindCluster and CANN guides at hiascend.com.
+    # PYTHONPATH: the Dockerfiles of github.com/Ascend/cann-container-image, on which vllm-ascend's image is built.
+    "ascend": Profile(
+        image=None,
+        buffer_device="npu",
+        resource="huawei.com/Ascend910",
+        other_resources=r"huawei\.com/(npu|Ascend\d{3}[A-Z]?\d?(-\d+c.*)?)",
+        driver_mounts=(
+            DriverMount("ascend-dcmi", "/usr/local/dcmi", "Directory"),
+            DriverMount("ascend-smi", "/usr/local/bin/npu-smi", "File"),
+            DriverMount("ascend-driver", "/usr/local/Ascend/driver/lib64", "Directory"),
+            DriverMount("ascend-version", "/usr/local/Ascend/driver/version.info", "File"),
+            DriverMount("ascend-install", "/etc/ascend_install.info", "File"),
+        ),
+        # They gather the files that CANN writes in one place, and the image's working directory is read-only.
+        environment={"ASCEND_CACHE_PATH": "/tmp", "ASCEND_WORK_PATH": "/tmp"},
+        python_path=(f"{_CANN}/python/site-packages", f"{_CANN}/opp/built-in/op_impl/ai_core/tbe"),
+        groups=(1000,),  # HwHiAiUser
     ),
     "cpu": Profile(image=f"vllm/vllm-openai-cpu:v{VLLM_VERSION}", buffer_device="cpu"),
 }
+
+
+def maker_of(resource: str) -> Accelerator | None:
+    return next((name for name, profile in PROFILES.items() if profile.counts(resource)), None)

@@ -61,7 +61,7 @@ class Engine(Section):
     """The hardware, which decides the default image and the resource that each rank asks for."""
 
     image: Image | None = None
-    """A vLLM image. Left out: the stock image for the accelerator."""
+    """A vLLM image. Left out: the stock image for the accelerator; ascend has none."""
 
     args: list[Text] = Field(default=[])
     """More flags for vllm serve, one argument an item. They reach vLLM exactly as written."""
@@ -81,7 +81,8 @@ class Engine(Section):
 
     @property
     def effective_image(self) -> str:
-        return self.image or self.profile.image
+        """Empty only in a resource that the checks refuse."""
+        return self.image or self.profile.image or ""
 
 
 class Parallelism(Section):
@@ -107,7 +108,7 @@ class Pool(Section):
     """How each pod divides the model among its accelerators."""
 
     resources: Resources = Resources()
-    """The engine container's resources. One accelerator for each rank is added to them."""
+    """The engine container's resources. One accelerator for each rank is added, unless they name a slice of one."""
 
     args: list[Text] = Field(default=[])
     """Flags for this pool only. They come after engine.args, and so override them."""

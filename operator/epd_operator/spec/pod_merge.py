@@ -15,8 +15,8 @@ LIST_KEYS = {
 }
 """The field by which the items of a list are matched. Tolerations are appended, and any other list is replaced."""
 
-_HANDLERS = {"exec", "httpGet", "tcpSocket", "grpc", "sleep"}
-_HAVE_ONE_HANDLER = {"startupProbe", "readinessProbe", "livenessProbe", "postStart", "preStop"}
+HANDLERS = {"exec", "httpGet", "tcpSocket", "grpc", "sleep"}
+PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 
 
 def merge(*templates: Template) -> Template:
@@ -56,8 +56,8 @@ def _kept(base: Template, patch: Template, field: str) -> Template:
         return {}
     if field in {"volumes", "resourceClaims"}:
         return {key: value for key, value in base.items() if key in given}
-    if field in _HAVE_ONE_HANDLER and given & _HANDLERS:
-        return {key: value for key, value in base.items() if key not in _HANDLERS - given}
+    if field in (*PROBES, "postStart", "preStop") and given & HANDLERS:
+        return {key: value for key, value in base.items() if key not in HANDLERS - given}
     return dict(base)
 
 

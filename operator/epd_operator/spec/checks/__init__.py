@@ -2,15 +2,36 @@
 
 from collections.abc import Callable, Iterator
 
-from epd_operator.spec.checks import arguments, links, model, resources
+from epd_operator.spec.checks import (
+    arguments,
+    engine_flags,
+    images,
+    links,
+    memory,
+    model,
+    mooncake,
+    pod_overrides,
+    pods,
+    ports,
+    resources,
+    spelling,
+)
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.problems import Problem
 
 CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *model.CHECKS,
     *links.CHECKS,
+    *mooncake.CHECKS,
+    *ports.CHECKS,
+    *images.CHECKS,
     *resources.CHECKS,
+    *memory.CHECKS,
+    *pod_overrides.CHECKS,
+    *pods.CHECKS,
+    *spelling.CHECKS,
     *arguments.CHECKS,
+    *engine_flags.CHECKS,
 )
 
 

@@ -1,0 +1,83 @@
+"""An engine pod's memory limit must hold all that the resource lets it keep in host memory."""
+
+import math
+import posixpath
+import re
+from collections.abc import Iterator
+
+from epd_operator.spec.buffers import host_buffers
+from epd_operator.spec.cluster import Spec
+from epd_operator.spec.engines import Role
+from epd_operator.spec.pod_layout import PATHS, amounts, outline, outlined_container, templates
+from epd_operator.spec.pod_merge import Template
+from epd_operator.spec.problems import Problem, Risk
+from epd_operator.spec.units import format_size, parse_quantity
+from epd_operator.spec.vllm_parser import read_flags
+
+_GIB = 1 << 30
+_NUMBER = r"\d{1,19}(\.\d{1,9})?"
+
+
+def _mounted(spec: Spec, role: Role) -> dict[str, Template]:
+    """The engine's volumes by their paths."""
+    pod = outline(spec, role)
+    volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
+    mounts = outlined_container(pod, "vllm").get("volumeMounts", [])
+    return {posixpath.normpath(mount["mountPath"]): volumes.get(mount["name"], {}) for mount in mounts}
+
+
+def _volumes_in_memory(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
+    """Their files are charged to the container that writes them."""
+    for path, volume in {volume.get("name"): (path, volume) for path, volume in _mounted(spec, role).items()}.values():
+        if (folder := volume.get("emptyDir", {})).get("medium") == "Memory":
+            yield path, math.ceil(parse_quantity(folder.get("sizeLimit", 0)))
+
+
+def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
+    values = {flag.name: "".join(flag.values) for flag in read_flags(spec.args_of(role))}
+    ranks = spec.pools[role].parallelism.ranks
+    if re.fullmatch(_NUMBER, weights := values.get("--cpu-offload-gb", "")):
+        yield "--cpu-offload-gb", ranks * math.ceil(float(weights) * _GIB)
+    if spec.engine.accelerator != "cpu" or role == "encoder":
+        return
+    variables = {variable.name: variable.value or "" for variable in (*spec.engine.env, *spec.pools[role].env)}
+    if re.fullmatch(r"\d{1,9}", space := variables.get("VLLM_CPU_KVCACHE_SPACE", "")):
+        yield "VLLM_CPU_KVCACHE_SPACE", ranks * int(space) * _GIB
+    elif size := re.fullmatch(
+        rf"(?P<number>{_NUMBER})(?P<unit>[kmgtKMGT]?)", values.get("--kv-cache-memory-bytes", "")
+    ):
+        base = 1024 if size["unit"].isupper() else 1000
+        unit = base ** ("kmgt".index(size["unit"].lower()) + 1) if size["unit"] else 1
+        yield "--kv-cache-memory-bytes", ranks * math.ceil(float(size["number"]) * unit)
+
+
+def buffers_fit_the_limit(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        parts = [*host_buffers(spec, role).items(), *_taken_by_vllm(spec, role), *_volumes_in_memory(spec, role)]
+        total = sum(size for _, size in parts)
+        of_the_pod = [template["spec"]["resources"]["limits"]["memory"] for template in templates(spec, role)]
+        limits = [amounts(spec, role, "vllm").get(("limits", "memory"))]
+        limits += [limit for limit in of_the_pod if limit.value is not None][-1:]
+        for limit in limits:
+            # Kubernetes reads a limit of 0 as none.
+            if limit and 0 < parse_quantity(limit.value or 0) <= total:
+                terms = " + ".join(f"{format_size(size)} for {name}" for name, size in parts if size)
+                yield Problem(
+                    limit.path,
+                    f"is {limit.value}, but each {role} pod can hold {terms} = {format_size(total)}, besides vLLM "
+                    "itself; raise the limit or lower those",
+                )
+
+
+def shared_memory_is_memory(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        volume = _mounted(spec, role).get(PATHS["shm"], {})
+        if "emptyDir" in volume and not volume["emptyDir"].get("medium"):
+            given = (each for template in templates(spec, role) for each in template["spec"]["volumes"].items())
+            for place in [each for each in given if each["name"].value == volume["name"]][-1:]:
+                yield Risk(
+                    place["emptyDir"].path, "puts /dev/shm on the node's disk, which is slow; add medium: Memory"
+                )
+
+
+CHECKS = (buffers_fit_the_limit, shared_memory_is_memory)

@@ -1,0 +1,125 @@
+"""What a podTemplate may not change, as it would undo the other rules or cut the pod off from its cluster."""
+
+import posixpath
+from collections.abc import Iterator
+
+from epd_operator.spec import flags
+from epd_operator.spec.cluster import Spec
+from epd_operator.spec.place import Place
+from epd_operator.spec.pod_layout import PATHS, PodRole, containers, main_container, pod_roles, templates
+from epd_operator.spec.ports import HTTP_PORT, plan_ports
+from epd_operator.spec.problems import Problem, Risk
+
+_LABELS = {f"app.kubernetes.io/{name}" for name in ("name", "instance", "component", "managed-by")}
+_REMOVES_OURS = "is empty, which would remove what the operator puts there; fill it in or remove the line"
+
+
+def _owner(place: Place) -> str:
+    return place.path.partition(".podTemplate")[0]
+
+
+def _own_containers(spec: Spec, role: PodRole) -> Iterator[Place]:
+    yield from containers(spec, role, main_container(role))
+    if role != "router":
+        yield from containers(spec, role, "connector")
+
+
+def nulls_leave_the_pod_whole(spec: Spec) -> Iterator[Problem]:
+    for role in pod_roles(spec):
+        needed: list[tuple[Place, tuple[str, ...]]] = []
+        for template in templates(spec, role):
+            needed += [(template, ("metadata", "spec")), (template["metadata"], ("labels", "annotations"))]
+            needed += [(template["spec"], ("containers", "initContainers", "volumes"))]
+        for container in _own_containers(spec, role):
+            needed += [(container, ("env", "ports", "volumeMounts", "resources", "startupProbe", "readinessProbe"))]
+            needed += [(container["resources"], ("requests", "limits"))]
+        for place, keys in needed:
+            yield from (
+                Problem(place[key].path, _REMOVES_OURS) for key in keys if key in place and place[key].value is None
+            )
+
+
+def labels_are_the_users_own(spec: Spec) -> Iterator[Problem]:
+    for role in pod_roles(spec):
+        for template in templates(spec, role):
+            for field in "labels", "annotations":
+                for key, place in template["metadata"][field].fields():
+                    if key.startswith("epd.dev/") or (field == "labels" and key in _LABELS):
+                        yield Problem(
+                            place.path, f"the operator owns {key}, to tell its pods apart; choose another key"
+                        )
+
+
+def commands_and_images_come_from_fields(spec: Spec) -> Iterator[Problem]:
+    for role in pod_roles(spec):
+        for container in _own_containers(spec, role):
+            if container["name"].value == "vllm":
+                flags_field = f"add flags in {_owner(container)}.args"
+                instead = {"command": flags_field, "args": flags_field, "image": "use spec.engine.image"}
+            else:
+                instead = {"command": "remove it", "args": "remove it", "image": "use spec.runtimeImage"}
+            for key, advice in instead.items():
+                if key in container:
+                    yield Problem(container[key].path, f"the operator owns this container's {key}: {advice}")
+
+
+def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
+    for role in pod_roles(spec):
+        table = flags.OWNED_ROUTER_VARIABLES if role == "router" else flags.OWNED_ENGINE_VARIABLES
+        for container in containers(spec, role, main_container(role)):
+            for name in (variable["name"] for variable in container["env"].items()):
+                if owned := table.get(name.value):
+                    yield Problem(name.path, f"the operator owns {name.value}: {owned.instead}")
+            if container["envFrom"].value:
+                yield Risk(
+                    container["envFrom"].path,
+                    "its variables cannot be checked, and one that the operator owns or that changes the caches "
+                    f"would go unnoticed; list them in {_owner(container)}.env with valueFrom",
+                )
+
+
+def ports_keep_their_names(spec: Spec) -> Iterator[Problem]:
+    """Services find the HTTP port by its name."""
+    for role in pod_roles(spec):
+        ours = {"http": HTTP_PORT} if role == "router" else {port.name: port.port for port in plan_ports(spec, role)}
+        for container in containers(spec, role, main_container(role)):
+            for port in container["ports"].items():
+                name, number = port["name"], port["containerPort"].value
+                if ours.get(name.value, number) != number:
+                    yield Problem(name.path, f"is the name of the pod's port {ours[name.value]}; choose another")
+                elif number == HTTP_PORT and "name" in port and name.value != "http":
+                    yield Problem(name.path, f"the Service finds port {number} by the name http; remove this")
+
+
+def connectors_stay_in_place(spec: Spec) -> Iterator[Problem]:
+    folder = PATHS["connector"]
+    for role in spec.pools:
+        for template in templates(spec, role):
+            for volume in template["spec"]["volumes"].items():
+                if volume["name"].value == "connector" and volume["emptyDir"].value is None:
+                    yield Problem(volume["name"].path, "is the volume that holds the connectors; choose another name")
+        for container in _own_containers(spec, role):
+            for path in (mount["mountPath"] for mount in container["volumeMounts"].items()):
+                if f"{posixpath.normpath(path.value)}/".startswith(f"{folder}/"):
+                    yield Problem(path.path, f"would hide the connectors in {folder}; choose another path")
+
+
+def the_router_can_watch_pods(spec: Spec) -> Iterator[Problem]:
+    (template,) = templates(spec, "router")
+    pod, reason = template["spec"], "the router finds engines with the ServiceAccount that the operator gives it"
+    for key in "serviceAccountName", "serviceAccount":
+        if key in pod:
+            yield Problem(pod[key].path, f"{reason}; remove it")
+    if pod["automountServiceAccountToken"].value is False:
+        yield Problem(pod["automountServiceAccountToken"].path, f"{reason}; remove it")
+
+
+CHECKS = (
+    nulls_leave_the_pod_whole,
+    labels_are_the_users_own,
+    commands_and_images_come_from_fields,
+    variables_are_the_users_own,
+    ports_keep_their_names,
+    connectors_stay_in_place,
+    the_router_can_watch_pods,
+)
