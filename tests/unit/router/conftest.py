@@ -17,13 +17,16 @@ from epd_router.settings import Settings
 
 KEY = "a key for the router's tests"
 PEER = {"host": "127.0.0.1", "control": 1, "data": 2}
+NIXL_PEER = {"remote_engine_id": "e", "remote_host": "127.0.0.1", "remote_port": 1, "remote_block_ids": [[7]]}
 ROLES = ("encoder", "prefill", "decode")
 
 
-def pod(name, role="decode", address="127.0.0.1", fingerprint="f1", ready=True, cluster="qwen", **metadata):
+def pod(name, role="decode", address="127.0.0.1", fingerprint="f1", ready=True, cluster="qwen", ports=None, **metadata):
     labels = {"epd.dev/cluster": cluster, "epd.dev/role": role, "epd.dev/fingerprint": fingerprint}
+    named = [{"name": port_name, "containerPort": port} for port_name, port in (ports or {}).items()]
     return {
         "metadata": {"name": name, "labels": labels, **metadata},
+        "spec": {"containers": [{"name": "vllm", "ports": named}]},
         "status": {"podIP": address, "conditions": [{"type": "Ready", "status": str(ready)}]},
     }
 
@@ -36,6 +39,7 @@ class StandIn:
         self.calls, self.headers, self.faults = [], [], []
         self.metadata = {"image_grid_thw": [[1, 4, 4]]}
         self.recomputed = None
+        self.speaks_nixl = False
         self.aborted = 0
         self.resume = asyncio.Event()
 
@@ -86,10 +90,13 @@ class StandIn:
         if self.role == "encoder":
             part = body["messages"][0]["content"][0]
             entry = {"modality": part["type"].removesuffix("_url"), "item_indices": [0], "metadata": self.metadata}
-            ec = {f"uuid:{part['uuid']}": {**entry, "epd": {"lease": lease, "peer": PEER, "size": 64}}}
+            pushes = body.get("ec_transfer_params", {}).get("ec_items")
+            handle = pushes[0] if pushes else {"epd": {"lease": lease, "peer": PEER, "size": 64}}
+            ec = {f"uuid:{part['uuid']}": {**entry, **handle}}
         if body.get("kv_transfer_params", {}).get("do_remote_decode"):
             ticket = {"lease": lease, "peers": [PEER], "tokens": 9, "prompt": "p", "lease_timeout": 60}
-            kv = {"do_remote_prefill": True, "epd": ticket, "remote_prefill_cached_tokens": 3}
+            handle = {**NIXL_PEER, "remote_request_id": lease} if self.speaks_nixl else {"epd": ticket}
+            kv = {"do_remote_prefill": True, **handle, "remote_prefill_cached_tokens": 3}
         choices = [{"message": {"content": self.name}, "finish_reason": "stop"}]
         return web.json_response({"choices": choices, "ec_transfer_params": ec, "kv_transfer_params": kv})
 
@@ -200,6 +207,13 @@ class Stack:
     def remove(self, *names):
         for name in names:
             del self._pods[name]
+        self._roster.replace(self.pod_list)
+
+    def address(self, name):
+        return self._pods[name]["status"]["podIP"]
+
+    def declare_ports(self, name, ports):
+        self._pods[name]["spec"] = pod(name, ports=ports)["spec"]
         self._roster.replace(self.pod_list)
 
     async def unplug(self, name):
