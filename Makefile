@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = PYTHONPATH=tests "$(PYTHON)" -m hack.install
 DEMO = PYTHONPATH=tests exec .venv/bin/python -m hack.demo
 
-.PHONY: help setup demo serve demo-cluster test test-fast lint bench image crd constraints engine kube node python
+.PHONY: help setup demo serve demo-cluster test test-fast lint bench image crd constraints engine connectors kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -39,13 +39,13 @@ lint: setup ## ruff alone
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 
-bench: engine ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
+bench: connectors ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
 	.venv/bin/python -m benchmarks $(ONLY)
 
 image: python ## Build the Containerfile into build/epd-operator.tar, without a daemon or a registry; needs root
 	@$(INSTALL) image
 
-crd: setup ## Generate the CRD from the models
+crd: setup ## Generate the CRD, the JSON Schema and the field reference from the models
 	.venv/bin/python -m epd_operator.crd
 
 constraints: python ## Pin what pyproject.toml and the rig ask for; UPGRADE=1 also moves the existing pins
@@ -53,10 +53,13 @@ constraints: python ## Pin what pyproject.toml and the rig ask for; UPGRADE=1 al
 	"$$(PYTHONPATH=tests "$(PYTHON)" -c 'from hack.install.project import UV; print(UV)')" pip compile --quiet \
 		--universal --python-version 3.11 --no-annotate --custom-compile-command 'make constraints' \
 		$(if $(UPGRADE),--upgrade) --group dev --excludes hack/engine/excludes.txt --output-file constraints.txt \
-		pyproject.toml hack/tools.in hack/engine/requirements.in
+		pyproject.toml hack/tools.in hack/engine/requirements.in hack/engine/connectors.in
 
 engine: python ## Install vLLM for the CPU, and the two small models
 	@$(INSTALL) engine
+
+connectors: python ## Install the engine, and NIXL and Mooncake for vLLM's own connectors
+	@$(INSTALL) connectors
 
 kube: python ## Install the Kubernetes control plane, kubectl and helm
 	@$(INSTALL) kube

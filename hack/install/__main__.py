@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from hack.install import engine, images, kube, project
+from hack.install import connectors, engine, images, kube, project
 from hack.install.steps import InstallError, install
 
 from rig import requirements
@@ -22,14 +22,16 @@ def for_a_node():
 def for_every_suite():
     """What this machine can run. pytest names the suites that it skips, and in CI nothing may be left out."""
     if requirements.in_ci() or not requirements.missing_for_node():
-        return for_a_node()
-    return ENGINE if requirements.missing_for_control_plane() else [*ENGINE, *kube.PROGRAMS]
+        return [*for_a_node(), *connectors.STEPS]
+    steps = ENGINE if requirements.missing_for_control_plane() else [*ENGINE, *kube.PROGRAMS]
+    return steps if requirements.missing_for_private_network() else [*steps, *connectors.STEPS]
 
 
 GOALS = {
     "uv": lambda: [project.INSTALLER],
     "project": lambda: [project.PROJECT],
     "engine": lambda: ENGINE,
+    "connectors": lambda: [*ENGINE, *connectors.STEPS],
     "kube": lambda: [project.PROJECT, *kube.PROGRAMS],
     "image": lambda: [images.RUNTIME],
     "node": for_a_node,

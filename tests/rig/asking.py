@@ -1,19 +1,20 @@
 """An OpenAI client that keeps what tests compare: text, log-probabilities, usage and headers."""
 
+import http.client
 import json
 import re
-import urllib.error
-import urllib.request
+import urllib.parse
+from contextlib import closing
 from dataclasses import dataclass
 from email.message import Message
 
 import pytest
 
+from rig.namespace import Machine
 from rig.pictures import data_url
 
 MODEL = "model"
 CHAT = "/v1/chat/completions"
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def question(*parts, **fields):
@@ -64,17 +65,20 @@ class Answer:
 
 
 class Endpoint:
-    def __init__(self, url):
+    def __init__(self, url, network=None):
         self.url = url
+        self.network = network or Machine()
 
     def request(self, path, body=None, token=None):
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         data = None if body is None else json.dumps(body).encode()
-        try:
-            response = _DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=300)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
-        with response:
+        server = urllib.parse.urlsplit(self.url + path)
+        with closing(http.client.HTTPConnection(server.netloc)) as connection:
+            connection.sock = self.network.new_socket()
+            connection.sock.settimeout(300)
+            connection.sock.connect((server.hostname, server.port))
+            connection.request("GET" if data is None else "POST", server.path, data, headers)
+            response = connection.getresponse()
             return Response(response.status, response.headers, response.read().decode())
 
     def ask(self, body):

@@ -30,6 +30,13 @@ ENGINE_VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker lives inside the engine core: one process fewer
 }
+# Added for engines that run vLLM's own connectors.
+CONNECTOR_VARIABLES = {
+    "PYTHONPATH": str(paths.CONNECTOR_PACKAGES),
+    "LD_LIBRARY_PATH": str(paths.CONNECTOR_LIBRARIES),
+    "UCX_TLS": "tcp",
+    "UCX_NET_DEVICES": "lo",
+}
 
 
 def engine_environment():

@@ -16,6 +16,8 @@ ENGINE_VENV = ENGINE / _PYTHON
 ENGINE_PACKAGES = ENGINE_VENV / "lib" / _PYTHON / "site-packages"
 # Holds `vllm` alone: the venv's own bin folder would also put a `python3` without our packages on PATH.
 ENGINE_COMMAND = ENGINE_VENV / "command" / "vllm"
+CONNECTOR_PACKAGES = ENGINE / f"connectors-{_PYTHON}"
+CONNECTOR_LIBRARIES = ENGINE / "connector-libraries"
 HUB_CACHE = ENGINE / "hub"
 TINY_QWEN = ENGINE / "tiny-qwen"
 

@@ -1,4 +1,4 @@
-"""What the throw-away Kubernetes cluster needs of the machine. Each function returns what is missing, or None."""
+"""What some suites need of the machine. Each function returns what is missing, or None."""
 
 import os
 import platform
@@ -14,6 +14,14 @@ HIDDEN_FROM_NODES = ("/run", "/var/lib", "/var/log")
 def in_ci():
     """There, a suite that cannot run fails instead of being skipped."""
     return os.environ.get("CI", "").lower() in ("true", "1")
+
+
+def missing_for_private_network():
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        return "unshare and nsenter, from util-linux"
+    if subprocess.run(unshare("--net", "true"), capture_output=True).returncode:
+        return "permission to make a network namespace, because Mooncake listens on every interface"
+    return None
 
 
 def missing_for_control_plane():

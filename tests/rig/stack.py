@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,14 +12,16 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from epd_connector.keys import ClusterKey
-from rig import engine
+from rig import engine, mooncake_store, paths
 from rig.asking import MODEL, Endpoint
+from rig.namespace import Machine, private_network
 from rig.run import Logged, Run, free_port, is_alive
 from rig.wait import until
 
 START_TIMEOUT = 600
 KEY = "a key for tests on loopback"
 TOKEN = ClusterKey(KEY).engine_token()
+CACHES = ("encoderCache", "kvCache")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Recipe:
     spec: dict = field(default_factory=dict)
     """Fields that replace those of the resource."""
 
+    @property
+    def uses_vllms_connectors(self):
+        return any(self.spec.get(cache, {}).get("connector", "bundled") != "bundled" for cache in CACHES)
+
+    @property
+    def uses_a_store(self):
+        return "crossEncoderCache" in self.spec.get("encoderCache", {})
+
     def documents(self):
         spec = {
             "model": {"name": self.model.name, "servedNames": [MODEL], "dtype": "float32", "maxModelLen": 2048},
@@ -52,16 +62,17 @@ class Recipe:
         return [
             {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "test"}, "spec": spec},
             {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "cache"}, "stringData": {"key": KEY}},
+            *([mooncake_store.CONFIG_MAP] if self.uses_a_store else []),
         ]
 
 
 class Engine(Endpoint):
     """One pod. It keeps its name and address when it restarts."""
 
-    def __init__(self, run, pod):
+    def __init__(self, run, pod, network):
         self._run = run
         self.pod = pod
-        super().__init__(f"http://{run.starts(pod)[0][0]}:8000")
+        super().__init__(f"http://{run.starts(pod)[0][0]}:8000", network)
 
     @property
     def pid(self):
@@ -82,6 +93,9 @@ class Engine(Endpoint):
         families = text_string_to_metric_families(self.request("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def forwards(self):
+        return engine.count_forwards(self.log())
 
     def recomputed(self, **labels):
         return sum(self.metric(f"epd_{cache}_cache_recomputations_total", **labels) for cache in ("encoder", "kv"))
@@ -109,29 +123,37 @@ class Engine(Endpoint):
 class Stack(Endpoint):
     """The router's endpoint, with `encoder`, `prefill` and `decode`: each pool's first engine, or None."""
 
-    def __init__(self, recipe, run):
-        super().__init__(run.until_serving(START_TIMEOUT))
+    def __init__(self, recipe, run, file, network, store):
+        super().__init__(run.until_serving(START_TIMEOUT), network)
         self.recipe = recipe
         self.run = run
-        self.engines = {role: Engine(run, f"test-{role}-0") for role in recipe.roles}
+        self.file = file
+        self.store = store
+        self.pools = {
+            role: [
+                Engine(run, f"test-{role}-{index}", network) for index in range(len(run.starts(rf"test-{role}-\d+")))
+            ]
+            for role in recipe.roles
+        }
+        self.engines = {role: pods[0] for role, pods in self.pools.items()}
         self.encoder, self.prefill, self.decode = map(self.engines.get, ("encoder", "prefill", "decode"))
 
     @contextmanager
     def counting_forwards(self):
-        """Yields a dictionary that afterwards has what each role's model ran during the block."""
+        """Yields a dictionary that afterwards has what each pool's models ran during the block."""
         before, ran = self._forwards(), {}
         yield ran
         ran.update({role: count - before[role] for role, count in self._forwards().items()})
 
     def _forwards(self):
-        return {role: engine.count_forwards(pod.log()) for role, pod in self.engines.items()}
+        return {role: engine.count_forwards("".join(pod.log() for pod in pods)) for role, pods in self.pools.items()}
 
     def processes(self):
         """Those of every pod that has started, the router's too."""
         return _members_of({pid for _, pid in self.run.starts()})
 
     def assert_nothing_held(self):
-        for pod in self.engines.values():
+        for pod in (pod for pods in self.pools.values() for pod in pods):
             try:
                 until(lambda pod=pod: not pod.held(), f"{pod.pod} to hold nothing")
             except AssertionError as error:
@@ -152,9 +174,17 @@ def running_stack(recipe, folder):
     file = folder / "cluster.yaml"
     file.write_text("\n---\n".join(map(json.dumps, recipe.documents())))
     argv = [Path(sys.executable).with_name("epd"), "run", file, "--port", str(free_port())]
-    with Run(argv, engine.engine_environment()) as run:
+    environment, network = engine.engine_environment(), Machine()
+    with ExitStack() as running:
+        if recipe.uses_vllms_connectors:
+            if not paths.CONNECTOR_PACKAGES.exists():
+                raise FileNotFoundError("NIXL and Mooncake are not installed: run `make connectors`")
+            environment |= engine.CONNECTOR_VARIABLES
+            network = running.enter_context(private_network())
+        store = running.enter_context(mooncake_store.running_store(network)) if recipe.uses_a_store else None
+        run = running.enter_context(Run(network.inside(argv), environment))
         try:
-            stack = Stack(recipe, run)
+            stack = Stack(recipe, run, file, network, store)
             yield stack
             status = run.stop()
         finally:

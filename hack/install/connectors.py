@@ -1,0 +1,69 @@
+"""NIXL and Mooncake, in folders of their own. Other engines do not see them, which shows that they need neither."""
+
+import ctypes.util
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from hack.install import machine
+from hack.install.engine import SOURCES
+from hack.install.project import INSTALLER, pin, uv, uv_install
+from hack.install.steps import Step
+
+from rig import paths
+
+WANTED = SOURCES / "connectors.in"
+PLUGIN = SOURCES / "nixl_plugin"
+CONDA_PACKAGES = ["rdma-core=59.0", "libnuma=2.0.18"]
+# Mooncake links to these even for TCP.
+LIBRARIES = ["libibverbs.so.1", "libnl-3.so.200", "libnl-route-3.so.200", "libnuma.so.1"]
+
+
+def libcurl():
+    return None if ctypes.util.find_library("curl") else "libcurl, which Mooncake links to (Debian: libcurl4)"
+
+
+def _scratch_venv(shell, scratch):
+    venv = Path(scratch, "venv")
+    uv(shell, "venv", "--python", sys.executable, venv)
+    return venv
+
+
+def install_connector_packages(shell):
+    shutil.rmtree(paths.CONNECTOR_PACKAGES, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        where = ["--target", paths.CONNECTOR_PACKAGES, "--no-deps", "--reinstall"]
+        uv_install(shell, _scratch_venv(shell, scratch), *where, "--requirements", WANTED, PLUGIN.resolve())
+
+
+def fetch_connector_libraries(shell):
+    shutil.rmtree(paths.CONNECTOR_LIBRARIES, ignore_errors=True)
+    paths.CONNECTOR_LIBRARIES.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        venv, prefix = _scratch_venv(shell, scratch), Path(scratch, "conda")
+        uv_install(shell, venv, "py-rattler")
+        private_cache = {**os.environ, "XDG_CACHE_HOME": scratch}
+        shell(venv / "bin/python", "hack/kube/fetch_conda.py", prefix, *CONDA_PACKAGES, env=private_cache)
+        for name in LIBRARIES:
+            shutil.copy(prefix / "lib" / name, paths.CONNECTOR_LIBRARIES)
+
+
+STEPS = [
+    Step(
+        "Installing NIXL and Mooncake",
+        install_connector_packages,
+        paths.CONNECTOR_PACKAGES,
+        [WANTED, PLUGIN, pin("nixl-cu13")],
+        after=[INSTALLER],
+        needs=[machine.linux_with_avx2, machine.python_for_vllm, libcurl],
+    ),
+    Step(
+        "Fetching the RDMA libraries",
+        fetch_connector_libraries,
+        paths.CONNECTOR_LIBRARIES,
+        [*CONDA_PACKAGES, *LIBRARIES],
+        after=[INSTALLER],
+    ),
+]
