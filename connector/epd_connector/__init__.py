@@ -6,6 +6,8 @@ import this package's settings without torch or vLLM.
 
 import importlib
 
+from epd_connector.versions import require_supported_vllm
+
 _PUBLIC = {
     "EPDEncoderConnector": "epd_connector.adapters.encoder_connector",
     "EPDKVConnector": "epd_connector.adapters.kv_connector",
@@ -16,4 +18,5 @@ _PUBLIC = {
 def __getattr__(name: str) -> object:
     if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_supported_vllm()
     return getattr(importlib.import_module(_PUBLIC[name]), name)

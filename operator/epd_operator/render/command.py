@@ -6,20 +6,20 @@ from epd_operator.render.connectors import PACKAGE, POD_ADDRESS, connector_args
 from epd_operator.render.environment import literal
 from epd_operator.spec import Spec
 from epd_operator.spec.engines import Role
-from epd_operator.spec.flags import OWNED_FLAGS, read_flags
+from epd_operator.spec.flags import OWNED_FLAGS
+from epd_operator.spec.vllm_parser import flags_of, read_flags
 
 
 def engine_args(spec: Spec, role: Role, fingerprint: str) -> list[str]:
-    users = spec.args_of(role)
-    overridden = {flag.name for flag in read_flags(users)}
-    defaults = [arg for arg in _defaults(spec, role) if arg.partition("=")[0] not in overridden]
+    users = flags_of(spec, role)
+    defaults = [arg for arg in _defaults(spec, role) if not users.last(read_flags([arg], role)[0].name)]
     return [
         literal(spec.model.name),
         f"--host={POD_ADDRESS}",
         *map(literal, _from_fields(spec, role)),
         f"--middleware={PACKAGE}.RequireClusterKey",
         *connector_args(spec, role, fingerprint),
-        *map(literal, [*defaults, *users]),
+        *map(literal, [*defaults, *spec.args_of(role)]),
     ]
 
 

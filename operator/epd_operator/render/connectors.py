@@ -31,7 +31,7 @@ def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
         side = {"ec_role": "ec_producer" if role == "encoder" else "ec_consumer"}
         yield f"--ec-transfer-config={compact_json(side | settings(spec, role, fingerprint))}"
     if moves_kv_cache(spec, role):
-        side = {"kv_role": "kv_producer" if role == "prefill" else "kv_consumer", "kv_load_failure_policy": "recompute"}
+        side = {"kv_role": "kv_producer" if role == "prefill" else "kv_consumer"}
         config = _nixl(spec) if uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)
         yield f"--kv-transfer-config={compact_json(side | config)}"
 
@@ -90,6 +90,7 @@ def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
     return {
         "kv_connector": "EPDKVConnector",
         "kv_connector_module_path": PACKAGE,
+        "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": spec.kv_cache.settings(fingerprint).model_dump(),
     }
 
@@ -97,6 +98,8 @@ def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
 def _nixl(spec: Spec) -> Object:
     return {
         "kv_connector": "NixlConnector",
+        # Nothing would show that NIXL had recomputed. On an error the router retries, and counts the fallback.
+        "kv_load_failure_policy": "fail",
         "kv_buffer_device": spec.engine.profile.buffer_device,
         "kv_connector_extra_config": {"kv_lease_duration": math.ceil(spec.kv_cache.lease_timeout)},
     }

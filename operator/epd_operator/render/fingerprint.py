@@ -5,7 +5,7 @@ import json
 
 from epd_operator.render.key import key_ref
 from epd_operator.spec import EPDCluster
-from epd_operator.spec.flags import cache_flags
+from epd_operator.spec.flags import cache_settings
 
 
 def fingerprint(cluster: EPDCluster) -> str:
@@ -18,7 +18,9 @@ def fingerprint(cluster: EPDCluster) -> str:
         "dtype": spec.model.dtype,
         "accelerator": spec.engine.accelerator,
         "image": spec.engine.effective_image,
-        "flags": cache_flags(spec.args_of("decode")),  # the checks have made sure that all pools agree
+        "flags": cache_settings(spec, "decode"),  # the checks have made sure that all pools agree
+        # One connector's transfer parameters can kill an engine that runs another.
+        "connectors": [spec.encoder_cache.connector, spec.kv_cache.connector],
         "key": [key.name, key.key],
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

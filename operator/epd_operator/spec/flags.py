@@ -1,12 +1,13 @@
 """The vLLM flags and variables that the operator owns, and those that every pool must agree on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from epd_connector.keys import KEY_VARIABLE
 from epd_operator.spec.cluster import Spec
-from epd_operator.spec.engines import Pool
+from epd_operator.spec.engines import Pool, Role
 from epd_operator.spec.ports import HTTP_PORT
+from epd_operator.spec.vllm_parser import Flag, Flags, flags_of
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,27 @@ OWNED_FLAGS: dict[str, Owned] = {
     "--config": Owned("a file of flags cannot be checked; list them in args"),
     "--hf-token": _TOKEN,
     "--api-key": _API_KEY,
-    **dict.fromkeys(["--host", "--uds", "--grpc", "--ssl-keyfile", "--ssl-certfile"], _ADDRESS),
-    **dict.fromkeys(["--headless", "--nnodes", "--node-rank", "--master-addr", "--master-port"], _ONE_POD),
-    **{f"--data-parallel-{name}": _ONE_POD for name in ("size-local", "rank", "start-rank", "address", "rpc-port")},
+    **dict.fromkeys(["--host", "--uds", "--root-path", "--grpc", "--grpc-port"], _ADDRESS),
+    **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"], _ADDRESS),
+    **dict.fromkeys(["--nnodes", "--node-rank", "--master-addr", "--master-port"], _ONE_POD),
+    **dict.fromkeys(["--headless", "--headless-client-handshake-address"], _ONE_POD),
+    **dict.fromkeys(["--enable-elastic-ep", "--enable-fault-tolerance"], _ONE_POD),
+    **{f"--data-parallel-{name}": _ONE_POD for name in ("size-local", "rank", "start-rank", "address")},
+    **{f"--data-parallel-{name}": _ONE_POD for name in ("rpc-port", "supervisor-port")},
     **{f"--data-parallel-{name}-lb": _ONE_POD for name in ("hybrid", "external", "multi-port-external")},
 }
 
 OWNED_ENGINE_VARIABLES: dict[str, Owned] = {
     KEY_VARIABLE: Owned("use spec.security.cacheKeySecretRef"),
-    "HF_TOKEN": _TOKEN,
+    **dict.fromkeys(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"], _TOKEN),
     "VLLM_API_KEY": _API_KEY,
     "VLLM_HOST_IP": _ADDRESS,
+    "VLLM_PORT": Owned("vLLM's inner sockets would take ports from there upwards, outside the port plan; remove it"),
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": Owned("it is the pod's address when spec.kvCache.connector is nixl; remove it"),
+    "VLLM_NIXL_SIDE_CHANNEL_PORT": Owned("use spec.kvCache.port"),
+    "MOONCAKE_CONFIG_PATH": Owned("use spec.encoderCache.mooncake.storeConfigMapName"),
+    "VLLM_USE_RUST_FRONTEND": Owned("only vLLM's Python server can demand the cluster's key; remove it"),
+    **{f"VLLM_DP_{name}": _ONE_POD for name in ("SIZE", "RANK", "RANK_LOCAL", "MASTER_IP", "MASTER_PORT")},
     "PYTHONPATH": Owned("it is how vLLM finds the connectors; install other packages in spec.engine.image"),
 }
 
@@ -66,75 +77,46 @@ OWNED_ROUTER_VARIABLES: dict[str, Owned] = {
 CACHE_FLAGS = frozenset(
     {
         # The weights, and how they are run.
-        *("--quantization", "--hf-overrides", "--hf-config-path", "--code-revision", "--model-impl", "--load-format"),
-        "--lora-modules",
+        *("--quantization", "--quantization-config", "--hf-overrides", "--hf-config-path", "--load-format"),
+        *("--trust-remote-code", "--code-revision", "--model-impl", "--model-class-overrides"),
+        *("--lora-modules", "--default-mm-loras", "--enable-tower-connector-lora"),
         # The tokens of a prompt.
-        *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision"),
+        *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision", "--interleave-mm-strings"),
         *("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs"),
         # The embeddings of an item, and its name.
-        *("--mm-processor-kwargs", "--media-io-kwargs", "--mm-hasher-algorithm", "--video-pruning-rate"),
-        "--video-pruning-method",
+        *("--mm-processor-kwargs", "--media-io-kwargs", "--mm-hasher-algorithm"),
+        *("--video-pruning-rate", "--video-pruning-method"),
         # The bytes of a page.
-        *("--kv-cache-dtype", "--block-size", "--attention-backend", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype"),
+        *("--kv-cache-dtype", "--kv-cache-dtype-skip-layers", "--block-size", "--attention-backend"),
+        *("--disable-sliding-window", "--disable-hybrid-kv-cache-manager"),
+        *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--mamba-block-size"),
     }
 )
 """Flags that change what a cache holds. They are part of the fingerprint."""
 
-_SHORT = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-dpl": "--data-parallel-size-local",
-    "-dpn": "--data-parallel-rank",
-    "-dpr": "--data-parallel-start-rank",
-    "-dpa": "--data-parallel-address",
-    "-dpp": "--data-parallel-rpc-port",
-    "-dph": "--data-parallel-hybrid-lb",
-    "-dpe": "--data-parallel-external-lb",
-    "-dpm": "--data-parallel-multi-port-external-lb",
-    "-n": "--nnodes",
-    "-r": "--node-rank",
-    "-q": "--quantization",
-}
+CACHE_VARIABLES = frozenset(
+    {
+        *("VLLM_USE_MODELSCOPE", "VLLM_VIDEO_LOADER_BACKEND", "VLLM_MLA_DISABLE"),
+        *("VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"),
+    }
+)
+"""Variables that do the same."""
 
 
-@dataclass(frozen=True)
-class Flag:
-    index: int
-    """Its place in the list of arguments."""
-
-    name: str
-    """The full long spelling, if the flag is in one of the tables above."""
-
-    setting: str
-    """The name, with the key if the flag was given as `--name.key`."""
-
-    values: tuple[str, ...]
+def cache_setting(flag: Flag) -> str | None:
+    """Which of `CACHE_FLAGS` this sets. The attention backend can also be a key of another flag."""
+    if flag.name == "--attention-config" and "backend" in Flags([flag]).mapping(flag.name):
+        return "--attention-backend"
+    return flag.name if flag.name in CACHE_FLAGS else None
 
 
-def read_flags(args: Sequence[str]) -> list[Flag]:
-    """Groups arguments as vLLM's parser does, which also takes underscores, short forms and unambiguous prefixes."""
-    starts = [index for index, arg in enumerate(args) if is_flag(arg)]
-    flags = []
-    for start, end in zip(starts, [*starts[1:], len(args)], strict=False):
-        spelling, equals, value = args[start].partition("=")
-        stem, dot, key = spelling.partition(".")
-        name = _full_name(stem)
-        flags.append(Flag(start, name, name + dot + key, (*([value] if equals else []), *args[start + 1 : end])))
-    return flags
-
-
-def is_flag(arg: str) -> bool:
-    return arg.startswith("-") and arg.lstrip("-")[:1].isalpha()
-
-
-def cache_flags(args: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """The value that each of `CACHE_FLAGS` ends up with, however it was spelt."""
-    return {flag.setting: flag.values for flag in read_flags(args) if flag.name in CACHE_FLAGS}
-
-
-def _full_name(spelling: str) -> str:
-    name = _SHORT.get(spelling, spelling.replace("_", "-"))
-    if not name.startswith("--"):
-        return name
-    return min((known for known in (*OWNED_FLAGS, *CACHE_FLAGS) if known.startswith(name)), default=name)
+def cache_settings(spec: Spec, role: Role) -> dict[str, object]:
+    """The value that each cache flag and variable ends up with in a pool, however it was spelt."""
+    flags = flags_of(spec, role)
+    settings = {name: value for name in sorted(CACHE_FLAGS) if (value := flags.value(name)) is not None}
+    if backend := flags.mapping("--attention-config").get("backend"):
+        settings["--attention-backend"] = backend
+    for variable in (*spec.engine.env, *spec.pools[role].env):
+        if variable.name in CACHE_VARIABLES:
+            settings[variable.name] = variable.value_from.model_dump() if variable.value_from else variable.value or ""
+    return settings

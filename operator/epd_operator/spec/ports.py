@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import Literal
 
 from epd_connector.ports import RankPorts, encoder_ports, prefill_ports
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import moves_kv_cache, receives_embeddings
+from epd_operator.spec.user_ports import DeclaredPort, declared_ports, event_sockets
+from epd_operator.spec.vllm_parser import flags_of
 
 HTTP_PORT = 8000
 """Of engines, the router and the Service alike."""
@@ -18,7 +21,7 @@ DP_RPC_PORT = 29550
 @dataclass(frozen=True)
 class PlannedPort:
     name: str
-    """Unique in the pod, and short enough to name a container port."""
+    """In `plan_ports`, unique and short enough to name a container port. The router reads `ec-ctl-DP-TP`."""
 
     port: int
 
@@ -29,12 +32,31 @@ class PlannedPort:
     tp_rank: int | None = None
 
 
+def pod_ports(spec: Spec, role: Role | Literal["router"]) -> list[PlannedPort]:
+    """The operator's ports, then the others that users' containers declare."""
+    if role == "router":
+        main, ours = "router", [PlannedPort("http", HTTP_PORT)]
+    else:
+        main, ours = "vllm", plan_ports(spec, role)
+    return ours + [
+        PlannedPort(theirs.name or f"{theirs.container}-{theirs.port}", theirs.port, theirs.field)
+        for theirs in declared_ports(spec, role)
+        if theirs.container != main or not any(_restates(theirs, planned) for planned in ours)
+    ]
+
+
+def _restates(theirs: DeclaredPort, ours: PlannedPort) -> bool:
+    """A template's ports merge by number. Only a publisher's may be renamed, as the others are found by name."""
+    return theirs.port == ours.port and (theirs.name in (None, ours.name) or ".args[" in (ours.field or ""))
+
+
 def plan_ports(spec: Spec, role: Role) -> list[PlannedPort]:
+    """The ports that the operator declares on the engine's container."""
     sizes = spec.pools[role].parallelism
     plan = [PlannedPort("http", HTTP_PORT)]
     if sizes.data > 1:
         plan.append(PlannedPort("dp-rpc", DP_RPC_PORT))
-    return [*plan, *_encoder_cache_ports(spec, role), *_kv_cache_ports(spec, role)]
+    return [*plan, *_encoder_cache_ports(spec, role), *_kv_cache_ports(spec, role), *_event_ports(spec, role)]
 
 
 def _encoder_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
@@ -54,6 +76,13 @@ def _kv_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
         # Nobody dials decode, but its scheduler binds the port all the same.
         for dp in range(sizes.data):
             yield PlannedPort(f"kv-nixl-{dp}", cache.port + dp, field, dp)
+
+
+def _event_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
+    for socket in event_sockets(flags_of(spec, role)):
+        if socket.port:
+            for dp in range(spec.pools[role].parallelism.data):
+                yield PlannedPort(f"{socket.name}-{dp}", socket.port + dp, socket.field, dp)
 
 
 def _of_ranks(cache: str, field: str, ranks: Iterable[RankPorts]) -> Iterator[PlannedPort]:

@@ -1,4 +1,4 @@
-"""Rules about the connectors: their settings, their ports and the parallelism that they can serve."""
+"""Rules about the connectors: their settings, and the engines that they can join."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,14 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
-from epd_operator.spec.ports import PlannedPort, plan_ports
+from epd_operator.spec.links import uses_mooncake, uses_nixl
 from epd_operator.spec.problems import Problem, Risk
+from epd_operator.spec.vllm_parser import Flag, Flags, flags_of
 from epd_operator.spec.wording import reword
 
-_LAST_PORT = 65535
-_FIRST_UNPRIVILEGED_PORT = 1024
+_SHORTEST_NIXL_LEASE = 6
+_BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}
+_SELF_DRAFTING = ("ngram", "ngram_gpu", "suffix")
 
 
 def connectors_accept_their_settings(spec: Spec) -> Iterator[Problem]:
@@ -32,29 +34,49 @@ def settings_have_a_pool(spec: Spec) -> Iterator[Problem]:
         yield Risk("spec.kvCache", "has no effect without a prefill pool; add spec.prefill or remove this")
 
 
-def ports_are_in_range(spec: Spec) -> Iterator[Problem]:
-    for role in spec.pools:
-        plan = plan_ports(spec, role)
-        for field in dict.fromkeys(planned.field for planned in plan if planned.field):
-            ports = [planned.port for planned in plan if planned.field == field]
-            if max(ports) > _LAST_PORT:
-                highest = _LAST_PORT - (max(ports) - min(ports))
-                yield Problem(field, f"{role} pods need ports {min(ports)} to {max(ports)}; use {highest} or less")
-            if min(ports) < _FIRST_UNPRIVILEGED_PORT:
-                yield Risk(field, "engines are not root, so some nodes refuse them this port; use 1024 or more")
-
-
-def ports_are_distinct(spec: Spec) -> Iterator[Problem]:
-    for role in spec.pools:
-        taken: dict[int, PlannedPort] = {}
-        for planned in plan_ports(spec, role):
-            first = taken.setdefault(planned.port, planned)
-            if first is not planned:
-                yield Problem(
-                    planned.field or f"spec.{role}",
-                    f"puts {planned.name} on port {planned.port}, which {role} pods use for {first.name}; "
-                    "choose a port further away",
+def settings_suit_the_connector(spec: Spec) -> Iterator[Problem]:
+    for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
+        for name in _BUNDLED_ONLY.get(cache.connector, ()):
+            if name in cache.model_fields_set:
+                yield Risk(
+                    f"{path}.{to_camel(name)}", f"has no effect, as {cache.connector} has no such setting; remove it"
                 )
+
+
+def written_leases_outlast_transfers(spec: Spec) -> Iterator[Problem]:
+    """One of the two has no effect with vLLM's connectors, so it counts only if the user wrote it."""
+    for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
+        written = {"lease_timeout", "transfer_timeout"} <= cache.model_fields_set
+        if cache.connector != "bundled" and written and cache.lease_timeout <= cache.transfer_timeout:
+            yield Problem(
+                f"{path}.leaseTimeout",
+                f"must be longer than the transfer timeout ({cache.transfer_timeout:g}s), or it can end mid-transfer",
+            )
+
+
+def nixl_can_renew_its_lease(spec: Spec) -> Iterator[Problem]:
+    if spec.kv_cache.connector == "nixl" and spec.kv_cache.lease_timeout < _SHORTEST_NIXL_LEASE:
+        yield Problem(
+            "spec.kvCache.leaseTimeout",
+            f"NIXL renews a lease every sixth of it, in whole seconds; use {_SHORTEST_NIXL_LEASE}s or more",
+        )
+
+
+def vllm_has_the_connector(spec: Spec) -> Iterator[Problem]:
+    if uses_nixl(spec) and spec.engine.profile.buffer_device not in ("cuda", "cpu"):
+        yield Problem(
+            "spec.kvCache.connector", f"vLLM's NIXL connector cannot run on {spec.engine.accelerator}; use bundled"
+        )
+    chosen = (
+        ("spec.encoderCache", "mooncake-transfer-engine", uses_mooncake(spec)),
+        ("spec.kvCache", "nixl", uses_nixl(spec)),
+    )
+    for path, package, used in chosen:
+        if used and spec.engine.accelerator == "cpu" and not spec.engine.image:
+            yield Risk(
+                f"{path}.connector",
+                f"needs the package {package}, which vLLM's CPU image lacks; set spec.engine.image to one that has it",
+            )
 
 
 def encoders_are_whole(spec: Spec) -> Iterator[Problem]:
@@ -67,15 +89,21 @@ def encoders_are_whole(spec: Spec) -> Iterator[Problem]:
 
 
 def kv_transfer_has_one_stage(spec: Spec) -> Iterator[Problem]:
-    for role, pool in spec.pools.items():
-        if spec.prefill and role != "encoder" and pool.parallelism.pipeline > 1:
-            yield Problem(
-                f"spec.{role}.parallelism.pipeline",
-                "must be 1, because the KV connector cannot join pipeline stages; use tensor parallelism instead",
-            )
+    if spec.prefill and spec.prefill.parallelism.pipeline > 1 and not uses_nixl(spec):
+        yield Problem(
+            "spec.prefill.parallelism.pipeline",
+            "must be 1, because the bundled KV connector cannot join pipeline stages; "
+            "use tensor parallelism, or spec.kvCache.connector: nixl",
+        )
+    if spec.prefill and spec.decode.parallelism.pipeline > 1:
+        yield Problem(
+            "spec.decode.parallelism.pipeline",
+            "must be 1, because no KV connector can load into pipeline stages; use tensor parallelism instead",
+        )
 
 
 def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[Problem]:
+    """NIXL's rule is the same as the bundled connector's."""
     if spec.prefill and not can_join(spec.prefill.parallelism.tensor, spec.decode.parallelism.tensor):
         yield Problem(
             "spec.decode.parallelism.tensor",
@@ -84,12 +112,72 @@ def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[Problem]:
         )
 
 
+def context_is_not_split(spec: Spec) -> Iterator[Problem]:
+    if not spec.prefill:
+        return
+    staged = spec.prefill.parallelism.pipeline > 1
+    for flags in flags_of(spec, "prefill"), flags_of(spec, "decode"):
+        flag = flags.last("--decode-context-parallel-size")
+        if flag and (flag.number or 1) > 1 and (staged or not uses_nixl(spec)):
+            yield Problem(
+                flag.path,
+                "only NIXL can move a cache that context parallelism has split, and not from pipeline stages; "
+                "remove the flag, or use spec.kvCache.connector: nixl with one stage",
+            )
+
+
+def drafters_match(spec: Spec) -> Iterator[Problem]:
+    """A draft model has layers in the KV cache, so engines with different ones refuse each other's pages."""
+    if spec.prefill:
+        (first, theirs), (second, ours) = _drafter(flags_of(spec, "prefill")), _drafter(flags_of(spec, "decode"))
+        if theirs != ours and (flag := second or first):
+            yield Problem(
+                flag.path,
+                "prefill and decode must have the same draft model, or no KV cache can move between them; "
+                "give both the same method and model",
+            )
+
+
+def _drafter(flags: Flags) -> tuple[Flag | None, object]:
+    config = flags.mapping("--speculative-config")
+    method, model = (config.get(key) or flags.value(f"--spec-{key}") for key in ("method", "model"))
+    if (method or model) in (None, *_SELF_DRAFTING):
+        return None, None
+    # With a model and no method, vLLM works the method out from the model's files.
+    return flags.last("--speculative-config") or flags.last("--spec-model") or flags.last(
+        "--spec-method"
+    ), model or method
+
+
+def kv_cache_stays_in_place(spec: Spec) -> Iterator[Problem]:
+    for role, pool in spec.pools.items() if spec.prefill else ():
+        settings = [
+            (f"spec.{owner}.env[{index}].value", variable.value or "")
+            for owner, env in (("engine", spec.engine.env), (role, pool.env))
+            for index, variable in enumerate(env)
+            if variable.name == "PYTORCH_CUDA_ALLOC_CONF"
+        ]
+        flags = flags_of(spec, role)
+        exempt = role == "encoder" or flags.on("--enable-cumem-allocator") or flags.on("--enable-sleep-mode")
+        if settings and "expandable_segments:True" in settings[-1][1] and not exempt:
+            yield Problem(
+                settings[-1][0],
+                "vLLM refuses expandable_segments:True with a KV connector, as it can move pages; "
+                "remove it, or add --enable-cumem-allocator",
+            )
+
+
 CHECKS = (
     connectors_accept_their_settings,
     settings_have_a_pool,
-    ports_are_in_range,
-    ports_are_distinct,
+    settings_suit_the_connector,
+    written_leases_outlast_transfers,
+    nixl_can_renew_its_lease,
+    vllm_has_the_connector,
     encoders_are_whole,
     kv_transfer_has_one_stage,
     tensor_sizes_can_be_joined,
+    context_is_not_split,
+    drafters_match,
+    kv_cache_stays_in_place,
 )

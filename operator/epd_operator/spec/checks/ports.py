@@ -1,0 +1,60 @@
+"""Rules about the ports of each pod."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from epd_operator.spec.cluster import Spec
+from epd_operator.spec.engines import Role
+from epd_operator.spec.ports import PlannedPort, plan_ports, pod_ports
+from epd_operator.spec.problems import Problem, Risk
+from epd_operator.spec.user_ports import event_sockets
+from epd_operator.spec.vllm_parser import flags_of
+
+_LAST_PORT = 65535
+_FIRST_UNPRIVILEGED_PORT = 1024
+_EPHEMERAL = range(32768, 61000)
+
+
+def ports_are_in_range(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        plan = plan_ports(spec, role)
+        for field in dict.fromkeys(planned.field for planned in plan if planned.field):
+            ports = [planned.port for planned in plan if planned.field == field]
+            if max(ports) > _LAST_PORT:
+                highest = _LAST_PORT - (max(ports) - min(ports))
+                fix = f"use {highest} or less" if highest > 0 else "use fewer ranks"
+                yield Problem(field, f"{role} pods need ports {min(ports)} to {max(ports)}; {fix}")
+            elif min(ports) < _FIRST_UNPRIVILEGED_PORT:
+                yield Risk(field, "engines are not root, so some nodes refuse them this port; use 1024 or more")
+            elif any(port in _EPHEMERAL for port in ports):
+                yield Risk(
+                    field,
+                    "Linux gives ports 32768 to 60999 to other sockets, which may take this one before the engine "
+                    "does; use a lower port",
+                )
+
+
+def ports_are_distinct(spec: Spec) -> Iterator[Problem]:
+    roles: list[Role | Literal["router"]] = [*spec.pools, "router"]
+    for role in roles:
+        taken: dict[int, PlannedPort] = {}
+        clashes: dict[str, str] = {}
+        for planned in pod_ports(spec, role):
+            first = taken.setdefault(planned.port, planned)
+            if first is not planned:
+                clashes.setdefault(
+                    planned.field or f"spec.{role}",
+                    f"puts {planned.name} on port {planned.port}, which {role} pods use for {first.name}; "
+                    "choose a port further away",
+                )
+        yield from (Problem(field, message) for field, message in clashes.items())
+
+
+def event_endpoints_have_ports(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        for socket in event_sockets(flags_of(spec, role)):
+            if socket.port is None:
+                yield Problem(socket.field, f"{socket.endpoint} has no port; write it like tcp://*:5557")
+
+
+CHECKS = (ports_are_in_range, ports_are_distinct, event_endpoints_have_ports)
