@@ -11,7 +11,7 @@ import typer
 from epd_operator.documents import dump_documents
 from epd_operator.inputs import BAD_RESOURCE, fail, load, name_of, say
 from epd_operator.spec import KIND, EPDCluster
-from epd_operator.spec.ports import plan_ports
+from epd_operator.spec.ports import pod_ports
 
 app = typer.Typer(
     help="Check, render and run EPDCluster resources.",
@@ -71,7 +71,7 @@ def ports(
     rows = [
         {"pool": role, "name": planned.name, "port": planned.port, "dpRank": planned.dp_rank, "tpRank": planned.tp_rank}
         for role in cluster.spec.pools
-        for planned in plan_ports(cluster.spec, role)
+        for planned in pod_ports(cluster.spec, role)
     ]
     if output is Output.JSON:
         typer.echo(json.dumps(rows, indent=2))

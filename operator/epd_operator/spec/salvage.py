@@ -59,6 +59,8 @@ class _Salvage:
             for problem in check(cast(Spec, _Watcher(spec, ("spec",), read))):
                 guessed = [location for location in read if not self._unread.isdisjoint(_prefixes(location))]
                 steps = tuple(problem.path.replace("[", ".").split("."))
+                if "podTemplate" in steps:  # its parts refer to each other by name, as a mount does to a volume
+                    guessed += [location for location in self._unread if "podTemplate" in location]
                 if unread.isdisjoint(map(path_of, _prefixes(steps))) and all(_apart(steps, at) for at in guessed):
                     yield type(problem)(self._old_path(problem.path), problem.message)
 

@@ -104,6 +104,7 @@ def format_duration(seconds: float) -> str:
 # A CRD's int-or-string refuses 0.5, so the types that allow fractions are left untyped there.
 # `pattern` then binds only strings, and `minimum` only numbers.
 _ANY_SCALAR = {"x-kubernetes-preserve-unknown-fields": True, "minimum": 0}
+_IN_RANGE = {"exclusiveMinimum": 0, "maximum": _MAX_SECONDS, "allOf": [{"pattern": "[1-9]"}]}
 
 Size = Annotated[
     int,
@@ -115,9 +116,13 @@ Size = Annotated[
 Duration = Annotated[
     float,
     PlainValidator(parse_duration),
-    WithJsonSchema({**_ANY_SCALAR, "exclusiveMinimum": 0, "pattern": f"^(?:{_DURATION})$", "format": "duration"}),
+    WithJsonSchema({**_ANY_SCALAR, **_IN_RANGE, "pattern": f"^(?:{_DURATION})$", "format": "duration"}),
 ]
 """Seconds, rounded up to a millisecond."""
 
-Quantity = Annotated[str, PlainValidator(_quantity_text), WithJsonSchema({**_ANY_SCALAR, "pattern": f"^{_QUANTITY}$"})]
+Quantity = Annotated[
+    str,
+    PlainValidator(_quantity_text),
+    WithJsonSchema({**_ANY_SCALAR, "pattern": f"^{_QUANTITY}$", "format": "quantity"}),
+]
 """An amount of a container's resource, kept as it was written."""

@@ -1,0 +1,74 @@
+"""The CustomResourceDefinition."""
+
+from epd_operator.crd.rules import RULES
+from epd_operator.crd.schema import SECTION, UNIT, Schema, default_of, map_children, tree_of
+from epd_operator.spec import GROUP, KIND, PLURAL, VERSION, EPDCluster, Spec
+from epd_operator.spec.status import Status
+
+_COLUMNS = [
+    {"name": "Model", "type": "string", "jsonPath": ".spec.model.name"},
+    {"name": "Topology", "type": "string", "jsonPath": ".status.topology"},
+    {"name": "Pods", "type": "string", "jsonPath": ".status.pods"},
+    {"name": "Ready", "type": "string", "jsonPath": '.status.conditions[?(@.type=="Ready")].status'},
+    {"name": "Reason", "type": "string", "jsonPath": '.status.conditions[?(@.type=="Ready")].reason'},
+    {"name": "Endpoint", "type": "string", "jsonPath": ".status.endpoint", "priority": 1},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+]
+
+
+def definition(annotations: dict[str, str] | None = None) -> Schema:
+    root = {
+        "type": "object",
+        "description": EPDCluster.__doc__,
+        "required": ["spec"],
+        "x-kubernetes-validations": _validations(KIND),
+        "properties": {
+            "apiVersion": {"type": "string", "description": f"{GROUP}/{VERSION}"},
+            "kind": {"type": "string", "description": KIND},
+            "metadata": {"type": "object"},
+            "spec": _structural(tree_of(Spec, "The model, and the pools that serve it.")),
+            "status": _structural(tree_of(Status, "What the operator last saw.")),
+        },
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": _COLUMNS,
+        "schema": {"openAPIV3Schema": root},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{PLURAL}.{GROUP}", **({"annotations": annotations} if annotations else {})},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["epd"]},
+            "versions": [version],
+        },
+    }
+
+
+def _structural(node: Schema) -> Schema:
+    node = dict(node)
+    if validations := _validations(node.pop(SECTION, None) or node.pop(UNIT, None)):
+        node["x-kubernetes-validations"] = validations
+    # A default in the schema would be stored in every resource: drift to GitOps tools, and frozen across upgrades.
+    if default := default_of(node):
+        node["description"] += f" Default: {default}."
+        del node["default"]
+    if "exclusiveMinimum" in node:
+        node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
+    if node.get("additionalProperties") is False:
+        del node["additionalProperties"]
+    return map_children(node, _structural)
+
+
+def _validations(subject: str | None) -> list[Schema]:
+    return [
+        {"rule": rule.holds, "message": rule.message, **({"fieldPath": f".{rule.field}"} if rule.field else {})}
+        for rule in RULES
+        if rule.subject == subject
+    ]

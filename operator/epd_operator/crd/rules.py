@@ -1,0 +1,196 @@
+"""The checks that the API server can make too, in CEL. None may refuse a resource that `review` accepts.
+
+The CRD stores no defaults, so each rule supplies them. Durations and containers' resources allow fractions, which
+leaves them without a type that CEL can read. Flags are out of its reach because their list has no bound on its cost.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from pydantic.alias_generators import to_snake
+
+from epd_connector.settings import MIN_BUFFER_SIZE
+from epd_operator.spec import KIND, Spec
+from epd_operator.spec.accelerators import PROFILES
+from epd_operator.spec.flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.spec.metadata import NAME_PATTERN, NAME_RULE
+from epd_operator.spec.ports import DP_RPC_PORT, HTTP_PORT
+from epd_operator.spec.units import format_size
+
+_DEFAULTS = Spec.model_validate({"model": {"name": "any"}, "encoder": {}, "prefill": {}, "decode": {}})
+_LAST_PORT = 65535
+
+
+@dataclass(frozen=True)
+class Rule:
+    subject: str
+    """What `self` is: a model's class, or a unit, wherever it appears."""
+
+    field: str
+    """The field to blame, below the subject."""
+
+    holds: str
+    message: str
+
+
+def _get(path: str) -> str:
+    """A field of the spec, or its default."""
+    default = reduce(getattr, map(to_snake, path.split(".")), _DEFAULTS)
+    return f"self.?{path.replace('.', '.?')}.orValue({_literal('' if default is None else default)})"
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value).replace('"', "'")
+
+
+def _among(expression: str, choices: Iterable[str]) -> str:
+    return f"({expression} in {_literal(list(choices))})"
+
+
+def _size(role: str, kind: str) -> str:
+    return _get(f"{role}.parallelism.{kind}")
+
+
+def _refuse(field: str, when: str, message: str) -> Rule:
+    return Rule("Spec", field, f"!({when})", message)
+
+
+_ENCODER, _PREFILL = "has(self.encoder)", "has(self.prefill)"
+_MOONCAKE = f"{_get('encoderCache.connector')} == 'mooncake'"
+_NIXL = f"{_get('kvCache.connector')} == 'nixl'"
+_ACCELERATOR = _get("engine.accelerator")
+
+
+def _sections() -> Iterator[Rule]:
+    yield Rule(KIND, "", f"self.metadata.name.matches('^{NAME_PATTERN}$')", f"metadata.name must be {NAME_RULE}")
+    yield Rule("size", "", "type(self) == int || self.matches('^[+]?[0.]*[1-9]')", "must be a positive size, like 1Gi")
+    for subject, names in (
+        ("ModelVolume", ("claimName", "hostPath")),
+        ("EnvSource", ("secretKeyRef", "configMapKeyRef", "fieldRef")),
+    ):
+        count = " + ".join(f"(has(self.{name}) ? 1 : 0)" for name in names)
+        yield Rule(subject, "", f"{count} == 1", f"needs exactly one of {', '.join(names)}")
+    yield Rule("EnvVar", "", "!(has(self.value) && has(self.valueFrom))", "has both value and valueFrom; keep one")
+    for subject in "Engine", "Pool", "Router":
+        owned = _among("each.name", OWNED_ROUTER_VARIABLES if subject == "Router" else OWNED_ENGINE_VARIABLES)
+        yield Rule(
+            subject,
+            "env",
+            f"!has(self.env) || !self.env.exists(each, {owned})",
+            "sets a variable that the operator owns; epd validate names it, and the field to use instead",
+        )
+    for subject in "EncoderCache", "KVCache":
+        yield Rule(
+            subject,
+            "bufferSize",
+            "!has(self.bufferSize) || self.?connector.orValue('bundled') != 'bundled' || "
+            f"(type(self.bufferSize) == int ? self.bufferSize >= {MIN_BUFFER_SIZE} : !isQuantity(self.bufferSize) || "
+            f"!quantity(self.bufferSize).isLessThan(quantity('{MIN_BUFFER_SIZE}')))",
+            f"must be at least {format_size(MIN_BUFFER_SIZE)}",
+        )
+
+
+def _parallelism() -> Iterator[Rule]:
+    for kind in "data", "pipeline":
+        yield _refuse(f"encoder.parallelism.{kind}", f"{_size('encoder', kind)} > 1", "must be 1; add replicas instead")
+    yield _refuse(
+        "encoder.parallelism.tensor",
+        f"{_MOONCAKE} && {_size('encoder', 'tensor')} > 1",
+        "must be 1, because Mooncake sends from a single rank; add replicas, or use the bundled connector",
+    )
+    yield _refuse(
+        "prefill.parallelism.pipeline",
+        f"!({_NIXL}) && {_size('prefill', 'pipeline')} > 1",
+        "must be 1 with the bundled KV connector; use tensor parallelism, or spec.kvCache.connector: nixl",
+    )
+    yield _refuse(
+        "decode.parallelism.pipeline",
+        f"{_PREFILL} && {_size('decode', 'pipeline')} > 1",
+        "must be 1, because no KV connector can load into pipeline stages; use tensor parallelism instead",
+    )
+    prefill, decode = _size("prefill", "tensor"), _size("decode", "tensor")
+    yield _refuse(
+        "decode.parallelism.tensor",
+        f"{prefill} > 1 && {decode} > 1 && {prefill} % {decode} != 0 && {decode} % {prefill} != 0",
+        "the KV connector cannot join it to prefill's; make one a multiple of the other",
+    )
+
+
+def _hardware() -> Iterator[Rule]:
+    imageless = [name for name, profile in PROFILES.items() if not profile.image]
+    yield _refuse(
+        "engine.image",
+        f"{_among(_ACCELERATOR, imageless)} && {_get('engine.image')} == ''",
+        f"is required, because no published image for {' or '.join(imageless)} has a supported vLLM; build one",
+    )
+    devices = {name: profile.buffer_device for name, profile in PROFILES.items()}
+    yield _refuse(
+        "encoderCache.mooncake.bufferDevice",
+        f"{_MOONCAKE} && !({_get('encoderCache.mooncake.bufferDevice')} in "
+        f"['', 'cpu', {_literal(devices)}[{_ACCELERATOR}]])",
+        "the accelerator has no such memory; remove it, and the accelerator's own is used",
+    )
+    without_nixl = [name for name, device in devices.items() if device not in ("cuda", "cpu")]
+    yield _refuse(
+        "kvCache.connector",
+        f"{_PREFILL} && {_NIXL} && {_among(_ACCELERATOR, without_nixl)}",
+        f"vLLM's NIXL connector cannot run on {' or '.join(without_nixl)}; use bundled",
+    )
+
+
+def _sharing() -> Iterator[Rule]:
+    field = "encoderCache.crossEncoderCache.enabled"
+    yield _refuse(field, f"{_get(field)} && !{_ENCODER}", "needs an encoder pool; add spec.encoder or remove this")
+    yield _refuse(
+        field,
+        f"{_get(field)} && !({_MOONCAKE})",
+        "the bundled connector has no store to share; set spec.encoderCache.connector to mooncake, or remove this",
+    )
+    store = "encoderCache.mooncake.storeConfigMapName"
+    yield _refuse(
+        store,
+        f"{_get(field)} && {_MOONCAKE} && {_get(store)} == ''",
+        "is required, because crossEncoderCache needs a store; name a ConfigMap that has the key mooncake.json",
+    )
+
+
+def _ports() -> Iterator[Rule]:
+    """Each connector takes one run of ports in a pod, whose length `plan_ports` decides."""
+
+    def ranks(role: str) -> str:
+        return f"{_size(role, 'data')} * {_size(role, 'tensor')}"
+
+    pushes, sends = f"{_ENCODER} && {_MOONCAKE}", f"{_PREFILL} && !({_NIXL})"
+    runs = {
+        "encoderCache": [
+            ("encoder", f"{_ENCODER} && !({_MOONCAKE}) ? 2 : 0"),
+            ("prefill", f"{pushes} && {_PREFILL} ? {ranks('prefill')} : 0"),
+            ("decode", f"{pushes} && !{_PREFILL} ? {ranks('decode')} : 0"),
+        ],
+        "kvCache": [
+            ("prefill", f"{sends} ? 2 * {ranks('prefill')} : {_PREFILL} ? {_size('prefill', 'data')} : 0"),
+            ("decode", f"{_PREFILL} && {_NIXL} ? {_size('decode', 'data')} : 0"),
+        ],
+    }
+    for cache, lengths in runs.items():
+        port = _get(f"{cache}.port")
+        for role, length in lengths:
+            taken = f"[{HTTP_PORT}, {_LAST_PORT + 1}, {_size(role, 'data')} > 1 ? {DP_RPC_PORT} : 0]"
+            yield _refuse(
+                f"{cache}.port",
+                f"{taken}.exists(p, {port} <= p && p < {port} + ({length}))",
+                f"puts a port of {role} pods past {_LAST_PORT}, on HTTP's {HTTP_PORT} or on data parallelism's "
+                f"{DP_RPC_PORT}; choose a port further away",
+            )
+    first, second = _get("encoderCache.port"), _get("kvCache.port")
+    yield _refuse(
+        "kvCache.port",
+        f"{pushes} && {_PREFILL} && {second} < {first} + {ranks('prefill')} && "
+        f"{first} < {second} + ({dict(runs['kvCache'])['prefill']})",
+        "overlaps the ports that Mooncake takes in prefill pods; choose one further from spec.encoderCache.port",
+    )
+
+
+RULES = (*_sections(), *_parallelism(), *_hardware(), *_sharing(), *_ports())
