@@ -11,7 +11,7 @@ from pydantic import AfterValidator, ValidationError, WithJsonSchema
 from pydantic_core import InitErrorDetails
 
 from epd_operator.spec.pod_merge import LIST_KEYS, Template, identity
-from epd_operator.spec.pod_values import Location, Mistake, mistakes_in_values
+from epd_operator.spec.pod_values import Location, Mistake, contradictions, mistakes_in_value
 from epd_operator.spec.units import parse_quantity
 
 _SCALARS: dict[str, tuple[tuple[type, ...], str]] = {
@@ -43,7 +43,7 @@ def _mistakes(value: Any, kind: str, at: Location) -> Iterator[Mistake]:
         for key, item in value.items():
             yield from () if item is None else _mistakes(item, kind[1:-1], (*at, key))
     else:
-        yield from list(_in_object(value, kind, at)) or mistakes_in_values(value, kind, at)
+        yield from list(_in_object(value, kind, at)) or ((at, message) for message in contradictions(value, kind))
 
 
 def _in_scalar(value: Any, kind: str) -> Iterator[str]:
@@ -85,7 +85,8 @@ def _in_object(value: Template, kind: str, at: Location) -> Iterator[Mistake]:
         if key not in fields:
             yield (*at, key), f"unknown field; {_hint(key, kind)}"
         elif item is not None:
-            yield from _mistakes(item, fields[key].rstrip("!"), (*at, key))
+            here = (*at, key)
+            yield from list(_mistakes(item, fields[key].rstrip("!"), here)) or mistakes_in_value(kind, key, item, here)
     for key, field in fields.items():
         # A template need not repeat the containers that the operator gives the pod.
         if field.endswith("!") and value.get(key) is None and key != "containers":

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from typing import Any
 
 from epd_operator.spec.pod_merge import Template
 
@@ -67,20 +68,17 @@ _RANGES = {
 _LABELS = {("ObjectMeta", "labels"), ("PodSpec", "nodeSelector"), ("LabelSelector", "matchLabels")}
 
 
-def mistakes_in_values(node: Template, kind: str, at: Location) -> Iterator[Mistake]:
-    """`node` is a `kind` whose fields have the right types."""
-    given = {key: value for key, value in node.items() if value is not None}
-    for key, value in given.items():
-        if form := _FORMS.get((kind, key)):
-            yield from _unless_it_has(form, value, (*at, key))
-        if (choices := _CHOICES.get((kind, key))) and value not in (*choices, ""):
-            close = get_close_matches(value.title(), choices, n=1)
-            yield (*at, key), f"must be {' or '.join(choices)}" + (f"; did you mean {close[0]}?" if close else "")
-        if (bounds := _RANGES.get((kind, key))) and not bounds[0] <= value <= bounds[1]:
-            yield (*at, key), f"must be from {bounds[0]} to {bounds[1]}"
-        if (kind, key) in _LABELS or key == "annotations":
-            yield from _in_labels(value, (*at, key))
-    yield from ((at, message) for message in _contradictions(given, kind))
+def mistakes_in_value(kind: str, field: str, value: Any, at: Location) -> Iterator[Mistake]:
+    """`value` has the right type for this field of a `kind`."""
+    if form := _FORMS.get((kind, field)):
+        yield from _unless_it_has(form, value, at)
+    if (choices := _CHOICES.get((kind, field))) and value not in (*choices, ""):
+        close = get_close_matches(value.title(), choices, n=1)
+        yield at, f"must be {' or '.join(choices)}" + (f"; did you mean {close[0]}?" if close else "")
+    if (bounds := _RANGES.get((kind, field))) and not bounds[0] <= value <= bounds[1]:
+        yield at, f"must be from {bounds[0]} to {bounds[1]}"
+    if (kind, field) in _LABELS or field == "annotations":
+        yield from _in_labels(value, at)
 
 
 def _unless_it_has(form: tuple[str, str], text: str, at: Location) -> Iterator[Mistake]:
@@ -97,7 +95,9 @@ def _in_labels(labels: dict[str, str | None], at: Location) -> Iterator[Mistake]
             yield from _unless_it_has(_VALUE, value, (*at, key))
 
 
-def _contradictions(given: Template, kind: str) -> Iterator[str]:
+def contradictions(node: Template, kind: str) -> Iterator[str]:
+    """`node` is a `kind` whose fields are each right on their own."""
+    given = {key: value for key, value in node.items() if value is not None}
     if kind in {"Volume", "EnvVarSource", "EnvFromSource"} and len(given.keys() - {"name", "prefix"}) != 1:
         example = {"Volume": "emptyDir: {}", "EnvVarSource": "secretKeyRef", "EnvFromSource": "secretRef"}[kind]
         yield f"needs exactly one source, such as {example}"

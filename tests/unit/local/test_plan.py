@@ -208,3 +208,15 @@ def test_a_port_that_a_pod_needs_is_checked_before_it_starts(tmp_path):
         port = other.getsockname()[1]
         with pytest.raises(CannotRun, match=f"port {port} of .* is in use"):
             pods("second", [{"containerPort": port}])
+
+
+def test_a_sidecar_runs_beside_the_containers_and_is_not_waited_for(plan):
+    first, sidecar = container("") | {"name": "first"}, container("") | {"name": "logs", "restartPolicy": "Always"}
+    (pod,) = plan(deployment(container(""), initContainers=[first, sidecar]))
+    assert ([each.name for each in pod.init_containers], pod.containers[-1].name) == (["first"], "logs")
+
+
+def test_a_makers_network_card_takes_no_accelerator(planned, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    main = planned(container("", resources={"limits": {"nvidia.com/hostdev": 8, "nvidia.com/gpu": "1"}}))
+    assert main.environment["CUDA_VISIBLE_DEVICES"] == "4"

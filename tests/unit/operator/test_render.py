@@ -86,6 +86,7 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "cluster": "qwen",
         "roles": ["prefill", "decode"],
         "engine_port": 8000,
+        "encoder_connector": "bundled",
         "control_timeout": 5,
         "fallback": {"encode": True, "prefill": False, "decode": True},
         "limits": {"max_body_size": 1 << 20, "max_media_items": 2, "max_in_flight": 3, "request_timeout": 120},
@@ -163,9 +164,9 @@ CHARACTERS = st.characters(exclude_categories=["Cs"], exclude_characters="\0")
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(text=st.lists(AWKWARD | CHARACTERS, max_size=12).map("".join))
 def test_users_text_reaches_the_process_as_written(children, text):
-    objects = children(decode={"args": [f"--note={text}"], "env": [{"name": "A", "value": text}]})
+    objects = children(decode={"args": [f"--response-role={text}"], "env": [{"name": "A", "value": text}]})
 
-    assert as_the_kubelet_expands(container(objects, "decode")["args"][-1]) == f"--note={text}"
+    assert as_the_kubelet_expands(container(objects, "decode")["args"][-1]) == f"--response-role={text}"
     assert as_the_kubelet_expands(variables(objects, "decode")["A"]) == text
     deployment = objects["Deployment/qwen-decode"]
     assert yaml.safe_load(dump_documents([deployment])) == deployment

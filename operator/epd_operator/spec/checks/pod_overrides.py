@@ -3,8 +3,8 @@
 import posixpath
 from collections.abc import Iterator
 
-from epd_operator.spec import flags
 from epd_operator.spec.cluster import Spec
+from epd_operator.spec.flags import CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.spec.place import Place
 from epd_operator.spec.pod_layout import PATHS, PodRole, containers, main_container, pod_roles, templates
 from epd_operator.spec.ports import HTTP_PORT, plan_ports
@@ -65,11 +65,14 @@ def commands_and_images_come_from_fields(spec: Spec) -> Iterator[Problem]:
 
 def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
     for role in pod_roles(spec):
-        table = flags.OWNED_ROUTER_VARIABLES if role == "router" else flags.OWNED_ENGINE_VARIABLES
+        table = OWNED_ROUTER_VARIABLES if role == "router" else OWNED_ENGINE_VARIABLES
         for container in containers(spec, role, main_container(role)):
             for name in (variable["name"] for variable in container["env"].items()):
                 if owned := table.get(name.value):
-                    yield Problem(name.path, f"the operator owns {name.value}: {owned.instead}")
+                    instead = owned.instead.format(pool=_owner(name).replace("engine", "POOL"))
+                    yield Problem(name.path, f"the operator owns {name.value}: {instead}")
+                elif role != "router" and name.value in CACHE_VARIABLES:
+                    yield Problem(name.path, f"{name.value} changes what the caches hold; move it to spec.engine.env")
             if container["envFrom"].value:
                 yield Risk(
                     container["envFrom"].path,
@@ -78,17 +81,18 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
                 )
 
 
-def ports_keep_their_names(spec: Spec) -> Iterator[Problem]:
-    """Services find the HTTP port by its name."""
+def ports_have_distinct_names(spec: Spec) -> Iterator[Problem]:
     for role in pod_roles(spec):
         ours = {"http": HTTP_PORT} if role == "router" else {port.name: port.port for port in plan_ports(spec, role)}
-        for container in containers(spec, role, main_container(role)):
+        taken = {main_container(role): ours}
+        for container in containers(spec, role):
+            numbers = taken.setdefault(container["name"].value, {})
             for port in container["ports"].items():
                 name, number = port["name"], port["containerPort"].value
-                if ours.get(name.value, number) != number:
-                    yield Problem(name.path, f"is the name of the pod's port {ours[name.value]}; choose another")
-                elif number == HTTP_PORT and "name" in port and name.value != "http":
-                    yield Problem(name.path, f"the Service finds port {number} by the name http; remove this")
+                if name.value and numbers.setdefault(name.value, number) != number:
+                    yield Problem(name.path, f"is already the name of port {numbers[name.value]}; choose another")
+                elif "name" in port and name.value is None and number in ours.values():
+                    yield Problem(name.path, _REMOVES_OURS)
 
 
 def connectors_stay_in_place(spec: Spec) -> Iterator[Problem]:
@@ -119,7 +123,7 @@ CHECKS = (
     labels_are_the_users_own,
     commands_and_images_come_from_fields,
     variables_are_the_users_own,
-    ports_keep_their_names,
+    ports_have_distinct_names,
     connectors_stay_in_place,
     the_router_can_watch_pods,
 )

@@ -1,0 +1,134 @@
+"""What the API server makes of the examples, and of pod templates."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from epd_operator.render import render
+from epd_operator.spec import review
+from epd_operator.spec.pod_merge import merge
+from rig.paths import CHECKOUT
+from rig.wait import until
+
+# For the driver's host paths, and for root with IPC_LOCK. Every other example runs under the restricted standard.
+PRIVILEGED = {"ascend.yaml", "roce.yaml"}
+
+
+def allow_everything(namespace):
+    namespace.kubectl("label", "--overwrite", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+
+
+def pod_of(deployment):
+    template = deployment["spec"]["template"]
+    metadata = template["metadata"] | {"name": deployment["metadata"]["name"]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+def try_out(namespace, objects, **options):
+    body = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+    flags = "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors"
+    return namespace.kubectl("apply", *flags, "-f", "-", "-o", "json", stdin=body, **options)
+
+
+@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_object_of_every_example_is_admitted_down_to_its_pods(namespace, example):
+    epd = Path(sys.executable).with_name("epd")
+    rendered = subprocess.run([epd, "render", example], capture_output=True, text=True, check=True).stdout
+    objects = [*yaml.safe_load_all(example.read_text()), *yaml.safe_load_all(rendered)]
+    objects += [pod_of(each) for each in objects if each["kind"] == "Deployment"]
+    if example.name in PRIVILEGED:
+        allow_everything(namespace)
+    # A pod is admitted only once its ServiceAccount really exists.
+    for account in (each for each in objects if each["kind"] == "ServiceAccount"):
+        namespace.create(account)
+    until(lambda: namespace.get("serviceaccount/default"), "the default ServiceAccount")
+
+    accepted = json.loads(try_out(namespace, objects).stdout)["items"]
+
+    assert [each["kind"] for each in accepted] == [each["kind"] for each in objects]
+
+
+def test_a_pod_template_survives_the_api_server_and_reaches_the_pods(namespace):
+    note = 'a: "b"\n- {{ c }} $(D) \u2028'
+    shared = {
+        "metadata": {"annotations": {"note": note}, "labels": {"on": "true"}},
+        "spec": {
+            "nodeSelector": {"gpu": "large", "zone": "a"},
+            "tolerations": [{"key": "gpu", "operator": "Exists"}],
+            "volumes": [{"name": "big", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}}],
+            "containers": [
+                {
+                    "name": "vllm",
+                    "volumeMounts": [{"name": "big", "mountPath": "/dev/shm"}],
+                    "resources": {"requests": {"cpu": 0.5}},
+                    "livenessProbe": None,
+                }
+            ],
+        },
+    }
+    own = {"spec": {"nodeSelector": {"gpu": "small", "zone": None}}}
+    namespace.applied(engine={"podTemplate": shared}, encoder={"podTemplate": own})
+
+    assert namespace.get("epd/qwen")["spec"]["engine"]["podTemplate"] == shared
+    (pod,) = until(lambda: namespace.list("pods", "epd.dev/role=encoder"), "the encoder's pod")
+    (engine,) = pod["spec"]["containers"]
+    assert (pod["metadata"]["annotations"]["note"], pod["metadata"]["labels"]["on"]) == (note, "true")
+    assert pod["spec"]["nodeSelector"] == {"gpu": "small"}
+    assert {"key": "gpu", "operator": "Exists"} in pod["spec"]["tolerations"]
+    assert [mount["name"] for mount in engine["volumeMounts"] if mount["mountPath"] == "/dev/shm"] == ["big"]
+    assert (engine["resources"]["requests"]["cpu"], "livenessProbe" in engine) == ("500m", False)
+
+    namespace.applied(encoder={})
+    until(
+        lambda: "nodeSelector" not in namespace.get("deployment/qwen-encoder")["spec"]["template"]["spec"],
+        "the template's fields to leave with it",
+    )
+
+
+def engine(**fields):
+    return {"containers": [{"name": "vllm", **fields}]}
+
+
+REFUSED = [
+    {"nodeselector": {"a": "b"}},
+    {"nodeSelector": {"a": "b c"}},
+    {"restartPolicy": "Never"},
+    {"activeDeadlineSeconds": 5},
+    {"tolerations": [{"key": "a", "operator": "Exists", "value": "b"}]},
+    {"tolerations": [{"key": "a", "tolerationSeconds": 5}]},
+    {"tolerations": [{"effect": "NoSchedule"}]},
+    {"volumes": [{"name": "a", "emptyDir": {}, "hostPath": {"path": "/a"}}]},
+    {"volumes": [{"name": "a", "hostPath": {"path": "/a", "type": "Folder"}}]},
+    {"containers": [{"name": "vlm"}]},
+    {"containers": [{"name": "side", "image": "a", "livenessProbe": {"periodSeconds": 5}}]},
+    {"initContainers": [{"name": "vllm", "image": "a"}]},
+    engine(volumeMounts=[{"name": "absent", "mountPath": "/a"}]),
+    engine(volumeMounts=[{"name": "tmp", "mountPath": "/a", "subPath": "../b"}]),
+    engine(ports=[{"name": "http", "containerPort": 9000}]),
+    engine(securityContext={"privileged": True}),
+    engine(resources={"limits": {"rdma/hca": 0.5}}),
+    engine(resources={"requests": {"rdma/hca": 1}}),
+    engine(resources={"limits": {"hugepages-2Mi": "1Gi"}}),
+    engine(resources={"claims": [{"name": "absent"}]}),
+]
+
+
+def test_the_api_server_refuses_the_pods_that_the_checks_say_it_would(namespace):
+    allow_everything(namespace)
+    until(lambda: namespace.get("serviceaccount/default"), "the default ServiceAccount")
+
+    def checked(pod):
+        spec = {"model": {"name": "/models/qwen"}, "decode": {"podTemplate": {"spec": pod}}}
+        return review({"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "q"}, "spec": spec})
+
+    def is_admitted(pod):
+        deployment = render(checked({}).cluster, "runtime:1")[0]
+        deployment["spec"]["template"] = merge(deployment["spec"]["template"], {"spec": pod})
+        return try_out(namespace, [deployment, pod_of(deployment)], check=False).returncode == 0
+
+    assert is_admitted({})
+    assert [pod for pod in REFUSED if not checked(pod).errors or is_admitted(pod)] == []
