@@ -71,7 +71,8 @@ def test_a_pod_template_survives_the_api_server_and_reaches_the_pods(namespace):
         },
     }
     own = {"spec": {"nodeSelector": {"gpu": "small", "zone": None}}}
-    namespace.applied(engine={"podTemplate": shared}, encoder={"podTemplate": own})
+    spec = {"engine": {"podTemplate": shared}, "encoder": {"podTemplate": own}}
+    namespace.apply("qwen", "--server-side", **spec)
 
     assert namespace.get("epd/qwen")["spec"]["engine"]["podTemplate"] == shared
     (pod,) = until(lambda: namespace.list("pods", "epd.dev/role=encoder"), "the encoder's pod")
@@ -82,11 +83,16 @@ def test_a_pod_template_survives_the_api_server_and_reaches_the_pods(namespace):
     assert [mount["name"] for mount in engine["volumeMounts"] if mount["mountPath"] == "/dev/shm"] == ["big"]
     assert (engine["resources"]["requests"]["cpu"], "livenessProbe" in engine) == ("500m", False)
 
-    namespace.applied(encoder={})
+    namespace.apply("qwen", "--server-side", encoder={})
     until(
         lambda: "nodeSelector" not in namespace.get("deployment/qwen-encoder")["spec"]["template"]["spec"],
         "the template's fields to leave with it",
     )
+
+
+def test_a_plain_apply_drops_a_null_as_the_warning_says(namespace):
+    namespace.apply(decode={"podTemplate": {"spec": engine(livenessProbe=None)}})
+    assert namespace.get("epd/qwen")["spec"]["decode"]["podTemplate"]["spec"] == engine()
 
 
 def engine(**fields):

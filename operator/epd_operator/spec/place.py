@@ -21,5 +21,13 @@ class Place:
     def fields(self) -> Iterator[tuple[str, "Place"]]:
         return ((key, self[key]) for key in self.value or {})
 
+    def nulls(self) -> Iterator["Place"]:
+        """At any depth."""
+        if self.value is None:
+            yield self
+        elif isinstance(self.value, dict | list):
+            for inner in self.items() if isinstance(self.value, list) else dict(self.fields()).values():
+                yield from inner.nulls()
+
     def items(self) -> Iterator["Place"]:
         return (Place(f"{self.path}[{index}]", item) for index, item in enumerate(self.value or []))

@@ -63,6 +63,18 @@ def mounts(spec: Spec, role: Role) -> list[Template]:
     ]
 
 
+def variables(spec: Spec, role: Role) -> dict[str, Place]:
+    """The value that the user last gives each of the engine's variables. It is empty if it comes from elsewhere."""
+    found = {
+        variable.name: Place(f"spec.{owner}.env[{index}].value", variable.value or "")
+        for owner, env in (("engine", spec.engine.env), (role, spec.pools[role].env))
+        for index, variable in enumerate(env)
+    }
+    for variable in (each for container in containers(spec, role, "vllm") for each in container["env"].items()):
+        found[variable["name"].value] = Place(variable["value"].path, variable["value"].value or "")
+    return found
+
+
 def own_resources(spec: Spec, role: PodRole) -> Place:
     """The role's `resources` field."""
     resources = (spec.router.resources or _ROUTER_RESOURCES) if role == "router" else spec.pools[role].resources

@@ -133,6 +133,7 @@ def test_the_error_spells_out_what_takes_the_memory(errors):
     assert not found("9Gi")
 
 
+KV_SPACE = [{"name": "VLLM_CPU_KVCACHE_SPACE", "value": "4"}]
 SHM = [{"name": "shm", "emptyDir": {"sizeLimit": "16Gi"}}]
 OWN_SHM = templated(
     {"volumeMounts": [{"name": "mine", "mountPath": "/dev/shm"}]},
@@ -147,7 +148,8 @@ OWN_SHM = templated(
         (OWN_SHM, "hold 20Gi for /dev/shm = 20Gi"),
         ({"args": ["--cpu_offload_gb", "4"]}, "8Gi for --cpu-offload-gb"),
         ({"accelerator": "cpu", "args": ["--kv-cache-memory-bytes=4G"]}, "8Gi for --kv-cache-memory-bytes"),
-        ({"accelerator": "cpu", "env": [{"name": "VLLM_CPU_KVCACHE_SPACE", "value": "4"}]}, "8Gi for VLLM_CPU"),
+        ({"accelerator": "cpu", "env": KV_SPACE}, "8Gi for VLLM_CPU_KVCACHE_SPACE"),
+        ({"accelerator": "cpu"} | templated({"env": KV_SPACE}), "8Gi for VLLM_CPU_KVCACHE_SPACE"),
     ],
 )
 def test_resized_shared_memory_and_offload_count_too(errors, engine, words):

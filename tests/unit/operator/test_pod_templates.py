@@ -169,6 +169,7 @@ LOCK = {"capabilities": {"add": ["IPC_LOCK"]}}
     ("given", "paths"),
     [
         (pod(hostNetwork=True), ["hostNetwork"]),
+        (vllm(livenessProbe=None), ["containers[0].livenessProbe"]),
         (vllm(envFrom=[{"secretRef": {"name": "a"}}]), ["containers[0].envFrom"]),
         (vllm(securityContext=LOCK), ["containers[0].securityContext.capabilities.add"]),
         (vllm(securityContext=LOCK | {"runAsUser": 0, "runAsNonRoot": False}), []),

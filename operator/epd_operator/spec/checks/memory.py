@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from epd_operator.spec.buffers import host_buffers
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
-from epd_operator.spec.pod_layout import PATHS, amounts, outline, outlined_container, templates
+from epd_operator.spec.pod_layout import PATHS, amounts, outline, outlined_container, templates, variables
 from epd_operator.spec.pod_merge import Template
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.units import format_size, parse_quantity
@@ -40,9 +40,9 @@ def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
         yield "--cpu-offload-gb", ranks * math.ceil(float(weights) * _GIB)
     if spec.engine.accelerator != "cpu" or role == "encoder":
         return
-    variables = {variable.name: variable.value or "" for variable in (*spec.engine.env, *spec.pools[role].env)}
-    if re.fullmatch(r"\d{1,9}", space := variables.get("VLLM_CPU_KVCACHE_SPACE", "")):
-        yield "VLLM_CPU_KVCACHE_SPACE", ranks * int(space) * _GIB
+    space = variables(spec, role).get("VLLM_CPU_KVCACHE_SPACE")
+    if space and re.fullmatch(r"\d{1,9}", space.value):
+        yield "VLLM_CPU_KVCACHE_SPACE", ranks * int(space.value) * _GIB
     elif size := re.fullmatch(
         rf"(?P<number>{_NUMBER})(?P<unit>[kmgtKMGT]?)", values.get("--kv-cache-memory-bytes", "")
     ):

@@ -123,6 +123,17 @@ def host_network_is_risky(spec: Spec) -> Iterator[Problem]:
             )
 
 
+def nulls_may_not_arrive(spec: Spec) -> Iterator[Problem]:
+    for role in pod_roles(spec):
+        for null in (null for template in templates(spec, role) for null in template.nulls()):
+            if not null.path.endswith(".creationTimestamp"):
+                yield Risk(
+                    null.path,
+                    "is null, which removes the key only if it reaches the operator, and a plain kubectl apply drops "
+                    "it; apply with --server-side, or remove the line",
+                )
+
+
 def engines_can_open_their_devices(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools if (group := spec.engine.profile.site_group) else ():
         security = _security(outline(spec, role), "vllm")
@@ -143,5 +154,6 @@ CHECKS = (
     security_settings_agree,
     capabilities_take_effect,
     host_network_is_risky,
+    nulls_may_not_arrive,
     engines_can_open_their_devices,
 )
