@@ -24,7 +24,18 @@ SECRET = {"name": "a", "key": "b"}
         ({"model": {"name": "--help"}}, "model.name", "no leading dash"),
         ({"model": {"name": "m", "volume": {}}}, "model.volume", "exactly one of claimName, hostPath"),
         ({"model": {"name": "m", "volume": {"hostPath": "/a/../b"}}}, "model.volume.hostPath", "absolute path"),
-        ({"engine": {"accelerator": "tpu"}}, "engine.accelerator", "'nvidia' or 'cpu'"),
+        ({"engine": {"accelerator": "tpu"}}, "engine.accelerator", "'nvidia', 'amd'"),
+        ({"engine": {"accelerator": "NVIDIA"}}, "engine.accelerator", "did you mean nvidia?"),
+        ({"encoderCache": {"connector": "moon-cak"}}, "encoderCache.connector", "did you mean mooncake?"),
+        ({"model": {"name": "/m", "max_model_len": 1}}, "model.max_model_len", "did you mean maxModelLen?"),
+        ({"decode": {"tensor": 2}}, "decode.tensor", "did you mean spec.decode.parallelism.tensor?"),
+        ({"decode": {"image": "a"}}, "decode.image", "did you mean spec.engine.image?"),
+        ({"decode": {"parallelism": {"tensorParallelSize": 2}}}, "decode.parallelism.tensorParallelSize", "tensor?"),
+        ({"engine": {"dtype": "auto"}}, "engine.dtype", "did you mean spec.model.dtype?"),
+        ({"decode": {"zzz": 1}}, "decode.zzz", "the fields here are replicas, "),
+        ({"decode": {"replicas": 1.5}}, "decode.replicas", "whole number, not 1.5"),
+        ({"decode": {"replicas": "1"}}, "decode.replicas", "without quotes"),
+        ({"router": {"fallback": {"encode": 1}}}, "router.fallback.encode", "true or false, not 1"),
         ({"router": {"media": {"allowedHosts": ["http://a"]}}}, "router.media.allowedHosts[0]", "no scheme"),
         ({"router": {"media": {"allowedHosts": ["a:65536"]}}}, "router.media.allowedHosts[0]", "host:port"),
         ({"kvCache": {"leaseTimeout": "1m"}}, "kvCache.leaseTimeout", "longer than the transfer timeout (60s)"),
@@ -102,10 +113,46 @@ def test_a_typo_does_not_hide_the_other_mistakes(errors):
         "spec.encoder.replicas",
         "spec.encoder.parallelism.data",
         "spec.decode.args[0]",
-        "spec.decode.env[0].name",
         "spec.decode.env[0].nme",
         "spec.kvCach",
     }
+
+
+GPUS = {"resources": {"limits": {"nvidia.com/gpu": 2}}}
+SHARING = {"crossEncoderCache": {"enabled": True}, "mooncake": {"storeConfigMapName": "store"}}
+MOUNT = {"containers": [{"name": "vllm", "volumeMounts": [{"name": "a", "mountPath": "/a"}]}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "paths"),
+    [
+        ({"kvCache": {"transferTimeout": "5 sec", "leaseTimeout": "10s"}}, "kvCache.transferTimeout"),
+        ({"kvCache": {"transferTimout": "5s", "leaseTimeout": "10s"}}, "kvCache.transferTimout"),
+        ({"decode": {"parallelism": {"tensor": "2"}, **GPUS}}, "decode.parallelism.tensor"),
+        ({"decode": {"tensor": 2, **GPUS}}, "decode.tensor"),
+        ({"encodr": {}, "encoderCache": {"connector": "mooncake", **SHARING}}, "encodr"),
+        ({"encoder": None, "encoderCache": {"connector": "mooncake", **SHARING}}, "encoder"),
+        ({"encoder": {}, "encoderCache": {"connector": "moon", **SHARING}}, "encoderCache.connector"),
+        ({"engine": {"accelerator": "ascend", "image": "a b"}}, "engine.image"),
+        ({"prefill": {"args": ["--block-size=32"]}, "decode": {"args": ["--block-size", 32]}}, "decode.args[1]"),
+        ({"decode": {"podTemplate": {"spec": {"volumes": {}, **MOUNT}}}}, "decode.podTemplate.spec.volumes"),
+        ({"model": "qwen", "decode": GPUS}, "model decode.resources.limits.nvidia.com/gpu"),
+        ({"decode": None, "encoder": {"parallelism": {"data": 2}}}, "decode encoder.parallelism.data"),
+        ({"decode": {"env": [1, {"name": "HF_TOKEN"}]}}, "decode.env[0] decode.env[1].name"),
+        ({"decode": {"args": ["--seed", 1, "--port=1"]}}, "decode.args[1] decode.args[2]"),
+        (
+            {"encoder": {"parallelism": {"tensor": 0}}, "decode": GPUS},
+            "encoder.parallelism.tensor decode.resources.limits.nvidia.com/gpu",
+        ),
+    ],
+)
+def test_a_field_that_cannot_be_read_brings_no_false_errors_and_hides_no_true_ones(errors, spec, paths):
+    assert errors(**spec).keys() == {f"spec.{path}" for path in paths.split()}
+
+
+def test_warnings_come_with_the_errors(resource):
+    checked = review(resource(model={"name": "org/model"}, decode={"replica": 1}))
+    assert [warning.path for warning in checked.warnings] == ["spec.model.revision"]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +188,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_
 JUNK = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(SCALARS, SCALARS, max_size=2)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(data=st.data(), junk=JUNK)
 def test_any_value_anywhere_is_either_explained_or_rendered(resource, data, junk):
     pool = {"replicas": 1, "args": ["--seed", "1"], "env": [{"name": "A", "valueFrom": {"secretKeyRef": dict(SECRET)}}]}

@@ -43,3 +43,11 @@ def test_only_positive_finite_amounts_pass(parse, value):
 def test_a_near_miss_gets_a_suggestion(text, hint):
     with pytest.raises(ValueError, match=re.escape(f"did you mean {hint}")):
         parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"), [("5min", "5m"), ("30 Seconds", "30s"), ("1m 30s", "1m30s"), ("2d", "48h"), ("10 msec", "10ms")]
+)
+def test_a_duration_in_words_gets_a_suggestion(text, hint):
+    with pytest.raises(ValueError, match=f"did you mean {hint}[?]"):
+        parse_duration(text)
