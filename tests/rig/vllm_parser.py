@@ -1,16 +1,22 @@
 """The parser of `vllm serve`. Run as a module, it writes the operator's list of vLLM's flags."""
 
 import functools
+import inspect
 import json
+from unittest import mock
+
+from pydantic import TypeAdapter
 
 from rig.paths import CHECKOUT
 
 FLAG_LIST = CHECKOUT / "operator/epd_operator/spec/vllm_flags.json"
 
 _COUNTS = {0: "none", None: "one", "?": "optional", "+": "many"}
-_TYPES = {int: "integer", float: "number"}
+_TYPES = {"int": "integer", "float": "number", "human_readable_int": "amount"}
 # The platform adds its own device to these, and this machine's is the CPU.
 _CHOICES_VARY = {"--mm-processor-device"}
+
+_validator = functools.cache(TypeAdapter)
 
 
 @functools.cache
@@ -24,7 +30,9 @@ def parsers():
 
 
 def parse(args):
-    return parsers()[0].parse_args(["serve", *args])
+    # vLLM builds a validator anew for each JSON value, which takes most of the time.
+    with mock.patch("vllm.engine.arg_utils.TypeAdapter", _validator):
+        return parsers()[0].parse_args(["serve", *args])
 
 
 def spellings():
@@ -33,6 +41,34 @@ def spellings():
     for spelling, action in parsers()[1]._option_string_actions.items():
         found.setdefault(action, []).append(spelling)
     return found
+
+
+def _reader(action):
+    """The function that converts a flag's value, without the wrapper that lets it be None."""
+    reader = action.type
+    while inspect.isfunction(reader) and (inner := inspect.getclosurevars(reader).nonlocals.get("return_type")):
+        reader = inner
+    return reader
+
+
+def _type(action):
+    return (
+        "mapping"
+        if "valid JSON string" in (action.help or "")
+        else _TYPES.get(getattr(_reader(action), "__name__", ""))
+    )
+
+
+def _keys(action):
+    """Only of a class that refuses all others, and has no validator that could rename one first."""
+    reader = _reader(action)
+    if getattr(reader, "__name__", "") != "parse_dataclass":
+        return []
+    kind = inspect.signature(reader).parameters["cls"].default
+    strict = getattr(kind, "__pydantic_config__", {}).get("extra") == "forbid"
+    if not strict or any(each.info.mode != "after" for each in kind.__pydantic_decorators__.model_validators.values()):
+        return []
+    return sorted(kind.__dataclass_fields__)
 
 
 def flag_list():
@@ -44,7 +80,8 @@ def flag_list():
             "values": _COUNTS[action.nargs],
             "aliases": [alias for alias in names if alias != name and alias not in off],
             "negations": off,
-            "type": "mapping" if "valid JSON string" in (action.help or "") else _TYPES.get(action.type),
+            "type": _type(action),
+            "keys": _keys(action),
             "choices": sorted(map(str, action.choices or ())) if name not in _CHOICES_VARY else None,
         }
         lines.append(f"{json.dumps(name)}: {json.dumps({key: value for key, value in entry.items() if value})}")

@@ -10,13 +10,20 @@ from typing import Any, Literal
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
 
+_DEEPEST_KEY = 32  # keeps what is built from dotted keys far from the recursion limit
+
 
 @dataclass(frozen=True)
 class Option:
     values: Literal["none", "one", "optional", "many"]
     aliases: Sequence[str] = ()
     negations: Sequence[str] = ()
-    type: Literal["integer", "number", "mapping"] | None = None
+    type: Literal["integer", "number", "amount", "mapping"] | None = None
+    """An amount is a whole number that may have a suffix, such as 8k."""
+
+    keys: Sequence[str] = ()
+    """All that a mapping may hold, if that is known."""
+
     choices: Sequence[str] = ()
 
 
@@ -125,7 +132,7 @@ def _read_flag(path: str, arg: str, rest: tuple[str, ...]) -> Flag:
     if arg.startswith("-O"):
         return Flag(path, "--optimization-level", (arg[2:].removeprefix("="), *rest) if arg[2:] else rest)
     written, equals, value = arg.partition("=")
-    stem, *keys = written.split(".")
+    stem, *keys = written.split(".", _DEEPEST_KEY)
     values = (value, *rest) if equals else rest
     matches = completions(stem.replace("_", "-") if stem.startswith("--") else stem)
     if len(matches) == 1:

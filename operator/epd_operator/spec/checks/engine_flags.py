@@ -9,6 +9,7 @@ from epd_operator.spec.vllm_parser import Flags, flags_of
 
 _COMPANIONS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
+    "--lora-modules": "--enable-lora",
     "--enable-log-outputs": "--enable-log-requests",
 }
 
@@ -21,6 +22,20 @@ def flags_have_their_companions(spec: Spec) -> Iterator[Problem]:
                 yield Problem(flag.path, f"vLLM refuses {name} without {companion}; add that too")
         if (flag := flags.last("--attention-backend")) and flags.mapping("--attention-config").get("backend"):
             yield Problem(flag.path, "vLLM refuses this together with the backend in --attention-config; keep one")
+
+
+def limits_are_possible(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        flags = flags_of(spec, role)
+        share, tokens, requests = map(
+            flags.last, ("--gpu-memory-utilization", "--max-num-batched-tokens", "--max-num-seqs")
+        )
+        if share and share.number is not None and not 0 < share.number <= 1:
+            yield Problem(
+                share.path, "is a share of the device's memory; use a number above 0 and up to 1, such as 0.9"
+            )
+        if tokens and requests and tokens.number and tokens.number < (requests.number or 0):
+            yield Problem(tokens.path, f"must be at least --max-num-seqs, which is {requests.value}; raise it")
 
 
 def engines_serve_chat(spec: Spec) -> Iterator[Problem]:
@@ -121,6 +136,7 @@ def transfers_are_counted(spec: Spec) -> Iterator[Problem]:
 
 CHECKS = (
     flags_have_their_companions,
+    limits_are_possible,
     engines_serve_chat,
     ranks_follow_the_parallelism,
     ranks_are_processes_of_the_pod,

@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
-from epd_operator.spec.links import uses_mooncake, uses_nixl
+from epd_operator.spec.links import uses_nixl
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.vllm_parser import Flag, Flags, flags_of
 from epd_operator.spec.wording import reword
@@ -62,21 +62,11 @@ def nixl_can_renew_its_lease(spec: Spec) -> Iterator[Problem]:
         )
 
 
-def vllm_has_the_connector(spec: Spec) -> Iterator[Problem]:
+def nixl_knows_the_accelerator(spec: Spec) -> Iterator[Problem]:
     if uses_nixl(spec) and spec.engine.profile.buffer_device not in ("cuda", "cpu"):
         yield Problem(
             "spec.kvCache.connector", f"vLLM's NIXL connector cannot run on {spec.engine.accelerator}; use bundled"
         )
-    chosen = (
-        ("spec.encoderCache", "mooncake-transfer-engine", uses_mooncake(spec)),
-        ("spec.kvCache", "nixl", uses_nixl(spec)),
-    )
-    for path, package, used in chosen:
-        if used and spec.engine.accelerator == "cpu" and not spec.engine.image:
-            yield Risk(
-                f"{path}.connector",
-                f"needs the package {package}, which vLLM's CPU image lacks; set spec.engine.image to one that has it",
-            )
 
 
 def encoders_are_whole(spec: Spec) -> Iterator[Problem]:
@@ -173,7 +163,7 @@ CHECKS = (
     settings_suit_the_connector,
     written_leases_outlast_transfers,
     nixl_can_renew_its_lease,
-    vllm_has_the_connector,
+    nixl_knows_the_accelerator,
     encoders_are_whole,
     kv_transfer_has_one_stage,
     tensor_sizes_can_be_joined,

@@ -12,6 +12,7 @@ from epd_operator.spec.vllm_parser import (
     OPTIONS,
     SPELLINGS,
     Flag,
+    Flags,
     Option,
     all_args,
     completions,
@@ -19,6 +20,9 @@ from epd_operator.spec.vllm_parser import (
     read_flags,
     read_json,
 )
+
+_NUMBERS = {"integer": "a whole number", "number": "a number", "amount": "a whole number such as 8192, 8k or 4G"}
+_NOTHING = ("", "None")  # how vLLM is told to leave an optional setting unset
 
 
 def arguments_are_flags(spec: Spec) -> Iterator[Problem]:
@@ -42,8 +46,8 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[Problem]:
                 yield unknown(flag.path, _not_a_flag(flag.name))
             elif mistake := _wrong_count(flag, option) or _wrong_type(flag, option):
                 yield Problem(flag.path, f"{flag.name} {mistake}")
-            elif option.choices and (wrong := [value for value in flag.values if not _is_choice(value, option)]):
-                yield unknown(flag.path, f"{flag.name} cannot be {wrong[0]!r}; use one of {', '.join(option.choices)}")
+            elif mistake := _wrong_choice(flag, option) or _wrong_key(flag, option):
+                yield unknown(flag.path, f"{flag.name} {mistake}")
 
 
 def _not_a_flag(name: str) -> str:
@@ -69,24 +73,44 @@ def _wrong_count(flag: Flag, option: Option) -> str | None:
 
 def _wrong_type(flag: Flag, option: Option) -> str | None:
     if flag.keys:
-        return (
-            f"has no keys; write {flag.name}=VALUE" if option.type in ("integer", "number") or option.choices else None
-        )
+        plain = option.type in _NUMBERS or option.choices
+        return f"has no keys; write {flag.name}=VALUE" if plain else None
     for value in flag.values:
-        if option.type == "mapping" and value not in ("", "None") and not isinstance(read_json(value), dict):
+        if value in _NOTHING:
+            continue
+        if option.type == "mapping" and not isinstance(read_json(value), dict | None):
             return f'needs a JSON object, not {value!r}; write it like {{"key": 1}}, with double quotes'
-        if option.type in ("integer", "number"):
-            try:
-                int(value) if option.type == "integer" else float(value)
-            except ValueError:
-                return f"needs a {'whole ' if option.type == 'integer' else ''}number, not {value!r}"
+        if option.type in _NUMBERS and not _is_number(value, option.type):
+            return f"needs {_NUMBERS[option.type]}, not {value!r}"
     return None
 
 
-def _is_choice(value: str, option: Option) -> bool:
+def _is_number(value: str, kind: str) -> bool:
+    if kind == "amount" and re.fullmatch(r"\d+[KMGT]|\d+(\.\d+)?[kmgt]", value.strip()):
+        return True
+    try:
+        float(value) if kind == "number" else int(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _wrong_choice(flag: Flag, option: Option) -> str | None:
     """vLLM folds the case and the dashes of some choices first."""
     choices = {choice.lower().replace("-", "_") for choice in option.choices}
-    return (value or "None").lower().replace("-", "_") in choices
+    for value in flag.values if choices else ():
+        if (value or "None").lower().replace("-", "_") not in choices:
+            return f"cannot be {value!r}; use one of {', '.join(option.choices)}"
+    return None
+
+
+def _wrong_key(flag: Flag, option: Option) -> str | None:
+    for key in Flags([flag]).mapping(flag.name) if option.keys else ():
+        if key not in option.keys:
+            close = get_close_matches(key[:100], option.keys, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"its keys are {', '.join(option.keys)}"
+            return f"has no key {key}; {hint}"
+    return None
 
 
 CHECKS = (arguments_are_flags, vllm_takes_each_flag)

@@ -1,0 +1,119 @@
+"""The operator reads users' arguments as vLLM's real parser does."""
+
+import pytest
+from vllm import envs
+
+from epd_operator.spec import Spec
+from epd_operator.spec.checks.arguments import owned_flags_are_left_alone
+from epd_operator.spec.checks.spelling import vllm_takes_each_flag
+from epd_operator.spec.flags import CACHE_FLAGS, CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_FLAGS
+from epd_operator.spec.vllm_parser import OPTIONS, flags_of, read_flags
+from rig.vllm_parser import FLAG_LIST, flag_list, parse, parsers, spellings
+
+
+def spec_with(*args):
+    return Spec.model_validate({"model": {"name": "/m"}, "decode": {"args": list(args)}})
+
+
+class Reached(Exception):
+    pass
+
+
+@pytest.fixture
+def action_for(monkeypatch):
+    """The action that vLLM's parser hands some arguments to, or None if it refuses them before that."""
+
+    def stop_at_a_flag(action, values):
+        if action.option_strings:
+            raise Reached(action)
+        return values[0]
+
+    def find(args):
+        try:
+            parse(["model", *args])
+        except Reached as reached:
+            return reached.args[0]
+        except SystemExit:
+            return None
+        raise AssertionError(f"{args} reached no flag")
+
+    monkeypatch.setattr(parsers()[1], "_get_values", stop_at_a_flag)
+    return find
+
+
+def ways_to_write(spelling, action, every_prefix):
+    stems = {spelling, spelling[:2] + spelling[2:].replace("-", "_")}
+    stems |= (
+        {spelling[:end] for end in range(3, len(spelling))} if every_prefix else {spelling[:-1].rstrip("-") or "-t"}
+    )
+    for stem in sorted(stems - {"--config"}):  # vLLM opens this one's file before it parses
+        yield [stem] if action.nargs == 0 else [stem, "1"]
+    if action.nargs != 0:
+        yield from ([f"{spelling}=1"], [f"{spelling}.a.b", "1"], [f"{spelling}.a+=1"])
+        yield from [[f"{spelling}1"]] if len(spelling) == 2 else []
+
+
+def test_the_list_of_flags_is_current():
+    assert FLAG_LIST.read_text() == flag_list(), "run PYTHONPATH=tests .venv/bin/python -m rig.vllm_parser"
+
+
+def test_the_tables_name_only_what_vllm_has():
+    assert OWNED_FLAGS.keys() | CACHE_FLAGS <= OPTIONS.keys()
+    variables = {name for name in (*OWNED_ENGINE_VARIABLES, *CACHE_VARIABLES) if name.startswith("VLLM_")}
+    assert variables <= envs.environment_variables.keys()
+
+
+def test_every_spelling_of_an_owned_flag_is_refused_and_no_other_flag_is(action_for):
+    names = spellings()
+    for action, written in names.items():
+        for spelling in written:
+            for args in ways_to_write(spelling, action, every_prefix=spelling in OWNED_FLAGS):
+                reached, (flag,) = action_for(args), read_flags(args)
+                if reached is None:
+                    assert flag.name in OWNED_FLAGS or list(vllm_takes_each_flag(spec_with(*args))), args
+                    continue
+                assert flag.name in names[reached], args
+                owned = not OWNED_FLAGS.keys().isdisjoint(names[reached])
+                assert bool(list(owned_flags_are_left_alone(spec_with(*args)))) == owned, args
+
+
+def vllm_takes(args):
+    try:
+        parse(["model", *args])
+    except SystemExit:
+        return False
+    return True
+
+
+def test_vllm_refuses_each_value_that_we_refuse():
+    refused = []
+    for name in sorted(OPTIONS.keys() - OWNED_FLAGS.keys() - {"--help"}):
+        # The parser lets any JSON through for some mappings, and only their config class refuses it.
+        numbers = [] if OPTIONS[name].type == "mapping" else ["1", "1.5", "1.5k", "1.5K"]
+        tries = [[name, value] for value in ("x", "4Gi", "None", "null", "", '{"a":1}', *numbers)]
+        tries += [[name], [name, "1", "2"], [f"{name}.a=1"]]
+        refused += [args for args in tries if list(vllm_takes_each_flag(spec_with(*args)))]
+    assert len(refused) > len(OPTIONS)
+    assert [args for args in refused if vllm_takes(args)] == []
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--mm-processor-kwargs", '{"size": {"edge": 512}}'],
+        ["--mm_processor_kwargs.size.edge", "512", "--mm_processor_kwargs.size.crop=true"],
+        ["--mm-processor-kwargs.a=1", "--mm-processor-kwargs", '{"b": 2}'],
+        ["--mm-processor-kwargs.a+=x,y", "--mm-processor-kwargs.a+", "z"],
+        ['--mm-processor-kwargs={"a": 1}', '--mm-processor-kw={"b": "c=d"}'],
+    ],
+)
+def test_a_mapping_ends_up_as_in_vllm(args):
+    assert (
+        flags_of(spec_with(*args), "decode").value("--mm-processor-kwargs") == parse(["m", *args]).mm_processor_kwargs
+    )
+
+
+@pytest.mark.parametrize("args", [["-O3"], ["-O=3"], ["-O", "3"]])
+def test_the_optimization_level_has_its_own_short_form(args):
+    assert flags_of(spec_with(*args), "decode").value("--optimization-level") == 3
+    assert int(parse(["m", *args]).optimization_level) == 3
