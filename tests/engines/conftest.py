@@ -1,4 +1,4 @@
-"""A test that takes `stack` runs on every recipe, or on those that `@pytest.mark.stacks(...)` names.
+"""A test that takes `stack` runs on every recipe but the brief ones, or on those that `@pytest.mark.stacks(...)` names.
 
 Tests are ordered by recipe, so each stack starts once and only one runs at a time. They share its caches: a test
 that counts work needs pictures and prompts that no other test uses.
@@ -8,25 +8,51 @@ from contextlib import ExitStack
 
 import pytest
 
+from rig import requirements
 from rig.stack import SMOLVLM, TINY_QWEN, Recipe, running_plain, running_stack
 
 EPD = ("encoder", "prefill", "decode")
 STOCK_START = {"name": "EPD_RIG_STOCK_START", "value": "1"}
 """The engine core is spawned, so it must import the connector by itself."""
+MOONCAKE = {"connector": "mooncake", "bufferSize": "64Mi", "mooncake": {"protocol": "tcp"}}
+SHARING = {"crossEncoderCache": {"enabled": True}, "mooncake": {"protocol": "tcp", "storeConfigMapName": "store"}}
+NIXL = {"connector": "nixl"}
+# vLLM gives each data rank on a CPU a NUMA node of its own.
+SIMULATED_NUMA = {
+    "VLLM_CPU_SIM_MULTI_NUMA": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "auto",
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+}
+TWO_RANKS = {"parallelism": {"data": 2}, "env": [{"name": name, "value": one} for name, one in SIMULATED_NUMA.items()]}
 RECIPES = {
     # Workers in processes of their own, as on GPUs.
     "e-p-d": Recipe(TINY_QWEN, EPD, flags=("--distributed-executor-backend=mp",)),
     "e-pd": Recipe(TINY_QWEN, ("encoder", "decode")),
     "p-d": Recipe(TINY_QWEN, ("prefill", "decode"), spec={"prefill": {"env": [STOCK_START]}}),
     "d": Recipe(TINY_QWEN, ("decode",)),
+    "mooncake": Recipe(
+        TINY_QWEN, ("encoder", "decode"), spec={"encoder": {"replicas": 2}, "encoderCache": MOONCAKE | SHARING}
+    ),
+    "mooncake+nixl": Recipe(
+        TINY_QWEN, EPD, ("--distributed-executor-backend=mp",), {"encoderCache": MOONCAKE, "kvCache": NIXL}
+    ),
+    "mooncake+bundled": Recipe(
+        TINY_QWEN,
+        EPD,
+        spec={"prefill": TWO_RANKS, "encoderCache": MOONCAKE | {"bufferSize": "1Mi", "transferTimeout": "10s"}},
+    ),
+    "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL}),
     "smolvlm": Recipe(SMOLVLM, EPD),
 }
+BRIEF = ("mooncake+bundled", "bundled+nixl")
+"""Pairings whose halves the other recipes cover."""
 
 
 def pytest_generate_tests(metafunc):
     if "recipe" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("stacks")
-        metafunc.parametrize("recipe", marker.args if marker else list(RECIPES), indirect=True, scope="package")
+        names = marker.args if marker else [name for name in RECIPES if name not in BRIEF]
+        metafunc.parametrize("recipe", names, indirect=True, scope="package")
 
 
 @pytest.hookimpl(trylast=True)
@@ -43,7 +69,10 @@ def _recipe_of(item):
 
 @pytest.fixture(scope="package")
 def recipe(request):
-    return RECIPES[request.param]
+    recipe = RECIPES[request.param]
+    if recipe.uses_vllms_connectors and (missing := requirements.missing_for_private_network()):
+        (pytest.fail if requirements.in_ci() else pytest.skip)(f"vLLM's own connectors need {missing}")
+    return recipe
 
 
 @pytest.fixture(scope="package")

@@ -8,7 +8,7 @@ from rig.asking import question
 from rig.engine import Forwards
 from rig.pictures import circle, noise, served
 
-ON_THE_TINY_MODEL = pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d")
+ON_THE_TINY_MODEL = pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d", "mooncake", "mooncake+nixl")
 
 
 def shares(stack, vision):
@@ -23,6 +23,7 @@ def route(stack, pictures=True):
     return {"encode": encode if pictures else "none", "prefill": "remote" if stack.prefill else "local"}
 
 
+@pytest.mark.stacks(*ON_THE_TINY_MODEL.args, "mooncake+bundled", "bundled+nixl", "smolvlm")
 @pytest.mark.parametrize("how", ["ask", "stream"])
 def test_a_picture_is_answered_as_by_a_plain_server(stack, plain, how):
     asked = question(noise(how), "What is this?")
@@ -87,7 +88,7 @@ def test_a_repeated_request_gets_the_same_answer_and_true_cache_counts(stack, pl
     assert answer.usage["prompt_tokens_details"]["cached_tokens"] == 256
 
 
-@ON_THE_TINY_MODEL
+@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d")
 def test_a_picture_by_url_is_downloaded_once(stack, plain):
     with served(noise("url")) as (url, downloads), stack.counting_forwards() as ran:
         answer = stack.ask(question(url, "What is this?"))
@@ -96,7 +97,7 @@ def test_a_picture_by_url_is_downloaded_once(stack, plain):
     assert len(downloads) == 1
 
 
-@pytest.mark.stacks("e-p-d")
+@pytest.mark.stacks("e-p-d", "mooncake", "mooncake+nixl")
 def test_requests_at_once_each_get_their_own_answer(stack, plain):
     asked = [question(noise(f"crowd {index % 6}"), f"Question {index}?") for index in range(12)]
     with stack.counting_forwards() as ran, ThreadPoolExecutor(len(asked)) as clients:
@@ -104,7 +105,7 @@ def test_requests_at_once_each_get_their_own_answer(stack, plain):
     for answer, one in zip(answers, asked, strict=True):
         answer.assert_same_as(plain.ask(one))
         assert answer.route == route(stack)
-    assert (ran["prefill"].vision, ran["decode"].vision) == (0, 0)
+    assert [role for role, count in ran.items() if count.vision] == ["encoder"]
 
 
 @pytest.mark.stacks("smolvlm")

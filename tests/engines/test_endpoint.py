@@ -1,12 +1,10 @@
 """The endpoint around the answers: models, errors, who may call, and an engine that dies."""
 
-import ipaddress
-
-import psutil
 import pytest
 
 from rig.asking import CHAT, MODEL, question
 from rig.pictures import noise
+from rig.sockets import listening
 from rig.stack import TOKEN
 
 
@@ -16,7 +14,7 @@ def test_the_served_model_is_listed(stack):
     ]
 
 
-@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d")
+@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d", "mooncake", "mooncake+nixl")
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize(
     ("asked", "status"),
@@ -43,11 +41,11 @@ def test_engines_answer_only_callers_with_the_key(stack):
         assert pod.request("/health").status == 200
 
 
+@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d", "smolvlm")
 def test_nothing_listens_beyond_loopback(stack):
-    sockets = [one for process in stack.processes() for one in process.net_connections("tcp")]
-    listening = {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
-    assert len(listening) > len(stack.engines)
-    assert [address for address in listening if not ipaddress.ip_address(address.ip).is_loopback] == []
+    sockets = {one for process in stack.processes() for one in listening(process)}
+    assert len(sockets) > len(stack.engines)
+    assert [(address, port) for address, port in sockets if not address.is_loopback] == []
 
 
 @pytest.mark.stacks("d")

@@ -1,0 +1,99 @@
+"""What is particular to Mooncake and NIXL. Their answers are compared with a plain server's in test_answers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from rig.asking import CHAT, question
+from rig.pictures import noise
+from rig.sockets import listening
+from rig.stack import TOKEN
+from rig.wait import until
+
+REMOTE = {"encode": "remote", "prefill": "remote"}
+
+
+@pytest.mark.stacks("e-p-d", "mooncake", "mooncake+nixl", "mooncake+bundled", "bundled+nixl")
+def test_the_planned_ports_are_the_ones_that_listen(stack):
+    command = [Path(sys.executable).with_name("epd"), "ports", stack.file, "-o", "json"]
+    plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    for role, pod in stack.engines.items():
+        # Ranks on one node talk through files, so they leave the DP RPC port free.
+        planned = {entry["port"] for entry in plan if entry["pool"] == role and entry["name"] != "dp-rpc"}
+        sockets = {one for process in pod.processes() for one in listening(process)}
+        on_the_pod = {port for address, port in sockets if str(address) == urlsplit(pod.url).hostname}
+        print(role, sorted(sockets, key=str))
+        assert {port for port in on_the_pod if port < 32768} == planned, role
+
+
+@pytest.mark.stacks("mooncake")
+def test_an_encoder_reuses_what_another_put_in_the_store(stack):
+    first, second = stack.pools["encoder"]
+    picture = noise("shared")
+    stored = stack.store.metric("master_key_count")
+    before = first.forwards(), second.forwards()
+
+    assert first.request(CHAT, question(picture, max_tokens=1), TOKEN).status == 200
+    until(lambda: stack.store.metric("master_key_count") > stored, "the store to have the item")
+    assert second.request(CHAT, question(picture, max_tokens=1), TOKEN).status == 200
+
+    assert ((first.forwards() - before[0]).vision, (second.forwards() - before[1]).vision) == (1, 0)
+
+
+@pytest.mark.stacks("mooncake+bundled")
+def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
+    def served():
+        return [stack.prefill.metric("vllm:request_success_total", engine=rank) for rank in "01"]
+
+    before = served()
+    for index in range(20):
+        asked = question(noise("ranks", (112, 112)), f"Question {index}?")
+        answer = stack.ask(asked)
+        answer.assert_same_as(plain.ask(asked))
+        assert answer.route == REMOTE
+        if all(now > earlier for now, earlier in zip(served(), before, strict=True)):
+            return
+    pytest.fail(f"one rank got every request: {served()}")
+
+
+@pytest.mark.stacks("mooncake+bundled")
+def test_pushes_for_refused_requests_leave_room_for_the_next(stack, plain):
+    """Each rank's buffer holds four such pictures."""
+    for index in range(12):
+        assert stack.request(CHAT, question(noise(f"unclaimed {index}"), "word " * 3000)).status == 400
+    asked = question(noise("claimed"), "What is this?")
+    answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert answer.route == REMOTE
+
+
+@pytest.mark.stacks("mooncake+bundled")
+def test_an_item_that_the_buffer_cannot_take_is_encoded_by_prefill_and_reported(stack, plain):
+    asked = question(noise("huge", (924, 924)), "What is this?")
+    with stack.counting_forwards() as ran:
+        answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert answer.route == {"encode": "fallback", "prefill": "remote"}
+    assert ran == {"encoder": (1, 0), "prefill": (1, 1), "decode": (0, 0)}
+
+
+@pytest.mark.stacks("mooncake+nixl", "bundled+nixl")
+def test_nixl_carries_the_pages(stack):
+    before = stack.decode.metric("vllm:nixl_bytes_transferred_sum")
+    stack.ask(question(noise("carried"), "What is this?"))
+    # Three blocks of 128 tokens, in 2 layers of 2 heads, with 64 float32 values each of K and V.
+    expected = before + 3 * 128 * 2 * 2 * 2 * 64 * 4
+    until(lambda: stack.decode.metric("vllm:nixl_bytes_transferred_sum") == expected, "vLLM to count the bytes")
+
+
+@pytest.mark.stacks("mooncake+nixl")
+def test_prefill_frees_its_pages_when_decode_cannot_even_parse_the_request(stack):
+    stack.ask(question("Decode has now met prefill."))
+    with stack.counting_forwards() as ran:
+        refusal = stack.request(CHAT, question("Hold this for nobody.", stream_options={"include_usage": True}))
+    assert (refusal.status, ran["prefill"].prefill) == (400, 1)
+    stack.assert_nothing_held()  # which gives up long before the lease of two minutes ends
