@@ -27,13 +27,39 @@ class Row:
     def met(self) -> bool:
         return self.at_least is None or self.ratio >= self.at_least
 
+    def cells(self) -> list[str]:
+        target = "none" if self.at_least is None else f"{self.at_least:g}: {_verdict(self.met)}"
+        peer = f"{self.peer_name}, {self.peer:.2f} {self.unit}"
+        return [self.work, f"{self.ours:.2f} {self.unit}", peer, f"{self.ratio:.2f}", target]
 
-def show(title: str, rows: Sequence[Row]) -> bool:
+
+@dataclass(frozen=True)
+class Wait:
+    """Seconds that a person waits, so the target is a time. The ratio reads as a Row's does."""
+
+    work: str
+    ours: float
+    peer_name: str
+    peer: float
+    under: float
+
+    @property
+    def met(self) -> bool:
+        return self.ours < self.under
+
+    def cells(self) -> list[str]:
+        peer, target = f"{self.peer_name}, {self.peer:.3f} s", f"under {self.under:g} s: {_verdict(self.met)}"
+        return [self.work, f"{self.ours:.3f} s", peer, f"{self.peer / self.ours:.2f}", target]
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def show(title: str, rows: Sequence[Row | Wait]) -> bool:
     """Print the table, and say whether every target is met."""
     table = Table("Work", "Ours", "Peer", "Ratio", "Target", title=title, box=box.MARKDOWN)
     for row in rows:
-        target = "none" if row.at_least is None else f"{row.at_least:g}: {'met' if row.met else 'MISSED'}"
-        peer = f"{row.peer_name}, {row.peer:.2f} {row.unit}"
-        table.add_row(row.work, f"{row.ours:.2f} {row.unit}", peer, f"{row.ratio:.2f}", target)
+        table.add_row(*row.cells())
     Console(width=120).print(table)
     return all(row.met for row in rows)

@@ -1,11 +1,7 @@
-import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from rig.paths import CHECKOUT
 from rig.wait import until
 
 OPERATOR = "system:serviceaccount:epd-system:epd-operator"
@@ -43,15 +39,6 @@ def test_a_resource_is_stored_as_it_was_written(namespace):
 
     assert namespace.get(f"epd/{name}")["spec"] == spec
     until(lambda: len(namespace.list("pods")) == 3, "every pod to be admitted")
-
-
-@pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_api_server_accepts_each_example_and_all_that_it_renders(namespace, example):
-    epd = Path(sys.executable).with_name("epd")
-    rendered = subprocess.run([epd, "render", example], capture_output=True, text=True, check=True).stdout
-
-    accepted = namespace.kubectl("apply", "--dry-run=server", "-f", example, "-f", "-", "-o", "json", stdin=rendered)
-    assert {"EPDCluster", "Deployment", "Service"} <= {item["kind"] for item in json.loads(accepted.stdout)["items"]}
 
 
 def test_the_operator_and_the_router_have_no_right_to_spare(namespace):

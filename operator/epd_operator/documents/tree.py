@@ -92,7 +92,7 @@ class Builder:
             self._anchors[anchor] = None
         size, deepest, self._deepest = self._size, self._deepest, 0
         self._reach(line, len(location))
-        self._size += 1
+        self._size += len(", ")
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(line, event, location)

@@ -12,6 +12,8 @@ from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.salvage import check_the_rest
 from epd_operator.spec.wording import explain
 
+_MOST_MISTAKES = 1000
+
 
 @dataclass(frozen=True)
 class Review:
@@ -27,6 +29,8 @@ def review(document: Mapping[str, Any]) -> Review:
     try:
         cluster = EPDCluster.model_validate(fields)
     except ValidationError as failure:
+        if (count := failure.error_count()) > _MOST_MISTAKES:
+            return _sorted(None, [Problem("spec", f"has {count} mistakes, too many to list; check its indentation")])
         return _sorted(None, [*explain(failure, EPDCluster), *check_the_rest(fields)])
     return _sorted(cluster, run_checks(cluster.spec))
 

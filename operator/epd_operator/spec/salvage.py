@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
-from epd_operator.spec.checks import CHECKS
+from epd_operator.spec.checks import CHECKS, pod_overrides
 from epd_operator.spec.cluster import EPDCluster, Spec
 from epd_operator.spec.engines import ROLES
 from epd_operator.spec.outline import meant_by
@@ -59,7 +59,8 @@ class _Salvage:
             for problem in check(cast(Spec, _Watcher(spec, ("spec",), read))):
                 guessed = [location for location in read if not self._unread.isdisjoint(_prefixes(location))]
                 steps = tuple(problem.path.replace("[", ".").split("."))
-                if "podTemplate" in steps:  # its parts refer to each other by name, as a mount does to a volume
+                # A template's parts refer to each other, as a mount does to a volume. An override is wrong by itself.
+                if "podTemplate" in steps and check not in pod_overrides.CHECKS:
                     guessed += [location for location in self._unread if "podTemplate" in location]
                 if unread.isdisjoint(map(path_of, _prefixes(steps))) and all(_apart(steps, at) for at in guessed):
                     yield type(problem)(self._old_path(problem.path), problem.message)

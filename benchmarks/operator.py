@@ -1,0 +1,32 @@
+"""How long `epd validate` takes on one file, from the start of its process to the end."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.table import Wait
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+ROUNDS = 11
+TARGET_SECONDS = 1
+
+
+def run() -> list[Wait]:
+    by_size = sorted(EXAMPLES.glob("*.yaml"), key=lambda example: example.stat().st_size)
+    return [_validate(example) for example in (EXAMPLES / "e-p-d.yaml", by_size[-1])]
+
+
+def _validate(example: Path) -> Wait:
+    commands = [Path(sys.executable).with_name("epd"), "validate", example], [sys.executable, "-c", "pass"]
+    rounds = [[_seconds(command) for command in commands] for _ in range(ROUNDS)]
+    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+    return Wait(f"epd validate {example.name}", ours, "Python's start", peer, TARGET_SECONDS)
+
+
+def _seconds(command: Sequence[str | Path]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - start
