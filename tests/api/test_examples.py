@@ -83,7 +83,7 @@ def test_a_pod_template_survives_the_api_server_and_reaches_the_pods(namespace):
     assert [mount["name"] for mount in engine["volumeMounts"] if mount["mountPath"] == "/dev/shm"] == ["big"]
     assert (engine["resources"]["requests"]["cpu"], "livenessProbe" in engine) == ("500m", False)
 
-    namespace.apply("qwen", "--server-side", encoder={})
+    namespace.apply("qwen", "--server-side", encoder={"podTemplate": {"spec": {}}})
     until(
         lambda: "nodeSelector" not in namespace.get("deployment/qwen-encoder")["spec"]["template"]["spec"],
         "the template's fields to leave with it",

@@ -18,6 +18,9 @@ LIST_KEYS = {
 HANDLERS = {"exec", "httpGet", "tcpSocket", "grpc", "sleep"}
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 
+# Null means empty here: server-side apply leaves one where it has taken the last key out of a mapping.
+_FRAME = {("", "metadata"), ("", "spec"), ("metadata", "labels"), ("metadata", "annotations")}
+
 
 def merge(*templates: Template) -> Template:
     """Later templates win, and a null removes a key. The result shares nothing with them and holds no null."""
@@ -42,10 +45,10 @@ def _merge(base: Any, patch: Any, field: str) -> Any:
         return patch
     merged = _kept(base or {}, patch, field)
     for key, value in patch.items():
-        if value is None:
-            merged.pop(key, None)
-        else:
+        if value is not None:
             merged[key] = _merge(merged.get(key), value, key)
+        elif (field, key) not in _FRAME:
+            merged.pop(key, None)
     return merged
 
 

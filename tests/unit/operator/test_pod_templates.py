@@ -85,6 +85,10 @@ def test_null_removes_a_key_and_a_new_handler_displaces_the_old(merged):
     assert ("httpGet" in engine["readinessProbe"], engine["readinessProbe"]["periodSeconds"]) == (False, 5)
 
 
+def test_what_server_side_apply_leaves_of_an_emptied_template_changes_nothing(children):
+    assert children(decode={"podTemplate": {"metadata": {"labels": None}, "spec": None}}) == children()
+
+
 def test_a_template_does_not_part_caches(children):
     assert template(children(engine={"podTemplate": pod(nodeName="a")}))["metadata"] == template(children())["metadata"]
 

@@ -26,10 +26,10 @@ def _own_containers(spec: Spec, role: PodRole) -> Iterator[Place]:
 
 def nulls_leave_the_pod_whole(spec: Spec) -> Iterator[Problem]:
     for role in pod_roles(spec):
-        needed: list[tuple[Place, tuple[str, ...]]] = []
-        for template in templates(spec, role):
-            needed += [(template, ("metadata", "spec")), (template["metadata"], ("labels", "annotations"))]
-            needed += [(template["spec"], ("containers", "initContainers", "volumes"))]
+        needed: list[tuple[Place, tuple[str, ...]]] = [
+            (template["spec"], ("containers", "initContainers", "volumes", "securityContext"))
+            for template in templates(spec, role)
+        ]
         for container in _own_containers(spec, role):
             needed += [(container, ("env", "ports", "volumeMounts", "resources", "startupProbe", "readinessProbe"))]
             needed += [(container["resources"], ("requests", "limits"))]

@@ -126,7 +126,7 @@ def host_network_is_risky(spec: Spec) -> Iterator[Problem]:
 def nulls_may_not_arrive(spec: Spec) -> Iterator[Problem]:
     for role in pod_roles(spec):
         for null in (null for template in templates(spec, role) for null in template.nulls()):
-            if not null.path.endswith(".creationTimestamp"):
+            if not null.path.endswith((".spec", ".metadata", ".labels", ".annotations", ".creationTimestamp")):
                 yield Risk(
                     null.path,
                     "is null, which removes the key only if it reaches the operator, and a plain kubectl apply drops "
