@@ -72,7 +72,8 @@ class _Loader:
 
     def _review(self, source: Source, document: Document) -> None:
         name, result = document.metadata("name"), review(document.body)
-        errors, warnings = list(document.flaws), []
+        errors = list(document.flaws)
+        warnings: list[Finding] = []
         flawed = {(flaw.line, flaw.path) for flaw in document.flaws}
         for problem in (*self._clash(source, document), *result.errors, *result.warnings):
             finding = document.locate(problem)

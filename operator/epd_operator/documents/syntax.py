@@ -16,6 +16,7 @@ _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _SEPARATOR = re.compile(r"^---(?=\s|\Z)", re.MULTILINE)
 _NO_CONTENT = re.compile(r"(?:\s|#.*|^%.*)*+", re.MULTILINE)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_PASTED = re.compile(r"^```|(?:^ *-?|:)\xa0", re.MULTILINE)
 _JSON_SPACE = re.compile(r"[ \t\n]*")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}\n]|[-+.\w]+')
 _HINTS = {
@@ -51,8 +52,9 @@ def _events(text: str, line: int) -> Events:
         try:
             yield from _yaml_events(text, line)
         except Malformed:
-            if re.match(r'\s*\{\s*"', text):
-                raise Malformed(line + error.lineno - 1, f"not valid JSON: {error.msg}") from error
+            if re.match(r'\s*(\{\s*"|(\{\s*)?/[/*])', text):
+                reason = "it has no comments; remove this one" if text.startswith("/", error.pos) else error.msg
+                raise Malformed(line + error.lineno - 1, f"not valid JSON: {reason}") from error
             raise
     else:
         yield from _json_events(text, line)
@@ -97,5 +99,12 @@ def _yaml_events(text: str, line: int) -> Events:
         last = text.rstrip("\n").count("\n")
         at, since = (min(mark.line, last) if mark else 0 for mark in (error.problem_mark, error.context_mark))
         context = f" {error.context} from line {line + since}" if error.context_mark and since != at else ""
-        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
-        raise Malformed(line + at, f"not valid YAML: {error.problem}{context}{hint}") from error
+        raise Malformed(line + at, f"not valid YAML: {error.problem}{context}{_hint(text, line, error)}") from error
+
+
+def _hint(text: str, line: int, error: yaml.MarkedYAMLError) -> str:
+    if pasted := _PASTED.search(text):
+        line += text.count("\n", 0, pasted.start())
+        fix = "remove the Markdown fence" if "`" in pasted[0] else "put a plain space for the no-break space"
+        return f"; {fix} on line {line}"
+    return next((f"; {hint}" for sign, hint in _HINTS.items() if sign in str(error.problem)), "")

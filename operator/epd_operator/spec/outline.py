@@ -64,7 +64,7 @@ def _locations(section: type[BaseModel]) -> list[Location]:
     found: list[Location] = []
     for name, field in fields_of(section).items():
         found.append((name,))
-        if (inner := section_in(field)) and list not in map(get_origin, _parts([field.annotation])):
+        if (inner := section_in(field)) and all(get_origin(part) is not list for part in _parts([field.annotation])):
             found += [(name, *location) for location in _locations(inner)]
     return found
 

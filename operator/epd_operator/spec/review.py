@@ -1,7 +1,8 @@
 """From a document to a checked resource, or to all that is wrong with it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,7 +13,8 @@ from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.salvage import check_the_rest
 from epd_operator.spec.wording import explain
 
-_MOST_MISTAKES = 1000
+# They bound the memory and the time that a review takes.
+_MOST_VALUES, _MOST_MISTAKES = 100_000, 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Review:
 
 def review(document: Mapping[str, Any]) -> Review:
     fields = {key: value for key, value in document.items() if key != "status"}
+    if list(islice(_values(fields), _MOST_VALUES, _MOST_VALUES + 1)):
+        return _sorted(None, [Problem("spec", f"has over {_MOST_VALUES} values, too many to check; use fewer")])
     try:
         cluster = EPDCluster.model_validate(fields)
     except ValidationError as failure:
@@ -33,6 +37,12 @@ def review(document: Mapping[str, Any]) -> Review:
             return _sorted(None, [Problem("spec", f"has {count} mistakes, too many to list; check its indentation")])
         return _sorted(None, [*explain(failure, EPDCluster), *check_the_rest(fields)])
     return _sorted(cluster, run_checks(cluster.spec))
+
+
+def _values(node: object) -> Iterator[object]:
+    yield node
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _values(child)
 
 
 def _sorted(cluster: EPDCluster | None, found: Sequence[Problem]) -> Review:

@@ -38,7 +38,7 @@ def check_the_rest(document: dict[str, Any]) -> list[Problem]:
 
 class _Salvage:
     def __init__(self, document: dict[str, Any]) -> None:
-        self._root = {"spec": _copy(document.get("spec"))}
+        self._root: dict[Any, Any] = {"spec": _copy(document.get("spec"))}
         self._unread: set[Location] = set()
         self._old_indexes: dict[str, list[int]] = {}
 

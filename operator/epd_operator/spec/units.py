@@ -21,6 +21,8 @@ _SPELT_OUT = {"h": "hr|hour", "m": "min|minute", "s": "sec|second", "ms": "msec|
 _MAX_SIZE = 2**63 - 1
 _MAX_SECONDS = 500 * 3600
 
+_MAX_LENGTH = 64
+
 
 def _number(value: object, wanted: str) -> Fraction:
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -28,6 +30,12 @@ def _number(value: object, wanted: str) -> Fraction:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("must be finite")
     return Fraction(str(value))
+
+
+def _short(text: str) -> str:
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"must be at most {_MAX_LENGTH} characters")
+    return text
 
 
 def _size_hint(text: str) -> str:
@@ -44,9 +52,9 @@ def _size_hint(text: str) -> str:
 def parse_quantity(value: object) -> Fraction:
     if not isinstance(value, str):
         return _number(value, "a quantity such as 512Mi, or a number")
-    match = re.fullmatch(_QUANTITY, value)
+    match = re.fullmatch(_QUANTITY, _short(value))
     if not match:
-        raise ValueError(f"{value[:40]!r} is not a Kubernetes quantity; {_size_hint(value)}")
+        raise ValueError(f"{value!r} is not a Kubernetes quantity; {_size_hint(value)}")
     number, suffix, exponent = match.groups("")
     return Fraction(number) * (_BINARY.get(suffix) or _DECIMAL[suffix]) * Fraction(10) ** int(exponent or 0)
 
@@ -62,7 +70,7 @@ def parse_size(value: object) -> int:
 
 
 def _duration_hint(text: str) -> str:
-    guess = re.sub(r"\s", "", text[:40].lower()).replace("µ", "u")
+    guess = re.sub(r"\s", "", text.lower()).replace("µ", "u")
     for unit, words in _SPELT_OUT.items():
         guess = re.sub(rf"(?<=[0-9])(?:{words})s?(?![a-z])", unit, guess)
     guess = re.sub(r"(?<![.0-9])([0-9]+)d(?:ays?)?", lambda days: f"{int(days[1]) * 24}h", guess)
@@ -73,8 +81,8 @@ def parse_duration(value: object) -> float:
     wanted = "a duration such as 90s, 1m30s or 500ms, or a number of seconds"
     if not isinstance(value, str):
         seconds = _number(value, wanted)
-    elif not re.fullmatch(_DURATION, value):
-        raise ValueError(f"must be {wanted}, not {value[:40]!r}{_duration_hint(value)}")
+    elif not re.fullmatch(_DURATION, _short(value)):
+        raise ValueError(f"must be {wanted}, not {value!r}{_duration_hint(value)}")
     elif parts := re.findall(_DURATION_PART, value):
         seconds = Fraction(sum(Fraction(number) * _NANOSECONDS[unit] for number, unit in parts), 10**9)
     else:

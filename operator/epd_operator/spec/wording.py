@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -34,8 +35,7 @@ def explain(failure: ValidationError, root: type[BaseModel]) -> Iterator[Problem
             yield Problem(path_of(location), f"unknown field; {_instead(location, guesses[location], root)}")
         elif error["type"] == "missing":
             if location not in misspelt:
-                field = fields_at(root, location[:-1]).get(str(location[-1]))
-                yield Problem(path_of(location), f"is required. {(field and field.description) or ''}".strip())
+                yield Problem(path_of(location), _required(location, root))
         elif location[-1:] == ("[key]",):
             yield Problem(path_of(location[:-1]), f"the key {reword(error)}")
         else:
@@ -46,7 +46,7 @@ def reword(error: ErrorDetails) -> str:
     value, context = error["input"], error.get("ctx", {})
     match error["type"]:
         case "int_type":
-            quoted = isinstance(value, str) and re.fullmatch(r"-?[0-9]+", value)
+            quoted = isinstance(value, str) and bool(re.fullmatch(r"-?[0-9]{1,18}", value))
             return "must be a whole number" + (", without quotes" if quoted else f", not {_shown(value)}")
         case "bool_type":
             quoted = isinstance(value, str) and value.lower() in {"true", "false"}
@@ -59,6 +59,13 @@ def reword(error: ErrorDetails) -> str:
             return f"must be {context['expected']}" + (f"; did you mean {guess}?" if guess else "")
     template = _MESSAGES.get(error["type"])
     return template.format_map(context) if template else error["msg"]
+
+
+def _required(location: Location, root: type[BaseModel]) -> str:
+    field = fields_at(root, location[:-1]).get(str(location[-1]))
+    if field and get_origin(field.annotation) is Literal:
+        return f"is required; write {' or '.join(get_args(field.annotation))}"
+    return f"is required. {field.description}" if field and field.description else "is required"
 
 
 def _instead(location: Location, guesses: list[Location], root: type[BaseModel]) -> str:

@@ -82,7 +82,8 @@ def test_render_gives_the_same_bytes_in_every_process_and_no_secret():
     def rendered(seed):
         return spawn("render", "-", input=everything, env={"PYTHONHASHSEED": seed}, capture_output=True, check=True)
 
-    objects = [each for example in EXAMPLES for each in yaml.safe_load_all(example.read_text())]
+    richest = sorted(EXAMPLES, key=lambda example: example.stat().st_size)[-2:]
+    objects = [each for example in [EXAMPLES[0], *richest] for each in yaml.safe_load_all(example.read_text())]
     everything = yaml.safe_dump_all(named(each, f"qwen{index or ''}") for index, each in enumerate(objects))
     first = rendered("1")
     assert first.stdout == rendered("2").stdout

@@ -80,7 +80,7 @@ def test_however_a_file_is_saved_it_renders_the_same(content):
     [
         ("  decode:\n    replicas: 2", "  decode:\n    replica: 2", "11: qwen: spec.decode.replica: unknown field"),
         ("  decode:\n    replicas: 2\n", "", "5: qwen: spec.decode: is required"),
-        ("kind: EPDCluster\n", "", "1: qwen: kind: is required"),
+        ("kind: EPDCluster\n", "", "1: qwen: kind: is required; write EPDCluster"),
         ("  kvCache:", "    args:\n    - --seed=1\n    - --port=1\n  kvCache:", "14: qwen: spec.decode.args[1]: the"),
         (
             "  kvCache:",
@@ -126,6 +126,7 @@ def test_json_errors_have_lines_too():
         "14: qwen: spec.prefill: duplicate"
     )
     assert errors(JSON.replace('"EPDCluster",', '"EPDCluster"')) == ["4: not valid JSON: Expecting ',' delimiter"]
+    assert errors(JSON.replace("\n", "\n// a: b\n", 1)) == ["2: not valid JSON: it has no comments; remove this one"]
 
 
 def test_a_merged_field_is_blamed_where_it_is_written():
@@ -146,6 +147,11 @@ def test_bytes_that_are_not_utf_8_never_reach_a_pod():
 
 def test_files_joined_without_a_separator_say_so():
     assert errors(GOOD + OTHER)[0].endswith("put --- between documents")
+
+
+def test_what_comes_along_from_a_web_page_is_named():
+    assert errors(f"```yaml\n{GOOD}```\n")[0].endswith("remove the Markdown fence on line 1")
+    assert errors(GOOD.replace("kind: ", "kind:\xa0"))[0].endswith("no-break space on line 2")
 
 
 def test_a_bare_list_is_not_skipped_in_silence():

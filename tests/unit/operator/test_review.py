@@ -152,6 +152,7 @@ def test_a_field_that_cannot_be_read_brings_no_false_errors_and_hides_no_true_on
 
 def test_mistakes_without_end_are_counted_and_not_explained(errors):
     assert "has 5000 mistakes" in errors(decode={f"key{number}": 1 for number in range(5000)})["spec"]
+    assert "over 100000 values" in errors(decode={"args": [[1] * 1000] * 1000})["spec"]
 
 
 def test_warnings_come_with_the_errors(resource):

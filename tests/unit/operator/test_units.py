@@ -31,7 +31,9 @@ def test_durations_are_seconds_rounded_up_to_a_millisecond(text, seconds):
 
 
 @pytest.mark.parametrize("parse", [parse_size, parse_duration])
-@pytest.mark.parametrize("value", [0, -1, "0", "-1", "", "1 ", "1\n", True, [], float("inf"), float("nan"), 10**400])
+@pytest.mark.parametrize(
+    "value", [0, -1, "0", "-1", "", "1 ", "1\n", True, [], float("inf"), float("nan"), 10**400, "1" * 5000]
+)
 def test_only_positive_finite_amounts_pass(parse, value):
     with pytest.raises(ValueError, match=r"must be|not a Kubernetes quantity"):
         parse(value)
