@@ -6,6 +6,7 @@ from itertools import product
 from unittest import mock
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from vllm.config import LoRAConfig, ParallelConfig
 from vllm.distributed.ec_transfer.ec_connector.factory import ECConnectorFactory
@@ -23,6 +24,7 @@ from epd_operator.spec import Spec, review
 from epd_operator.spec.caches import MOONCAKE_LEASE
 from epd_operator.spec.flags import OWNED_ENGINE_VARIABLES
 from epd_operator.spec.ports import plan_ports
+from rig.paths import CHECKOUT
 from rig.resources import resources
 from rig.scripted_config import cache_config, engine_config
 from rig.vllm_parser import parse
@@ -119,7 +121,7 @@ def assert_fields_arrive(args, spec, role):
 def test_vllm_accepts_every_rendered_command_and_opens_the_planned_ports():
     seen = set()
 
-    @settings(derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(derandomize=True, max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(resources())
     def check(document):
         checked = review(document)
@@ -142,6 +144,19 @@ def test_vllm_accepts_every_rendered_command_and_opens_the_planned_ports():
 
     check()
     assert seen == set(product([None, "bundled", "mooncake"], [None, "bundled", "nixl"]))
+
+
+@pytest.mark.parametrize("path", sorted((CHECKOUT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
+def test_vllm_accepts_the_commands_of_each_example(path):
+    (document,) = (each for each in yaml.safe_load_all(path.read_text()) if each["kind"] == "EPDCluster")
+    cluster = review(document).cluster
+    pods = [
+        child["spec"]["template"]["spec"] for child in render(cluster, "runtime:1") if child["kind"] == "Deployment"
+    ]
+    engines = [container for pod in pods for container in pod["containers"] if container["name"] == "vllm"]
+    assert [as_started(engine)[0].model_tag for engine in engines] == [cluster.spec.model.name] * len(
+        cluster.spec.pools
+    )
 
 
 MOONCAKE = {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}

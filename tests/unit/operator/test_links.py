@@ -69,6 +69,11 @@ THEIR_PORT = "podTemplate.spec.containers[0].ports[0].containerPort"
         ({"decode": {"parallelism": {"tensor": 2}, "args": ["-dcp=2"]}}, "decode.args[0]", "only NIXL"),
         ({"decode": {"args": EAGLE}}, "decode.args[0]", "same draft model"),
         ({"engine": {"env": EXPANDABLE}}, "engine.env[0].value", "--enable-cumem-allocator"),
+        (
+            {"decode": {"podTemplate": {"spec": {"containers": [{"name": "vllm", "env": EXPANDABLE}]}}}},
+            "decode.podTemplate.spec.containers[0].env[0].value",
+            "--enable-cumem-allocator",
+        ),
         ({"encoderCache": MOONCAKE | {"port": 5601}}, "kvCache.port", "ec-ctl-0-0"),
         ({"kvCache": NIXL | {"port": 7999}, "decode": {"parallelism": {"data": 2}}}, "kvCache.port", "port 8000"),
         ({"prefill": {"parallelism": {"data": 44}, "args": [KV_EVENTS]}}, "prefill.args[0]", "port 5600"),

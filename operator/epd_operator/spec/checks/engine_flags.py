@@ -41,8 +41,8 @@ def limits_are_possible(spec: Spec) -> Iterator[Problem]:
 def engines_serve_chat(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools:
         flags = flags_of(spec, role)
-        for flag in filter(None, map(flags.on, ("--tokens-only", "--skip-tokenizer-init"))):
-            yield Problem(flag.path, "the router sends engines text, which they could not read; remove the flag")
+        for deaf in filter(None, map(flags.on, ("--tokens-only", "--skip-tokenizer-init"))):
+            yield Problem(deaf.path, "the router sends engines text, which they could not read; remove the flag")
         if (flag := flags.last("--runner")) and flag.value == "pooling":
             yield Problem(flag.path, "a pooling engine writes no answers for the router to serve; remove the flag")
         if (flag := flags.last("--api-server-count")) and flag.number is not None and flag.number < 1:

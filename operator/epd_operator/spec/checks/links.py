@@ -7,7 +7,8 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
-from epd_operator.spec.links import uses_nixl
+from epd_operator.spec.links import moves_kv_cache, uses_nixl
+from epd_operator.spec.pod_layout import variables
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.vllm_parser import Flag, Flags, flags_of
 from epd_operator.spec.wording import reword
@@ -140,18 +141,17 @@ def _drafter(flags: Flags) -> tuple[Flag | None, object]:
 
 
 def kv_cache_stays_in_place(spec: Spec) -> Iterator[Problem]:
-    for role, pool in spec.pools.items() if spec.prefill else ():
-        settings = [
-            (f"spec.{owner}.env[{index}].value", variable.value or "")
-            for owner, env in (("engine", spec.engine.env), (role, pool.env))
-            for index, variable in enumerate(env)
-            if variable.name == "PYTORCH_CUDA_ALLOC_CONF"
-        ]
-        flags = flags_of(spec, role)
-        exempt = role == "encoder" or flags.on("--enable-cumem-allocator") or flags.on("--enable-sleep-mode")
-        if settings and "expandable_segments:True" in settings[-1][1] and not exempt:
+    for role in spec.pools:
+        flags, allocator = flags_of(spec, role), variables(spec, role).get("PYTORCH_CUDA_ALLOC_CONF")
+        exempt = flags.on("--enable-cumem-allocator") or flags.on("--enable-sleep-mode")
+        if (
+            moves_kv_cache(spec, role)
+            and allocator
+            and "expandable_segments:True" in str(allocator.value)
+            and not exempt
+        ):
             yield Problem(
-                settings[-1][0],
+                allocator.path,
                 "vLLM refuses expandable_segments:True with a KV connector, as it can move pages; "
                 "remove it, or add --enable-cumem-allocator",
             )

@@ -1,6 +1,7 @@
 """Rules about vLLM's Mooncake encoder connector and the store that it can share embeddings through."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic.alias_generators import to_camel
 
@@ -64,7 +65,7 @@ def _may_have_rdma(spec: Spec, role: Role) -> bool:
     """Clusters name the resource as they like, and some hand devices over in other ways."""
     resources, template = spec.pools[role].resources, spec.pod_template_of(role)
     pod = template.get("spec", {})
-    engine = next((each for each in pod.get("containers", []) if each["name"] == "vllm"), {})
+    engine: dict[str, Any] = next((each for each in pod.get("containers", []) if each["name"] == "vllm"), {})
     names = {*resources.limits, *resources.requests, *engine.get("resources", {}).get("limits", {})}
     return bool(
         any("/" in name and name != spec.engine.profile.resource for name in names)
