@@ -222,6 +222,7 @@ spec:
                       hostPath:
                         description: A folder that exists on every node. The restricted Pod Security Standard forbids this.
                         type: string
+                    nullable: true
               engine:
                 description: Settings for the engines of every pool.
                 type: object
@@ -328,12 +329,14 @@ spec:
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
                                   type: string
+                          nullable: true
                     type: array
                   podTemplate:
                     description: A pod's metadata and spec, merged over every engine pod, lists by name. The engine's container
                       is vllm.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
                   startupTimeout:
                     allOf:
                     - pattern: '[1-9]'
@@ -344,6 +347,7 @@ spec:
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
+                nullable: true
               encoder:
                 description: 'The pool that turns media into embeddings; {} gives the defaults. Left out: the engines that
                   prefill do it.'
@@ -381,6 +385,7 @@ spec:
                         maximum: 256
                         minimum: 1
                         type: integer
+                    nullable: true
                   resources:
                     description: The engine container's resources. One accelerator for each rank is added, unless they name
                       a slice of one.
@@ -393,6 +398,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: What the scheduler reserves for the container.
                         type: object
+                        nullable: true
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -400,6 +406,8 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: The most that the container may use.
                         type: object
+                        nullable: true
+                    nullable: true
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
                     items:
@@ -482,11 +490,13 @@ spec:
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
                                   type: string
+                          nullable: true
                     type: array
                   podTemplate:
                     description: A pod's metadata and spec for this pool only, merged over engine.podTemplate.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
               prefill:
                 description: 'The pool that computes prompts; {} gives the defaults. Left out: the decode pool does it.'
                 nullable: true
@@ -523,6 +533,7 @@ spec:
                         maximum: 256
                         minimum: 1
                         type: integer
+                    nullable: true
                   resources:
                     description: The engine container's resources. One accelerator for each rank is added, unless they name
                       a slice of one.
@@ -535,6 +546,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: What the scheduler reserves for the container.
                         type: object
+                        nullable: true
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -542,6 +554,8 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: The most that the container may use.
                         type: object
+                        nullable: true
+                    nullable: true
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
                     items:
@@ -624,11 +638,13 @@ spec:
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
                                   type: string
+                          nullable: true
                     type: array
                   podTemplate:
                     description: A pod's metadata and spec for this pool only, merged over engine.podTemplate.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
               decode:
                 description: The pool that writes answers; {} gives the defaults.
                 type: object
@@ -664,6 +680,7 @@ spec:
                         maximum: 256
                         minimum: 1
                         type: integer
+                    nullable: true
                   resources:
                     description: The engine container's resources. One accelerator for each rank is added, unless they name
                       a slice of one.
@@ -676,6 +693,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: What the scheduler reserves for the container.
                         type: object
+                        nullable: true
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -683,6 +701,8 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: The most that the container may use.
                         type: object
+                        nullable: true
+                    nullable: true
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
                     items:
@@ -765,11 +785,14 @@ spec:
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
                                   type: string
+                          nullable: true
                     type: array
                   podTemplate:
                     description: A pod's metadata and spec for this pool only, merged over engine.podTemplate.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                nullable: true
               encoderCache:
                 description: How embeddings move from encoders to the other pools.
                 type: object
@@ -861,6 +884,7 @@ spec:
                         x-kubernetes-validations:
                         - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
                           message: must be a positive size, like 1Gi
+                    nullable: true
                   mooncake:
                     description: 'Settings for connector: mooncake.'
                     type: object
@@ -885,6 +909,8 @@ spec:
                         maxLength: 253
                         pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                         type: string
+                    nullable: true
+                nullable: true
               kvCache:
                 description: How KV cache moves from prefill to decode.
                 type: object
@@ -946,6 +972,7 @@ spec:
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
+                nullable: true
               router:
                 description: The OpenAI endpoint.
                 type: object
@@ -971,6 +998,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: What the scheduler reserves for the container.
                         type: object
+                        nullable: true
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -978,6 +1006,8 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         description: The most that the container may use.
                         type: object
+                        nullable: true
+                    nullable: true
                   env:
                     description: More environment variables.
                     items:
@@ -1054,12 +1084,14 @@ spec:
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
                                   type: string
+                          nullable: true
                     type: array
                   podTemplate:
                     description: A pod's metadata and spec, merged over the router's pod, lists by name. Its container is
                       router.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
                   fallback:
                     description: Whether another engine does the work of a stage that is missing. If not, the request fails.
                     type: object
@@ -1074,6 +1106,7 @@ spec:
                       decode:
                         description: 'Whether a prefill engine writes the answer when no decode engine can. Default: true.'
                         type: boolean
+                    nullable: true
                   limits:
                     description: Bounds on what clients may send.
                     type: object
@@ -1106,6 +1139,7 @@ spec:
                         minimum: 0
                         pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                         x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
                   media:
                     description: Where the router may fetch media from.
                     type: object
@@ -1119,6 +1153,8 @@ spec:
                           pattern: ^(?:([-\w.]+|\[[0-9a-fA-F:.]+\])(:([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?)$
                           type: string
                         type: array
+                    nullable: true
+                nullable: true
               security:
                 description: How the cluster's pods recognise each other.
                 type: object
@@ -1140,6 +1176,7 @@ spec:
                         description: The key within it.
                         pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                         type: string
+                nullable: true
               runtimeImage:
                 description: 'The image of the router and the connectors. Left out: the operator''s own.'
                 pattern: ^(?:\w[-\w.:/@\[\]]*)$
@@ -1226,6 +1263,7 @@ spec:
                       type: integer
                 description: The pods of each pool.
                 type: object
+                nullable: true
               router:
                 description: The router's pods.
                 required:

@@ -41,6 +41,18 @@ def test_a_resource_is_stored_as_it_was_written(namespace):
     until(lambda: len(namespace.list("pods")) == 3, "every pod to be admitted")
 
 
+def test_server_side_apply_can_return_each_section_to_its_defaults(namespace):
+    pool = {"replicas": 2}
+    full = {"encoder": pool, "prefill": {"parallelism": {"tensor": 2}}, "decode": pool, "kvCache": {"port": 6000}}
+    namespace.apply("qwen", "--server-side", **full, engine={"accelerator": "cpu"})
+    namespace.apply(
+        "qwen", "--server-side", **{name: {} for name in full} | {"prefill": {"parallelism": {}}}, engine={}
+    )
+
+    namespace.condition("Valid", status="True")
+    assert namespace.get("epd/qwen")["status"]["topology"] == "E/P/D"
+
+
 def test_the_operator_and_the_router_have_no_right_to_spare(namespace):
     def can(user, *action):
         return namespace.kubectl("auth", "can-i", f"--as={user}", *action, check=False).stdout.strip() == "yes"

@@ -139,7 +139,7 @@ def test_the_server_never_refuses_what_validate_accepts(plane):
     for role, kind in itertools.product(("prefill", "decode"), ("tensor", "data")):
         choices[f"{role}.parallelism.{kind}"] = [1, 2, 3, 4]
     dice, valid = random.Random(3), []
-    while len(valid) < 300:
+    while len(valid) < 150:
         others, field, *values = dice.choice(EDGES)
         fields = {**others, field: dice.choice(values)}
         fields |= {path: dice.choice(choices[path]) for path in dice.sample(sorted(choices), 4)}

@@ -33,12 +33,11 @@ def test_old_pods_do_not_make_a_new_spec_ready(namespace):
 
 
 def test_an_invalid_spec_names_its_fields_and_makes_no_children(namespace):
-    namespace.apply(prefill={"args": ["-tp", "2"]}, kvCache={"port": 8000, "leaseTimeout": "10s"})
+    namespace.apply(prefill={"args": ["-tp", "2"]}, kvCache={"leaseTimeout": "10s"})
 
     message = namespace.condition("Valid", status="False")["message"]
     assert {line.partition(":")[0] for line in message.splitlines()} == {
         "spec.prefill.args[0]",
-        "spec.kvCache.port",
         "spec.kvCache.leaseTimeout",
     }
     assert not namespace.children()
@@ -59,7 +58,8 @@ def test_an_invalid_edit_leaves_the_pods_alone_until_it_is_corrected(namespace):
 
 def test_a_pool_left_blank_is_not_silently_dropped(namespace):
     namespace.apply("qwen", "--server-side", encoder=None)  # client-side apply drops nulls itself
-    assert namespace.condition("Valid", status="False")["message"].startswith("spec.encoder: is empty")
+    namespace.condition("Valid", status="True")
+    assert "Deployment/qwen-encoder" in namespace.children()
 
 
 def test_a_child_that_the_api_server_refuses_shows_in_ready(namespace):

@@ -13,8 +13,9 @@ from epd_operator.controller.ownership import reference_to
 from epd_operator.controller.queue import Key, Retry
 from epd_operator.controller.status import Verdict, build_status, readiness, validity
 from epd_operator.render import Names, Object, render
-from epd_operator.spec import KIND, EPDCluster, review
+from epd_operator.spec import KIND, EPDCluster
 from epd_operator.spec.engines import ROLES
+from epd_operator.spec.review import review_stored
 
 _INVALID = Verdict(False, "InvalidSpec", "The spec was not applied, and running pods are left as they are; see Valid.")
 
@@ -41,8 +42,7 @@ class Reconciler:
 
     async def _tend(self, key: Key, live: Object) -> None:
         names = Names(key.name, key.namespace)
-        # The API server has checked the rest of the metadata, to which a later Kubernetes may add fields.
-        checked = review({**live, "metadata": {"name": key.name, "namespace": key.namespace}})
+        checked = review_stored(live)
         children = Children(self._api, live, self._settled[key])
         await children.observe(names)
         obstacle = await self._converge(checked.cluster, live, names, children) if checked.cluster else _INVALID

@@ -63,7 +63,12 @@ def _structural(node: Schema) -> Schema:
         node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
     if node.get("additionalProperties") is False:
         del node["additionalProperties"]
-    return map_children(node, _structural)
+    node = map_children(node, _structural)
+    for field in node.get("properties", {}).values():
+        # Server-side apply turns a mapping into null when it removes its last field, and then validates that.
+        if field.get("type") == "object" and not field.get("required"):
+            field["nullable"] = True
+    return node
 
 
 def _validations(subject: str | None) -> list[Schema]:

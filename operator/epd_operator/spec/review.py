@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from epd_operator.spec.checks import run_checks
 from epd_operator.spec.cluster import EPDCluster
+from epd_operator.spec.engines import ROLES
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.salvage import check_the_rest
 from epd_operator.spec.wording import explain
@@ -27,7 +28,7 @@ class Review:
 
 
 def review(document: Mapping[str, Any]) -> Review:
-    fields = {key: value for key, value in document.items() if key != "status"}
+    fields = _as_written(document)
     if list(islice(_values(fields), _MOST_VALUES, _MOST_VALUES + 1)):
         return _sorted(None, [Problem("spec", f"has over {_MOST_VALUES} values, too many to check; use fewer")])
     try:
@@ -37,6 +38,20 @@ def review(document: Mapping[str, Any]) -> Review:
             return _sorted(None, [Problem("spec", f"has {count} mistakes, too many to list; check its indentation")])
         return _sorted(None, [*explain(failure, EPDCluster), *check_the_rest(fields)])
     return _sorted(cluster, run_checks(cluster.spec))
+
+
+def review_stored(live: Mapping[str, Any]) -> Review:
+    """The API server has checked the rest of the metadata, to which a later Kubernetes may add fields."""
+    return review({**live, "metadata": {key: live["metadata"][key] for key in ("name", "namespace", "uid")}})
+
+
+def _as_written(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Server-side apply stores null where it has removed a pool's last field, though the user wrote {}."""
+    fields = {key: value for key, value in document.items() if key != "status"}
+    metadata, spec = fields.get("metadata"), fields.get("spec")
+    if isinstance(metadata, dict) and "uid" in metadata and isinstance(spec, dict):
+        fields["spec"] = {key: {} if value is None and key in ROLES else value for key, value in spec.items()}
+    return fields
 
 
 def _values(node: object) -> Iterator[object]:
