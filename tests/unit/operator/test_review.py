@@ -178,7 +178,10 @@ def test_what_is_only_risky_is_a_warning(resource, spec, paths):
 
 
 def test_a_resource_read_back_from_the_api_server_is_still_valid(resource):
-    stored = resource(router=None, encoder=None) | {"metadata": {"name": "qwen", "uid": "1", "generation": 2}, "status": {"pods": ""}}
+    stored = resource(router=None, encoder=None) | {
+        "metadata": {"name": "qwen", "uid": "1", "generation": 2},
+        "status": {"pods": ""},
+    }
     assert list(review(stored).cluster.spec.pools) == ["encoder", "decode"]
 
 
