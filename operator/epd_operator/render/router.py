@@ -4,11 +4,8 @@ from epd_connector.keys import KEY_VARIABLE
 from epd_operator.render.environment import compact_json, environment, from_pod, from_secret
 from epd_operator.render.key import key_ref
 from epd_operator.render.templating import Object
-from epd_operator.spec import EPDCluster
-from epd_operator.spec.containers import Resources
+from epd_operator.spec import EPDCluster, pod_layout
 from epd_operator.spec.ports import HTTP_PORT
-
-_DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "256Mi"})
 
 
 def router_values(cluster: EPDCluster) -> dict[str, object]:
@@ -22,17 +19,18 @@ def router_values(cluster: EPDCluster) -> dict[str, object]:
         "role": "router",
         "replicas": router.replicas,
         "env": environment(variables, router.env),
-        "resources": (router.resources or _DEFAULT_RESOURCES).model_dump(exclude_defaults=True),
+        "resources": pod_layout.resources(cluster.spec, "router"),
     }
 
 
 def _config(cluster: EPDCluster) -> Object:
     spec = cluster.spec
+    timed = spec.kv_cache if spec.kv_cache.connector == "bundled" else spec.encoder_cache  # NIXL has no such timeout
     return {
         "cluster": cluster.metadata.name,
         "roles": list(spec.pools),
         "engine_port": HTTP_PORT,
-        "control_timeout": spec.kv_cache.control_timeout,
+        "control_timeout": timed.control_timeout,
         "encoder_connector": spec.encoder_cache.connector,
         "fallback": spec.router.fallback.model_dump(),
         "limits": spec.router.limits.model_dump(),
