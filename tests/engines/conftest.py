@@ -39,9 +39,9 @@ RECIPES = {
     "mooncake+bundled": Recipe(
         TINY_QWEN,
         EPD,
-        spec={"prefill": TWO_RANKS, "encoderCache": MOONCAKE | {"bufferSize": "1Mi", "transferTimeout": "10s"}},
+        spec={"prefill": TWO_RANKS, "encoderCache": MOONCAKE | {"bufferSize": "1536Ki", "transferTimeout": "10s"}},
     ),
-    "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL}),
+    "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL | {"leaseTimeout": "15s"}}),
     "smolvlm": Recipe(SMOLVLM, EPD),
 }
 BRIEF = ("mooncake+bundled", "bundled+nixl")

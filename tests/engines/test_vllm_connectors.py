@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,6 +15,7 @@ from rig.sockets import listening
 from rig.stack import TOKEN
 from rig.wait import until
 
+FIRST_EPHEMERAL_PORT = 32768
 REMOTE = {"encode": "remote", "prefill": "remote"}
 
 
@@ -26,8 +28,7 @@ def test_the_planned_ports_are_the_ones_that_listen(stack):
         planned = {entry["port"] for entry in plan if entry["pool"] == role and entry["name"] != "dp-rpc"}
         sockets = {one for process in pod.processes() for one in listening(process)}
         on_the_pod = {port for address, port in sockets if str(address) == urlsplit(pod.url).hostname}
-        print(role, sorted(sockets, key=str))
-        assert {port for port in on_the_pod if port < 32768} == planned, role
+        assert {port for port in on_the_pod if port < FIRST_EPHEMERAL_PORT} == planned, (role, sockets)
 
 
 @pytest.mark.stacks("mooncake")
@@ -62,20 +63,24 @@ def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
 
 @pytest.mark.stacks("mooncake+bundled")
 def test_pushes_for_refused_requests_leave_room_for_the_next(stack, plain):
-    """Each rank's buffer holds four such pictures."""
-    for index in range(12):
+    """Each rank's buffer holds six such pictures. The last is then asked about again, after its push was cancelled."""
+    for index in range(16):
         assert stack.request(CHAT, question(noise(f"unclaimed {index}"), "word " * 3000)).status == 400
-    asked = question(noise("claimed"), "What is this?")
+    asked = question(noise("unclaimed 15"), "What is this?")
     answer = stack.ask(asked)
     answer.assert_same_as(plain.ask(asked))
     assert answer.route == REMOTE
 
 
 @pytest.mark.stacks("mooncake+bundled")
-def test_an_item_that_the_buffer_cannot_take_is_encoded_by_prefill_and_reported(stack, plain):
-    asked = question(noise("huge", (924, 924)), "What is this?")
-    with stack.counting_forwards() as ran:
-        answer = stack.ask(asked)
+def test_once_the_encoder_cache_fills_the_buffer_prefill_encodes_and_says_so(stack, plain):
+    """This leaves a rank's buffer full, so it is the stack's last test."""
+    for index in range(2 * 6 + 1):
+        asked = question(noise(f"filler {index}"), "What is this?")
+        with stack.counting_forwards() as ran:
+            answer = stack.ask(asked)
+        if answer.route != REMOTE:
+            break
     answer.assert_same_as(plain.ask(asked))
     assert answer.route == {"encode": "fallback", "prefill": "remote"}
     assert ran == {"encoder": (1, 0), "prefill": (1, 1), "decode": (0, 0)}
@@ -97,3 +102,19 @@ def test_prefill_frees_its_pages_when_decode_cannot_even_parse_the_request(stack
         refusal = stack.request(CHAT, question("Hold this for nobody.", stream_options={"include_usage": True}))
     assert (refusal.status, ran["prefill"].prefill) == (400, 1)
     stack.assert_nothing_held()  # which gives up long before the lease of two minutes ends
+
+
+@pytest.mark.stacks("bundled+nixl")
+def test_decode_computes_the_prompt_and_says_so_when_the_lease_ends_before_it_reads(stack, plain):
+    asked = question(noise("late"), "What is this?")
+    [core] = [process for process in stack.decode.processes() if process.name() == "VLLM::EngineCore"]
+    with stack.counting_forwards() as ran, ThreadPoolExecutor(1) as client:
+        core.suspend()
+        try:
+            asking = client.submit(stack.ask, asked)
+            until(lambda: stack.prefill.metric("vllm:nixl_num_kv_expired_reqs_total"), "the lease to end", 60)
+        finally:
+            core.resume()
+    asking.result().assert_same_as(plain.ask(asked))
+    assert asking.result().route == {"encode": "remote", "prefill": "fallback"}
+    assert ran == {"encoder": (1, 0), "prefill": (0, 1), "decode": (0, 1)}
