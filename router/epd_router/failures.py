@@ -21,6 +21,7 @@ class Failures:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._failed: dict[Engine, EngineFailure] = {}
+        self._doubted: Engine | None = None
 
     def add(self, engine: Engine, failure: EngineFailure) -> None:
         log.warning("%s pod %s failed a call: %s", engine.role, engine.name, failure.reason)
@@ -30,12 +31,23 @@ class Failures:
             self._failed = {one: earlier for one, earlier in self._failed.items() if earlier.reason != PAGES_LOST}
         self._failed[engine] = failure
 
+    def add_lost_pages(self, prefill: Engine, decode: Engine, engines: Iterable[Engine]) -> None:
+        """Decode answers alike for a failed read and for its own fault, so a second decode pod gets a turn first."""
+        if self._doubted is None and _has_twin(decode, self.remaining(engines)):
+            log.warning("decode pod %s failed a call, or could not read from %s", decode.name, prefill.name)
+            self._doubted = decode
+        else:
+            self.add(prefill, EngineFailure(PAGES_LOST))
+
     def rules_out(self, engine: Engine) -> bool:
         reached = [one for one, failure in self._failed.items() if failure.reason != "unreachable"]
         return engine in self._failed or sum(one.role == engine.role for one in reached) >= PODS_TRIED
 
     def remaining(self, engines: Iterable[Engine]) -> list[Engine]:
-        return [engine for engine in engines if not self.rules_out(engine)] if self._failed else list(engines)
+        left = [engine for engine in engines if not self.rules_out(engine)] if self._failed else list(engines)
+        if self._doubted in left and _has_twin(self._doubted, left):
+            left.remove(self._doubted)
+        return left
 
     def reason(self, stage: Stage) -> str:
         """Why the stage has no engine left."""
@@ -49,6 +61,10 @@ class Failures:
         """When nothing is left that could answer, an engine's own error says more than the router can."""
         answers = [one.answer for engine, one in self._failed.items() if one.answer and engine.role != "encoder"]
         return answers[-1] if answers else ApiError.of(503, f"No engine can answer ({self.reason('decode')})")
+
+
+def _has_twin(engine: Engine, engines: Iterable[Engine]) -> bool:
+    return any(one != engine and (one.role, one.fingerprint) == (engine.role, engine.fingerprint) for one in engines)
 
 
 def unavailable(stage: Stage, reason: str) -> ApiError:

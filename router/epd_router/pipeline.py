@@ -14,7 +14,7 @@ from epd_router.chat import EC_PARAMS, KV_PARAMS, Chat
 from epd_router.encodings import Encoding, Media
 from epd_router.engines import EngineClient
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.failures import PAGES_LOST, Failures, unavailable
+from epd_router.failures import Failures, unavailable
 from epd_router.handoffs.connectors import Connectors
 from epd_router.handoffs.delivery import Delivery
 from epd_router.handoffs.pages import Pages
@@ -103,7 +103,7 @@ class Pipeline:
             return await self._decode(lineup.server, delivery, pages, held)
         except EngineFailure as failure:
             if pages and pages.are_needed and failure.reason == "engine_error":
-                self._failures.add(lineup.reader, EngineFailure(PAGES_LOST))
+                self._failures.add_lost_pages(lineup.reader, lineup.server, self._cluster.roster.engines())
             else:
                 self._recover(lineup.server, delivery, failure)
             return None

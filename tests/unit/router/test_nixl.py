@@ -104,6 +104,14 @@ async def test_a_failed_read_without_fallback_is_503(nixl):
     assert (answer.status, "pages_lost" in answer.error) == (503, True)
 
 
+async def test_a_second_decode_pod_is_tried_before_prefill_is_blamed(nixl):
+    stack = await nixl("prefill", "decode", "decode2", fallback={"prefill": False})
+    stack.decode.refuse(500)
+    while not stack.decode.calls:  # idle pods are picked by chance
+        answer = await stack.ask()
+        assert (answer.text, answer.route) == ("decode2", "encode=none,prefill=remote")
+
+
 async def test_prefill_stands_in_when_the_fault_was_decodes_after_all(nixl):
     stack = await nixl()
     for _ in range(3):
