@@ -12,6 +12,7 @@ from epd_operator.spec.links import (
     mooncake_buffer_device,
     moves_embeddings,
     moves_kv_cache,
+    uses_mooncake,
     uses_nixl,
 )
 
@@ -22,6 +23,9 @@ POD_ADDRESS = "$(VLLM_HOST_IP)"
 
 _STORE_FOLDER = "/epd/mooncake"
 _STORE_KEY = "mooncake.json"
+
+# Whatever protocol vLLM passes it, Mooncake takes RDMA if the pod has a device and TCP if not.
+_FORCED_TRANSPORT = {"tcp": "MC_FORCE_TCP", "rdma": "MC_FORCE_HCA"}
 
 
 def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
@@ -41,6 +45,8 @@ def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
     if uses_nixl(spec) and moves_kv_cache(spec, role):
         variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = from_pod("status.podIP")
         variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(spec.kv_cache.port)
+    if uses_mooncake(spec) and moves_embeddings(spec, role):
+        variables[_FORCED_TRANSPORT[spec.encoder_cache.mooncake.protocol]] = "1"
     if joins_mooncake_store(spec, role):
         variables["MOONCAKE_CONFIG_PATH"] = f"{_STORE_FOLDER}/{_STORE_KEY}"
     return variables
