@@ -229,8 +229,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -325,6 +325,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -356,8 +357,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -486,6 +487,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -504,8 +506,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -634,6 +636,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -651,8 +654,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -781,6 +784,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -1080,6 +1084,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from itertools import product
 from unittest import mock
 
@@ -132,7 +133,7 @@ def test_vllm_accepts_every_rendered_command_and_opens_the_planned_ports():
             (container,) = children["Deployment", f"qwen-{role}"]["spec"]["template"]["spec"]["containers"]
             args, env = as_started(container)
             assert_fields_arrive(args, spec, role)
-            assert {name for name in env if "NIXL" in name or "MOONCAKE" in name} <= OWNED_ENGINE_VARIABLES.keys()
+            assert {name for name in env if re.search("NIXL|MOONCAKE|^MC_", name)} <= OWNED_ENGINE_VARIABLES.keys()
 
             opened = [args.port, *event_ports(args)]
             opened += [ParallelConfig.data_parallel_rpc_port] if args.data_parallel_size > 1 else []

@@ -8,7 +8,7 @@ from epd_operator.spec.checks.arguments import owned_flags_are_left_alone
 from epd_operator.spec.checks.spelling import vllm_takes_each_flag
 from epd_operator.spec.flags import CACHE_FLAGS, CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_FLAGS
 from epd_operator.spec.vllm_parser import OPTIONS, flags_of, read_flags
-from rig.vllm_parser import FLAG_LIST, flag_list, parse, parsers, spellings
+from rig.vllm_parser import FLAG_LIST, VARIABLE_LIST, flag_list, parse, parsers, spellings, variable_list
 
 
 def spec_with(*args):
@@ -53,8 +53,9 @@ def ways_to_write(spelling, action, every_prefix):
         yield from [[f"{spelling}1"]] if len(spelling) == 2 else []
 
 
-def test_the_list_of_flags_is_current():
-    assert FLAG_LIST.read_text() == flag_list(), "run PYTHONPATH=tests .venv/bin/python -m rig.vllm_parser"
+@pytest.mark.parametrize(("file", "generate"), [(FLAG_LIST, flag_list), (VARIABLE_LIST, variable_list)])
+def test_the_generated_lists_are_current(file, generate):
+    assert file.read_text() == generate(), "run PYTHONPATH=tests .venv/bin/python -m rig.vllm_parser"
 
 
 def test_the_tables_name_only_what_vllm_has():
@@ -87,7 +88,8 @@ def vllm_takes(args):
 
 def test_vllm_refuses_each_value_that_we_refuse():
     refused = []
-    for name in sorted(OPTIONS.keys() - OWNED_FLAGS.keys() - {"--help"}):
+    judged_later = {name for name, option in OPTIONS.items() if option.registered or option.bounds}
+    for name in sorted(OPTIONS.keys() - OWNED_FLAGS.keys() - judged_later - {"--help"}):
         # The parser lets any JSON through for some mappings, and only their config class refuses it.
         numbers = [] if OPTIONS[name].type == "mapping" else ["1", "1.5", "1.5k", "1.5K"]
         tries = [[name, value] for value in ("x", "4Gi", "None", "null", "", '{"a":1}', *numbers)]

@@ -1,8 +1,9 @@
-"""The parser of `vllm serve`. Run as a module, it writes the operator's list of vLLM's flags."""
+"""The parser of `vllm serve`. Run as a module, it writes the operator's lists of vLLM's flags and variables."""
 
 import functools
 import inspect
 import json
+import typing
 from unittest import mock
 
 from pydantic import TypeAdapter
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter
 from rig.paths import CHECKOUT
 
 FLAG_LIST = CHECKOUT / "operator/epd_operator/spec/vllm_flags.json"
+VARIABLE_LIST = FLAG_LIST.with_name("vllm_variables.json")
 
 _COUNTS = {0: "none", None: "one", "?": "optional", "+": "many"}
 _TYPES = {"int": "integer", "float": "number", "human_readable_int": "amount"}
@@ -71,8 +73,53 @@ def _keys(action):
     return sorted(kind.__dataclass_fields__)
 
 
+def _registered():
+    """What the parser lets through and a registry judges later."""
+    from vllm.config.cache import CacheDType
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    return {
+        "--kv-cache-dtype": sorted(typing.get_args(CacheDType)),
+        "--attention-backend": sorted(["auto", *AttentionBackendEnum.__members__]),
+        "--tool-call-parser": ToolParserManager.list_registered(),
+        "--reasoning-parser": ReasoningParserManager.list_registered(),
+    }
+
+
+def _bounds():
+    """By flag, the limits of the config field that has its name."""
+    from vllm import config
+
+    kinds = "CacheConfig SchedulerConfig ParallelConfig ModelConfig MultiModalConfig LoRAConfig UVAOffloadConfig"
+    return {
+        f"--{name.replace('_', '-')}": {
+            key: getattr(limit, key) for limit in field.metadata for key in ("gt", "ge", "le") if hasattr(limit, key)
+        }
+        for kind in kinds.split()
+        for name, field in getattr(config, kind).__pydantic_fields__.items()
+    }
+
+
+def _one_a_line(entries):
+    return "{\n" + ",\n".join(sorted(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries)) + "\n}\n"
+
+
+def variable_list():
+    """The choices of each variable that vLLM reads, if it has a fixed list. One that stops the engine is null."""
+    from vllm import envs
+
+    entries = dict.fromkeys(envs.removed_environment_variables)
+    for name, reader in envs.environment_variables.items():
+        is_choice = reader.__qualname__.startswith("env_with_choices.")
+        choices = inspect.getclosurevars(reader).nonlocals["choices"] if is_choice else None
+        entries[name] = choices if isinstance(choices, list) else []
+    return _one_a_line(entry for entry in entries.items() if entry[0].startswith("VLLM_"))
+
+
 def flag_list():
-    lines = []
+    lines, registered, bounds = [], _registered(), _bounds()
     for action, names in spellings().items():
         off = [name for name in names if name in getattr(action, "negative_option_strings", ())]
         name = next(name for name in names if name.startswith("--"))
@@ -83,10 +130,13 @@ def flag_list():
             "type": _type(action),
             "keys": _keys(action),
             "choices": sorted(map(str, action.choices or ())) if name not in _CHOICES_VARY else None,
+            "registered": registered.get(name),
+            "bounds": bounds.get(name),
         }
-        lines.append(f"{json.dumps(name)}: {json.dumps({key: value for key, value in entry.items() if value})}")
-    return "{\n" + ",\n".join(sorted(lines)) + "\n}\n"
+        lines.append((name, {key: value for key, value in entry.items() if value}))
+    return _one_a_line(lines)
 
 
 if __name__ == "__main__":
     FLAG_LIST.write_text(flag_list())
+    VARIABLE_LIST.write_text(variable_list())

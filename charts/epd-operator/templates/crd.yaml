@@ -232,8 +232,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -328,6 +328,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -359,8 +360,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -489,6 +490,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -507,8 +509,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -637,6 +639,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -654,8 +657,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
                     ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'',
-                    ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
+                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -784,6 +787,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.
@@ -1083,6 +1087,7 @@ spec:
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as metadata.name.
+                                  pattern: ^(?:metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?)$
                                   type: string
                                 apiVersion:
                                   description: The version of the schema that the path is written for.

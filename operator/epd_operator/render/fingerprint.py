@@ -5,7 +5,9 @@ import json
 
 from epd_operator.render.key import key_ref
 from epd_operator.spec import EPDCluster
-from epd_operator.spec.flags import cache_settings
+from epd_operator.spec.flags import cache_settings, drafter
+from epd_operator.spec.links import uses_mooncake
+from epd_operator.spec.vllm_parser import flags_of
 
 
 def fingerprint(cluster: EPDCluster) -> str:
@@ -19,8 +21,10 @@ def fingerprint(cluster: EPDCluster) -> str:
         "accelerator": spec.engine.accelerator,
         "image": spec.engine.effective_image,
         "flags": cache_settings(spec, "decode"),  # the checks have made sure that all pools agree
+        "drafter": drafter(flags_of(spec, "decode")) if spec.prefill else {},
         # One connector's transfer parameters can kill an engine that runs another.
         "connectors": [spec.encoder_cache.connector, spec.kv_cache.connector],
+        "protocol": spec.encoder_cache.mooncake.protocol if uses_mooncake(spec) else None,
         "key": [key.name, key.key],
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

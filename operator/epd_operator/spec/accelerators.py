@@ -28,7 +28,7 @@ class Profile:
     """The torch device type of Mooncake's and NIXL's buffers."""
 
     packages: tuple[Literal["Mooncake", "NIXL"], ...] = ()
-    """The libraries of vLLM's own connectors that the stock image is known to have."""
+    """The libraries of vLLM's own connectors that the stock image has, by vLLM's release scripts."""
 
     resource: str | None = None
     """The device plugin's resource, of which each rank needs one."""
@@ -81,6 +81,7 @@ PROFILES: dict[Accelerator, Profile] = {
     "amd": Profile(
         image=f"vllm/vllm-openai-rocm:v{VLLM_VERSION}",
         buffer_device="cuda",  # torch's name for ROCm devices too
+        packages=("Mooncake", "NIXL"),
         resource="amd.com/gpu",
         other_resources=r"amd\.com/[a-z]px_nps\d",
         site_group="render",

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from epd_operator.spec.base import ObjectName, Section, Text, matching
+from epd_operator.spec.pod_values import POD_FIELD
 from epd_operator.spec.units import Quantity
 
 Key = Annotated[str, matching(r"[-._a-zA-Z0-9]{1,253}", "a key of letters, digits, dashes, underscores and dots")]
@@ -29,7 +30,7 @@ class OptionalKeyRef(KeyRef):
 
 
 class FieldRef(Section):
-    field_path: str
+    field_path: Annotated[str, matching(*POD_FIELD)]
     """A field of the pod, such as metadata.name."""
 
     api_version: str | None = None

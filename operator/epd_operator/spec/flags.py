@@ -23,6 +23,7 @@ _ADDRESS = Owned(f"the router finds engines at the pod's address, on plain HTTP 
 _ONE_POD = Owned("the ranks of an engine share one pod; use {pool}.parallelism and {pool}.replicas")
 _API_KEY = Owned("engines already demand the cluster's key, which spec.security.cacheKeySecretRef sets; remove it")
 _TOKEN = Owned("use spec.model.tokenSecretRef")
+_SELF_DRAFTING = ("ngram", "ngram_gpu", "suffix")
 
 OWNED_FLAGS: dict[str, Owned] = {
     "--model": Owned("use spec.model.name"),
@@ -39,7 +40,7 @@ OWNED_FLAGS: dict[str, Owned] = {
     "--ec-transfer-config": Owned("use spec.encoder and spec.encoderCache"),
     "--mm-encoder-only": Owned("use spec.encoder"),
     "--kv-transfer-config": Owned("use spec.prefill and spec.kvCache"),
-    "--kv-offloading-size": Owned("it would replace the KV connector that spec.kvCache sets; remove it"),
+    "--kv-offloading-size": Owned("it adds a KV connector, and only spec.kvCache may choose that; remove it"),
     "--config": Owned("a file of flags cannot be checked; list them in args"),
     "--hf-token": _TOKEN,
     "--api-key": _API_KEY,
@@ -62,6 +63,7 @@ OWNED_ENGINE_VARIABLES: dict[str, Owned] = {
     "VLLM_NIXL_SIDE_CHANNEL_HOST": Owned("it is the pod's address when spec.kvCache.connector is nixl; remove it"),
     "VLLM_NIXL_SIDE_CHANNEL_PORT": Owned("use spec.kvCache.port"),
     "MOONCAKE_CONFIG_PATH": Owned("use spec.encoderCache.mooncake.storeConfigMapName"),
+    **dict.fromkeys(["MC_FORCE_TCP", "MC_FORCE_HCA"], Owned("use spec.encoderCache.mooncake.protocol")),
     "VLLM_USE_RUST_FRONTEND": Owned("only vLLM's Python server can demand the cluster's key; remove it"),
     **{f"VLLM_DP_{name}": _ONE_POD for name in ("SIZE", "RANK", "RANK_LOCAL", "MASTER_IP", "MASTER_PORT")},
     "PYTHONPATH": Owned("it is how vLLM finds the connectors; install other packages in spec.engine.image"),
@@ -74,7 +76,20 @@ OWNED_ROUTER_VARIABLES: dict[str, Owned] = {
     "EPD_LISTEN": Owned(f"the Service expects the router on port {HTTP_PORT}; remove it"),
 }
 
-CACHE_FLAGS = frozenset(
+PAGE_FLAGS = frozenset(
+    {
+        *("--kv-cache-dtype", "--kv-cache-dtype-skip-layers", "--block-size", "--attention-backend"),
+        *("--disable-sliding-window", "--disable-hybrid-kv-cache-manager"),
+        *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--mamba-block-size"),
+    }
+)
+"""Flags that change only the bytes of a KV page, of which encoders have none."""
+
+PAGE_VARIABLES = frozenset(
+    {"VLLM_MLA_DISABLE", "VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"}
+)
+
+CACHE_FLAGS = PAGE_FLAGS | frozenset(
     {
         # The weights, and how they are run.
         *("--quantization", "--quantization-config", "--hf-overrides", "--hf-config-path", "--load-format"),
@@ -83,23 +98,15 @@ CACHE_FLAGS = frozenset(
         # The tokens of a prompt.
         *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision", "--interleave-mm-strings"),
         *("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs"),
+        "--exclude-tools-when-tool-choice-none",
         # The embeddings of an item, and its name.
         *("--mm-processor-kwargs", "--media-io-kwargs", "--mm-hasher-algorithm"),
         *("--video-pruning-rate", "--video-pruning-method"),
-        # The bytes of a page.
-        *("--kv-cache-dtype", "--kv-cache-dtype-skip-layers", "--block-size", "--attention-backend"),
-        *("--disable-sliding-window", "--disable-hybrid-kv-cache-manager"),
-        *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--mamba-block-size"),
     }
 )
 """Flags that change what a cache holds. They are part of the fingerprint."""
 
-CACHE_VARIABLES = frozenset(
-    {
-        *("VLLM_USE_MODELSCOPE", "VLLM_VIDEO_LOADER_BACKEND", "VLLM_MLA_DISABLE"),
-        *("VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"),
-    }
-)
+CACHE_VARIABLES = PAGE_VARIABLES | {"VLLM_USE_MODELSCOPE", "VLLM_VIDEO_LOADER_BACKEND"}
 """Variables that do the same."""
 
 
@@ -120,3 +127,13 @@ def cache_settings(spec: Spec, role: Role) -> dict[str, object]:
         if variable.name in CACHE_VARIABLES:
             settings[variable.name] = variable.value_from.model_dump() if variable.value_from else variable.value or ""
     return settings
+
+
+def drafter(flags: Flags) -> dict[str, object]:
+    """The draft model, whose layers have pages in the KV cache. Empty if there is none."""
+    config = flags.mapping("--speculative-config")
+    method, model = (config.get(key) or flags.value(f"--spec-{key}") for key in ("method", "model"))
+    if (method or model) in (None, *_SELF_DRAFTING):
+        return {}
+    # With a model and no method, vLLM works the method out from the model's files.
+    return {"model": model or method, "revision": config.get("revision"), "quantization": config.get("quantization")}

@@ -1,5 +1,6 @@
 """The parts of a pod that rendering and checking must agree on: its user, its volumes and its resources."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import Literal
 
@@ -116,3 +117,11 @@ def outline(spec: Spec, role: PodRole) -> Template:
 def outlined_container(pod: Template, name: str) -> Template:
     everyone = [*pod.get("containers", []), *pod.get("initContainers", [])]
     return next((each for each in everyone if each["name"] == name), {})
+
+
+def mounted_volumes(spec: Spec, role: Role) -> dict[str, Template]:
+    """The engine's volumes by their paths."""
+    pod = outline(spec, role)
+    volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
+    mounts = outlined_container(pod, "vllm").get("volumeMounts", [])
+    return {posixpath.normpath(mount["mountPath"]): volumes.get(mount["name"], {}) for mount in mounts}

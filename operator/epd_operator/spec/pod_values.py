@@ -20,6 +20,12 @@ _KEY = rf"({_DNS}(\.{_DNS})*/)?{_WORD}", f"an optional lower-case prefix and sla
 _VALUE = rf"({_WORD})?", _WORD_RULE
 _SUB_PATH = r"(?!/)(?!(.*/)?\.\.(/|$)).*", "a relative path without '..'"
 
+POD_FIELD = (
+    r"metadata\.(name|namespace|uid|(labels|annotations)\['[^']+'\])|spec\.(nodeName|serviceAccountName)"
+    r"|status\.(hostIP|podIP)s?",
+    "a field that Kubernetes gives variables, such as metadata.name, spec.nodeName or status.podIP",
+)
+
 _FORMS = {
     ("Container", "name"): _NAME,
     ("Container", "image"): (r"\S+", "an image reference such as registry.example/name:tag"),
@@ -103,6 +109,12 @@ def contradictions(node: Template, kind: str) -> Iterator[str]:
         yield f"needs exactly one source, such as {example}"
     if kind == "EnvVar" and given.get("value") and "valueFrom" in given:
         yield "has both value and valueFrom; keep one"
+    if (
+        kind == "EnvVarSource"
+        and "fieldRef" in given
+        and not re.fullmatch(POD_FIELD[0], given["fieldRef"]["fieldPath"])
+    ):
+        yield f"fieldRef.fieldPath must be {POD_FIELD[1]}"
     if kind == "Toleration":
         yield from _in_toleration(given)
     if kind in {"NodeSelectorRequirement", "LabelSelectorRequirement"}:

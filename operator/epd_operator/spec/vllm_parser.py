@@ -2,8 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,10 +26,18 @@ class Option:
 
     choices: Sequence[str] = ()
 
+    registered: Sequence[str] = ()
+    """The values that vLLM knows, to which a plugin can add."""
+
+    bounds: Mapping[Literal["gt", "ge", "le"], float] = field(default_factory=dict)
+
 
 OPTIONS = {
     name: Option(**entry) for name, entry in json.loads(Path(__file__).with_name("vllm_flags.json").read_text()).items()
 }
+VARIABLES: dict[str, list[str] | None] = json.loads(Path(__file__).with_name("vllm_variables.json").read_text())
+"""The choices of each, if it has a fixed list. None is for one that vLLM has removed, and refuses to start with."""
+
 SPELLINGS = {
     spelling: name for name, option in OPTIONS.items() for spelling in (name, *option.aliases, *option.negations)
 }

@@ -52,7 +52,8 @@ def reword(error: ErrorDetails) -> str:
             quoted = isinstance(value, str) and value.lower() in {"true", "false"}
             return "must be true or false" + (", without quotes" if quoted else f", not {_shown(value)}")
         case "string_type":
-            fix = "; put it in quotes" if isinstance(value, int | float) else ""
+            is_one_pair = isinstance(value, dict) and len(value) == 1  # how YAML reads an item with ": " in it
+            fix = "; put it in quotes" if isinstance(value, int | float) or is_one_pair else ""
             return f"must be text, not {_shown(value)}{fix}"
         case "literal_error":
             guess = isinstance(value, str) and closest(value, re.findall("'([^']*)'", context["expected"]), 0.6)

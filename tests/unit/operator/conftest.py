@@ -7,7 +7,7 @@ from epd_operator.spec import review
 @pytest.fixture(scope="session")
 def resource():
     def build(**spec):
-        spec = {"model": {"name": "/models/qwen"}, "decode": {}, **spec}
+        spec = {"model": {"name": "org/qwen", "revision": "0" * 40}, "decode": {}, **spec}
         return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "qwen"}, "spec": spec}
 
     return build

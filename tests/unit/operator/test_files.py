@@ -42,7 +42,8 @@ def epd(command, content):
 def errors(content):
     result = epd("validate", content)
     assert (result.exit_code, type(result.exception)) == (1, SystemExit)
-    return [line.removeprefix("error: <stdin>:") for line in result.stderr.splitlines()]
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("warning: ")]
+    return [line.removeprefix("error: <stdin>:") for line in lines]
 
 
 SAVED = {

@@ -32,14 +32,19 @@ POOLS = {"encoder": {}, "prefill": {}, "decode": {}}
         (["--enable-auto-tool-choice"], "without --tool-call-parser"),
         (["--attention-backend=FLASH_ATTN", "-ac.backend=FLASH_ATTN"], "keep one"),
         (["--lora-modules", "a=/a"], "without --enable-lora"),
-        (["--gpu-memory-utilization=90"], "such as 0.9"),
+        (["--gpu-memory-utilization=90"], "more than 0 and at most 1"),
         (["--max-num-batched-tokens=64", "--max-num-seqs=128"], "at least --max-num-seqs"),
         (["--skip-tokenizer-init"], "sends engines text"),
         (["--runner=pooling"], "no answers"),
         (["-asc", "0"], "no HTTP server"),
         (["-pcp=2"], "no accelerator"),
         (["-dcp=2"], "must divide spec.decode.parallelism.tensor"),
-        (["--enable-eplb"], "several ranks"),
+        (["--enable-eplb", "-ep"], "several ranks"),
+        (["--max-num-seqs=0"], "at least 1"),
+        (["--kv-cache-dtype=fp-8"], "did you mean fp8?"),
+        (["--attention-backend=flash-attn"], "did you mean FLASH_ATTN?"),
+        (['--tool-call-parser="hermes"'], "did you mean hermes?"),
+        (["--mm-processor-cache-type=shm"], "up to 4Gi in /dev/shm"),
         (["-dpb", "ray"], "share one pod"),
         (["--mm-processor-device=cuda"], "only in encoders"),
     ],
@@ -53,7 +58,7 @@ def test_a_flag_that_would_stop_the_engine_is_refused(errors, args, words):
 @pytest.mark.parametrize(
     "args",
     [
-        ["-O3", "-cc.mode=0", "-qfp8", "--seed", "-1"],
+        ["-O3", "-cc.mode=0", "-qfp8", "--max-logprobs", "-1", "--attention-backend=flashinfer"],
         ["--max_num_batched_tokens", "8K", "--device-memory-utilization=0.9"],
         ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"],
         ["--allowed-media-domains", "a.example", "b.example", "--chat-template", "- {{ a }}"],
@@ -89,6 +94,7 @@ def test_an_encoder_must_take_media_and_the_other_pools_should(resource, errors,
     [
         ("VLLM_NIXL_SIDE_CHANNEL_PORT", "spec.kvCache.port"),
         ("MOONCAKE_CONFIG_PATH", "storeConfigMapName"),
+        ("MC_FORCE_TCP", "mooncake.protocol"),
         ("VLLM_DP_SIZE", "spec.decode.parallelism"),
         ("VLLM_USE_RUST_FRONTEND", "cluster's key"),
     ],
@@ -101,6 +107,7 @@ def test_an_owned_variable_is_refused_with_the_field_to_use(errors, name, words)
     "setting",
     [
         {"args": ["-ac.backend=TRITON_ATTN"]},
+        {"args": ["--exclude-tools-when-tool-choice-none"]},
         {"args": ["--enable-hybrid-kv-cache-manager"]},
         {"args": ["--hf_overrides.rope_theta", "2"]},
         {"env": [{"name": "VLLM_KV_CACHE_LAYOUT", "value": "LBHNC"}]},
@@ -111,6 +118,13 @@ def test_a_cache_setting_must_reach_every_pool_and_changes_the_fingerprint(resou
     assert f"move it to spec.engine.{next(iter(setting))}" in message
     plain, changed = (review(resource(prefill={}, engine=engine)).cluster for engine in ({}, setting))
     assert fingerprint(plain) != fingerprint(changed)
+
+
+def test_encoders_need_not_share_the_settings_of_pages(errors):
+    pages = {"args": ["--kv-cache-dtype=fp8", "--mamba-block-size=64"]}
+    assert not errors(encoder={}, prefill=pages, decode=pages)
+    assert not errors(encoder={"args": ["--attention-backend=TRITON_ATTN"]})
+    assert "other pools alone" in errors(encoder={}, engine=pages)["spec.engine.args[1]"]
 
 
 def test_pools_may_spell_one_cache_setting_differently(errors):

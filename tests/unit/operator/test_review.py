@@ -96,7 +96,9 @@ def test_a_dotted_key_cannot_reach_into_a_connectors_settings(errors):
 
 
 def test_flags_that_only_resemble_owned_ones_pass(errors):
-    assert not errors(engine={"args": ["--model-impl=vllm", "--tokenizer=t", "--seed", "-1", "--config-format=hf"]})
+    assert not errors(
+        engine={"args": ["--model-impl=vllm", "--tokenizer=t", "--max-logprobs", "-1", "--config-format=hf"]}
+    )
 
 
 def test_a_cache_flag_may_be_repeated_in_every_pool(errors):
@@ -168,7 +170,10 @@ def test_warnings_come_with_the_errors(resource):
         ({"model": {"name": "org/model", "revision": "main"}}, ["spec.model.revision"]),
         ({"kvCache": {"port": 6000}}, ["spec.kvCache"]),
         ({"prefill": {}, "kvCache": {"port": 600}}, ["spec.kvCache.port"]),
-        ({"encoder": {"args": ["--mm-processor-cache-type", "shm"]}}, ["spec.encoder.args[0]"]),
+        (
+            {"encoder": {"args": ["--mm-processor-cache-type", "shm", "--mm-processor-cache-gb=0.5"]}},
+            ["spec.encoder.args[0]"],
+        ),
     ],
 )
 def test_what_is_only_risky_is_a_warning(resource, spec, paths):

@@ -7,9 +7,12 @@ from epd_operator.spec.checks import (
     engine_flags,
     images,
     links,
+    media,
     memory,
     model,
     mooncake,
+    nixl,
+    paths,
     pod_overrides,
     pods,
     ports,
@@ -23,6 +26,7 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *model.CHECKS,
     *links.CHECKS,
     *mooncake.CHECKS,
+    *nixl.CHECKS,
     *ports.CHECKS,
     *images.CHECKS,
     *resources.CHECKS,
@@ -32,6 +36,8 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *spelling.CHECKS,
     *arguments.CHECKS,
     *engine_flags.CHECKS,
+    *media.CHECKS,
+    *paths.CHECKS,
 )
 
 

@@ -8,11 +8,13 @@ from epd_operator.spec.flags import (
     OWNED_ENGINE_VARIABLES,
     OWNED_FLAGS,
     OWNED_ROUTER_VARIABLES,
+    PAGE_FLAGS,
+    PAGE_VARIABLES,
     cache_setting,
     cache_settings,
 )
 from epd_operator.spec.problems import Problem
-from epd_operator.spec.vllm_parser import all_args, read_flags
+from epd_operator.spec.vllm_parser import all_args, flags_of, read_flags
 
 
 def _pool_field(owner: str) -> str:
@@ -43,7 +45,7 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
 
 
 def pools_agree_on_cache_settings(spec: Spec) -> Iterator[Problem]:
-    settings = [cache_settings(spec, role) for role in spec.pools]
+    settings = {role: cache_settings(spec, role) for role in spec.pools}
     for role, pool in spec.pools.items():
         written = [(flag.path, cache_setting(flag), "args") for flag in read_flags(pool.args, f"spec.{role}")]
         written += [
@@ -52,11 +54,31 @@ def pools_agree_on_cache_settings(spec: Spec) -> Iterator[Problem]:
             if variable.name in CACHE_VARIABLES
         ]
         for path, name, field in written:
-            if name and any(other.get(name) != settings[0].get(name) for other in settings[1:]):
+            exempt = "encoder" if name in PAGE_FLAGS | PAGE_VARIABLES else None
+            others = [settings[other] for other in spec.pools if exempt not in (role, other)]
+            if name and any(other.get(name) != settings[role].get(name) for other in others):
                 yield Problem(
                     path,
                     f"{name} changes what the caches hold, so pools must agree on it; move it to spec.engine.{field}",
                 )
 
 
-CHECKS = (owned_flags_are_left_alone, variables_are_the_users_own, pools_agree_on_cache_settings)
+def prefill_takes_the_tools_that_decode_does(spec: Spec) -> Iterator[Problem]:
+    """Prefill is sent the client's request, tools included, and refuses it if it could not parse their calls."""
+    if not spec.prefill:
+        return
+    prefill, decode = flags_of(spec, "prefill"), flags_of(spec, "decode")
+    for name in "--enable-auto-tool-choice", "--tool-call-parser":
+        if (flag := decode.on(name)) and prefill.value(name) != decode.value(name):
+            yield Problem(
+                flag.path,
+                f"prefill reads a request's tools too, so it needs the same {name}; move it to spec.engine.args",
+            )
+
+
+CHECKS = (
+    owned_flags_are_left_alone,
+    variables_are_the_users_own,
+    pools_agree_on_cache_settings,
+    prefill_takes_the_tools_that_decode_does,
+)

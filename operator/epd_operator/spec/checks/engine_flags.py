@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.links import moves_embeddings, moves_kv_cache
+from epd_operator.spec.pod_layout import variables
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import Flags, flags_of
+from epd_operator.spec.vllm_parser import flags_of
 
 _COMPANIONS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
     "--lora-modules": "--enable-lora",
     "--enable-log-outputs": "--enable-log-requests",
+    "--enable-eplb": "--enable-expert-parallel",
 }
 
 
@@ -22,20 +24,19 @@ def flags_have_their_companions(spec: Spec) -> Iterator[Problem]:
                 yield Problem(flag.path, f"vLLM refuses {name} without {companion}; add that too")
         if (flag := flags.last("--attention-backend")) and flags.mapping("--attention-config").get("backend"):
             yield Problem(flag.path, "vLLM refuses this together with the backend in --attention-config; keep one")
+        if role == "encoder" and (flag := flags.last("--mamba-block-size")) and not flags.on("--enable-prefix-caching"):
+            yield Problem(flag.path, "needs prefix caching, which encoders lack; give it to the other pools alone")
 
 
 def limits_are_possible(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools:
         flags = flags_of(spec, role)
-        share, tokens, requests = map(
-            flags.last, ("--gpu-memory-utilization", "--max-num-batched-tokens", "--max-num-seqs")
-        )
-        if share and share.number is not None and not 0 < share.number <= 1:
-            yield Problem(
-                share.path, "is a share of the device's memory; use a number above 0 and up to 1, such as 0.9"
-            )
+        tokens, requests = flags.last("--max-num-batched-tokens"), flags.last("--max-num-seqs")
         if tokens and requests and tokens.number and tokens.number < (requests.number or 0):
             yield Problem(tokens.path, f"must be at least --max-num-seqs, which is {requests.value}; raise it")
+        whole, longest = flags.last("--enable-chunked-prefill"), spec.model.max_model_len or 0
+        if whole and whole.negated and tokens and 0 < (tokens.number or 0) < longest:
+            yield Problem(tokens.path, f"must be at least spec.model.maxModelLen ({longest}) without chunked prefill")
 
 
 def engines_serve_chat(spec: Spec) -> Iterator[Problem]:
@@ -64,6 +65,13 @@ def ranks_follow_the_parallelism(spec: Spec) -> Iterator[Problem]:
             yield Problem(flag.path, f"needs several ranks; raise spec.{role}.parallelism, or keep it off that pool")
 
 
+def ranks_see_their_devices(spec: Spec) -> Iterator[Problem]:
+    for role, pool in spec.pools.items() if spec.engine.profile.buffer_device == "cuda" else ():
+        visible, ranks = variables(spec, role).get("CUDA_VISIBLE_DEVICES"), pool.parallelism.ranks
+        if visible and visible.value and len(visible.value.split(",")) < ranks:
+            yield Problem(visible.path, f"hides some of the {ranks} devices that {role} pods need; remove the variable")
+
+
 def ranks_are_processes_of_the_pod(spec: Spec) -> Iterator[Problem]:
     for role, pool in spec.pools.items():
         flags, sizes = flags_of(spec, role), pool.parallelism
@@ -74,57 +82,6 @@ def ranks_are_processes_of_the_pod(spec: Spec) -> Iterator[Problem]:
                 )
             if flag.value == "uni" and sizes.tensor * sizes.pipeline > 1:
                 yield Problem(flag.path, f"uni runs one rank, but spec.{role}.parallelism has more; remove the flag")
-
-
-def engines_take_media(spec: Spec) -> Iterator[Problem]:
-    for role in spec.pools if spec.encoder else ():
-        flags = flags_of(spec, role)
-        limits, limit = _media_limits(flags), flags.last("--limit-mm-per-prompt")
-        # Only the model's files say whether it takes audio.
-        no_pictures = limits.get("image") == limits.get("video") == 0 and not limits.get("audio")
-        flag = flags.on("--language-model-only") or (limit if no_pictures else None)
-        if flag and role == "encoder":
-            yield Problem(flag.path, "leaves encoders with no media to encode; remove it, or remove spec.encoder")
-        elif flag:
-            yield Risk(
-                flag.path,
-                f"{role} engines then refuse media, which they are sent when a transfer fails, and always for "
-                "some models; remove it",
-            )
-
-
-def _media_limits(flags: Flags) -> dict[str, object]:
-    limits = flags.mapping("--limit-mm-per-prompt")
-    return {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()}
-
-
-def only_encoders_preprocess_on_the_accelerator(spec: Spec) -> Iterator[Problem]:
-    device = spec.engine.profile.buffer_device
-    for role in spec.pools:
-        flag = flags_of(spec, role).last("--mm-processor-device")
-        if flag and flag.value == device != "cpu" and role != "encoder":
-            yield Problem(flag.path, f"vLLM preprocesses on {device} only in encoders; move it to spec.encoder.args")
-
-
-def encoders_can_return_metadata(spec: Spec) -> Iterator[Problem]:
-    """On a hit in the shared-memory cache, the encoder's scheduler never sees the item's shape."""
-    flag = flags_of(spec, "encoder").last("--mm-processor-cache-type") if spec.encoder else None
-    if flag and flag.value == "shm":
-        yield Risk(
-            flag.path,
-            "with shm an encoder cannot describe media that it has seen before, so the other pools "
-            "preprocess it again; use lru on encoders",
-        )
-
-
-def pruned_videos_stay_on_one_engine(spec: Spec) -> Iterator[Problem]:
-    """vLLM corrects a pruned video's positions when it reads the embeddings, which decode never does."""
-    for role in spec.pools if spec.prefill else ():
-        if (flag := flags_of(spec, role).last("--video-pruning-rate")) and flag.number:
-            yield Problem(
-                flag.path,
-                "decode would continue a pruned video at the wrong positions; remove the flag or spec.prefill",
-            )
 
 
 def transfers_are_counted(spec: Spec) -> Iterator[Problem]:
@@ -139,10 +96,7 @@ CHECKS = (
     limits_are_possible,
     engines_serve_chat,
     ranks_follow_the_parallelism,
+    ranks_see_their_devices,
     ranks_are_processes_of_the_pod,
-    engines_take_media,
-    only_encoders_preprocess_on_the_accelerator,
-    encoders_can_return_metadata,
-    pruned_videos_stay_on_one_engine,
     transfers_are_counted,
 )

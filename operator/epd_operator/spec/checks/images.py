@@ -1,8 +1,10 @@
 """Rules about what the engine's image holds."""
 
+import re
 from collections.abc import Iterator
 
-from epd_operator.spec.accelerators import VLLM_VERSION
+from epd_connector.versions import SUPPORTED, is_supported
+from epd_operator.spec.accelerators import PROFILES, VLLM_VERSION
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.links import uses_mooncake, uses_nixl
 from epd_operator.spec.problems import Problem, Risk
@@ -17,6 +19,29 @@ def there_is_an_image(spec: Spec) -> Iterator[Problem]:
         )
 
 
+def a_published_image_suits_the_engines(spec: Spec) -> Iterator[Problem]:
+    """Only vLLM's own images, mirrored or not, are known by their names. A mirror may hold a build of the user's."""
+    match = re.fullmatch(r"(.*/)?(vllm/vllm-openai[-\w]*)(?::([-\w.]+))?", spec.engine.image or "")
+    if not match:
+        return
+    mirror, repository, tag = match.groups()
+    wrong = Problem if mirror in (None, "docker.io/") else Risk
+    version = re.match(r"v(\d+\.\d+\.\d+)", tag or "")
+    built_for = next((name for name, each in PROFILES.items() if f"{repository}:" in (each.image or "")), None)
+    if built_for not in (None, spec.engine.accelerator):
+        yield wrong(
+            "spec.engine.image",
+            f"is built for {built_for}, but spec.engine.accelerator is {spec.engine.accelerator}; change one of them",
+        )
+    elif version and not is_supported(version[1]):
+        yield wrong(
+            "spec.engine.image",
+            f"holds vLLM {version[1]}, but engines start only with {SUPPORTED}; remove the field, or change the tag",
+        )
+    elif tag in (None, "latest", "nightly"):
+        yield Risk("spec.engine.image", f"can move to a vLLM other than {SUPPORTED}; use the tag v{VLLM_VERSION}")
+
+
 def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[Problem]:
     profile = spec.engine.profile
     for path, used, package in (
@@ -26,9 +51,9 @@ def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[Problem]:
         if used and spec.engine.effective_image == profile.image and package not in profile.packages:
             yield Risk(
                 path,
-                f"{profile.image} is not known to have {package}, without which engines do not start; "
+                f"{profile.image} lacks {package}, without which engines do not start; "
                 "name an image that has it in spec.engine.image, or use the bundled connector",
             )
 
 
-CHECKS = (there_is_an_image, the_stock_image_has_the_connectors)
+CHECKS = (there_is_an_image, a_published_image_suits_the_engines, the_stock_image_has_the_connectors)

@@ -7,15 +7,14 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
+from epd_operator.spec.flags import drafter
 from epd_operator.spec.links import moves_kv_cache, uses_nixl
 from epd_operator.spec.pod_layout import variables
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import Flag, Flags, flags_of
+from epd_operator.spec.vllm_parser import flags_of
 from epd_operator.spec.wording import reword
 
-_SHORTEST_NIXL_LEASE = 6
 _BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}
-_SELF_DRAFTING = ("ngram", "ngram_gpu", "suffix")
 
 
 def connectors_accept_their_settings(spec: Spec) -> Iterator[Problem]:
@@ -53,21 +52,6 @@ def written_leases_outlast_transfers(spec: Spec) -> Iterator[Problem]:
                 f"{path}.leaseTimeout",
                 f"must be longer than the transfer timeout ({cache.transfer_timeout:g}s), or it can end mid-transfer",
             )
-
-
-def nixl_can_renew_its_lease(spec: Spec) -> Iterator[Problem]:
-    if spec.kv_cache.connector == "nixl" and spec.kv_cache.lease_timeout < _SHORTEST_NIXL_LEASE:
-        yield Problem(
-            "spec.kvCache.leaseTimeout",
-            f"NIXL renews a lease every sixth of it, in whole seconds; use {_SHORTEST_NIXL_LEASE}s or more",
-        )
-
-
-def nixl_knows_the_accelerator(spec: Spec) -> Iterator[Problem]:
-    if uses_nixl(spec) and spec.engine.profile.buffer_device not in ("cuda", "cpu"):
-        yield Problem(
-            "spec.kvCache.connector", f"vLLM's NIXL connector cannot run on {spec.engine.accelerator}; use bundled"
-        )
 
 
 def encoders_are_whole(spec: Spec) -> Iterator[Problem]:
@@ -119,25 +103,17 @@ def context_is_not_split(spec: Spec) -> Iterator[Problem]:
 
 def drafters_match(spec: Spec) -> Iterator[Problem]:
     """A draft model has layers in the KV cache, so engines with different ones refuse each other's pages."""
-    if spec.prefill:
-        (first, theirs), (second, ours) = _drafter(flags_of(spec, "prefill")), _drafter(flags_of(spec, "decode"))
-        if theirs != ours and (flag := second or first):
-            yield Problem(
-                flag.path,
-                "prefill and decode must have the same draft model, or no KV cache can move between them; "
-                "give both the same method and model",
-            )
-
-
-def _drafter(flags: Flags) -> tuple[Flag | None, object]:
-    config = flags.mapping("--speculative-config")
-    method, model = (config.get(key) or flags.value(f"--spec-{key}") for key in ("method", "model"))
-    if (method or model) in (None, *_SELF_DRAFTING):
-        return None, None
-    # With a model and no method, vLLM works the method out from the model's files.
-    return flags.last("--speculative-config") or flags.last("--spec-model") or flags.last(
-        "--spec-method"
-    ), model or method
+    if not spec.prefill:
+        return
+    pair = flags_of(spec, "decode"), flags_of(spec, "prefill")
+    if drafter(pair[0]) != drafter(pair[1]):
+        names = "--speculative-config", "--spec-model", "--spec-method"
+        flag = next(flag for flags in pair if drafter(flags) for name in names if (flag := flags.last(name)))
+        yield Problem(
+            flag.path,
+            "prefill and decode must have the same draft model, or no KV cache can move between them; "
+            "give both the same method, model and revision",
+        )
 
 
 def kv_cache_stays_in_place(spec: Spec) -> Iterator[Problem]:
@@ -162,8 +138,6 @@ CHECKS = (
     settings_have_a_pool,
     settings_suit_the_connector,
     written_leases_outlast_transfers,
-    nixl_can_renew_its_lease,
-    nixl_knows_the_accelerator,
     encoders_are_whole,
     kv_transfer_has_one_stage,
     tensor_sizes_can_be_joined,

@@ -1,34 +1,27 @@
 """An engine pod's memory limit must hold all that the resource lets it keep in host memory."""
 
 import math
-import posixpath
 import re
 from collections.abc import Iterator
 
 from epd_operator.spec.buffers import host_buffers
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
-from epd_operator.spec.pod_layout import PATHS, amounts, outline, outlined_container, templates, variables
-from epd_operator.spec.pod_merge import Template
+from epd_operator.spec.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.units import format_size, parse_quantity
-from epd_operator.spec.vllm_parser import read_flags
+from epd_operator.spec.vllm_parser import flags_of, read_flags
 
 _GIB = 1 << 30
+_PROCESSOR_CACHE_GIB = 4  # vLLM's default
 _NUMBER = r"\d{1,19}(\.\d{1,9})?"
-
-
-def _mounted(spec: Spec, role: Role) -> dict[str, Template]:
-    """The engine's volumes by their paths."""
-    pod = outline(spec, role)
-    volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
-    mounts = outlined_container(pod, "vllm").get("volumeMounts", [])
-    return {posixpath.normpath(mount["mountPath"]): volumes.get(mount["name"], {}) for mount in mounts}
 
 
 def _volumes_in_memory(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
     """Their files are charged to the container that writes them."""
-    for path, volume in {volume.get("name"): (path, volume) for path, volume in _mounted(spec, role).items()}.values():
+    for path, volume in {
+        volume.get("name"): (path, volume) for path, volume in mounted_volumes(spec, role).items()
+    }.values():
         if (folder := volume.get("emptyDir", {})).get("medium") == "Memory":
             yield path, math.ceil(parse_quantity(folder.get("sizeLimit", 0)))
 
@@ -71,7 +64,7 @@ def buffers_fit_the_limit(spec: Spec) -> Iterator[Problem]:
 
 def shared_memory_is_memory(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools:
-        volume = _mounted(spec, role).get(PATHS["shm"], {})
+        volume = mounted_volumes(spec, role).get(PATHS["shm"], {})
         if "emptyDir" in volume and not volume["emptyDir"].get("medium"):
             given = (each for template in templates(spec, role) for each in template["spec"]["volumes"].items())
             for place in [each for each in given if each["name"].value == volume["name"]][-1:]:
@@ -80,4 +73,17 @@ def shared_memory_is_memory(spec: Spec) -> Iterator[Problem]:
                 )
 
 
-CHECKS = (buffers_fit_the_limit, shared_memory_is_memory)
+def the_processor_cache_fits_shared_memory(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        flags, room = flags_of(spec, role), dict(_volumes_in_memory(spec, role)).get(PATHS["shm"])
+        kind, size = flags.last("--mm-processor-cache-type"), flags.last("--mm-processor-cache-gb")
+        gib = (size.number or 0) if size else _PROCESSOR_CACHE_GIB
+        if kind and kind.value == "shm" and room and gib * _GIB >= room:
+            yield Problem(
+                kind.path,
+                f"keeps up to {gib:g}Gi in /dev/shm, where {role} pods have {format_size(room)} in all; lower "
+                "--mm-processor-cache-gb, or raise the sizeLimit of the volume shm in the podTemplate",
+            )
+
+
+CHECKS = (buffers_fit_the_limit, shared_memory_is_memory, the_processor_cache_fits_shared_memory)

@@ -1,9 +1,8 @@
-"""Rules about where the weights and vLLM come from."""
+"""Rules about where the weights come from."""
 
 import re
 from collections.abc import Iterator
 
-from epd_connector.versions import SUPPORTED, is_supported
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.links import uses_mooncake, uses_nixl
 from epd_operator.spec.problems import Problem, Risk
@@ -20,14 +19,12 @@ def revision_is_pinned(spec: Spec) -> Iterator[Problem]:
         )
 
 
-def image_has_a_supported_vllm(spec: Spec) -> Iterator[Problem]:
-    """Only the tags of vLLM's own images are known to be its version."""
-    tag = re.fullmatch(r"(?:docker\.io/)?vllm/vllm-openai[-\w]*:v(\d+\.\d+\.\d+)[-\w.]*", spec.engine.image or "")
-    if tag and not is_supported(tag[1]):
-        yield Problem(
-            "spec.engine.image",
-            f"holds vLLM {tag[1]}, but engines start only with {SUPPORTED}; remove the field, or change the tag",
-        )
+def name_is_an_id_or_a_path(spec: Spec) -> Iterator[Problem]:
+    name = spec.model.name
+    if page := re.match(r"(?:https?://|(?=(?:huggingface|hf)\.co/))[^/]*/?([^/]*/?[^/?#]*)", name):
+        yield Problem("spec.model.name", f"is a web address; write the model's id, such as {page[1] or 'org/model'}")
+    elif spec.model.is_on_hub and name.count("/") > 1:
+        yield Problem("spec.model.name", "is neither a hub id, such as org/model, nor a path, which starts with /")
 
 
-CHECKS = (revision_is_pinned, image_has_a_supported_vllm)
+CHECKS = (name_is_an_id_or_a_path, revision_is_pinned)

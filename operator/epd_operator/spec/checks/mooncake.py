@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
+from epd_operator.spec.accelerators import maker_of
 from epd_operator.spec.caches import MOONCAKE_LEASE
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
@@ -68,7 +69,7 @@ def _may_have_rdma(spec: Spec, role: Role) -> bool:
     engine: dict[str, Any] = next((each for each in pod.get("containers", []) if each["name"] == "vllm"), {})
     names = {*resources.limits, *resources.requests, *engine.get("resources", {}).get("limits", {})}
     return bool(
-        any("/" in name and name != spec.engine.profile.resource for name in names)
+        any("/" in name and not maker_of(name) for name in names)
         or pod.get("resourceClaims")
         or engine.get("securityContext", {}).get("privileged")
         or any("infiniband" in str(volume) for volume in pod.get("volumes", []))

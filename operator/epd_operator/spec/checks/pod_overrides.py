@@ -7,6 +7,7 @@ from epd_operator.spec.cluster import Spec
 from epd_operator.spec.flags import CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.spec.place import Place
 from epd_operator.spec.pod_layout import PATHS, PodRole, containers, main_container, pod_roles, templates
+from epd_operator.spec.pod_merge import PROBES
 from epd_operator.spec.ports import HTTP_PORT, plan_ports
 from epd_operator.spec.problems import Problem, Risk
 
@@ -95,6 +96,14 @@ def ports_have_distinct_names(spec: Spec) -> Iterator[Problem]:
                     yield Problem(name.path, _REMOVES_OURS)
 
 
+def probes_reach_the_server(spec: Spec) -> Iterator[Problem]:
+    for role in pod_roles(spec):
+        for container in containers(spec, role, main_container(role)):
+            for port in (container[probe][how]["port"] for probe in PROBES for how in ("httpGet", "tcpSocket")):
+                if port.value not in (None, "http", HTTP_PORT):
+                    yield Risk(port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http")
+
+
 def connectors_stay_in_place(spec: Spec) -> Iterator[Problem]:
     folder = PATHS["connector"]
     for role in spec.pools:
@@ -124,6 +133,7 @@ CHECKS = (
     commands_and_images_come_from_fields,
     variables_are_the_users_own,
     ports_have_distinct_names,
+    probes_reach_the_server,
     connectors_stay_in_place,
     the_router_can_watch_pods,
 )

@@ -1,5 +1,6 @@
-"""Arguments that vLLM's parser would refuse."""
+"""Arguments and variables that vLLM would refuse, or does not know."""
 
+import operator
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -7,10 +8,12 @@ from difflib import get_close_matches
 from epd_operator.spec.accelerators import VLLM_VERSION
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.flags import OWNED_FLAGS
+from epd_operator.spec.pod_layout import variables
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.vllm_parser import (
     OPTIONS,
     SPELLINGS,
+    VARIABLES,
     Flag,
     Flags,
     Option,
@@ -22,6 +25,7 @@ from epd_operator.spec.vllm_parser import (
 )
 
 _NUMBERS = {"integer": "a whole number", "number": "a number", "amount": "a whole number such as 8192, 8k or 4G"}
+_RELATIONS = {"gt": "more than", "ge": "at least", "le": "at most"}
 _NOTHING = ("", "None")  # how vLLM is told to leave an optional setting unset
 
 
@@ -44,10 +48,32 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[Problem]:
                 continue
             if not option:
                 yield unknown(flag.path, _not_a_flag(flag.name))
-            elif mistake := _wrong_count(flag, option) or _wrong_type(flag, option):
+            elif mistake := _wrong_count(flag, option) or _wrong_type(flag, option) or _out_of_bounds(flag, option):
                 yield Problem(flag.path, f"{flag.name} {mistake}")
             elif mistake := _wrong_choice(flag, option) or _wrong_key(flag, option):
                 yield unknown(flag.path, f"{flag.name} {mistake}")
+            elif mistake := _not_registered(flag, option):
+                yield (Risk if _loads_plugins(spec) else unknown)(flag.path, f"{flag.name} {mistake}")
+
+
+def vllm_knows_each_variable(spec: Spec) -> Iterator[Problem]:
+    """A plugin in another image may read more, so there only a near miss gets a word."""
+    stock = spec.engine.effective_image == spec.engine.profile.image
+    for name, value in (each for role in spec.pools for each in variables(spec, role).items()):
+        path, choices = value.path.removesuffix("value") + "name", VARIABLES.get(name, [])
+        if choices is None:
+            yield Problem(path, f"vLLM {VLLM_VERSION} has removed {name}, and does not start with it; remove it")
+        elif choices and value.value and value.value.lower() not in map(str.lower, choices):
+            yield (Problem if stock else Risk)(value.path, f"{name} must be one of {', '.join(choices)}")
+        elif name.startswith("VLLM_") and name not in VARIABLES:
+            close = get_close_matches(name[:100], VARIABLES, n=1, cutoff=0.9)
+            if close or stock:
+                hint = f"did you mean {close[0]}?" if close else "remove it"
+                yield Risk(path, f"vLLM {VLLM_VERSION} does not read {name}; {hint}")
+
+
+def _loads_plugins(spec: Spec) -> bool:
+    return any(flag.name.endswith("-parser-plugin") for args in all_args(spec).values() for flag in read_flags(args))
 
 
 def _not_a_flag(name: str) -> str:
@@ -104,6 +130,24 @@ def _wrong_choice(flag: Flag, option: Option) -> str | None:
     return None
 
 
+def _out_of_bounds(flag: Flag, option: Option) -> str | None:
+    for relation, bound in option.bounds.items():
+        if flag.number is not None and not getattr(operator, relation)(flag.number, bound):
+            return f"must be {' and '.join(f'{_RELATIONS[key]} {limit}' for key, limit in option.bounds.items())}"
+    return None
+
+
+def _not_registered(flag: Flag, option: Option) -> str | None:
+    is_backend = flag.name == "--attention-backend"  # the one whose case vLLM folds
+    known = {name.upper() if is_backend else name: name for name in option.registered}
+    value = flag.value.upper() if is_backend else flag.value
+    if not known or value in known or flag.value in _NOTHING:
+        return None
+    close = get_close_matches(value[:100], known, n=1)
+    hint = f"did you mean {known[close[0]]}?" if close else f"use one of {', '.join(option.registered)}"
+    return f"cannot be {flag.value!r}; {hint}"
+
+
 def _wrong_key(flag: Flag, option: Option) -> str | None:
     for key in Flags([flag]).mapping(flag.name) if option.keys else ():
         if key not in option.keys:
@@ -113,4 +157,4 @@ def _wrong_key(flag: Flag, option: Option) -> str | None:
     return None
 
 
-CHECKS = (arguments_are_flags, vllm_takes_each_flag)
+CHECKS = (arguments_are_flags, vllm_takes_each_flag, vllm_knows_each_variable)
