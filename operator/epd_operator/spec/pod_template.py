@@ -24,7 +24,7 @@ _MOST_FIELDS_LISTED = 12
 
 
 @functools.cache
-def _types() -> dict[str, dict[str, str]]:
+def pod_schema() -> dict[str, dict[str, str]]:
     """Made by hack/pod_fields.py, which explains the notation."""
     table: dict[str, dict[str, str]] = json.loads(files(__package__).joinpath("pod_fields.json").read_bytes())
     return table
@@ -80,7 +80,7 @@ def _in_list(value: Any, kind: str, at: Location) -> Iterator[Mistake]:
 
 
 def _in_object(value: Template, kind: str, at: Location) -> Iterator[Mistake]:
-    fields = _types()[kind]
+    fields = pod_schema()[kind]
     for key, item in value.items():
         if key not in fields:
             yield (*at, key), f"unknown field; {_hint(key, kind)}"
@@ -96,11 +96,11 @@ def _in_object(value: Template, kind: str, at: Location) -> Iterator[Mistake]:
 def _hint(key: str, kind: str) -> str:
     if key.startswith("$"):
         return "patch directives are not supported; null removes a key, and an item of the same name replaces one"
-    fields = _types()[kind]
+    fields = pod_schema()[kind]
     here = {name.lower(): name for name in fields}
     below: dict[str, str] = {}
     for name, field in fields.items():
-        for inner in _types().get(field.strip("[]!"), ()):
+        for inner in pod_schema().get(field.strip("[]!"), ()):
             below.setdefault(inner.lower(), f"{name}[].{inner}" if field.startswith("[") else f"{name}.{inner}")
     for names, cutoff in (here, 0.85), (below, 0.9), (here, 0.6):
         if close := get_close_matches(key.lower(), names, n=1, cutoff=cutoff):

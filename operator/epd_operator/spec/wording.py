@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from epd_operator.spec.outline import closest, fields_at, meant_by
+from epd_operator.spec.pod_template import pod_schema
 from epd_operator.spec.problems import Location, Problem, path_of
 
 _MESSAGES = {
@@ -70,6 +71,8 @@ def _required(location: Location, root: type[BaseModel]) -> str:
 
 
 def _instead(location: Location, guesses: list[Location], root: type[BaseModel]) -> str:
+    if not guesses and "podTemplate" in fields_at(root, location[:-1]) and location[-1] in pod_schema()["PodSpec"]:
+        return f"did you mean {path_of(location[:-1])}.podTemplate.spec.{location[-1]}?"
     if not guesses:
         return f"the fields here are {', '.join(fields_at(root, location[:-1]))}"
     names = [str(guess[-1]) if guess[:-1] == location[:-1] else path_of(guess) for guess in guesses]

@@ -1,4 +1,4 @@
-"""Resources that are well formed, but whose pods would not start, or would not do their part."""
+"""Resources whose pods would not start, or would not do their part."""
 
 import pytest
 
@@ -32,6 +32,7 @@ def draft(revision):
     ("spec", "path", "words"),
     [
         ({"model": {"name": "https://huggingface.co/org/m/tree/main"}}, "model.name", "such as org/m"),
+        ({"decode": {"tolerations": []}}, "decode.tolerations", "spec.decode.podTemplate.spec.tolerations?"),
         ({"model": {"name": "models/org/m"}}, "model.name", "starts with /"),
         ({"engine": {"image": "vllm/vllm-openai-rocm:v0.35.0"}}, "engine.image", "built for amd"),
         ({"prefill": {}, "decode": args(*TOOLS)}, "decode.args[1]", "move it to spec.engine.args"),
