@@ -63,7 +63,7 @@ def test_a_pool_left_blank_is_not_silently_dropped(namespace):
 
 
 def test_a_child_that_the_api_server_refuses_shows_in_ready(namespace):
-    namespace.apply(decode={"env": [{"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "no.such"}}}]})
+    namespace.apply(decode={"podTemplate": {"spec": {"dnsConfig": {"nameservers": ["no.such"]}}}})
     assert "no.such" in namespace.condition("Ready", status="False", reason="ChildRefused")["message"]
 
 
