@@ -74,7 +74,8 @@ def test_two_runs_serve_side_by_side_with_an_address_for_each_pod(start):
 
 
 def test_the_router_is_told_of_failed_probes_and_dead_pods_come_back(start, tmp_path):
-    run = start(deployment(server(), "router"), deployment(server(tmp_path, livenessProbe=probe("/alive"))))
+    patient = probe("/alive", failures=20)  # a killed process fails it too, and its exit must be noticed first
+    run = start(deployment(server(), "router"), deployment(server(tmp_path, livenessProbe=patient)))
     url = run.until_serving()
 
     (tmp_path / "ready").touch()
