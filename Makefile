@@ -33,7 +33,7 @@ test: python ## Every check and every suite
 	.venv/bin/pytest
 
 test-fast: lint ## ruff and the unit tests, without vLLM
-	.venv/bin/pytest tests/unit
+	.venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit
 
 lint: setup ## ruff alone
 	.venv/bin/ruff check .
