@@ -56,6 +56,10 @@ def matching(pattern: str, requirement: str) -> AfterValidator:
     return _Matching(check, pattern)
 
 
+LABEL_WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+"""A label's value, or its key without the prefix."""
+LABEL_WORD_RULE = "at most 63 letters, digits, dashes, underscores and dots, with a letter or digit at each end"
+
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]

@@ -1,13 +1,14 @@
 """The two links between pools. Their defaults and rules are the connectors' own."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
-from epd_connector.settings import EncoderCacheSettings, KVCacheSettings
+from epd_connector.settings import CacheSettings, EncoderCacheSettings, KVCacheSettings
 from epd_operator.spec.base import Count, ObjectName, Port, Section
 from epd_operator.spec.units import Duration, Size
 
 _ENCODER = EncoderCacheSettings()
 _KV = KVCacheSettings()
+_Settings = TypeVar("_Settings", bound=CacheSettings)
 
 MOONCAKE_LEASE = 300
 """Seconds for which Mooncake reserves room for an item. vLLM has no setting for it."""
@@ -64,14 +65,7 @@ class EncoderCache(Section):
     """Settings for connector: mooncake."""
 
     def settings(self, fingerprint: str = "") -> EncoderCacheSettings:
-        return EncoderCacheSettings(
-            port=self.port,
-            buffer_size=self.buffer_size,
-            control_timeout=self.control_timeout,
-            transfer_timeout=self.transfer_timeout,
-            lease_timeout=self.lease_timeout,
-            fingerprint=fingerprint,
-        )
+        return _settings(EncoderCacheSettings, self, fingerprint)
 
 
 class KVCache(Section):
@@ -94,11 +88,10 @@ class KVCache(Section):
     """How long prefill keeps pages that nobody has read. Longer than transferTimeout; with NIXL, at least 6s."""
 
     def settings(self, fingerprint: str = "") -> KVCacheSettings:
-        return KVCacheSettings(
-            port=self.port,
-            buffer_size=self.buffer_size,
-            control_timeout=self.control_timeout,
-            transfer_timeout=self.transfer_timeout,
-            lease_timeout=self.lease_timeout,
-            fingerprint=fingerprint,
-        )
+        return _settings(KVCacheSettings, self, fingerprint)
+
+
+def _settings(kind: type[_Settings], cache: EncoderCache | KVCache, fingerprint: str) -> _Settings:
+    """Each of the connector's settings is the field of the same name."""
+    fields = {name: getattr(cache, name) for name in kind.model_fields if name != "fingerprint"}
+    return kind(**fields, fingerprint=fingerprint)

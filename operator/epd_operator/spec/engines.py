@@ -80,6 +80,10 @@ class Engine(Section):
         return PROFILES[self.accelerator]
 
     @property
+    def has_stock_image(self) -> bool:
+        return self.image in (None, self.profile.image)
+
+    @property
     def effective_image(self) -> str:
         """Empty only in a resource that the checks refuse."""
         return self.image or self.profile.image or ""

@@ -18,6 +18,10 @@ class Owned:
     value: Callable[[Spec, Pool], object] = lambda spec, pool: None
     """What the operator sets it to. None leaves it out, or to the code that renders a connector or an address."""
 
+    def refusal(self, name: str, owner: str) -> str:
+        """`owner` is the field that it was written under, such as spec.decode."""
+        return f"the operator owns {name}: {self.instead.format(pool='spec.POOL' if owner == 'spec.engine' else owner)}"
+
 
 _ADDRESS = Owned(f"the router finds engines at the pod's address, on plain HTTP port {HTTP_PORT}; remove it")
 _ONE_POD = Owned("the ranks of an engine share one pod; use {pool}.parallelism and {pool}.replicas")

@@ -4,21 +4,19 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from epd_operator.spec.base import Namespace, Section, matching
+from epd_operator.spec.base import LABEL_WORD, LABEL_WORD_RULE, Namespace, Section, matching
 
 # The name is also a Service's, so it starts with a letter, and it leaves room for the suffixes of pods.
 NAME_PATTERN = "[a-z]([-a-z0-9]{0,38}[a-z0-9])?"
 NAME_RULE = "at most 40 lower-case letters, digits and dashes, starting with a letter and not ending in a dash"
 
 _MAX_ANNOTATIONS = 256 << 10
-_WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_WORD_RULE = "at most 63 letters, digits, dashes, underscores and dots, with a letter or digit at each end"
 _PART = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY = rf"((?=[^/]{{1,253}}/){_PART}(\.{_PART})*/)?{_WORD}"
-_KEY_RULE = f"{_WORD_RULE}, after an optional prefix such as example.com/"
+_KEY = rf"((?=[^/]{{1,253}}/){_PART}(\.{_PART})*/)?{LABEL_WORD}"
+_KEY_RULE = f"{LABEL_WORD_RULE}, after an optional prefix such as example.com/"
 
 LabelKey = Annotated[str, matching(_KEY, _KEY_RULE)]
-LabelValue = Annotated[str, matching(f"({_WORD})?", _WORD_RULE)]
+LabelValue = Annotated[str, matching(f"({LABEL_WORD})?", LABEL_WORD_RULE)]
 AnnotationKey = Annotated[str, matching(f"(?i:{_KEY})", _KEY_RULE)]
 
 

@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
+from epd_operator.spec.base import LABEL_WORD, LABEL_WORD_RULE
 from epd_operator.spec.pod_merge import Template
 
 Location = tuple[str | int, ...]
 Mistake = tuple[Location, str]
 
 _DNS = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
-_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_WORD_RULE = "at most 63 letters, digits, dashes, underscores and dots, with a letter or digit at each end"
 
 _NAME = _DNS, "at most 63 lower-case letters, digits and dashes"
 _OBJECT = rf"({_DNS}(\.{_DNS})*)?", "a Kubernetes name (lower-case letters, digits, dashes and dots)"
-_KEY = rf"({_DNS}(\.{_DNS})*/)?{_WORD}", f"an optional lower-case prefix and slash, then {_WORD_RULE}"
-_VALUE = rf"({_WORD})?", _WORD_RULE
+_KEY = rf"({_DNS}(\.{_DNS})*/)?{LABEL_WORD}", f"an optional lower-case prefix and slash, then {LABEL_WORD_RULE}"
+_VALUE = rf"({LABEL_WORD})?", LABEL_WORD_RULE
 _SUB_PATH = r"(?!/)(?!(.*/)?\.\.(/|$)).*", "a relative path without '..'"
 
 POD_FIELD = (

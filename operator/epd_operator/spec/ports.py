@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
 
 from epd_connector.ports import RankPorts, encoder_ports, prefill_ports
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import moves_kv_cache, receives_embeddings
+from epd_operator.spec.pod_layout import PodRole, main_container
 from epd_operator.spec.user_ports import DeclaredPort, declared_ports, event_sockets
 from epd_operator.spec.vllm_parser import flags_of
 
@@ -32,12 +32,9 @@ class PlannedPort:
     tp_rank: int | None = None
 
 
-def pod_ports(spec: Spec, role: Role | Literal["router"]) -> list[PlannedPort]:
+def pod_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
     """The operator's ports, then the others that users' containers declare."""
-    if role == "router":
-        main, ours = "router", [PlannedPort("http", HTTP_PORT)]
-    else:
-        main, ours = "vllm", plan_ports(spec, role)
+    main, ours = main_container(role), plan_ports(spec, role)
     return ours + [
         PlannedPort(theirs.name or f"{theirs.container}-{theirs.port}", theirs.port, theirs.field)
         for theirs in declared_ports(spec, role)
@@ -50,11 +47,12 @@ def _restates(theirs: DeclaredPort, ours: PlannedPort) -> bool:
     return theirs.port == ours.port and (theirs.name in (None, ours.name) or ".args[" in (ours.field or ""))
 
 
-def plan_ports(spec: Spec, role: Role) -> list[PlannedPort]:
-    """The ports that the operator declares on the engine's container."""
-    sizes = spec.pools[role].parallelism
+def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
+    """The ports that the operator declares on the pod's main container."""
     plan = [PlannedPort("http", HTTP_PORT)]
-    if sizes.data > 1:
+    if role == "router":
+        return plan
+    if spec.pools[role].parallelism.data > 1:
         plan.append(PlannedPort("dp-rpc", DP_RPC_PORT))
     return [*plan, *_encoder_cache_ports(spec, role), *_kv_cache_ports(spec, role), *_event_ports(spec, role)]
 

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from epd_operator.spec.cluster import Spec
-from epd_operator.spec.engines import Role
+from epd_operator.spec.pod_layout import PodRole
 from epd_operator.spec.vllm_parser import Flags
 
 _DEFAULT_ENDPOINTS = {"kv": "tcp://*:5557", "ec": "tcp://*:6558"}
@@ -49,7 +48,7 @@ def event_sockets(flags: Flags) -> Iterator[EventSocket]:
             yield EventSocket(f"{cache}-replay", flag.path, replay)
 
 
-def declared_ports(spec: Spec, role: Role | Literal["router"]) -> Iterator[DeclaredPort]:
+def declared_ports(spec: Spec, role: PodRole) -> Iterator[DeclaredPort]:
     """The TCP ports of the containers that run while the pod serves."""
     pod = spec.pod_template_of(role).get("spec", {})
     sidecars = [each for each in pod.get("initContainers", []) if each.get("restartPolicy") == "Always"]
@@ -60,7 +59,7 @@ def declared_ports(spec: Spec, role: Role | Literal["router"]) -> Iterator[Decla
                 yield DeclaredPort(container["name"], port.get("name"), number, field)
 
 
-def _field_of(spec: Spec, role: Role | Literal["router"], name: str, number: int) -> str:
+def _field_of(spec: Spec, role: PodRole, name: str, number: int) -> str:
     fields = [
         f"{path}.spec.{kind}[{outer}].ports[{inner}].containerPort"
         for path, template in spec.pod_templates_of(role).items()

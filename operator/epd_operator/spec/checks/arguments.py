@@ -17,16 +17,11 @@ from epd_operator.spec.problems import Problem
 from epd_operator.spec.vllm_parser import all_args, flags_of, read_flags
 
 
-def _pool_field(owner: str) -> str:
-    return "spec.POOL" if owner == "spec.engine" else owner
-
-
 def owned_flags_are_left_alone(spec: Spec) -> Iterator[Problem]:
     for owner, args in all_args(spec).items():
         for flag in read_flags(args, owner):
             if owned := OWNED_FLAGS.get(flag.name):
-                instead = owned.instead.format(pool=_pool_field(owner))
-                yield Problem(flag.path, f"the operator owns {flag.name}: {instead}")
+                yield Problem(flag.path, owned.refusal(flag.name, owner))
 
 
 def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
@@ -37,8 +32,7 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
         for index, variable in enumerate(env):
             path = f"spec.{owner}.env[{index}].name"
             if owned := table.get(variable.name):
-                instead = owned.instead.format(pool=_pool_field(f"spec.{owner}"))
-                yield Problem(path, f"the operator owns {variable.name}: {instead}")
+                yield Problem(path, owned.refusal(variable.name, f"spec.{owner}"))
             elif variable.name in seen:
                 yield Problem(path, f"{variable.name} is set twice; keep one")
             seen.add(variable.name)

@@ -48,7 +48,7 @@ def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[Problem]:
         ("spec.encoderCache.connector", uses_mooncake(spec), "Mooncake"),
         ("spec.kvCache.connector", uses_nixl(spec), "NIXL"),
     ):
-        if used and spec.engine.effective_image == profile.image and package not in profile.packages:
+        if used and spec.engine.has_stock_image and package not in profile.packages:
             yield Risk(
                 path,
                 f"{profile.image} lacks {package}, without which engines do not start; "

@@ -18,7 +18,7 @@ def _is_on_a_volume(spec: Spec, role: Role, path: str) -> bool:
 
 def the_model_is_within_reach(spec: Spec) -> Iterator[Problem]:
     name = spec.model.name
-    for role in spec.pools if spec.engine.effective_image == spec.engine.profile.image else ():
+    for role in spec.pools if spec.engine.has_stock_image else ():
         offline = variables(spec, role).get("HF_HUB_OFFLINE")
         has_storage = mounted_volumes(spec, role).keys() - {PATHS[each] for each in ("connector", "home", "tmp", "shm")}
         if name.startswith(("/", ".")) and not _is_on_a_volume(spec, role, name):

@@ -70,8 +70,7 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
         for container in containers(spec, role, main_container(role)):
             for name in (variable["name"] for variable in container["env"].items()):
                 if owned := table.get(name.value):
-                    instead = owned.instead.format(pool=_owner(name).replace("engine", "POOL"))
-                    yield Problem(name.path, f"the operator owns {name.value}: {instead}")
+                    yield Problem(name.path, owned.refusal(name.value, _owner(name)))
                 elif role != "router" and name.value in CACHE_VARIABLES:
                     yield Problem(name.path, f"{name.value} changes what the caches hold; move it to spec.engine.env")
             if container["envFrom"].value:
@@ -84,7 +83,7 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[Problem]:
 
 def ports_have_distinct_names(spec: Spec) -> Iterator[Problem]:
     for role in pod_roles(spec):
-        ours = {"http": HTTP_PORT} if role == "router" else {port.name: port.port for port in plan_ports(spec, role)}
+        ours = {port.name: port.port for port in plan_ports(spec, role)}
         taken = {main_container(role): ours}
         for container in containers(spec, role):
             numbers = taken.setdefault(container["name"].value, {})

@@ -1,10 +1,9 @@
 """Rules about the ports of each pod."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from epd_operator.spec.cluster import Spec
-from epd_operator.spec.engines import Role
+from epd_operator.spec.pod_layout import pod_roles
 from epd_operator.spec.ports import PlannedPort, plan_ports, pod_ports
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.user_ports import event_sockets
@@ -35,8 +34,7 @@ def ports_are_in_range(spec: Spec) -> Iterator[Problem]:
 
 
 def ports_are_distinct(spec: Spec) -> Iterator[Problem]:
-    roles: list[Role | Literal["router"]] = [*spec.pools, "router"]
-    for role in roles:
+    for role in pod_roles(spec):
         taken: dict[int, PlannedPort] = {}
         clashes: dict[str, str] = {}
         for planned in pod_ports(spec, role):

@@ -40,7 +40,7 @@ def arguments_are_flags(spec: Spec) -> Iterator[Problem]:
 
 def vllm_takes_each_flag(spec: Spec) -> Iterator[Problem]:
     """Another image may have a plugin or a patch that adds flags and choices."""
-    unknown = Problem if spec.engine.image in (None, spec.engine.profile.image) else Risk
+    unknown = Problem if spec.engine.has_stock_image else Risk
     for owner, args in all_args(spec).items():
         for flag in read_flags(args, owner):
             option = OPTIONS.get(flag.name)
@@ -58,7 +58,7 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[Problem]:
 
 def vllm_knows_each_variable(spec: Spec) -> Iterator[Problem]:
     """A plugin in another image may read more, so there only a near miss gets a word."""
-    stock = spec.engine.effective_image == spec.engine.profile.image
+    stock = spec.engine.has_stock_image
     for name, value in (each for role in spec.pools for each in variables(spec, role).items()):
         path, choices = value.path.removesuffix("value") + "name", VARIABLES.get(name, [])
         if choices is None:
