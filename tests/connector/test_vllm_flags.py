@@ -1,5 +1,7 @@
 """The operator reads users' arguments as vLLM's real parser does."""
 
+from dataclasses import replace
+
 import pytest
 from vllm import envs
 
@@ -86,10 +88,11 @@ def vllm_takes(args):
     return True
 
 
-def test_vllm_refuses_each_value_that_we_refuse():
+def test_vllm_refuses_each_value_that_we_refuse(monkeypatch):
     refused = []
-    judged_later = {name for name, option in OPTIONS.items() if option.registered or option.bounds}
-    for name in sorted(OPTIONS.keys() - OWNED_FLAGS.keys() - judged_later - {"--help"}):
+    for name in sorted(OPTIONS.keys() - OWNED_FLAGS.keys() - {"--help"}):
+        # vLLM applies bounds and registries after its parser, and ours are generated from those.
+        monkeypatch.setitem(OPTIONS, name, replace(OPTIONS[name], registered=(), bounds={}))
         # The parser lets any JSON through for some mappings, and only their config class refuses it.
         numbers = [] if OPTIONS[name].type == "mapping" else ["1", "1.5", "1.5k", "1.5K"]
         tries = [[name, value] for value in ("x", "4Gi", "None", "null", "", '{"a":1}', *numbers)]

@@ -53,9 +53,11 @@ def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
     before = served()
     for index in range(20):
         asked = question(noise("ranks", (112, 112)), f"Question {index}?")
-        answer = stack.ask(asked)
+        with stack.counting_forwards() as ran:
+            answer = stack.ask(asked)
         answer.assert_same_as(plain.ask(asked))
         assert answer.route == REMOTE
+        assert (ran["prefill"], ran["decode"]) == ((0, 1), (0, 0))
         if all(now > earlier for now, earlier in zip(served(), before, strict=True)):
             return
     pytest.fail(f"one rank got every request: {served()}")

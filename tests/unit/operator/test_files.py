@@ -18,8 +18,8 @@ kind: EPDCluster
 metadata:
   name: qwen
 spec:
-  model:
-    name: /models/é😀
+  model: {volume: {claimName: models},
+    name: /models/é😀}
   prefill:
     replicas: 2
   decode:
@@ -42,8 +42,7 @@ def epd(command, content):
 def errors(content):
     result = epd("validate", content)
     assert (result.exit_code, type(result.exception)) == (1, SystemExit)
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("warning: ")]
-    return [line.removeprefix("error: <stdin>:") for line in lines]
+    return [line.removeprefix("error: <stdin>:") for line in result.stderr.splitlines()]
 
 
 SAVED = {
@@ -122,7 +121,7 @@ def test_an_error_has_its_line_and_field(old, new, error, before):
 
 def test_json_errors_have_lines_too():
     listed = json.dumps({"kind": "List", "items": [BODY]}, indent=1).replace('"replicas": 2', '"replicas": 0', 1)
-    assert errors(listed) == ["15: qwen: spec.prefill.replicas: must be at least 1"]
+    assert errors(listed) == ["18: qwen: spec.prefill.replicas: must be at least 1"]
     assert errors(JSON.replace('"decode"', '"prefill": {},\n"decode"'))[0].startswith(
         "14: qwen: spec.prefill: duplicate"
     )
