@@ -123,7 +123,7 @@ def test_json_errors_have_lines_too():
     listed = json.dumps({"kind": "List", "items": [BODY]}, indent=1).replace('"replicas": 2', '"replicas": 0', 1)
     assert errors(listed) == ["18: qwen: spec.prefill.replicas: must be at least 1"]
     assert errors(JSON.replace('"decode"', '"prefill": {},\n"decode"'))[0].startswith(
-        "14: qwen: spec.prefill: duplicate"
+        "17: qwen: spec.prefill: duplicate"
     )
     assert errors(JSON.replace('"EPDCluster",', '"EPDCluster"')) == ["4: not valid JSON: Expecting ',' delimiter"]
     assert errors(JSON.replace("\n", "\n// a: b\n", 1)) == ["2: not valid JSON: it has no comments; remove this one"]
