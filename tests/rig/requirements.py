@@ -51,6 +51,8 @@ def missing_for_node():
         return "cgroup v1 (boot with systemd.unified_cgroup_hierarchy=0): the test node does not run on cgroup v2"
     if any(folder.is_relative_to(hidden) for folder in (CHECKOUT, RIG_HOME) for hidden in HIDDEN_FROM_NODES):
         return f"a checkout and an EPD_RIG_HOME outside {', '.join(HIDDEN_FROM_NODES)}, which the test node covers"
+    if RIG_HOME.is_relative_to("/tmp"):
+        return "an EPD_RIG_HOME outside /tmp, where a pod's own volume would hide the engine"
     return None
 
 
