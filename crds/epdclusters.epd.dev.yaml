@@ -113,6 +113,10 @@ spec:
                 == ''mooncake'' && self.?encoderCache.?mooncake.?storeConfigMapName.orValue('''') == '''')'
               message: is required, because crossEncoderCache needs a store; name a ConfigMap that has the key mooncake.json
               fieldPath: .encoderCache.mooncake.storeConfigMapName
+            - rule: '!(self.?security.?encryptTransfers.orValue(false) && (has(self.encoder) && self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'' || has(self.prefill) && self.?kvCache.?connector.orValue(''bundled'') == ''nixl''))'
+              message: Mooncake and NIXL cannot encrypt; use the bundled connectors, or remove this
+              fieldPath: .security.encryptTransfers
             - rule: '!([8000, 65536, self.?encoder.?parallelism.?data.orValue(1) > 1 ? 29550 : 0].exists(p, self.?encoderCache.?port.orValue(14579)
                 <= p && p < self.?encoderCache.?port.orValue(14579) + (has(self.encoder) && !(self.?encoderCache.?connector.orValue(''bundled'')
                 == ''mooncake'') ? 2 : 0)))'
@@ -1161,7 +1165,7 @@ spec:
                     nullable: true
                 nullable: true
               security:
-                description: How the cluster's pods recognise each other.
+                description: How the cluster's pods recognise each other, and protect what they exchange.
                 type: object
                 properties:
                   cacheKeySecretRef:
@@ -1181,6 +1185,10 @@ spec:
                         description: The key within it.
                         pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                         type: string
+                  encryptTransfers:
+                    description: 'Whether embeddings and KV cache travel between engines inside TLS 1.3. Bundled connectors
+                      only. Default: false.'
+                    type: boolean
                 nullable: true
               runtimeImage:
                 description: 'The image of the router and the connectors. Left out: the operator''s own.'

@@ -81,5 +81,10 @@ def read_report(params: object) -> Report | None:
     return _read(params, REPORT_KEY, Report)
 
 
+def is_for_decode(kv_params: object) -> bool:
+    """Whether this engine only prefills the request, and another will continue it."""
+    return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_decode"))
+
+
 def wants_report(params: object) -> bool:
     return isinstance(params, dict) and params.get(REPORT_KEY) is True

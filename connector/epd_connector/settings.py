@@ -4,10 +4,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 MIN_BUFFER_SIZE = 1 << 20
 
-CHUNK_SIZE = 8 << 20
-MAX_LANES = 8
-"""Staging is at most this many lanes of two chunks each, however large `buffer_size` is."""
-
 
 class CacheSettings(BaseModel):
     """Settings of one bundled connector. Sizes are bytes, and timeouts are seconds."""
@@ -28,6 +24,9 @@ class CacheSettings(BaseModel):
 
     lease_timeout: float = Field(gt=0)
     """How long a producer keeps bytes that nobody has read."""
+
+    encrypt: bool = False
+    """Whether the bytes travel inside TLS. Engines exchange caches only when this is equal."""
 
     fingerprint: str = ""
     """Engines exchange caches only when this is equal."""

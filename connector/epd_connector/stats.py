@@ -13,6 +13,8 @@ class Metric(NamedTuple):
     gauge: bool = False
 
 
+LABELS = {"direction": ("sent", "received"), "reason": tuple(Reason)}
+
 METRICS = {
     "bytes": Metric("Bytes that crossed the network.", "direction"),
     "transfers": Metric("Finished transfers, for each rank.", "direction"),

@@ -52,6 +52,8 @@ EDGES = [
     (MOONCAKE | {STORE: "store"}, SHARING, False, True),
     (E | {SHARING: True, STORE: "store"}, "encoderCache.connector", "mooncake", "bundled"),
     (E | MOONCAKE | {SHARING: True}, STORE, "store", None),
+    (E | MOONCAKE | NIXL, "security.encryptTransfers", False, True),
+    (P | {"security.encryptTransfers": True} | MOONCAKE, "kvCache.connector", "bundled", "nixl"),
     (E, EC_PORT, 65534, 65535),
     (E, EC_PORT, 7998, 7999),
     (E, EC_PORT, 8001, 8000),

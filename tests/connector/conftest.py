@@ -16,10 +16,19 @@ def engine_variables(monkeypatch):
 
 @pytest.fixture(params=[False, True], ids=["Scheduler", "AsyncScheduler"])
 def cluster(request):
+    yield from _cluster(asynchronous=request.param)
+
+
+@pytest.fixture
+def synchronous_cluster():
+    yield from _cluster(asynchronous=False)
+
+
+def _cluster(asynchronous):
     """Every test that uses it ends by checking that no request, block, encoder entry, pin or lease is left."""
     from rig.scripted_cluster import ScriptedCluster
 
-    cluster = ScriptedCluster(asynchronous=request.param)
+    cluster = ScriptedCluster(asynchronous=asynchronous)
     try:
         yield cluster
         cluster.assert_nothing_held()

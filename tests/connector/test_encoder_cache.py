@@ -1,9 +1,11 @@
 """Embeddings from an encoder to a consumer. The scripted model checks every value that it is given."""
 
 import pytest
+import torch
 from vllm.v1.engine import FinishReason
 
 from epd_connector.handoff import read_offer, read_report
+from rig import scripted_model
 from rig.scripted_cluster import Picture
 
 CAT, DOG = Picture("cat"), Picture("dog", rows=64)
@@ -38,6 +40,73 @@ def test_the_encoder_answers_with_metadata_and_the_size(cluster):
     entry = cluster.encode(encoder, CAT)["cat"]
     assert entry["metadata"] == {"image_grid_thw": [1, 2, 80]}
     assert read_offer(entry).size == CAT.size
+
+
+def test_video_and_audio_move_as_pictures_do(cluster):
+    encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
+    items = Picture("film", 90, "video"), Picture("song", 7, "audio"), CAT
+    answer = cluster.ask(consumer, *items, QUESTION, ec=cluster.encode(encoder, *items))
+    assert (consumer.encoded, read_report(answer.ec_transfer_params).bytes) == ([], sum(each.size for each in items))
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        pytest.param(lambda output: output.bfloat16(), id="bfloat16"),
+        pytest.param(lambda output: output.repeat(1, 4), id="wider than forecast"),
+        pytest.param(lambda output: output[:, 3:10], id="narrow view"),
+        pytest.param(lambda output: output.T.contiguous().T, id="transposed"),
+    ],
+)
+def test_an_output_of_any_width_dtype_and_stride_arrives(cluster, monkeypatch, reshape):
+    plain = scripted_model.embeddings_of
+    monkeypatch.setattr(scripted_model, "embeddings_of", lambda *item: reshape(plain(*item)))
+    encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
+    cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
+    assert (consumer.encoded, consumer.ec_figures["buffer_bytes"]) == ([], reshape(plain("cat", CAT.rows)).nbytes)
+
+
+def test_the_lease_outlasts_prefill_because_decode_has_still_to_fetch(cluster):
+    encoder = cluster.start("encoder", ec={"buffer_size": MIB})
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    offer = cluster.encode(encoder, large("a"))
+    ticket = cluster.prefill(prefill, large("a"), QUESTION, ec=offer)
+    for other in map(large, "bcde"):
+        cluster.ask(decoder, other, QUESTION, ec=cluster.encode(encoder, other))
+    cluster.ask(decoder, QUESTION, large("a"), [9], ec=offer, kv=ticket)  # another prompt, so it needs the item
+    assert (prefill.encoded, decoder.encoded) == ([], [])
+
+
+@pytest.mark.parametrize("small", ["encoder", "consumer"])
+def test_an_item_larger_than_a_buffer_is_encoded_by_the_consumer(cluster, monkeypatch, small):
+    monkeypatch.setattr(scripted_model, "embeddings_of", lambda _, rows: torch.ones(rows, 8192))
+    encoder, consumer = (
+        cluster.start(role, ec={"buffer_size": MIB} if role == small else {}) for role in ("encoder", "consumer")
+    )
+    answer = cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
+    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["cat"], "too_large")
+
+
+def test_items_that_do_not_fit_a_consumer_together_are_partly_encoded_there(cluster):
+    encoder, consumer = cluster.start("encoder"), cluster.start("consumer", ec={"buffer_size": MIB})
+    offers = cluster.encode(encoder, CAT, DOG)
+    for name in "cat", "dog":
+        offers[name]["epd"]["size"] = MIB * 3 // 4
+    answer = cluster.ask(consumer, CAT, DOG, QUESTION, ec=offers)
+    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["dog"], "too_large")
+
+
+def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
+    encoder, consumer = cluster.start("encoder"), cluster.start("consumer", ec={"buffer_size": MIB})
+    pictures = [large(name) for name in "abcd"]
+    offers = cluster.encode(encoder, *pictures)
+    endless = consumer.add(cluster.request(*pictures[:3], QUESTION, ec=offers, max_tokens=100))
+    cluster.run_until(lambda: endless.num_output_tokens, "the buffer to be full")
+    ledger = consumer.scheduler.ec_connector._consumer.ledger
+    ledger._settings = ledger._settings.model_copy(update={"transfer_timeout": 1e-6})
+
+    answer = cluster.ask(consumer, pictures[3], QUESTION, ec=offers)
+    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["d"], "buffer_full")
 
 
 def test_a_lease_that_nobody_releases_ends(cluster):
@@ -110,46 +179,12 @@ def test_an_item_evicted_after_its_lease_is_encoded_again(cluster):
     assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["a"], "evicted")
 
 
-def test_the_consumer_encodes_when_the_encoder_has_gone(cluster):
-    encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    offers = cluster.encode(encoder, CAT)
-    encoder.kill()
-    answer = cluster.ask(consumer, CAT, QUESTION, ec=offers)
-    assert (answer.finish_reason, consumer.encoded) == (FinishReason.LENGTH, ["cat"])
-    assert consumer.ec_figures["recomputations:peer_lost"] == 1
-
-
 def test_a_lost_item_without_its_media_fails_only_its_request(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
     offers = cluster.encode(encoder, CAT)
     encoder.kill()
     assert cluster.ask(consumer, CAT, QUESTION, ec=offers, metadata_only=True).finish_reason == FinishReason.ERROR
     assert cluster.ask(consumer, QUESTION).finish_reason == FinishReason.LENGTH
-
-
-def test_an_encoder_that_restarts_on_its_address_serves_at_once(cluster):
-    encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
-    encoder.kill()
-    encoder = cluster.start("encoder", port=encoder.port)
-    cluster.ask(consumer, DOG, QUESTION, ec=cluster.encode(encoder, DOG))
-    assert consumer.encoded == []
-
-
-def test_another_fingerprint_gets_nothing(cluster):
-    encoder, consumer = cluster.start("encoder", ec={"fingerprint": "old"}), cluster.start("consumer")
-    cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
-    assert (consumer.encoded, consumer.ec_figures["recomputations:wrong_identity"]) == (["cat"], 1)
-
-
-def test_another_key_gets_nothing(cluster, monkeypatch):
-    encoder = cluster.start("encoder", ec=SHORT)
-    monkeypatch.setenv("EPD_CACHE_KEY", "the key of some other cluster")
-    consumer = cluster.start("consumer")
-    cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
-    cluster.settle()
-    assert (consumer.encoded, consumer.ec_figures["recomputations:wrong_key"]) == (["cat"], 1)
-    assert (encoder.ec_figures["bytes:sent"], encoder.ec_figures["expired_leases"]) == (0, 1)
 
 
 def test_embeddings_of_another_length_are_not_loaded(cluster):

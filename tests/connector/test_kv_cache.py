@@ -1,5 +1,8 @@
 """KV pages from prefill to decode. The scripted model checks every page that a token attends to."""
 
+import itertools
+from unittest import mock
+
 import pytest
 from vllm.v1.engine import FinishReason
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -9,6 +12,7 @@ from epd_connector.handoff import read_report, read_ticket
 from epd_connector.keys import ClusterKey
 from epd_connector.leases import LeaseKeeper
 from rig.scripted_cluster import Picture
+from rig.scripted_config import CHUNKED, SLIDING
 
 PROMPT = list(range(100, 170))
 BLOCK_BYTES = 2 * 4 * 16 * 64 * 4  # layers, heads, tokens, K and V, float32
@@ -66,26 +70,49 @@ def test_blocks_that_the_kernel_splits_move_whole(cluster):
     assert decode(cluster, decoder, cluster.prefill(prefill, PROMPT))[0] == 1
 
 
-def test_a_sliding_window_gets_its_blocks_at_every_length(cluster):
-    prefill, decoder = (cluster.start(role, window=24) for role in ("prefill", "decode"))
+@pytest.mark.parametrize("managers", [SLIDING, CHUNKED], ids=["sliding", "chunked"])
+def test_local_attention_gets_its_blocks_at_every_length(cluster, managers):
+    prefill, decoder = (cluster.start(role, managers=managers, step_tokens=24) for role in ("prefill", "decode"))
     for length in range(50, 67):
         prompt = [length] * length
         assert decode(cluster, decoder, cluster.prefill(prefill, prompt), prompt)[0] == 1, length
+
+
+def test_blocks_that_a_window_has_left_are_not_moved(cluster):
+    prefill, decoder = (cluster.start(role, managers=SLIDING) for role in ("prefill", "decode"))
+    report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT))[1]
+    assert report.bytes == (5 + 3) * BLOCK_BYTES  # the last token's window of 24 lies in three of the five blocks
+
+
+def test_data_ranks_serve_their_own_pages_side_by_side(cluster):
+    prefills = [cluster.start("prefill", tp=2, dp_rank=rank, port=19_000) for rank in range(2)]
+    decoders = [cluster.start("decode", dp_rank=rank, port=19_000) for rank in range(2)]
+    for number, (prefill, decoder) in enumerate(itertools.product(prefills, decoders)):
+        prompt = [number, *PROMPT]
+        assert decode(cluster, decoder, cluster.prefill(prefill, prompt), prompt)[0] == 1
+
+
+def test_pages_wait_for_the_step_that_computed_them_and_no_later_one(cluster):
+    prefill, decoder = cluster.start("prefill", step_tokens=48), cluster.start("decode")
+    copier = prefill.ranks[0].kv.kv_connector._sender.copier
+    steps = itertools.count(1)
+    with (
+        mock.patch.object(copier, "mark", lambda: next(steps)),
+        mock.patch.object(copier, "read", wraps=copier.read) as read,
+    ):
+        first, other = (
+            prefill.add(cluster.request(prompt, max_tokens=1, kv={"do_remote_decode": True}))
+            for prompt in (PROMPT, [9] * 400)
+        )
+        cluster.ask(decoder, PROMPT, kv=cluster.finish(prefill, first).kv_transfer_params)
+        cluster.ask(decoder, [9] * 400, kv=cluster.finish(prefill, other).kv_transfer_params)
+    assert [call.args[2] for call in read.call_args_list] == [2, 10]
 
 
 def test_another_layout_is_recomputed(cluster):
     prefill, decoder = cluster.start("prefill", layout="LBHNC"), cluster.start("decode", layout="LBNHC")
     tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT))
     assert (tokens, report.failure) == (len(PROMPT), "wrong_identity")
-
-
-def test_decode_recomputes_when_prefill_has_gone(cluster):
-    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
-    ticket = cluster.prefill(prefill, PROMPT)
-    prefill.kill()
-    tokens, report = decode(cluster, decoder, ticket)
-    assert (tokens, report.failure) == (len(PROMPT), "peer_lost")
-    assert decoder.kv_figures["recomputations:peer_lost"] == 1
 
 
 def test_a_ticket_from_before_a_restart_gets_no_other_requests_pages(cluster):

@@ -18,7 +18,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
-from rig.scripted_config import BLOCK_SIZE, cache_config, engine_config
+from rig.scripted_config import BLOCK_SIZE, FULL, cache_config, engine_config, plain_attention
 from rig.scripted_engine import ScriptedEngine
 from rig.scripted_model import WIDTH
 
@@ -30,6 +30,7 @@ _REPORT = {"epd_report": True}
 class Picture(NamedTuple):
     identifier: str
     rows: int = 40
+    modality: str = "image"
 
     @property
     def size(self):
@@ -43,7 +44,7 @@ def _feature(picture, offset, metadata_only):
     fields = {key: MultiModalFieldElem(data=value, field=MultiModalBatchedField()) for key, value in data.items()}
     position = PlaceholderRange(offset=offset, length=picture.rows)
     return MultiModalFeatureSpec(
-        MultiModalKwargsItem(fields), "image", picture.identifier, position, is_metadata_only=metadata_only
+        MultiModalKwargsItem(fields), picture.modality, picture.identifier, position, is_metadata_only=metadata_only
     )
 
 
@@ -58,8 +59,8 @@ class ScriptedCluster:
         self._numbers = itertools.count(1)
         self._ports = itertools.count(20_000, 32)
 
-    def start(self, role, *, tp=1, heads=4, blocks=128, window=None, layout="LBNHC", step_tokens=512, **options):
-        """`ec` and `kv` are settings for the two connectors; other options go to the engine."""
+    def start(self, role, *, tp=1, heads=4, blocks=128, layout="LBNHC", step_tokens=512, **options):
+        """`ec` and `kv` are settings for the two connectors, and `spec` makes a layer's from its number of heads."""
         port = options.pop("port", None) or next(self._ports)
         config = engine_config(
             asynchronous=self.asynchronous,
@@ -68,10 +69,12 @@ class ScriptedCluster:
             kv_role={"prefill": "kv_producer", "decode": "kv_consumer"}.get(role),
             kv_settings={"port": port, **options.pop("kv", {})},
             tp=tp,
+            dp_rank=options.pop("dp_rank", 0),
             layout=layout,
             step_tokens=step_tokens,
         )
-        cache = cache_config(config, blocks=blocks, heads=max(1, heads // tp), window=window)
+        spec = options.pop("spec", plain_attention)(max(1, heads // tp))
+        cache = cache_config(config, blocks=blocks, spec=spec, managers=options.pop("managers", FULL))
         engine = ScriptedEngine(config, cache, total_heads=heads, **options)
         engine.port = port
         self.engines.append(engine)

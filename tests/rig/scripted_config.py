@@ -7,7 +7,11 @@ import torch
 from vllm.config import ECTransferConfig, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    SlidingWindowManager,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig
 
 from rig.engine import TINY_QWEN
@@ -15,6 +19,9 @@ from rig.scripted_model import HEAD_SIZE, WIDTH
 
 BLOCK_SIZE = 16
 MAX_MODEL_LEN = 1024
+FULL = (FullAttentionManager.config(),)
+SLIDING = (*FULL, SlidingWindowManager.config(sliding_window=24))
+CHUNKED = (*FULL, ChunkedLocalAttentionManager.config(attention_chunk_size=32))
 
 
 @functools.cache
@@ -34,7 +41,7 @@ def _base_config(ec_role, asynchronous):
     ).create_engine_config()
 
 
-def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, tp, layout, step_tokens):
+def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, tp, dp_rank, layout, step_tokens):
     config = copy.copy(_base_config(ec_role, asynchronous))
     for part in ("cache_config", "parallel_config", "scheduler_config", "ec_transfer_config"):
         setattr(config, part, copy.copy(getattr(config, part)))
@@ -43,9 +50,10 @@ def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, t
     config.scheduler_config.max_num_scheduled_tokens = step_tokens
     config.cache_config.block_size, config.cache_config.kv_cache_layout = BLOCK_SIZE, layout
     config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = tp
+    config.parallel_config.data_parallel_index = dp_rank
     if ec_role:
         config.ec_transfer_config.ec_connector_extra_config = ec_settings
-        config.ec_transfer_config.mm_encoder_output_widths = {"image": WIDTH}
+        config.ec_transfer_config.mm_encoder_output_widths = dict.fromkeys(("image", "video", "audio"), WIDTH)
     if kv_role:
         config.kv_transfer_config = KVTransferConfig(
             kv_connector="EPDKVConnector",
@@ -57,15 +65,15 @@ def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, t
     return config
 
 
-def cache_config(config, *, blocks, heads, window):
-    """Two full-attention layers, and two more with a sliding window if there is one."""
-    spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=heads, head_size=HEAD_SIZE, dtype=torch.float32)
-    managers = {"full": FullAttentionManager.config()}
-    if window:
-        managers["window"] = SlidingWindowManager.config(sliding_window=window)
+def plain_attention(heads):
+    return AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=heads, head_size=HEAD_SIZE, dtype=torch.float32)
+
+
+def cache_config(config, *, blocks, spec, managers):
+    """Two layers for each manager."""
     groups = [
-        KVCacheGroup.from_layers({f"{kind}.{index}": KVCacheLayerConfig(manager, spec) for index in range(2)})
-        for kind, manager in managers.items()
+        KVCacheGroup.from_layers({f"{group}.{index}": KVCacheLayerConfig(manager, spec) for index in range(2)})
+        for group, manager in enumerate(managers)
         if not config.is_mm_encoder_only
     ]
     cache = get_kv_cache_config_from_groups(config, groups, blocks)

@@ -67,16 +67,22 @@ class Rank:
                     self.model.encode(each.features[index])
             for each in work:
                 self.model.gather(each.features, each.start, each.stop)
+        if not work:
+            return ModelRunnerOutput.with_ec_conn_output(self.kv.no_forward(step), ec_output)
         self.kv.pre_forward(step)
         for each in work:
             self.model.forward(each.tokens, each.features, each.block_ids, each.start, each.stop)
         samples = bool(self.model.pages)
-        return ModelRunnerOutput(
+        take_transfer_results = self.kv.transfer_results_taker()
+        output = ModelRunnerOutput(
             req_ids=[each.id for each in work],
             sampled_token_ids=[[SAMPLED_TOKEN] * (samples and each.stop >= each.known) for each in work],
             kv_connector_output=self.kv.post_forward(step.finished_req_ids),
             ec_connector_output=ec_output,
         )
+        if take_transfer_results:
+            take_transfer_results(output)
+        return output
 
 
 class ScriptedEngine:
@@ -123,12 +129,28 @@ class ScriptedEngine:
             self._run(*self._planned.popleft())
 
     def kill(self):
-        if self.alive:
-            self.alive = False
-            with contextlib.ExitStack() as closing:
-                closing.callback(self.scheduler.shutdown)
-                for connector in (connector for rank in self.ranks for connector in rank.connectors):
-                    closing.callback(connector.shutdown)
+        self.alive = False
+        with contextlib.ExitStack() as closing:
+            closing.callback(self.scheduler.shutdown)
+            for connector in (connector for rank in self.ranks for connector in rank.connectors):
+                closing.callback(connector.shutdown)
+
+    def freeze(self):
+        """It stops stepping and renewing, and its links stay open."""
+        self.alive = False
+        if self.scheduler.connector and (decode := self.scheduler.connector._decode):
+            decode._keeper.close()
+
+    def end_leases(self, ranks=slice(None)):
+        """As if their time had run out."""
+        for rank in self.ranks[ranks]:
+            for sender in filter(None, (connector._sender for connector in rank.connectors)):
+                if holds := getattr(sender, "holds", None):
+                    for lease in list(holds._leases.values()):
+                        lease.end = 0
+                else:
+                    with sender.store._changed:
+                        sender.store._leases = {name: (item, 0) for name, (item, _) in sender.store._leases.items()}
 
     def assert_nothing_held(self):
         scheduler = self.scheduler
@@ -147,6 +169,9 @@ class ScriptedEngine:
                 )
         if scheduler.connector and scheduler.connector._decode:
             assert not scheduler.connector._decode._pulls
+        if scheduler.connector and (prefill := scheduler.connector._prefill):
+            assert not prefill._last_steps
+            assert not any(rank.kv.kv_connector._sender.holds._leases for rank in self.ranks)
 
     def _plan(self):
         step = self.scheduler.schedule()

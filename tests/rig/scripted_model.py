@@ -47,8 +47,9 @@ class ScriptedModel:
     def forward(self, tokens, features, block_ids, start, stop):
         signatures = _signatures(tokens[:stop], features)
         for group, ids in zip(self.cache.kv_cache_groups, block_ids, strict=True):
-            window = getattr(group.manager_config.params, "sliding_window", None) or stop
-            attended = torch.arange(max(0, start - window + 1), stop)
+            window = getattr(group.manager_config.params, "sliding_window", stop)
+            chunk = getattr(group.manager_config.params, "attention_chunk_size", stop)
+            attended = torch.arange(max(start - window + 1, start // chunk * chunk), stop)
             for name in group.layer_names:
                 view = self.pages[name]
                 split = group.block_size // view.shape[2]

@@ -1,5 +1,6 @@
 """The class that `--ec-transfer-config` names. It only hands vLLM's calls to the part that this process has."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from epd_connector.encoder.orders import ConsumerOrders, ProducerOrders
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
 from epd_connector.handoff import Peer
+from epd_connector.leftovers import noting_segments
 from epd_connector.ports import encoder_rank_ports
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Figures, Outcome, Stats
@@ -56,19 +58,21 @@ class EPDEncoderConnector(ECConnectorBase):
         self._sender: EmbeddingSender | None = None
         self._receiver: EmbeddingReceiver | None = None
         self._leases_told = 0
+        self._open = ExitStack()
+        if role == ECConnectorRole.SCHEDULER:
+            self._open.enter_context(noting_segments())
         if role == ECConnectorRole.SCHEDULER and self.is_producer:
             self._producer = ProducerScheduler(vllm_config, self._address())
         elif role == ECConnectorRole.SCHEDULER:
             self._consumer = ConsumerScheduler(vllm_config, self._settings, self._stats)
+            self._open.callback(self._consumer.close)
 
     def _address(self) -> Peer:
         dp_rank = self._vllm_config.parallel_config.data_parallel_index
         return engine.own_address(encoder_rank_ports(self._settings.port, dp_rank=dp_rank))
 
     def shutdown(self) -> None:
-        for part in (self._consumer, self._sender, self._receiver):
-            if part:
-                part.close()
+        self._open.close()
 
     def reset(self) -> None:
         if self._consumer:
@@ -122,12 +126,17 @@ class EPDEncoderConnector(ECConnectorBase):
     def start_worker_services(self) -> None:
         if self._sender or self._receiver or not engine.is_first_stage():
             return
-        credentials = engine.credentials(self._vllm_config, self._settings, cache="encoder")
+        self._open.enter_context(noting_segments())
+        credentials = engine.credentials(
+            self._vllm_config, self._settings, {"cache": "encoder"}, producer=self.is_producer
+        )
         device = engine.worker_device(self._vllm_config)
         if self.is_consumer:
             self._receiver = EmbeddingReceiver(credentials, self._settings, device, self._stats)
+            self._open.callback(self._receiver.close)
         elif engine.tp_rank() == 0:
             self._sender = EmbeddingSender(self._address(), credentials, self._settings, device, self._stats)
+            self._open.callback(self._sender.close)
 
     def start_save_caches(self, **kwargs: Any) -> None:
         if self._sender:

@@ -1,6 +1,7 @@
 """What both connectors read from the engine that loaded them."""
 
 import os
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 
 from epd_connector.handoff import Peer
-from epd_connector.identity import digest_model_files
+from epd_connector.identity import Identity, digest_model_files
 from epd_connector.keys import ClusterKey
 from epd_connector.ports import RankPorts
 from epd_connector.settings import CacheSettings
@@ -30,7 +31,7 @@ def read_settings(kind: type[_S], values: Mapping[str, Any], flag: str) -> _S:
         raise ValueError(f"Bad {flag}: {problems}") from None
 
 
-def credentials(config: VllmConfig, settings: CacheSettings, **more: str) -> Credentials:
+def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, producer: bool) -> Credentials:
     model = config.model_config
     identity = {
         "vllm": vllm.__version__,
@@ -39,7 +40,8 @@ def credentials(config: VllmConfig, settings: CacheSettings, **more: str) -> Cre
         "quantization": str(model.quantization),
         "fingerprint": settings.fingerprint,
     }
-    return Credentials(ClusterKey.from_environment(), identity | more)
+    key = ClusterKey.from_environment()
+    return Credentials(key, {**identity, **more}, _tls(key, producer=producer) if settings.encrypt else None)
 
 
 def own_address(ports: RankPorts) -> Peer:
@@ -65,6 +67,14 @@ def is_first_stage() -> bool:
 def worker_device(config: VllmConfig) -> torch.device:
     kind = config.device_config.device_type
     return torch.device("cpu") if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
+
+
+def _tls(key: ClusterKey, *, producer: bool) -> ssl.SSLContext:
+    try:
+        from epd_connector.wire.certificates import tls_context
+    except ImportError as error:  # vLLM's images have it, but only through another package
+        raise ValueError(f"Encrypted transfers need the package cryptography in the engine's image: {error}") from None
+    return tls_context(key, producer=producer)
 
 
 def _weights(model: Any) -> str:

@@ -1,5 +1,6 @@
 """The class that `--kv-transfer-config` names. It only hands vLLM's calls to the part that this process has."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ from epd_connector.handoff import Peer
 from epd_connector.kv.orders import Orders
 from epd_connector.kv.receiver import PageReceiver
 from epd_connector.kv.sender import PageSender
+from epd_connector.leftovers import noting_segments
 from epd_connector.ports import rank_ports
 from epd_connector.settings import KVCacheSettings
 from epd_connector.stats import Figures, Outcome, Stats
@@ -70,20 +72,26 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._sender: PageSender | None = None
         self._receiver: PageReceiver | None = None
         self._outcomes: list[Outcome] = []
+        self._open = ExitStack()
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """A GPU worker then asks while a step runs, so a load is reported with that step and not with the next."""
+        return True
 
     def shutdown(self) -> None:
-        for part in (self._decode, self._sender, self._receiver):
-            if part:
-                part.close()
+        self._open.close()
 
     # In the scheduler
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self._open.enter_context(noting_segments())
         if self._kv_transfer_config.is_kv_producer:
             self._prefill = PrefillScheduler(kv_cache_manager, self._settings)
         else:
             self._decode = DecodeScheduler(self._kv_cache_config, self._settings, self._stats)
+            self._open.callback(self._decode.close)
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Address]) -> None:
         if self._prefill:
@@ -94,6 +102,9 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             request.kv_transfer_params = None  # vLLM's scheduler is about to call `.get` on it
         if part := self._prefill or self._decode:
             part.add(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._decode is not None and self._decode.may_load(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         tokens = self._decode.remote_tokens(request, num_computed_tokens) if self._decode else 0
@@ -138,20 +149,28 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         config, parallel = self._vllm_config, self._vllm_config.parallel_config
         pages = kv_layout.paged_cache(config, self._kv_cache_config, kv_caches)
         identity = kv_layout.page_identity(config, self._kv_cache_config, pages)
-        credentials = engine.credentials(config, self._settings, **identity)
+        producer = self._kv_transfer_config.is_kv_producer
+        credentials = engine.credentials(config, self._settings, identity, producer=producer)
         rank, size = engine.tp_rank(), parallel.tensor_parallel_size
-        if self._kv_transfer_config.is_kv_producer:
+        self._open.enter_context(noting_segments())
+        if producer:
             ports = rank_ports(self._settings.port, dp_rank=parallel.data_parallel_index, tp_rank=rank, tp_size=size)
             self._sender = PageSender(engine.own_address(ports), credentials, self._settings, pages, self._stats)
+            self._open.callback(self._sender.close)
         else:
             self._receiver = PageReceiver(rank, size, credentials, self._settings, pages, self._stats)
+            self._open.callback(self._receiver.close)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
         return _Address(self._sender.peer) if self._sender else None
 
-    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+    def bind_connector_metadata(self, connector_metadata: _Orders) -> None:
+        super().bind_connector_metadata(connector_metadata)
         if part := self._sender or self._receiver:
-            part.step(self._get_connector_metadata().orders)
+            part.begin_step(connector_metadata.orders)
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        """vLLM calls this after the step's forward pass. Transfers have begun before it, and overlap it."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request does not run until all of its pages are here."""
@@ -160,7 +179,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         """Pages are served from where they are."""
 
     def wait_for_save(self) -> None:
-        """Pages are served from where they are."""
+        if self._sender:
+            self._sender.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         outcomes = self._receiver.take_outcomes() if self._receiver else []

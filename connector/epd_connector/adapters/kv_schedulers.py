@@ -15,7 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from epd_connector.adapters.window_edges import WindowEdges
 from epd_connector.failures import Reason, logger
-from epd_connector.handoff import HANDLE_KEY, REPORT_KEY, Peer, Report, Ticket, read_ticket, wants_report
+from epd_connector.handoff import HANDLE_KEY, REPORT_KEY, Peer, Report, Ticket, is_for_decode, read_ticket, wants_report
 from epd_connector.keys import ClusterKey
 from epd_connector.kv.orders import Blocks, Hold, Load, Orders, lease_name
 from epd_connector.leases import LeaseKeeper
@@ -51,23 +51,30 @@ class PrefillScheduler:
         self._cache, self._settings = blocks.kv_cache_config, settings
         self._edges = WindowEdges(blocks)
         self._orders = Orders(run=secrets.token_hex(12))
-        self._issued = 0
+        self._issued = self._steps = 0
+        self._last_steps: dict[str, int] = {}  # of the requests that will be handed off
         self.peers: tuple[Peer, ...] = ()
         self.held: set[str] = set()
 
     def add(self, request: Request) -> None:
-        if _hands_off(request):
+        # Not with prompt embeddings, which the prompt's digest does not cover.
+        if is_for_decode(request.kv_transfer_params) and request.prompt_embeds is None:
             self._edges.watch(request)
+            self._last_steps[request.request_id] = 0
 
     def take_orders(self, step: SchedulerOutput) -> Orders:
         self._edges.note(step.num_scheduled_tokens)
         orders, self._orders = self._orders, Orders(self._orders.run)
+        if computing := self._last_steps.keys() & step.num_scheduled_tokens.keys():
+            orders.step = self._steps = self._steps + 1
+            self._last_steps |= dict.fromkeys(computing, orders.step)
         return orders
 
     def finish(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """The parameters for a decode engine, if the blocks are now held for one."""
         whole = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
-        ticket = self._hold(request, block_ids) if whole and _hands_off(request) else None
+        last_step = self._last_steps.pop(request.request_id, None)
+        ticket = self._hold(request, block_ids, last_step) if whole and last_step else None
         self._edges.forget(request.request_id)
         return {"do_remote_prefill": True, HANDLE_KEY: msgspec.to_builtins(ticket)} if ticket else None
 
@@ -76,19 +83,14 @@ class PrefillScheduler:
             self.held.discard(request_id)
             self._edges.free(request_id)
 
-    def _hold(self, request: Request, block_ids: Sequence[Sequence[int]]) -> Ticket:
+    def _hold(self, request: Request, block_ids: Sequence[Sequence[int]], last_step: int) -> Ticket:
         self._issued += 1
         tokens, prompt = request.num_prompt_tokens, prompt_digest(request)
         blocks = _blocks(self._cache, self._edges.keep(request.request_id, block_ids), 0, tokens)
-        self._orders.holds.append(Hold(request.request_id, self._issued, prompt, blocks))
+        self._orders.holds.append(Hold(request.request_id, self._issued, prompt, blocks, last_step))
         self.held.add(request.request_id)
         lease = lease_name(self._orders.run, self._issued)
         return Ticket(lease, self.peers, tokens, prompt, self._settings.lease_timeout)
-
-
-def _hands_off(request: Request) -> bool:
-    """Not with prompt embeddings, which the prompt's digest does not cover."""
-    return bool((request.kv_transfer_params or {}).get("do_remote_decode")) and request.prompt_embeds is None
 
 
 @dataclass
@@ -121,6 +123,10 @@ class DecodeScheduler:
             self._recompute(request.request_id, pull, Reason.WRONG_PROMPT)
         else:
             self._keeper.keep(ticket)
+
+    def may_load(self, request: Request) -> bool:
+        pull = self._pulls.get(request.request_id)
+        return pull is not None and pull.ticket is not None
 
     def remote_tokens(self, request: Request, local_tokens: int) -> int:
         pull = self._pulls.get(request.request_id)

@@ -1,5 +1,6 @@
 """Carries the connectors' figures through vLLM's statistics hooks to the engine's `/metrics`."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -7,7 +8,7 @@ from prometheus_client import Counter, Gauge
 from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorPromMetrics, ECConnectorStats
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from epd_connector.stats import METRICS, Figures, merge
+from epd_connector.stats import LABELS, METRICS, Figures, merge
 
 
 class _Figures:
@@ -52,8 +53,10 @@ class _Exporter:
                 labelnames=[*labels, metric.label] if metric.label else labels,
                 **options,
             )
-            for values in () if metric.label else engines.values():
-                self._metrics[name].labels(*values)
+            # Every series starts at zero, or `rate` would miss its first event.
+            endings = [(value,) for value in LABELS[metric.label]] if metric.label else [()]
+            for values, ending in itertools.product(engines.values(), endings):
+                self._metrics[name].labels(*values, *ending)
 
     def observe(self, transfer_stats_data: Figures, engine_idx: int = 0) -> None:
         for key, value in transfer_stats_data.items():

@@ -1,10 +1,10 @@
-"""Keeps the one block that a sliding window has just left, because decode runs the last prompt token again.
+"""Keeps the blocks that local attention has just left, because decode runs the last prompt token again.
 
-vLLM frees a finished request's blocks outside the window before it calls the connector. For one prompt length in every
-block's worth, that takes the oldest block that the last token attends to.
+vLLM frees a finished request's blocks outside the next token's view before it calls the connector. At some prompt
+lengths that takes blocks which the last token attends to: a sliding window's oldest, or a whole chunk.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -14,27 +14,19 @@ from vllm.v1.request import Request
 class WindowEdges:
     def __init__(self, blocks: KVCacheManager) -> None:
         self._blocks = blocks
-        groups = enumerate(blocks.kv_cache_config.kv_cache_groups)
-        self._windows = [(index, group) for index, group in groups if group.sliding_window_reach]
-        self._watched: dict[str, Request] = {}
+        self._watched: dict[str, list[tuple[int, int]]] = {}  # each edge's group and position
         self._seen: dict[str, list[tuple[int, int, KVCacheBlock]]] = {}
         self._kept: dict[str, list[KVCacheBlock]] = {}
 
     def watch(self, request: Request) -> None:
-        if self._windows:
-            self._watched[request.request_id] = request
+        if edges := list(self._edges(request.num_prompt_tokens)):
+            self._watched[request.request_id] = edges
 
     def note(self, scheduled: Iterable[str]) -> None:
         """After each schedule, while the requests still own their edge blocks."""
         for request_id in self._watched.keys() & scheduled:
-            last_token, owned = (
-                self._watched[request_id].num_prompt_tokens - 1,
-                self._blocks.get_blocks(request_id).blocks,
-            )
-            edges = [
-                (i, max(0, last_token - group.sliding_window_reach) // group.block_size) for i, group in self._windows
-            ]
-            self._seen[request_id] = [(i, at, owned[i][at]) for i, at in edges if at < len(owned[i])]
+            owned, edges = self._blocks.get_blocks(request_id).blocks, self._watched[request_id]
+            self._seen[request_id] = [(group, at, owned[group][at]) for group, at in edges if at < len(owned[group])]
 
     def keep(self, request_id: str, block_ids: Sequence[Sequence[int]]) -> list[list[int]]:
         """The request's blocks with its edges put back. Nothing has been allocated since vLLM freed them."""
@@ -52,3 +44,8 @@ class WindowEdges:
 
     def free(self, request_id: str) -> None:
         self._blocks.block_pool.free_blocks(self._kept.pop(request_id, ()))
+
+    def _edges(self, tokens: int) -> Iterator[tuple[int, int]]:
+        for group, manager in enumerate(self._blocks.coordinator.single_type_managers):
+            first, stop = (manager.get_num_skipped_tokens(done) // manager.block_size for done in (tokens - 1, tokens))
+            yield from ((group, position) for position in range(first, stop))

@@ -25,6 +25,8 @@ class Claim:
     identifier: str
     rows: int
     offer: Offer | None
+    ends_lease: bool = True
+    """False on prefill: decode has still to fetch the item under the same lease."""
     pending: bool = False
     failure: Reason | None = None
     received: Outcome | None = None
@@ -170,7 +172,7 @@ class Ledger:
 
     def _settle(self, claim: Claim, failure: Reason | None = None) -> None:
         claim.pending, claim.failure = False, failure
-        if claim.offer:
+        if claim.offer and claim.ends_lease:
             self._release(claim.offer)
 
     def _fail(self, identifier: str, failure: Reason) -> None:

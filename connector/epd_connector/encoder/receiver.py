@@ -11,8 +11,9 @@ from epd_connector.failures import Reason, TransferError
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import upload
 from epd_connector.memory.host import HostMemory
+from epd_connector.memory.limits import CHUNK_SIZE
 from epd_connector.memory.region import memory_of
-from epd_connector.settings import CHUNK_SIZE, EncoderCacheSettings
+from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Outcome, Stats
 from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials
@@ -41,15 +42,14 @@ class EmbeddingReceiver:
         for identifier in orders.drop:
             self.items.pop(identifier, None)
         for fetch in orders.fetch:
-            source = f"{fetch.peer.host}:{fetch.peer.data}"
-            self._puller.start(fetch.identifier, source, functools.partial(self._fetch, fetch))
+            self._puller.start(fetch.identifier, fetch.peer, functools.partial(self._fetch, fetch))
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()
 
     def close(self) -> None:
-        self._puller.close()
         self._dialer.close()
+        self._puller.close()
 
     def _fetch(self, fetch: Fetch, deadline: float) -> int:
         tensor = self._dialer.call(fetch.peer, deadline, functools.partial(self._read, fetch))

@@ -10,11 +10,13 @@ from epd_connector.encoder.orders import ProducerOrders
 from epd_connector.encoder.store import Store
 from epd_connector.failures import logger
 from epd_connector.handoff import Peer
-from epd_connector.memory.copier import Copier, Mark
+from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import download
 from epd_connector.memory.host import HostMemory
+from epd_connector.memory.limits import CHUNK_SIZE
 from epd_connector.memory.region import memory_of
-from epd_connector.settings import CHUNK_SIZE, EncoderCacheSettings
+from epd_connector.memory.streams import Mark
+from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Stats
 from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import Link
@@ -55,11 +57,12 @@ class EmbeddingSender:
 
     def save(self, identifier: str, output: torch.Tensor) -> None:
         if self.store.reserve(identifier, output.nbytes):
+            output = output if output.stride(-1) == 1 else output.contiguous()  # a row is moved as a run of bytes
             self._saver.submit(self._copy, identifier, output, self._copier.mark())
 
     def close(self) -> None:
         self._servers.close()
-        self._saver.shutdown(wait=False, cancel_futures=True)
+        self._saver.shutdown(cancel_futures=True)
 
     def _copy(self, identifier: str, output: torch.Tensor, computed: Mark) -> None:
         """Even on the CPU: an output is often a view that would keep its whole batch alive."""
@@ -75,8 +78,7 @@ class EmbeddingSender:
     def _send(self, request: ReadItem, link: Link) -> int:
         with self.store.reading(request.identifier, link.deadline) as tensor:
             rows, width = tensor.shape
-            link.send(Item(rows, width, str(tensor.dtype).removeprefix("torch.")))
-            link.send_bytes([memory_of(tensor)])
+            link.send(Item(rows, width, str(tensor.dtype).removeprefix("torch.")), memory_of(tensor))
             return tensor.nbytes
 
     def _release(self, message: Renew | Release) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from epd_connector.failures import Reason
 from epd_connector.kv.orders import Hold, lease_number
-from epd_connector.memory.copier import Mark
+from epd_connector.memory.streams import Mark
 from epd_connector.stats import Stats
 from epd_connector.wire.server import RefusedError
 
@@ -34,10 +34,11 @@ class Holds:
         self._run = ""
         self._newest = 0
 
-    def add(self, run: str, holds: list[Hold], computed: Mark) -> None:
+    def add(self, run: str, holds: list[tuple[Hold, Mark]]) -> None:
+        """Each hold comes with the point at which its pages are computed."""
         with self._changed:
             self._run = run
-            for hold in holds:
+            for hold, computed in holds:
                 released = hold.number in self._released_early
                 self._released_early.discard(hold.number)
                 self._leases[hold.number] = Lease(hold, computed, time.monotonic() + self._lease_timeout, released)

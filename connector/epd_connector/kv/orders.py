@@ -14,6 +14,8 @@ class Hold(NamedTuple):
     number: int
     prompt: str
     blocks: Blocks
+    step: int
+    """The last one that wrote to the blocks."""
 
 
 class Load(NamedTuple):
@@ -26,6 +28,8 @@ class Load(NamedTuple):
 class Orders:
     run: str = ""
     """Differs each time a prefill engine starts. Its leases are named `run.number`, and numbered in order."""
+    step: int = 0
+    """On a prefill engine, the number of a step that computes pages for a decode engine. Else zero."""
     holds: list[Hold] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
 

@@ -6,7 +6,8 @@ from epd_connector.failures import Reason, TransferError
 from epd_connector.kv import sharding
 from epd_connector.kv.orders import Load, Orders
 from epd_connector.kv.pages import PagedCache
-from epd_connector.memory.copier import Copier, Mark
+from epd_connector.memory.copier import Copier
+from epd_connector.memory.streams import Mark
 from epd_connector.settings import KVCacheSettings
 from epd_connector.stats import Outcome, Stats
 from epd_connector.wire.dialer import Dialer
@@ -35,17 +36,17 @@ class PageReceiver:
         self._dialer = Dialer(credentials, settings.control_timeout)
         self._puller = Puller(settings.transfer_timeout, stats)
 
-    def step(self, orders: Orders) -> None:
+    def begin_step(self, orders: Orders) -> None:
         for load in orders.loads:
             pull = functools.partial(self._pull, load, self.copier.mark())
-            self._puller.start(load.request_id, load.ticket.peers[0].host, pull)
+            self._puller.start(load.request_id, load.ticket.peers[0], pull)
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()
 
     def close(self) -> None:
-        self._puller.close()
         self._dialer.close()
+        self._puller.close()
 
     def _pull(self, load: Load, blocks_free: Mark, deadline: float) -> int:
         peers = load.ticket.peers

@@ -1,5 +1,7 @@
 """One prefill rank: serves the pages of finished requests for as long as they are leased."""
 
+from collections import deque
+
 from epd_connector.failures import Reason, TransferError
 from epd_connector.handoff import Peer
 from epd_connector.kv.holds import Holds
@@ -7,6 +9,7 @@ from epd_connector.kv.orders import Hold, Orders
 from epd_connector.kv.pages import PagedCache
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.region import Region
+from epd_connector.memory.streams import Mark
 from epd_connector.settings import KVCacheSettings
 from epd_connector.stats import Stats
 from epd_connector.wire.handshake import Credentials
@@ -14,6 +17,8 @@ from epd_connector.wire.link import Link
 from epd_connector.wire.listener import listen
 from epd_connector.wire.messages import Pages, ReadPages, Release, Renew, Welcome
 from epd_connector.wire.server import RefusedError
+
+_STEPS_REMEMBERED = 8
 
 
 class PageSender:
@@ -24,6 +29,8 @@ class PageSender:
         self.holds = Holds(settings.lease_timeout, stats)
         self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
         self._cache = cache
+        self._step = 0
+        self._marks: deque[tuple[int, Mark]] = deque(maxlen=_STEPS_REMEMBERED)
         self._servers = listen(
             peer,
             credentials,
@@ -35,11 +42,23 @@ class PageSender:
             on_lease=self._update_lease,
         )
 
-    def step(self, orders: Orders) -> None:
-        self.holds.add(orders.run, orders.holds, self.copier.mark() if orders.holds else None)
+    def begin_step(self, orders: Orders) -> None:
+        self._step = orders.step
+        self.holds.add(orders.run, [(hold, self._computed(hold)) for hold in orders.holds])
+
+    def end_step(self) -> None:
+        """A hold comes a step or two after its pages. Marked only then, they would wait for other prompts' work."""
+        if self._step:
+            self._marks.append((self._step, self.copier.mark()))
 
     def close(self) -> None:
         self._servers.close()
+
+    def _computed(self, hold: Hold) -> Mark:
+        for step, mark in self._marks:
+            if step >= hold.step:
+                return mark
+        return self.copier.mark()
 
     def _send(self, request: ReadPages, link: Link) -> int:
         with self.holds.reading(request.lease, link.deadline) as lease:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy
 import torch
 
-from epd_connector.memory.copier import Copier, Mark, Mover
+from epd_connector.memory.copier import Copier
+from epd_connector.memory.lane import Mover
 from epd_connector.memory.region import Region, as_bytes, memory_of
+from epd_connector.memory.streams import Mark
 
 
 def download(source: torch.Tensor, target: torch.Tensor, copier: Copier, after: Mark, deadline: float) -> None:
@@ -19,7 +22,7 @@ def upload(source: torch.Tensor, device: torch.device, copier: Copier, deadline:
         return source
     target = torch.empty_like(source, device=device)
     # The allocator may have handed out memory that queued work still reads, so the copy waits for that work.
-    copier.write([_whole(target)], _cursor(source, filling=False), copier.mark(), deadline)
+    copier.write_in_turn([_whole(target)], _cursor(source, filling=False), deadline)
     return target
 
 
@@ -28,11 +31,12 @@ def _whole(tensor: torch.Tensor) -> Region:
 
 
 def _cursor(tensor: torch.Tensor, *, filling: bool) -> Mover:
-    rest = memory_of(tensor)
+    """NumPy copies without the GIL, which a memoryview would keep from the engine loop, and without torch's threads."""
+    rest = numpy.asarray(memory_of(tensor))
 
     def move(buffers: Sequence[memoryview]) -> None:
         nonlocal rest
-        for buffer in buffers:
+        for buffer in map(numpy.asarray, buffers):
             mine, rest = rest[: len(buffer)], rest[len(buffer) :]
             if filling:
                 mine[:] = buffer

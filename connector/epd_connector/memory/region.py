@@ -37,10 +37,17 @@ class Region:
     def size(self) -> int:
         return len(self.rows) * self.row_size
 
+    def block(self) -> torch.Tensor | None:
+        """The region as a view, if its rows are given as one unbroken range."""
+        rows = self.rows
+        return self.tensor[rows.start : rows.stop] if isinstance(rows, range) and rows.step == 1 else None
+
     def runs(self) -> list[memoryview] | None:
         """The region's own memory, or None where a socket cannot use it directly."""
         if self.tensor.device.type != "cpu":
             return None
+        if (block := self.block()) is not None and block.is_contiguous() and self.size >= SHORTEST_RUN:
+            return [memory_of(block)]
         length, offsets = self._runs_in_a_row()
         if length < SHORTEST_RUN:
             return None

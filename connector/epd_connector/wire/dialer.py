@@ -12,6 +12,7 @@ from epd_connector.handoff import Peer
 from epd_connector.wire.handshake import Credentials, greet_producer
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Welcome
+from epd_connector.wire.stream import family_of
 
 MAX_IDLE_LINKS = 64
 REUSE_WITHIN = 60.0
@@ -81,19 +82,13 @@ class Dialer:
         return found
 
     def _dial(self, peer: Peer, deadline: float) -> _Connection:
-        deadline = min(deadline, time.monotonic() + self._control_timeout)
-        try:
-            connection = socket.create_connection((peer.host, peer.data), max(deadline - time.monotonic(), 1e-3))
-        except TimeoutError as error:
-            raise TransferError(Reason.TIMEOUT, "the peer did not accept a connection in time") from error
-        except (OSError, UnicodeError) as error:
-            raise TransferError(Reason.PEER_LOST, str(error)) from error
-        link = Link(connection, deadline)
+        link = Link(socket.socket(family_of(peer.host)), min(deadline, time.monotonic() + self._control_timeout))
         with self._lock:
             self._open.add(link)
             if self._closed:
                 link.interrupt()
         try:
+            link.connect((peer.host, peer.data))
             return _Connection(peer, link, greet_producer(link, self._credentials))
         except BaseException:
             self._drop(link)

@@ -8,7 +8,7 @@ from msgspec import Meta
 from epd_connector.failures import Reason, TransferError
 from epd_connector.handoff import Count, Name
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 MAX_MESSAGE = 4 << 20
 
 Index = Annotated[int, Meta(ge=0, lt=1 << 31)]

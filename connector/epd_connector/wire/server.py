@@ -13,6 +13,7 @@ from epd_connector.stats import Stats
 from epd_connector.wire.handshake import Credentials, greet_consumer
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Message, Refusal, Welcome
+from epd_connector.wire.stream import family_of
 
 MAX_LINKS = 256
 IDLE_TIMEOUT = 120.0
@@ -44,8 +45,7 @@ class DataServer(Generic[_M]):
         self._strangers: dict[Link, None] = {}
         self._idle: dict[Link, None] = {}
         self._closed = threading.Event()
-        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self._listener = socket.create_server(address, family=family, backlog=MAX_LINKS)
+        self._listener = socket.create_server(address, family=family_of(address[0]), backlog=MAX_LINKS)
         self._acceptor = threading.Thread(target=self._accept, name="epd-accept", daemon=True)
         self._acceptor.start()
 

@@ -156,6 +156,15 @@ def _sharing() -> Iterator[Rule]:
     )
 
 
+def _encryption() -> Iterator[Rule]:
+    field = "security.encryptTransfers"
+    yield _refuse(
+        field,
+        f"{_get(field)} && ({_ENCODER} && {_MOONCAKE} || {_PREFILL} && {_NIXL})",
+        "Mooncake and NIXL cannot encrypt; use the bundled connectors, or remove this",
+    )
+
+
 def _ports() -> Iterator[Rule]:
     """Each connector takes one run of ports in a pod, whose length `plan_ports` decides."""
 
@@ -193,4 +202,4 @@ def _ports() -> Iterator[Rule]:
     )
 
 
-RULES = (*_sections(), *_parallelism(), *_hardware(), *_sharing(), *_ports())
+RULES = (*_sections(), *_parallelism(), *_hardware(), *_sharing(), *_encryption(), *_ports())

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from epd_operator.render.environment import compact_json, from_pod
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
+from epd_operator.spec.caches import EncoderCache, KVCache
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import (
     joins_mooncake_store,
@@ -58,11 +59,15 @@ def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
     return {_STORE_FOLDER: name} if name and joins_mooncake_store(spec, role) else {}
 
 
+def _extra_config(spec: Spec, cache: EncoderCache | KVCache, fingerprint: str) -> Object:
+    return cache.settings(encrypt=spec.security.encrypt_transfers, fingerprint=fingerprint).model_dump()
+
+
 def _bundled_encoder_cache(spec: Spec, role: Role, fingerprint: str) -> Object:
     return {
         "ec_connector": "EPDEncoderConnector",
         "ec_connector_module_path": PACKAGE,
-        "ec_connector_extra_config": spec.encoder_cache.settings(fingerprint).model_dump(),
+        "ec_connector_extra_config": _extra_config(spec, spec.encoder_cache, fingerprint),
     }
 
 
@@ -97,7 +102,7 @@ def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
         "kv_connector": "EPDKVConnector",
         "kv_connector_module_path": PACKAGE,
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": spec.kv_cache.settings(fingerprint).model_dump(),
+        "kv_connector_extra_config": _extra_config(spec, spec.kv_cache, fingerprint),
     }
 
 

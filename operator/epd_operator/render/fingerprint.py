@@ -25,6 +25,7 @@ def fingerprint(cluster: EPDCluster) -> str:
         # One connector's transfer parameters can kill an engine that runs another.
         "connectors": [spec.encoder_cache.connector, spec.kv_cache.connector],
         "protocol": spec.encoder_cache.mooncake.protocol if uses_mooncake(spec) else None,
+        "encrypted": spec.security.encrypt_transfers,
         "key": [key.name, key.key],
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

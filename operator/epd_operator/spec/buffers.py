@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epd_connector.settings import CHUNK_SIZE, MAX_LANES
+from epd_connector.memory.limits import CHUNK_SIZE, MAX_LANES
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import joins_mooncake_store, mooncake_buffer_device, moves_embeddings, moves_kv_cache

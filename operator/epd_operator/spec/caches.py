@@ -64,8 +64,8 @@ class EncoderCache(Section):
     mooncake: Mooncake = Mooncake()
     """Settings for connector: mooncake."""
 
-    def settings(self, fingerprint: str = "") -> EncoderCacheSettings:
-        return _settings(EncoderCacheSettings, self, fingerprint)
+    def settings(self, **of_the_cluster: object) -> EncoderCacheSettings:
+        return _settings(EncoderCacheSettings, self, of_the_cluster)
 
 
 class KVCache(Section):
@@ -87,11 +87,11 @@ class KVCache(Section):
     lease_timeout: Duration = _KV.lease_timeout
     """How long prefill keeps pages that nobody has read. Longer than transferTimeout; with NIXL, at least 6s."""
 
-    def settings(self, fingerprint: str = "") -> KVCacheSettings:
-        return _settings(KVCacheSettings, self, fingerprint)
+    def settings(self, **of_the_cluster: object) -> KVCacheSettings:
+        return _settings(KVCacheSettings, self, of_the_cluster)
 
 
-def _settings(kind: type[_Settings], cache: EncoderCache | KVCache, fingerprint: str) -> _Settings:
-    """Each of the connector's settings is the field of the same name."""
-    fields = {name: getattr(cache, name) for name in kind.model_fields if name != "fingerprint"}
-    return kind(**fields, fingerprint=fingerprint)
+def _settings(kind: type[_Settings], cache: EncoderCache | KVCache, of_the_cluster: dict[str, object]) -> _Settings:
+    """A field is the connector's setting of the same name."""
+    fields = {name: value for name, value in cache if name in kind.model_fields}
+    return kind.model_validate(fields | of_the_cluster)

@@ -20,6 +20,9 @@ class Security(Section):
     cache_key_secret_ref: KeyRef | None = None
     """The Secret with the key, of 16 characters or more, that pods prove to each other. Left out: one is made."""
 
+    encrypt_transfers: bool = False
+    """Whether embeddings and KV cache travel between engines inside TLS 1.3. Bundled connectors only."""
+
 
 class Spec(Section):
     model: Model
@@ -47,7 +50,7 @@ class Spec(Section):
     """The OpenAI endpoint."""
 
     security: Security = Security()
-    """How the cluster's pods recognise each other."""
+    """How the cluster's pods recognise each other, and protect what they exchange."""
 
     runtime_image: Image | None = None
     """The image of the router and the connectors. Left out: the operator's own."""

@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.flags import drafter
-from epd_operator.spec.links import moves_kv_cache, uses_nixl
+from epd_operator.spec.links import moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.spec.pod_layout import variables
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.vllm_parser import flags_of
@@ -52,6 +52,17 @@ def written_leases_outlast_transfers(spec: Spec) -> Iterator[Problem]:
                 f"{path}.leaseTimeout",
                 f"must be longer than the transfer timeout ({cache.transfer_timeout:g}s), or it can end mid-transfer",
             )
+
+
+def encryption_covers_every_link(spec: Spec) -> Iterator[Problem]:
+    path = "spec.security.encryptTransfers"
+    if not spec.security.encrypt_transfers:
+        return
+    for used, name, field in (uses_mooncake(spec), "Mooncake", "encoderCache"), (uses_nixl(spec), "NIXL", "kvCache"):
+        if used:
+            yield Problem(path, f"{name} cannot encrypt; set spec.{field}.connector to bundled, or remove this")
+    if not spec.encoder and not spec.prefill:
+        yield Risk(path, "has no effect, as a decode pool alone transfers nothing; remove it")
 
 
 def encoders_are_whole(spec: Spec) -> Iterator[Problem]:
@@ -138,6 +149,7 @@ CHECKS = (
     settings_have_a_pool,
     settings_suit_the_connector,
     written_leases_outlast_transfers,
+    encryption_covers_every_link,
     encoders_are_whole,
     kv_transfer_has_one_stage,
     tensor_sizes_can_be_joined,
