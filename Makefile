@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 INSTALL = PYTHONPATH=tests "$(PYTHON)" -m hack.install
 DEMO = PYTHONPATH=tests exec .venv/bin/python -m hack.demo
 
-.PHONY: help setup demo serve demo-cluster test test-fast lint bench image crd constraints engine connectors kube node python
+.PHONY: help setup demo serve demo-cluster test test-fast lint bench soak image crd constraints engine connectors kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -40,7 +40,10 @@ lint: setup ## ruff alone
 	.venv/bin/ruff format --check .
 
 bench: connectors ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
-	.venv/bin/python -m benchmarks $(ONLY)
+	PYTHONPATH=tests .venv/bin/python -m benchmarks $(ONLY)
+
+soak: engine ## Send 1,000 mixed requests to real engines while some are killed; REQUESTS changes the number
+	PYTHONPATH=tests .venv/bin/python -m hack.soak $(or $(REQUESTS),1000)
 
 image: python ## Build the Containerfile into build/epd-operator.tar, without a daemon or a registry; needs root
 	@$(INSTALL) image
@@ -55,7 +58,7 @@ constraints: python ## Pin what pyproject.toml and the rig ask for; UPGRADE=1 al
 		$(if $(UPGRADE),--upgrade) --group dev --excludes hack/engine/excludes.txt --output-file constraints.txt \
 		pyproject.toml hack/tools.in hack/engine/requirements.in hack/engine/connectors.in
 
-engine: python ## Install vLLM for the CPU, and the two small models
+engine: python ## Install vLLM for the CPU, and the small models
 	@$(INSTALL) engine
 
 connectors: python ## Install the engine, and NIXL and Mooncake for vLLM's own connectors

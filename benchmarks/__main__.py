@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.table import show
 
-BENCHMARKS = ("transfer", "operator")
+BENCHMARKS = ("transfer", "staging", "operator")
 
 
 def main(names: list[str]) -> int:

@@ -7,23 +7,23 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.table import Wait
+from benchmarks.table import Cost
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 ROUNDS = 11
 TARGET_SECONDS = 1
 
 
-def run() -> list[Wait]:
+def run() -> list[Cost]:
     by_size = sorted(EXAMPLES.glob("*.yaml"), key=lambda example: example.stat().st_size)
     return [_validate(example) for example in (EXAMPLES / "e-p-d.yaml", by_size[-1])]
 
 
-def _validate(example: Path) -> Wait:
+def _validate(example: Path) -> Cost:
     commands = [Path(sys.executable).with_name("epd"), "validate", example], [sys.executable, "-c", "pass"]
     rounds = [[_seconds(command) for command in commands] for _ in range(ROUNDS)]
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
-    return Wait(f"epd validate {example.name}", ours, "Python's start", peer, TARGET_SECONDS)
+    return Cost(f"epd validate {example.name}", "s", ours, "Python's start", peer, TARGET_SECONDS)
 
 
 def _seconds(command: Sequence[str | Path]) -> float:

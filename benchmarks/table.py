@@ -34,10 +34,11 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Wait:
-    """Seconds that a person waits, so the target is a time. The ratio reads as a Row's does."""
+class Cost:
+    """Time or memory, so the target is a ceiling. The peer only gives the scale."""
 
     work: str
+    unit: str
     ours: float
     peer_name: str
     peer: float
@@ -48,18 +49,18 @@ class Wait:
         return self.ours < self.under
 
     def cells(self) -> list[str]:
-        peer, target = f"{self.peer_name}, {self.peer:.3f} s", f"under {self.under:g} s: {_verdict(self.met)}"
-        return [self.work, f"{self.ours:.3f} s", peer, f"{self.peer / self.ours:.2f}", target]
+        ours, peer, under = (f"{figure:.3g} {self.unit}" for figure in (self.ours, self.peer, self.under))
+        return [self.work, ours, f"{self.peer_name}, {peer}", "", f"under {under}: {_verdict(self.met)}"]
 
 
 def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def show(title: str, rows: Sequence[Row | Wait]) -> bool:
+def show(title: str, rows: Sequence[Row | Cost]) -> bool:
     """Print the table, and say whether every target is met."""
     table = Table("Work", "Ours", "Peer", "Ratio", "Target", title=title, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*row.cells())
-    Console(width=120).print(table)
+    Console(width=150).print(table)
     return all(row.met for row in rows)

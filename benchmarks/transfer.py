@@ -1,129 +1,86 @@
-"""One embedding through the bundled encoder-cache path, beside the same bytes through a bare TCP socket.
+"""The bundled connectors beside raw TCP, Mooncake and NIXL, and what they cost. `docs/performance.md` has the method."""
 
-The producer is another process, on loopback. Ours is timed from the scheduler's order to fetch until the tensor is in
-the runner's cache, with a new item each round. The socket is timed from a one-byte request until a buffer that it
-reuses is full. The two take turns, the figure is the median, and the bytes are checked outside the timed part.
-"""
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
-import contextlib
-import multiprocessing
-import secrets
-import socket
-import statistics
-import time
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from benchmarks import hooks, plot
+from benchmarks.pairs.work import KIB, MIB, Work
+from benchmarks.race import Entrant, race
+from benchmarks.table import Cost, Row
+from epd_connector.memory.host import MAX_SPARE_BYTES
 
-import torch
+PLOT = Path(__file__).parent.parent / "build" / "transfers.svg"
+SMALL, LARGE, PROMPT = Work(MIB), Work(32 * MIB), Work(64 * KIB, count=4096, layers=32)
+BUFFERS = {"buffers": [128 * MIB, 128 * MIB]}
+IN_PROPORTION = 0.8
+BEYOND_BUFFER = MAX_SPARE_BYTES + 32 * MIB
 
-from benchmarks.table import Row
-from epd_connector.encoder.orders import ConsumerOrders, Fetch, ProducerOrders, Promise
-from epd_connector.encoder.receiver import EmbeddingReceiver
-from epd_connector.encoder.sender import EmbeddingSender
-from epd_connector.handoff import Peer
-from epd_connector.keys import ClusterKey
-from epd_connector.memory.region import memory_of
-from epd_connector.settings import EncoderCacheSettings
-from epd_connector.stats import Stats
-from epd_connector.wire.handshake import Credentials
-
-MIB = 1 << 20
-WIDTH = 4096
-HOST = "127.0.0.1"
-CPU = torch.device("cpu")
-SETTINGS = EncoderCacheSettings(buffer_size=128 * MIB)
-WARM_UP = 8
-POLL = 50e-6
-WORK = ((1 * MIB, 200, None), (32 * MIB, 40, 0.6))  # bytes, rounds, target
+Rivals = Mapping[str, tuple[float | None, Sequence[Entrant]]]
+"""Each one's target, and the settings of which its fastest counts."""
 
 
-def run() -> list[Row]:
-    torch.set_num_threads(1)
-    rows = []
-    with _producer() as (orders, peer, bare, receiver):
-        for size, rounds, target in WORK:
-            ours, raw, buffer = [], [], torch.empty(size, dtype=torch.uint8)
-            for number in range(WARM_UP + rounds):
-                expected = _embedding(size, number)
-                orders.send((size, number))
-                orders.recv()
-                ours.append(_time_bundled(receiver, Fetch(f"{size}-{number}", peer, len(expected)), expected))
-                raw.append(_time_bare(bare, buffer, expected))
-            speeds = [size / statistics.median(times[WARM_UP:]) / 1e9 for times in (ours, raw)]
-            rows.append(Row(f"One {size // MIB} MiB embedding", "GB/s", speeds[0], "raw TCP", speeds[1], target))
-    return rows
+def run() -> list[Row | Cost]:
+    speeds = [
+        *_compare("One 1 MiB embedding", _ours(SMALL), _raw(SMALL, None) | _mooncake(SMALL, 1), rounds=150),
+        *_compare("One 32 MiB embedding", _ours(LARGE), _raw(LARGE, 0.8) | _mooncake(LARGE, 1.7), rounds=8),
+        *_compare("256 MiB of KV in 64 KiB pages", _ours(PROMPT), _raw(PROMPT, 0.7) | _nixl(PROMPT, 2.5), rounds=2),
+    ]
+    plot.draw(speeds, PLOT)
+    return [*speeds, *_encrypted(), *_scaling(), *hooks.run()]
 
 
-def _embedding(size: int, number: int) -> torch.Tensor:
-    return torch.arange(number, number + size // 4, dtype=torch.int32).view(torch.bfloat16).view(-1, WIDTH)
+def _ours(work: Work, **options: object) -> Entrant:
+    return Entrant("pages", work, options) if work.layers else Entrant("embeddings", work, BUFFERS | options)
 
 
-def _time_bundled(receiver: EmbeddingReceiver, fetch: Fetch, expected: torch.Tensor) -> float:
-    runner_cache: dict[str, torch.Tensor] = {}
-    start = time.perf_counter()
-    receiver.step(ConsumerOrders(fetch=[fetch]), runner_cache)
-    while not (outcomes := receiver.take_outcomes()):
-        time.sleep(POLL)
-    if outcomes[0].failure:
-        raise RuntimeError(f"the transfer failed: {outcomes[0].failure}")
-    receiver.step(ConsumerOrders(load=[fetch.identifier]), runner_cache)
-    seconds = time.perf_counter() - start
-    _check(runner_cache[fetch.identifier], expected)
-    receiver.step(ConsumerOrders(drop=[fetch.identifier]), runner_cache)
-    return seconds
+def _raw(work: Work, target: float | None) -> Rivals:
+    return {"raw TCP": (target, [Entrant("bare", work)])}
 
 
-def _time_bare(connection: socket.socket, buffer: torch.Tensor, expected: torch.Tensor) -> float:
-    rest = memory_of(buffer)
-    start = time.perf_counter()
-    connection.sendall(b"?")
-    while rest:
-        if not (received := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise ConnectionError("the producer has gone")
-        rest = rest[received:]
-    seconds = time.perf_counter() - start
-    _check(buffer, expected)
-    return seconds
+def _mooncake(work: Work, target: float) -> Rivals:
+    """vLLM pushes. Other numbers of lanes, and smaller slices, were no faster."""
+    tcp = {"MC_FORCE_TCP": "1"}
+    pooled = [tcp | {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(size * MIB)} for size in (1, 32)]
+    tuned = [Entrant("mooncake_tcp", work, {"push": push}, each) for push in (True, False) for each in pooled]
+    return {
+        "Mooncake as vLLM sets it": (None, [Entrant("mooncake_tcp", work, {"push": True}, tcp)]),
+        "Mooncake tuned": (target, tuned),
+    }
 
 
-def _check(found: torch.Tensor, expected: torch.Tensor) -> None:
-    if not torch.equal(found.view(torch.int64).view(-1), expected.view(torch.int64).view(-1)):
-        raise RuntimeError("the bytes differ from those that were sent")
+def _nixl(work: Work, target: float) -> Rivals:
+    """vLLM pulls. UCX's segments hold 8 KiB unless it is told otherwise."""
+    segments = {"UCX_TCP_TX_SEG_SIZE": "128k", "UCX_TCP_RX_SEG_SIZE": "128k"}
+    return {
+        "NIXL as vLLM sets it": (None, [Entrant("nixl_tcp", work, {"push": False})]),
+        "NIXL tuned": (target, [Entrant("nixl_tcp", work, {"push": push}, segments) for push in (True, False)]),
+    }
 
 
-@contextlib.contextmanager
-def _producer() -> Iterator[tuple[Connection, Peer, socket.socket, EmbeddingReceiver]]:
-    credentials = Credentials(ClusterKey(secrets.token_hex()), {})
-    with socket.create_server((HOST, 0)) as control, socket.create_server((HOST, 0)) as data:
-        peer = Peer(HOST, control.getsockname()[1], data.getsockname()[1])
-    mine, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, peer, credentials), daemon=True)
-    process.start()
-    theirs.close()
-    receiver = EmbeddingReceiver(credentials, SETTINGS, CPU, Stats())
-    try:
-        with socket.create_connection((HOST, mine.recv())) as bare:
-            bare.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            yield mine, peer, bare, receiver
-    finally:
-        receiver.close()
-        process.terminate()
-        process.join()
+def _compare(title: str, ours: Entrant, rivals: Rivals, rounds: int) -> Iterator[Row]:
+    entrants = [ours, *(entrant for _, settings in rivals.values() for entrant in settings)]
+    speeds = iter([each.work.size / result.seconds / 1e9 for each, result in race(entrants, rounds)])
+    our_speed = next(speeds)
+    for name, (target, settings) in rivals.items():
+        yield Row(title, "GB/s", our_speed, name, max(next(speeds) for _ in settings), target)
 
 
-def _serve(orders: Connection, peer: Peer, credentials: Credentials) -> None:
-    torch.set_num_threads(1)
-    sender = EmbeddingSender(peer, credentials, SETTINGS, CPU, Stats())
-    with socket.create_server((HOST, 0)) as listener:
-        orders.send(listener.getsockname()[1])
-        bare, _ = listener.accept()
-    bare.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    while True:
-        size, number = orders.recv()
-        name, output = f"{size}-{number}", _embedding(size, number)
-        sender.begin_step(ProducerOrders(promise=[Promise(name, name)]), {name: output})
-        with sender.store.reading(name, time.monotonic() + SETTINGS.transfer_timeout):
-            orders.send("saved")
-            bare.recv(1)
-            bare.sendall(memory_of(output))
-        sender.store.release(name)
+def _encrypted() -> Iterator[Row]:
+    for title, work, rounds in ("One 32 MiB embedding", LARGE, 8), ("256 MiB of KV", PROMPT, 2):
+        yield from _compare(f"{title}, encrypted", _ours(work, encrypt=True), {"plain": (None, [_ours(work)])}, rounds)
+
+
+def _scaling() -> Iterator[Row | Cost]:
+    """Time grows in proportion if the speed stays."""
+    tenth = Work(64 * KIB, count=416, layers=32)
+    yield from _compare("Ten times the KV", _ours(PROMPT), {"26 MiB": (IN_PROPORTION, [_ours(tenth)])}, rounds=2)
+
+    # The consumer's buffer has room for a third of the smaller crowd, so requests take turns at it.
+    buffers = [512 * MIB, 16 * MIB]
+    (_, few), (_, many) = race([_ours(Work(MIB, count), buffers=buffers) for count in (48, 480)], rounds=3)
+    speeds = 480 * MIB / many.seconds / 1e9, 48 * MIB / few.seconds / 1e9
+    yield Row("480 requests for 1 MiB at once", "GB/s", speeds[0], "48 requests", speeds[1], IN_PROPORTION)
+    for side, growth, size in zip(("encoder", "consumer"), many.growth, buffers, strict=True):
+        yield Cost(
+            f"The {side}'s memory in those", "MiB", growth / MIB, "bufferSize", size / MIB, (size + BEYOND_BUFFER) / MIB
+        )

@@ -1,6 +1,7 @@
 """Figures that a connector's threads record and an engine step carries to `/metrics`."""
 
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,18 +52,18 @@ class Outcome:
 class Stats:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._news: Figures = {}
+        self._news: Figures = defaultdict(float)
         self._gauges: Figures = {}
 
     def count(self, name: str, label: str | None = None, amount: float = 1) -> None:
         key = name if label is None else f"{name}:{label}"
         with self._lock:
-            self._news[key] = self._news.get(key, 0) + amount
+            self._news[key] += amount
 
     def transferred(self, direction: str, size: int, seconds: float) -> None:
-        self.count("bytes", direction, size)
-        self.count("transfer_seconds", direction, seconds)
-        self.count("transfers", direction)
+        with self._lock:
+            for name, amount in ("bytes", size), ("transfer_seconds", seconds), ("transfers", 1):
+                self._news[f"{name}:{direction}"] += amount
 
     def gauge(self, name: str, value: float) -> None:
         with self._lock:
@@ -72,5 +73,5 @@ class Stats:
     def take(self) -> Figures:
         """What has changed since the last call."""
         with self._lock:
-            news, self._news = self._news, {}
-        return news
+            news, self._news = self._news, defaultdict(float)
+        return dict(news)

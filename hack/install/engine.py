@@ -1,4 +1,4 @@
-"""The official vLLM wheel in a venv of its own, made to run on a CPU, and two small models."""
+"""The official vLLM wheel in a venv of its own, made to run on a CPU, and three small models."""
 
 import hashlib
 import io
@@ -23,6 +23,7 @@ PYTHON = paths.ENGINE_VENV / "bin" / "python"
 KERNEL_SOURCES = paths.ENGINE / "csrc"
 KERNELS = paths.ENGINE_PACKAGES / "vllm" / "_C_AVX2.abi3.so"
 LINK = paths.VENV_PACKAGES / "zz_engine.pth"  # read last, so that `.venv`'s own packages come first
+TINY_MODELS = {SOURCES / "tiny_qwen.py": paths.TINY_QWEN, SOURCES / "tiny_audio.py": paths.TINY_AUDIO}
 MEMORY_PER_COMPILER = 2 * machine.GIB
 
 
@@ -87,10 +88,11 @@ def fetch_smolvlm(shell):
     shell("chmod", "-R", "a+rX", paths.HUB_CACHE)  # pods read it as another user
 
 
-def make_tiny_qwen(shell):
+def make_tiny_models(shell):
     offline = {**os.environ, "HF_HUB_CACHE": str(paths.HUB_CACHE), "HF_HUB_OFFLINE": "1"}
-    shell(PYTHON, SOURCES / "tiny_qwen.py", SMOLVLM, paths.TINY_QWEN, env=offline)
-    shell("chmod", "-R", "a+rX", paths.TINY_QWEN)
+    for script, folder in TINY_MODELS.items():
+        shell(PYTHON, script, SMOLVLM, folder, env=offline)
+        shell("chmod", "-R", "a+rX", folder)
 
 
 def link_engine(shell):
@@ -124,9 +126,7 @@ PLUGIN = Step(
 SMALL_MODEL = Step(
     "Fetching SmolVLM (500 MB)", fetch_smolvlm, paths.HUB_CACHE, [SOURCES / "fetch_model.py", SMOLVLM], after=[VLLM]
 )
-TINY_MODEL = Step(
-    "Making a tiny Qwen2.5-VL", make_tiny_qwen, paths.TINY_QWEN, [SOURCES / "tiny_qwen.py"], after=[SMALL_MODEL]
-)
+TINY_MODEL = Step("Making two tiny models", make_tiny_models, paths.TINY_AUDIO, list(TINY_MODELS), after=[SMALL_MODEL])
 LINKED = Step(
     "Letting .venv import vLLM", link_engine, LINK, [str(paths.ENGINE_PACKAGES)], after=[PROJECT, COMPILED, PLUGIN]
 )

@@ -97,8 +97,8 @@ def test_scattered_pages_arrive_and_their_neighbours_stay(device, heads):
 def test_embeddings_go_to_the_host_and_back(device, dtype, width):
     output = noise(700, 4096, device=device).view(dtype)[100:, :width]
     copier = Copier(device, budget=MIB)
-    host = HostMemory().take(output.nbytes).view(dtype).view(output.shape)
-    download(output, host, copier, copier.mark(), soon())
+    download(output, memory := HostMemory().take(output.nbytes), copier, copier.mark(), soon())
+    host = torch.frombuffer(memory, dtype=dtype).view(output.shape)
     assert torch.equal(as_bytes(upload(host, device, copier, soon())), as_bytes(output))
 
 
@@ -178,10 +178,14 @@ def test_a_buffer_smaller_than_two_pages_is_refused():
         Copier(torch.device("cpu"), budget=MIB, largest_row=MIB)
 
 
-def test_host_memory_is_reused_only_once_nothing_refers_to_it():
-    memory = HostMemory()
-    view = memory.take(MIB).fill_(1).view(torch.float32)[5:]
-    second = memory.take(MIB)
-    assert not second.any()
+@pytest.mark.parametrize("holder", [lambda memory: torch.frombuffer(memory, dtype=torch.float32), memoryview])
+def test_host_memory_is_reused_only_once_nothing_refers_to_it(holder):
+    host = HostMemory()
+    memory = host.take(MIB)
+    memory[:] = b"x" * MIB
+    view = holder(memory)[5:]
+    del memory
+    second = host.take(MIB)
+    assert second == bytes(MIB)
     del view
-    assert memory.take(2 * MIB)[:MIB].all()
+    assert host.take(2 * MIB)[:MIB] == b"x" * MIB

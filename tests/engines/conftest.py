@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from rig import requirements
-from rig.stack import SMOLVLM, TINY_QWEN, Recipe, running_plain, running_stack
+from rig.stack import SMOLVLM, TINY_AUDIO, TINY_QWEN, Recipe, running_plain, running_stack
 
 EPD = ("encoder", "prefill", "decode")
 STOCK_START = {"name": "EPD_RIG_STOCK_START", "value": "1"}
@@ -24,11 +24,23 @@ SIMULATED_NUMA = {
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
 }
 TWO_RANKS = {"parallelism": {"data": 2}, "env": [{"name": name, "value": one} for name, one in SIMULATED_NUMA.items()]}
+TWO_HALVES = {"parallelism": {"tensor": 2}}
 RECIPES = {
     # Workers in processes of their own, as on GPUs.
     "e-p-d": Recipe(TINY_QWEN, EPD, flags=("--distributed-executor-backend=mp",)),
     "e-pd": Recipe(TINY_QWEN, ("encoder", "decode")),
-    "p-d": Recipe(TINY_QWEN, ("prefill", "decode"), spec={"prefill": {"env": [STOCK_START]}}),
+    "tp1-tp2": Recipe(
+        TINY_QWEN,
+        ("prefill", "decode"),
+        spec={"prefill": {"env": [STOCK_START]}, "decode": TWO_HALVES, "kvCache": {"transferTimeout": "5s"}},
+    ),
+    "tp2-dp2": Recipe(
+        TINY_QWEN,
+        EPD,
+        ("--shutdown-timeout=600",),
+        {"encoder": TWO_HALVES, "prefill": TWO_HALVES, "decode": TWO_RANKS},
+        encrypted=True,
+    ),
     "d": Recipe(TINY_QWEN, ("decode",)),
     "mooncake": Recipe(
         TINY_QWEN, ("encoder", "decode"), spec={"encoder": {"replicas": 2}, "encoderCache": MOONCAKE | SHARING}
@@ -43,9 +55,10 @@ RECIPES = {
     ),
     "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL | {"leaseTimeout": "15s"}}),
     "smolvlm": Recipe(SMOLVLM, EPD),
+    "audio": Recipe(TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}}),
 }
-BRIEF = ("mooncake+bundled", "bundled+nixl")
-"""Pairings whose halves the other recipes cover."""
+BRIEF = ("tp2-dp2", "mooncake+bundled", "bundled+nixl", "audio")
+"""They run only the tests that name them."""
 
 
 def pytest_generate_tests(metafunc):
@@ -58,9 +71,13 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     places = [index for index, item in enumerate(items) if _recipe_of(item)]
-    in_order = sorted((items[index] for index in places), key=lambda item: list(RECIPES).index(_recipe_of(item)))
+    in_order = sorted((items[index] for index in places), key=_turn)
     for index, item in zip(places, in_order, strict=True):
         items[index] = item
+
+
+def _turn(item):
+    return list(RECIPES).index(_recipe_of(item)), item.get_closest_marker("last") is not None
 
 
 def _recipe_of(item):

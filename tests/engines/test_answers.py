@@ -8,7 +8,7 @@ from rig.asking import question
 from rig.engine import Forwards
 from rig.pictures import circle, noise, served
 
-ON_THE_TINY_MODEL = pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d", "mooncake", "mooncake+nixl")
+ON_THE_TINY_MODEL = pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d", "mooncake", "mooncake+nixl")
 
 
 def shares(stack, vision):
@@ -23,7 +23,7 @@ def route(stack, pictures=True):
     return {"encode": encode if pictures else "none", "prefill": "remote" if stack.prefill else "local"}
 
 
-@pytest.mark.stacks(*ON_THE_TINY_MODEL.args, "mooncake+bundled", "bundled+nixl", "smolvlm")
+@pytest.mark.stacks(*ON_THE_TINY_MODEL.args, "tp2-dp2", "mooncake+bundled", "bundled+nixl", "smolvlm")
 @pytest.mark.parametrize("how", ["ask", "stream"])
 def test_a_picture_is_answered_as_by_a_plain_server(stack, plain, how):
     asked = question(noise(how), "What is this?")
@@ -88,7 +88,7 @@ def test_a_repeated_request_gets_the_same_answer_and_true_cache_counts(stack, pl
     assert answer.usage["prompt_tokens_details"]["cached_tokens"] == 256
 
 
-@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d")
+@pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d")
 def test_a_picture_by_url_is_downloaded_once(stack, plain):
     with served(noise("url")) as (url, downloads), stack.counting_forwards() as ran:
         answer = stack.ask(question(url, "What is this?"))

@@ -14,7 +14,7 @@ def test_the_served_model_is_listed(stack):
     ]
 
 
-@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d", "mooncake", "mooncake+nixl")
+@pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d", "mooncake", "mooncake+nixl")
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize(
     ("asked", "status"),
@@ -41,7 +41,7 @@ def test_engines_answer_only_callers_with_the_key(stack):
         assert pod.request("/health").status == 200
 
 
-@pytest.mark.stacks("e-p-d", "e-pd", "p-d", "d", "smolvlm")
+@pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d", "smolvlm")
 def test_nothing_listens_beyond_loopback(stack):
     sockets = {one for process in stack.processes() for one in listening(process)}
     assert len(sockets) > len(stack.engines)

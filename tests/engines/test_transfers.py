@@ -79,7 +79,7 @@ def test_both_caches_move_between_workers_in_processes_of_their_own(stack):
         assert [owner.name() for owner in owners] == ["VLLM::Worker"]
 
 
-@pytest.mark.stacks("e-p-d", "p-d")
+@pytest.mark.stacks("e-p-d", "tp1-tp2")
 def test_prefill_holds_its_pages_under_a_lease_until_decode_has_read_them(stack):
     """Without the router, so that the lease can be seen; it also shows that `assert_nothing_held` is not blind."""
     asked = question("Hold this for me.", max_tokens=1)

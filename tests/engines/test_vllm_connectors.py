@@ -19,7 +19,7 @@ FIRST_EPHEMERAL_PORT = 32768
 REMOTE = {"encode": "remote", "prefill": "remote"}
 
 
-@pytest.mark.stacks("e-p-d", "mooncake", "mooncake+nixl", "mooncake+bundled", "bundled+nixl")
+@pytest.mark.stacks("e-p-d", "tp2-dp2", "mooncake", "mooncake+nixl", "mooncake+bundled", "bundled+nixl")
 def test_the_planned_ports_are_the_ones_that_listen(stack):
     command = [Path(sys.executable).with_name("epd"), "ports", stack.file, "-o", "json"]
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -74,9 +74,9 @@ def test_pushes_for_refused_requests_leave_room_for_the_next(stack, plain):
     assert answer.route == REMOTE
 
 
+@pytest.mark.last
 @pytest.mark.stacks("mooncake+bundled")
 def test_once_the_encoder_cache_fills_the_buffer_prefill_encodes_and_says_so(stack, plain):
-    """This leaves a rank's buffer full, so it is the stack's last test."""
     for index in range(2 * 6 + 1):
         asked = question(noise(f"filler {index}"), "What is this?")
         with stack.counting_forwards() as ran:

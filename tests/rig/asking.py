@@ -18,7 +18,7 @@ CHAT = "/v1/chat/completions"
 
 
 def question(*parts, **fields):
-    """A greedy request. Each part is a PNG's bytes, a picture's URL or text."""
+    """A greedy request. Each part is a PNG's bytes, a picture's URL, a data URL or text."""
     message = {"role": "user", "content": [_part(part) for part in parts]}
     return {"model": MODEL, "messages": [message], "temperature": 0, "max_tokens": 12, "logprobs": True, **fields}
 
@@ -27,7 +27,8 @@ def _part(part):
     if isinstance(part, bytes):
         part = data_url(part)
     if part.startswith(("data:", "http:")):
-        return {"type": "image_url", "image_url": {"url": part}}
+        kind = f"{part[5:10] if part.startswith('data:') else 'image'}_url"
+        return {"type": kind, kind: {"url": part}}
     return {"type": "text", "text": part}
 
 
@@ -81,8 +82,8 @@ class Endpoint:
             response = connection.getresponse()
             return Response(response.status, response.headers, response.read().decode())
 
-    def ask(self, body):
-        response = self.request(CHAT, body)
+    def ask(self, body, token=None):
+        response = self.request(CHAT, body, token)
         assert response.status == 200, f"{response.status}: {response.text}"
         [choice] = response.json()["choices"]
         text, usage = choice["message"]["content"], response.json()["usage"]
@@ -95,6 +96,7 @@ class Endpoint:
         *events, last = re.findall(r"(?m)^data: (.*)$", response.text)
         assert last == "[DONE]", response.text
         chunks = [json.loads(event) for event in events]
+        assert not any("error" in chunk for chunk in chunks), response.text
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         text = "".join(choice["delta"].get("content") or "" for choice in choices)
         logprobs = [logprob for choice in choices for logprob in _logprobs(choice)]

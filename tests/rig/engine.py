@@ -1,4 +1,4 @@
-"""Real vLLM on a CPU: its environment, the two models, and the counters that say which engine did the work."""
+"""Real vLLM on a CPU: its environment, the models, and the counters that say which engine did the work."""
 
 import os
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rig import paths
 
 TINY_QWEN = str(paths.TINY_QWEN)
+TINY_AUDIO = str(paths.TINY_AUDIO)
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # The resource sets the rest: dtype float32 (bfloat16 is four times slower on AVX2) and a length of 2048.
@@ -15,7 +16,7 @@ ENGINE_FLAGS = [
     "--kv-cache-memory-bytes=268435456",
     "--enable-prompt-tokens-details",
 ]
-TINY_QWEN_FLAGS = ['--limit-mm-per-prompt={"image":2,"video":0}']
+TINY_QWEN_FLAGS = ['--limit-mm-per-prompt={"image":2,"video":{"count":1,"num_frames":8,"width":112,"height":112}}']
 # One tile a picture. With the model's default, a request takes half a minute.
 SMOLVLM_FLAGS = ['--mm-processor-kwargs={"do_image_splitting":false,"size":{"longest_edge":512}}']
 
@@ -54,7 +55,7 @@ def engine_environment():
 
 
 class Forwards(NamedTuple):
-    """Runs of the vision tower, and runs of the language model on more than one token."""
+    """Runs of the vision or audio tower, and runs of the language model on more than one token."""
 
     vision: int
     prefill: int

@@ -20,6 +20,7 @@ CONNECTOR_PACKAGES = ENGINE / f"connectors-{_PYTHON}"
 CONNECTOR_LIBRARIES = ENGINE / "connector-libraries"
 HUB_CACHE = ENGINE / "hub"
 TINY_QWEN = ENGINE / "tiny-qwen"
+TINY_AUDIO = ENGINE / "tiny-audio"
 
 VENV = CHECKOUT / ".venv"
 VENV_PACKAGES = VENV / "lib" / _PYTHON / "site-packages"

@@ -1,10 +1,12 @@
-"""Pictures to ask about, and a loopback server for them."""
+"""Pictures, films and sounds to ask about, and a loopback server for them."""
 
 import base64
 import http.server
 import io
 import random
+import tempfile
 import threading
+import wave
 from contextlib import contextmanager
 
 from PIL import Image, ImageDraw
@@ -25,6 +27,28 @@ def circle(colour):
     image = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(image).ellipse((96, 96, 416, 416), fill=colour)
     return _png(image)
+
+
+def film(seed):
+    """Eight frames of noise, as a data URL."""
+    import cv2
+    import numpy
+
+    with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
+        writer = cv2.VideoWriter(file.name, cv2.VideoWriter_fourcc(*"mp4v"), 2, (112, 112))
+        for frame in range(8):
+            writer.write(numpy.asarray(Image.open(io.BytesIO(noise(f"{seed} {frame}", (112, 112))))))
+        writer.release()
+        return "data:video/mp4;base64," + base64.b64encode(file.read()).decode()
+
+
+def sound(seed):
+    """Two seconds of noise, as a data URL."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(random.Random(seed).randbytes(64_000))
+    return "data:audio/wav;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def data_url(png):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,6 +32,7 @@ class Model:
 
 
 TINY_QWEN = Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, *engine.TINY_QWEN_FLAGS))
+TINY_AUDIO = Model(engine.TINY_AUDIO, (*engine.ENGINE_FLAGS, '--limit-mm-per-prompt={"audio":1}'))
 SMOLVLM = Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS))
 
 
@@ -41,6 +43,7 @@ class Recipe:
     flags: tuple = ()
     spec: dict = field(default_factory=dict)
     """Fields that replace those of the resource."""
+    encrypted: bool = False
 
     @property
     def uses_vllms_connectors(self):
@@ -56,7 +59,7 @@ class Recipe:
             "engine": {"accelerator": "cpu", "image": "vllm", "args": [*self.model.flags, *self.flags]},
             **{role: {"replicas": 1} for role in self.roles},
             "router": {"media": {"allowPublic": False, "allowedHosts": ["127.0.0.1"]}},
-            "security": {"cacheKeySecretRef": {"name": "cache", "key": "key"}},
+            "security": {"cacheKeySecretRef": {"name": "cache", "key": "key"}, "encryptTransfers": self.encrypted},
             **self.spec,
         }
         return [
@@ -105,14 +108,32 @@ class Engine(Endpoint):
         requests = "vllm:num_requests_running", "vllm:num_requests_waiting"
         return {name: value for name in (*gauges, *requests) if (value := self.metric(name))}
 
-    @contextmanager
-    def killed(self):
-        """SIGKILL it. The block runs while it is down or starting, and ends when it is ready again."""
-        pid = self.pid
-        # Python's resource tracker is spared, because it removes what the others leave in /dev/shm.
-        for process in [one for one in self.processes() if "resource_tracker" not in " ".join(one.cmdline())]:
+    def shared_memory(self):
+        paths = {Path(mapped.path) for process in self.processes() for mapped in process.memory_maps()}
+        return {path for path in paths if path.is_relative_to("/dev/shm") and path.exists()}
+
+    def kill(self, spare_the_tracker=True):
+        """Python's resource tracker removes what the others leave in /dev/shm. A container's end would not spare it."""
+        spared = [
+            one for one in self.processes() if spare_the_tracker and "resource_tracker" in " ".join(one.cmdline())
+        ]
+        for process in sorted(set(self.processes()) - set(spared), key=lambda one: one.pid):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+    @contextmanager
+    def frozen(self):
+        os.killpg(pid := self.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(pid, signal.SIGCONT)
+
+    @contextmanager
+    def killed(self, **options):
+        """SIGKILL it. The block runs while it is down or starting, and ends when it is ready again."""
+        pid = self.pid
+        self.kill(**options)
         self._run.until(lambda: not self._run.is_ready(self.pod), f"{self.pod} to be missed")
         try:
             yield

@@ -12,14 +12,13 @@ from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import upload
 from epd_connector.memory.host import HostMemory
 from epd_connector.memory.limits import CHUNK_SIZE
-from epd_connector.memory.region import memory_of
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Outcome, Stats
 from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Item, ReadItem, Welcome
-from epd_connector.wire.puller import Puller
+from epd_connector.wire.puller import Part, Puller
 
 _DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
@@ -42,7 +41,7 @@ class EmbeddingReceiver:
         for identifier in orders.drop:
             self.items.pop(identifier, None)
         for fetch in orders.fetch:
-            self._puller.start(fetch.identifier, fetch.peer, functools.partial(self._fetch, fetch))
+            self._puller.start(fetch.identifier, [Part(fetch.peer, functools.partial(self._fetch, fetch))])
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()
@@ -69,6 +68,6 @@ class EmbeddingReceiver:
         size = item.rows * item.width * dtype.itemsize
         if size > self._settings.buffer_size:
             raise TransferError(Reason.TOO_LARGE, f"the item has {size} bytes, more than buffer_size")
-        tensor = self._memory.take(size)
-        link.receive_into([memory_of(tensor)])
-        return tensor.view(dtype).view(item.rows, item.width)
+        memory = self._memory.take(size)
+        link.receive_into([memory])
+        return torch.frombuffer(memory, dtype=dtype).view(item.rows, item.width)

@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from epd_connector.encoder.orders import ProducerOrders
-from epd_connector.encoder.store import Store
+from epd_connector.encoder.store import Output, Store
 from epd_connector.failures import logger
 from epd_connector.handoff import Peer
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import download
 from epd_connector.memory.host import HostMemory
 from epd_connector.memory.limits import CHUNK_SIZE
-from epd_connector.memory.region import memory_of
 from epd_connector.memory.streams import Mark
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Stats
@@ -67,8 +66,9 @@ class EmbeddingSender:
     def _copy(self, identifier: str, output: torch.Tensor, computed: Mark) -> None:
         """Even on the CPU: an output is often a view that would keep its whole batch alive."""
         try:
-            copy = self._memory.take(output.nbytes).view(output.dtype).view(output.shape)
-            download(output, copy, self._copier, computed, time.monotonic() + self._timeout)
+            rows, width = output.shape
+            copy = Output(Item(rows, width, str(output.dtype).removeprefix("torch.")), self._memory.take(output.nbytes))
+            download(output, copy.memory, self._copier, computed, time.monotonic() + self._timeout)
         except Exception:
             logger.exception("Could not save %s", identifier)
             self.store.finish(identifier, None)
@@ -76,10 +76,9 @@ class EmbeddingSender:
             self.store.finish(identifier, copy)
 
     def _send(self, request: ReadItem, link: Link) -> int:
-        with self.store.reading(request.identifier, link.deadline) as tensor:
-            rows, width = tensor.shape
-            link.send(Item(rows, width, str(tensor.dtype).removeprefix("torch.")), memory_of(tensor))
-            return tensor.nbytes
+        with self.store.reading(request.identifier, link.deadline) as output:
+            link.lend(output.shape, output.memory)
+            return len(output.memory)
 
     def _release(self, message: Renew | Release) -> None:
         if isinstance(message, Release):

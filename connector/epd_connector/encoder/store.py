@@ -6,12 +6,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-
-import torch
+from typing import NamedTuple
 
 from epd_connector.failures import Reason
 from epd_connector.stats import Stats
+from epd_connector.wire.messages import Item
 from epd_connector.wire.server import RefusedError
+
+
+class Output(NamedTuple):
+    """Ready to send: each call into torch would give up the GIL, and wait for the engine loop to give it back."""
+
+    shape: Item
+    memory: memoryview
 
 
 class _State(Enum):
@@ -27,7 +34,7 @@ class _State(Enum):
 class _Entry:
     state: _State = _State.PROMISED
     size: int = 0
-    tensor: torch.Tensor | None = None
+    output: Output | None = None
     loss: Reason = Reason.EVICTED
     leases: set[str] = field(default_factory=set)
     readers: int = 0
@@ -76,31 +83,31 @@ class Store:
             self.used += size
             return True
 
-    def finish(self, identifier: str, tensor: torch.Tensor | None) -> None:
+    def finish(self, identifier: str, output: Output | None) -> None:
         """None means that the copy failed."""
         with self._changed:
             entry = self._entries[identifier]
-            if tensor is None:
+            if output is None:
                 self._lose(entry, Reason.INTERNAL)
                 self._forget_if_empty(identifier)
             else:
-                entry.state, entry.tensor = _State.READY, tensor
+                entry.state, entry.output = _State.READY, output
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def reading(self, identifier: str, deadline: float) -> Iterator[torch.Tensor]:
+    def reading(self, identifier: str, deadline: float) -> Iterator[Output]:
         with self._changed:
             entry = self._entries.get(identifier) or _Entry(_State.LOST)
             if not self._changed.wait_for(
                 lambda: entry.state in (_State.READY, _State.LOST), deadline - time.monotonic()
             ):
                 raise RefusedError(Reason.TIMEOUT, "the encoder has not finished this item")
-            if entry.tensor is None:
+            if entry.output is None:
                 raise RefusedError(entry.loss, "the encoder does not hold this item; see its buffer_size")
             self._entries[identifier] = self._entries.pop(identifier)
             entry.readers += 1
         try:
-            yield entry.tensor
+            yield entry.output
         finally:
             with self._changed:
                 entry.readers -= 1
@@ -145,7 +152,7 @@ class Store:
     def _evict(self, identifier: str) -> None:
         entry = self._entries.pop(identifier)
         self.used -= entry.size
-        entry.state, entry.tensor, entry.loss = _State.LOST, None, Reason.EVICTED
+        entry.state, entry.output, entry.loss = _State.LOST, None, Reason.EVICTED
         self._changed.notify_all()
 
     def _lose(self, entry: _Entry, reason: Reason) -> None:

@@ -1,6 +1,6 @@
 """One rank's KV cache, as pages that can be named by layer, block and head."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +31,8 @@ class PagedCache:
         self._pages = [torch.unflatten(as_bytes(layer.view), 0, (-1, layer.kernel_blocks)) for layer in layers]
         self.heads = tuple(layer.view.shape[1] for layer in layers)
         self.device = layers[0].view.device
-        self.largest_page = max(pages[0].numel() for pages in self._pages)
+        self._page_sizes = [pages[0].numel() for pages in self._pages]
+        self.largest_page = max(self._page_sizes)
 
     def layout(self) -> str:
         """Equal on two ranks whose pages mean the same, whatever their share of the heads."""
@@ -40,6 +41,10 @@ class PagedCache:
             for each, heads in zip(self.layers, self.heads, strict=True)
         ]
         return blake3(repr((self._tokens_before_heads, layers)).encode()).hexdigest(8)
+
+    def size_of(self, blocks: Sequence[Sized]) -> int:
+        """Given each group's blocks."""
+        return sum(size * len(blocks[layer.group]) for layer, size in zip(self.layers, self._page_sizes, strict=True))
 
     def regions(self, blocks: Sequence[Sequence[int]], heads: Sequence[range]) -> list[Region]:
         """Given block ids for each group and heads for each layer: the bytes, in the order that memory has them."""

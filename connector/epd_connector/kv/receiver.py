@@ -14,9 +14,9 @@ from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Pages, ReadPages, Welcome
-from epd_connector.wire.puller import Puller
+from epd_connector.wire.puller import THREADS_A_PEER, Part, Puller
 
-_NOTHING = range(0)
+SMALLEST_STRIPE = 16 << 20
 
 
 class PageReceiver:
@@ -38,8 +38,7 @@ class PageReceiver:
 
     def begin_step(self, orders: Orders) -> None:
         for load in orders.loads:
-            pull = functools.partial(self._pull, load, self.copier.mark())
-            self._puller.start(load.request_id, load.ticket.peers[0], pull)
+            self._puller.start(load.request_id, self._parts(load, self.copier.mark()))
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()
@@ -48,15 +47,25 @@ class PageReceiver:
         self._dialer.close()
         self._puller.close()
 
-    def _pull(self, load: Load, blocks_free: Mark, deadline: float) -> int:
-        peers = load.ticket.peers
-        return sum(
-            self._dialer.call(peers[source], deadline, functools.partial(self._read, load, source, blocks_free))
-            for source in sharding.sources(self._rank, self._tp_size, len(peers))
+    def _parts(self, load: Load, blocks_free: Mark) -> list[Part]:
+        """One TCP connection is held to about one core's speed, so a long prompt's layers are dealt to several."""
+        peers, layers = load.ticket.peers, len(self._cache.layers)
+        sources = sharding.sources(self._rank, self._tp_size, len(peers))
+        stripes = max(
+            1, min(THREADS_A_PEER, layers, self._cache.size_of(load.blocks) // len(sources) // SMALLEST_STRIPE)
         )
+        return [
+            Part(peers[source], functools.partial(self._pull, load, source, range(first, layers, stripes), blocks_free))
+            for source in sources
+            for first in range(stripes)
+        ]
 
-    def _read(self, load: Load, source: int, blocks_free: Mark, link: Link, welcome: Welcome) -> int:
-        shares = self._shares(source, len(load.ticket.peers), welcome)
+    def _pull(self, load: Load, source: int, layers: range, blocks_free: Mark, deadline: float) -> int:
+        read = functools.partial(self._read, load, source, layers, blocks_free)
+        return self._dialer.call(load.ticket.peers[source], deadline, read)
+
+    def _read(self, load: Load, source: int, layers: range, blocks_free: Mark, link: Link, welcome: Welcome) -> int:
+        shares = self._shares(source, len(load.ticket.peers), layers, welcome)
         regions = self._cache.regions([list(group.values()) for group in load.blocks], [each.mine for each in shares])
         size = sum(region.size for region in regions)
         if not size:  # this source only has copies of heads that come from another
@@ -69,7 +78,7 @@ class PageReceiver:
         self.copier.write(regions, link.receive_into, blocks_free, link.deadline)
         return size
 
-    def _shares(self, source: int, prefill_tp: int, welcome: Welcome) -> list[sharding.Share]:
+    def _shares(self, source: int, prefill_tp: int, wanted: range, welcome: Welcome) -> list[sharding.Share]:
         """For each layer, what comes from this source."""
         if len(welcome.heads) != len(self._cache.heads):
             raise TransferError(Reason.WRONG_LAYOUT, "the producer has another number of layers")
@@ -80,4 +89,5 @@ class PageReceiver:
             for share in sharding.shares(self._rank, self._tp_size, prefill_tp, *heads)
             if share.source == source
         }
-        return [found.get(heads, sharding.Share(source, _NOTHING, _NOTHING)) for heads in layers]
+        nothing = sharding.Share(source, range(0), range(0))
+        return [found.get(heads, nothing) if index in wanted else nothing for index, heads in enumerate(layers)]

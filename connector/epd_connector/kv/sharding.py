@@ -22,16 +22,16 @@ def can_join(prefill_tp: int, decode_tp: int) -> bool:
 
 def sources(rank: int, decode_tp: int, prefill_tp: int) -> range:
     """The prefill ranks that a decode rank may need. It always needs the first."""
-    if not can_join(prefill_tp, decode_tp):
-        raise TransferError(
-            Reason.WRONG_LAYOUT, f"neither of the TP sizes {prefill_tp} and {decode_tp} divides the other"
-        )
     first = rank * prefill_tp // decode_tp
     return range(first, first + max(1, prefill_tp // decode_tp))
 
 
 def shares(rank: int, decode_tp: int, prefill_tp: int, my_heads: int, their_heads: int) -> list[Share]:
     """Where one layer's heads come from."""
+    if not can_join(prefill_tp, decode_tp):
+        raise TransferError(
+            Reason.WRONG_LAYOUT, f"neither of the TP sizes {prefill_tp} and {decode_tp} divides the other"
+        )
     ranks = sources(rank, decode_tp, prefill_tp)
     if my_heads % their_heads == 0 and len(ranks) % (pieces := my_heads // their_heads) == 0:
         return [

@@ -11,8 +11,7 @@ from epd_connector.memory.region import Region, as_bytes, memory_of
 from epd_connector.memory.streams import Mark
 
 
-def download(source: torch.Tensor, target: torch.Tensor, copier: Copier, after: Mark, deadline: float) -> None:
-    """Fill `target`, a contiguous host tensor of as many bytes."""
+def download(source: torch.Tensor, target: memoryview, copier: Copier, after: Mark, deadline: float) -> None:
     copier.read([_whole(source)], _cursor(target, filling=True), after, deadline)
 
 
@@ -22,7 +21,7 @@ def upload(source: torch.Tensor, device: torch.device, copier: Copier, deadline:
         return source
     target = torch.empty_like(source, device=device)
     # The allocator may have handed out memory that queued work still reads, so the copy waits for that work.
-    copier.write_in_turn([_whole(target)], _cursor(source, filling=False), deadline)
+    copier.write_in_turn([_whole(target)], _cursor(memory_of(source), filling=False), deadline)
     return target
 
 
@@ -30,9 +29,9 @@ def _whole(tensor: torch.Tensor) -> Region:
     return Region(as_bytes(tensor), range(len(tensor)))
 
 
-def _cursor(tensor: torch.Tensor, *, filling: bool) -> Mover:
+def _cursor(memory: memoryview, *, filling: bool) -> Mover:
     """NumPy copies without the GIL, which a memoryview would keep from the engine loop, and without torch's threads."""
-    rest = numpy.asarray(memory_of(tensor))
+    rest = numpy.asarray(memory)
 
     def move(buffers: Sequence[memoryview]) -> None:
         nonlocal rest

@@ -5,26 +5,26 @@ import mmap
 import weakref
 from collections import deque
 
-import torch
+import numpy
 
 SMALLEST_MAPPED = 1 << 19
 MAX_SPARE_BYTES = 128 << 20
 
 
 class HostMemory:
-    """Hands out byte tensors, and takes their pages back once nothing refers to them, vLLM's own cache included."""
+    """Hands out memory, and takes its pages back once nothing refers to it, vLLM's own cache included."""
 
     def __init__(self) -> None:
         # No lock: the garbage collector can run `_keep` on any thread, even in the middle of `take`.
         self._spare: deque[mmap.mmap] = deque()
 
-    def take(self, size: int) -> torch.Tensor:
+    def take(self, size: int) -> memoryview:
         if size < SMALLEST_MAPPED:
-            return torch.empty(size, dtype=torch.uint8, device="cpu")
+            return numpy.empty(size, numpy.uint8).data
         pages = self._reuse(size) or _map(size)
-        view = memoryview(pages)
-        weakref.finalize(view, self._keep, pages).atexit = False
-        return torch.frombuffer(view, dtype=torch.uint8)
+        owner = numpy.frombuffer(pages, numpy.uint8)  # every slice of its memory keeps it alive
+        weakref.finalize(owner, self._keep, pages).atexit = False
+        return owner.data
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         try:

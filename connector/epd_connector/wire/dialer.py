@@ -60,6 +60,7 @@ class Dialer:
         connection.link.deadline = deadline
         try:
             result = exchange(connection.link, connection.welcome)
+            connection.link.end_exchange()
         except BaseException:
             self._drop(connection.link)  # bytes of this exchange may still arrive on it
             raise

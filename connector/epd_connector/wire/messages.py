@@ -61,6 +61,18 @@ class Pages(_Message, frozen=True):
     size: Annotated[int, Meta(ge=0)]
 
 
+class Loan(_Message, frozen=True):
+    """The bytes after the next message are the sender's own memory, not a copy. They count only after Unchanged."""
+
+
+class Received(_Message, frozen=True):
+    """The consumer has the last byte of a loan."""
+
+
+class Unchanged(_Message, frozen=True):
+    """The producer kept that memory as it was until it heard Received."""
+
+
 class Renew(_Message, frozen=True):
     lease: Name
 
@@ -69,7 +81,9 @@ class Release(_Message, frozen=True):
     lease: Name
 
 
-Message = Hello | Welcome | Refusal | ReadItem | Item | ReadPages | Pages | Renew | Release
+Message = (
+    Hello | Welcome | Refusal | ReadItem | Item | ReadPages | Pages | Loan | Received | Unchanged | Renew | Release
+)
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

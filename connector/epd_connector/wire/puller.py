@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,16 +18,25 @@ THREADS_A_PEER = 4
 """So that a producer that has frozen holds up only its own transfers."""
 
 
-class _Job(NamedTuple):
-    name: str
+class Part(NamedTuple):
+    source: Peer
     transfer: Callable[[float], int]
+    """Takes a deadline, and returns the bytes received."""
+
+
+@dataclass
+class _Job:
+    name: str
     start: float
+    parts_left: int
+    bytes: int = 0
+    failure: Reason | None = None
 
 
 @dataclass
 class _Line:
     running: int = 0
-    waiting: deque[_Job] = field(default_factory=deque)
+    waiting: deque[tuple[_Job, Part]] = field(default_factory=deque)
 
 
 class Puller:
@@ -40,11 +49,13 @@ class Puller:
         self._lines: dict[Peer, _Line] = {}
         self._outcomes: deque[Outcome] = deque()
 
-    def start(self, name: str, source: Peer, transfer: Callable[[float], int]) -> None:
-        """`transfer` takes a deadline and returns the bytes received. Whatever it does, it gets one outcome."""
+    def start(self, name: str, parts: Sequence[Part]) -> None:
+        """The parts run side by side. Whatever they do, they get one outcome, and only when the last has ended."""
+        job = _Job(name, time.monotonic(), len(parts))
         with self._lock:
-            self._lines.setdefault(source, _Line()).waiting.append(_Job(name, transfer, time.monotonic()))
-            self._advance(source)
+            for part in parts:
+                self._lines.setdefault(part.source, _Line()).waiting.append((job, part))
+                self._advance(part.source)
 
     def take_outcomes(self) -> list[Outcome]:
         return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
@@ -61,27 +72,37 @@ class Puller:
         if line.waiting and line.running < THREADS_A_PEER:
             line.running += 1
             with contextlib.suppress(RuntimeError):  # no thread could be started, so the job waits for a running one
-                self._threads.submit(self._run, line.waiting.popleft(), source)
+                self._threads.submit(self._run, *line.waiting.popleft())
         elif not line.running:
             del self._lines[source]
 
-    def _run(self, job: _Job, source: Peer) -> None:
-        outcome = self._outcome(job, f"{source.host}, port {source.data}")
-        if outcome.failure:
-            self._stats.count("failures", outcome.failure)
-        else:
-            self._stats.transferred("received", outcome.bytes, outcome.seconds)
-        self._outcomes.append(outcome)
+    def _run(self, job: _Job, part: Part) -> None:
+        size = 0 if job.failure else self._transfer(job, part)
         with self._lock:
-            self._lines[source].running -= 1
-            self._advance(source)
+            job.bytes += size
+            job.parts_left -= 1
+            if not job.parts_left:
+                self._finish(job)
+            self._lines[part.source].running -= 1
+            self._advance(part.source)
 
-    def _outcome(self, job: _Job, source: str) -> Outcome:
+    def _transfer(self, job: _Job, part: Part) -> int:
+        where = job.name, part.source.host, part.source.data
         try:
-            return Outcome(job.name, job.transfer(job.start + self._timeout), time.monotonic() - job.start)
+            return part.transfer(job.start + self._timeout)
         except TransferError as error:
-            logger.warning("Could not receive %s from %s: %s", job.name, source, error)
-            return Outcome(job.name, failure=error.reason)
+            logger.warning("Could not receive %s from %s, port %d: %s", *where, error)
+            job.failure = job.failure or error.reason
         except Exception:
-            logger.exception("Could not receive %s from %s", job.name, source)
-            return Outcome(job.name, failure=Reason.INTERNAL)
+            logger.exception("Could not receive %s from %s, port %d", *where)
+            job.failure = job.failure or Reason.INTERNAL
+        return 0
+
+    def _finish(self, job: _Job) -> None:
+        if job.failure:
+            self._stats.count("failures", job.failure)
+            self._outcomes.append(Outcome(job.name, failure=job.failure))
+        else:
+            seconds = time.monotonic() - job.start
+            self._stats.transferred("received", job.bytes, seconds)
+            self._outcomes.append(Outcome(job.name, job.bytes, seconds))

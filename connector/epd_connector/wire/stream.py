@@ -1,12 +1,14 @@
 """The bytes of one TCP connection, each call before a deadline."""
 
 import contextlib
+import functools
 import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
 
 from epd_connector.failures import Reason, TransferError
+from epd_connector.wire.splice import open_pipe
 
 _TIMEVAL = struct.Struct("ll")
 _IOV_MAX = 1024
@@ -42,16 +44,24 @@ class Stream:
             raise TransferError(Reason.PEER_LOST, str(error)) from error
 
     def send(self, buffers: Sequence[memoryview]) -> None:
-        self._move_all(buffers, socket.SO_SNDTIMEO, lambda some: self._socket.sendmsg(some, (), socket.MSG_NOSIGNAL))
+        send = functools.partial(self._call, socket.SO_SNDTIMEO, self._socket.sendmsg)
+        _move(buffers, lambda some: send(some, (), socket.MSG_NOSIGNAL))
+
+    def lend(self, rest: memoryview) -> None:
+        """As `send`, but the kernel may read the memory until the peer has the last byte, even after `close`."""
+        with open_pipe() as pipe:
+            while rest and (left := pipe.take(rest)):
+                rest = rest[left:]
+                while left:
+                    left -= self._call(socket.SO_SNDTIMEO, pipe.pour, self._socket.fileno(), left)
+        self.send([rest])
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
-        self._move_all(
-            buffers, socket.SO_RCVTIMEO, lambda some: self._socket.recvmsg_into(some, 0, socket.MSG_WAITALL)[0]
-        )
+        _move(buffers, functools.partial(self._call, socket.SO_RCVTIMEO, self._receive_all))
 
     def receive_some(self, buffer: memoryview) -> int:
         """What has arrived, and at least a byte."""
-        return self._move([buffer], socket.SO_RCVTIMEO, lambda some: self._socket.recv_into(some[0]))
+        return self._call(socket.SO_RCVTIMEO, self._socket.recv_into, buffer)
 
     def interrupt(self) -> None:
         """From another thread: make the call in progress, and any later one, fail."""
@@ -62,17 +72,14 @@ class Stream:
     def close(self) -> None:
         self._socket.close()
 
-    def _move_all(self, buffers: Sequence[memoryview], timer: int, call: Callable[[list[memoryview]], int]) -> None:
-        for start in range(0, len(buffers), _IOV_MAX):
-            rest = _skip(buffers[start : start + _IOV_MAX], 0)
-            while rest:
-                rest = _skip(rest, self._move(rest, timer, call))
+    def _receive_all(self, buffers: list[memoryview]) -> int:
+        return self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
 
-    def _move(self, buffers: list[memoryview], timer: int, call: Callable[[list[memoryview]], int]) -> int:
+    def _call(self, timer: int, call: Callable[..., int], *args: object) -> int:
         while True:
             try:
                 self._socket.setsockopt(socket.SOL_SOCKET, timer, self._time_left())
-                moved = call(buffers)
+                moved = call(*args)
             except BlockingIOError:
                 continue  # the kernel's timer ran out, which `_time_left` now reports
             except OSError as error:
@@ -88,6 +95,13 @@ class Stream:
         if left <= 0:
             raise TransferError(Reason.TIMEOUT, "the peer did not answer in time")
         return _TIMEVAL.pack(*divmod(int(min(left, _LONGEST_WAIT) * 1e6) + 1, 1_000_000))  # zero would mean no limit
+
+
+def _move(buffers: Sequence[memoryview], move_some: Callable[[list[memoryview]], int]) -> None:
+    for start in range(0, len(buffers), _IOV_MAX):
+        rest = _skip(buffers[start : start + _IOV_MAX], 0)
+        while rest:
+            rest = _skip(rest, move_some(rest))
 
 
 def _skip(buffers: Sequence[memoryview], size: int) -> list[memoryview]:

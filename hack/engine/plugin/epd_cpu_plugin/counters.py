@@ -3,7 +3,7 @@
 import functools
 import sys
 
-VISION_TOWERS = ("vision_model", "visual")
+TOWERS = ("vision_model", "visual", "audio_tower")
 FIRST_LANGUAGE_LAYER = "layers.0.input_layernorm"
 
 
@@ -18,7 +18,7 @@ def _log_prefill(module, args):
 
 def _watch(model):
     for name, module in model.named_modules():
-        if name.rpartition(".")[2] in VISION_TOWERS:
+        if name.rpartition(".")[2] in TOWERS:
             module.register_forward_pre_hook(_log_vision)
         elif name.endswith(FIRST_LANGUAGE_LAYER):
             module.register_forward_pre_hook(_log_prefill)
@@ -26,13 +26,15 @@ def _watch(model):
 
 @functools.cache  # vLLM may load a plugin twice in one process
 def install():
+    from vllm.distributed import get_tensor_model_parallel_rank
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     load_model = BaseModelLoader.load_model
 
     def load_and_watch(self, *args, **kwargs):
         model = load_model(self, *args, **kwargs)
-        _watch(model)
+        if get_tensor_model_parallel_rank() == 0:  # the others run the same forwards
+            _watch(model)
         return model
 
     BaseModelLoader.load_model = load_and_watch

@@ -1,0 +1,80 @@
+"""The bundled encoder connector, from a request's arrival at the scheduler until the runner's cache has the tensor."""
+
+import time
+from multiprocessing.connection import Connection
+
+import numpy
+import torch
+
+from benchmarks.pairs import bundled
+from benchmarks.pairs import work as bytes_of
+from benchmarks.pairs.work import Work
+from epd_connector.encoder.ledger import Claim, Ledger
+from epd_connector.encoder.orders import ProducerOrders, Promise
+from epd_connector.encoder.receiver import EmbeddingReceiver
+from epd_connector.encoder.sender import EmbeddingSender
+from epd_connector.handoff import Offer
+from epd_connector.settings import EncoderCacheSettings
+from epd_connector.stats import Stats
+
+CPU = torch.device("cpu")
+ROW = 8192
+"""Bytes: 4,096 values of bfloat16."""
+
+
+def _names(number: int, work: Work) -> list[str]:
+    return [f"{number}-{index}" for index in range(work.count)]
+
+
+class Producer:
+    def __init__(self, work: Work, channel: Connection, buffers: list[int], encrypt: bool = False) -> None:
+        peer, settings = bundled.free_peer(), EncoderCacheSettings(buffer_size=buffers[0])
+        self._sender = EmbeddingSender(peer, bundled.credentials(encrypt, producer=True), settings, CPU, Stats())
+        self._work, self._words = work, numpy.ones(work.piece // 8, numpy.int64)
+        channel.send(peer)
+
+    def prepare(self, number: int) -> None:
+        self._sender.begin_step(ProducerOrders(withdraw=_names(number - 1, self._work)), {})
+        output = torch.from_numpy(self._words).view(torch.bfloat16).view(-1, ROW // 2)
+        for index, name in enumerate(_names(number, self._work)):
+            bytes_of.fill(self._words, number, index)
+            self._sender.begin_step(ProducerOrders(promise=[Promise(name, name)]), {name: output})
+            with self._sender.store.reading(name, time.monotonic() + 60):
+                pass
+
+    def serve(self) -> None:
+        """The connector's own threads do."""
+
+
+class Consumer:
+    def __init__(self, work: Work, channel: Connection, buffers: list[int], encrypt: bool = False) -> None:
+        settings = EncoderCacheSettings(buffer_size=buffers[1])
+        self._work, self._peer, self._stats = work, channel.recv(), bundled.Watched()
+        self._ledger = Ledger(settings, 1, lambda _: None, Stats())
+        self._receiver = EmbeddingReceiver(bundled.credentials(encrypt, producer=False), settings, CPU, self._stats)
+        self._runner_cache: dict[str, torch.Tensor] = {}
+
+    def fetch(self, number: int) -> None:
+        """Every request arrives at once, and each ends as soon as its item is loaded."""
+        offer = Offer("lease", self._peer, self._work.piece)
+        claims = {name: Claim(name, self._work.piece // ROW, offer) for name in _names(number, self._work)}
+        for claim in claims.values():
+            self._ledger.add([claim])
+        self._receiver.step(self._ledger.take_orders(), self._runner_cache)
+        while claims:
+            self._runner_cache.clear()
+            for outcome in self._stats.wait_for(self._receiver.take_outcomes):
+                self._ledger.record(outcome)
+                self._ledger.load(outcome.name)
+                self._ledger.remove(claims.pop(outcome.name))
+            self._receiver.step(self._ledger.take_orders(), self._runner_cache)
+
+    def check(self, number: int) -> None:
+        """Of many items, those that the buffer still has."""
+        found = self._receiver.items | self._runner_cache
+        indices = {name: index for index, name in enumerate(_names(number, self._work)) if name in found}
+        if not indices:
+            raise RuntimeError("no item arrived")
+        for name, index in indices.items():
+            bytes_of.check(found[name].view(torch.int64).view(-1).numpy(), number, index)
+        self._runner_cache.clear()

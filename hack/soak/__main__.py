@@ -1,0 +1,132 @@
+"""Each pool has two engines. The second is killed or frozen in turn; the first must live, with flat memory."""
+
+import collections
+import contextlib
+import itertools
+import re
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hack.soak.clients import Clients
+from hack.soak.questions import with_answers
+
+from epd_connector.failures import Reason
+from rig.stack import TINY_QWEN, Recipe, running_plain, running_stack
+from rig.wait import until
+
+ROLES = ("encoder", "prefill", "decode")
+AT_ONCE = 6
+DISTINCT = 0.4
+BETWEEN_FAULTS = 60
+"""Requests, counted from when the last victim serves again."""
+TRANSFER_TIMEOUT = 3
+FLAT = 0.02
+"""The most that a surviving engine's memory may grow in the second half."""
+TIMEOUTS = {"transferTimeout": TRANSFER_TIMEOUT, "leaseTimeout": 20}
+RECIPE = Recipe(
+    TINY_QWEN,
+    ROLES,
+    # Caches small enough to be full, and evicting, early on.
+    ("--distributed-executor-backend=mp", "--mm-processor-cache-gb=0.05"),
+    {role: {"replicas": 2} for role in ROLES} | {"encoderCache": TIMEOUTS | {"bufferSize": "4Mi"}, "kvCache": TIMEOUTS},
+)
+
+
+class Faults:
+    def __init__(self, stack, clients, requests):
+        self._stack, self._clients, self._requests = stack, clients, requests
+        self.kills, self.freezes, self.kill_times, self.segments = collections.Counter(), 0, [], set()
+
+    def run(self):
+        for role in itertools.cycle(ROLES):
+            victim = self._stack.pools[role][1]
+            for fault in self._freeze, self._kill:
+                goal = self._clients.done + BETWEEN_FAULTS // 2
+                if goal + BETWEEN_FAULTS > self._requests:
+                    return
+                until(lambda goal=goal: self._clients.done >= goal, "requests to be answered", 600)
+                with contextlib.suppress(AssertionError):  # if no such moment is caught, any will do
+                    until(lambda victim=victim: self._is_mid_handoff(victim), "a request on the victim", 10)
+                fault(victim)
+
+    def _is_mid_handoff(self, victim):
+        held = victim.held()
+        return held if victim in self._stack.pools["decode"] else any("leases" in name for name in held)
+
+    def _freeze(self, victim):
+        self.freezes += 1
+        with victim.frozen():
+            time.sleep(2 * TRANSFER_TIMEOUT)
+
+    def _kill(self, victim):
+        print(f"  {self._clients.done} requests done; killing {victim.pod}", flush=True)
+        self.kills[victim.pod] += 1
+        self.segments |= victim.shared_memory()
+        with victim.killed(spare_the_tracker=False):
+            self.kill_times.append(time.monotonic())
+
+
+def memory(stack):
+    """Anonymous memory alone: mapped libraries come and go with the page cache."""
+    status = {role: [Path(f"/proc/{one.pid}/status") for one in pod.processes()] for role, pod in stack.engines.items()}
+    return {
+        role: sum(int(re.findall(r"RssAnon:\s*(\d+)", file.read_text())[0]) for file in files) >> 10
+        for role, files in status.items()
+    }
+
+
+def soak(stack, questions, requests):
+    """Yields each demand, and whether it was met."""
+    clients = Clients(stack, questions)
+    faults = Faults(stack, clients, requests)
+    with ThreadPoolExecutor(AT_ONCE) as senders, ThreadPoolExecutor(1) as saboteur:
+        sabotage, sent = saboteur.submit(faults.run), senders.map(clients.send, range(requests))
+        collections.deque(itertools.islice(sent, requests // 2))
+        halfway = memory(stack)
+        collections.deque(sent)
+        sabotage.result()
+    stack.assert_nothing_held()
+    end = memory(stack)
+
+    for outcome, count in clients.outcomes.most_common():
+        print(f"{count:6} {outcome}")
+    recomputed = {reason: sum(pod.recomputed(reason=reason) for pod in stack.engines.values()) for reason in Reason}
+    print("Recomputed on the survivors:", {str(reason): int(count) for reason, count in recomputed.items() if count})
+
+    yield f"{faults.kills.total()} kills and {faults.freezes} freezes, in every pool", len(faults.kills) == len(ROLES)
+    yield f"no wrong answer {clients.wrong[:3] or ''}", not clients.wrong
+    unexplained = [
+        text
+        for start, stop, text in clients.errors
+        if '"error"' not in text or not any(start < kill and kill - 30 < stop for kill in faults.kill_times)
+    ]
+    yield f"each error is clear, and of a request that a kill cut {unexplained[:3] or ''}", not unexplained
+    moved = sum(count for outcome, count in clients.outcomes.items() if outcome.endswith("prefill=remote"))
+    yield f"{moved} answers came from a prefill engine's pages", moved > requests / 2
+    starts = {pod.pod: len(stack.run.starts(pod.pod)) for pods in stack.pools.values() for pod in pods}
+    yield "no engine died that was not killed", all(count == 1 + faults.kills[pod] for pod, count in starts.items())
+    yield "no request, block or lease is held", not any(pod.held() for pods in stack.pools.values() for pod in pods)
+    left = [path for path in faults.segments if path.exists()]
+    yield f"{len(left)} of the killed engines' {len(faults.segments)} shared memory files are left", not left
+    for role in ROLES:
+        yield f"{role} has {end[role]} MiB, and had {halfway[role]} halfway", end[role] <= halfway[role] * (1 + FLAT)
+
+
+def main(requests):
+    print("Asking a plain server for the right answers", flush=True)
+    with running_plain(TINY_QWEN) as plain:
+        questions = with_answers(plain, int(requests * DISTINCT))
+    folder = Path(tempfile.mkdtemp(prefix="epd-soak-"))
+    print(f"Starting six engines; their log will be {folder / 'run.log'}", flush=True)
+    with running_stack(RECIPE, folder) as stack:
+        demands = list(soak(stack, questions, requests))
+    for demand, met in demands:
+        print("met   " if met else "MISSED", demand)
+    return 0 if all(met for _, met in demands) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

@@ -1,0 +1,34 @@
+"""The requests of a soak, each with a plain server's answer."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+from rig.asking import CHAT, question
+from rig.pictures import film, noise
+
+NEAR_TIE = 1e-3
+"""Between the two likeliest tokens. The shape of a batch moves the last digits, and could then change the text."""
+WORDS = ["river", "stone", "cloud", "seven", "green", "under", "quickly", "window", "paper", "storm"]
+SIZES = [(112, 112), (224, 224), (336, 112), (448, 448)]
+
+
+def with_answers(plain, count):
+    asked = [_question(random.Random(number)) for number in range(count)]
+    with ThreadPoolExecutor(4) as clients:
+        return [pair for pair in clients.map(lambda one: _with_answer(plain, one), asked) if pair]
+
+
+def _question(chance):
+    def picture():
+        seed = chance.randrange(150)  # so that some come again, in other prompts
+        return noise(seed, SIZES[seed % len(SIZES)])
+
+    media = chance.choice([[], [picture], [picture], [picture, picture], [lambda: film(chance.randrange(30))]])
+    opening, ending = (" ".join(chance.choices(WORDS, k=chance.choice([1, 20, 200]))) for _ in range(2))
+    return question(opening, *(make() for make in media), ending, max_tokens=chance.choice([1, 8, 24]))
+
+
+def _with_answer(plain, asked):
+    [choice] = plain.request(CHAT, asked | {"top_logprobs": 2}).json()["choices"]
+    gaps = [token["logprob"] - token["top_logprobs"][1]["logprob"] for token in choice["logprobs"]["content"]]
+    return (asked, plain.ask(asked)) if min(gaps) > NEAR_TIE else None

@@ -1,0 +1,79 @@
+"""Unequal ranks, data ranks, pipeline stages, video and sound, through the bundled connectors."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rig.asking import question
+from rig.pictures import film, noise, sound
+from rig.wait import until
+
+
+def workers(pod):
+    return sum(process.name().startswith("VLLM::Worker") for process in pod.processes())
+
+
+@pytest.mark.stacks("tp1-tp2", "tp2-dp2")
+def test_unequal_ranks_each_move_their_own_heads_once(stack, plain):
+    def moved():
+        ends = (stack.prefill, "sent"), (stack.decode, "received")
+        return [
+            pod.metric(f"epd_kv_cache_{name}_total", direction=way)
+            for pod, way in ends
+            for name in ("bytes", "transfers")
+        ]
+
+    sizes = [stack.recipe.spec[role].get("parallelism", {}).get("tensor", 1) for role in ("prefill", "decode")]
+    assert workers(stack.prefill if sizes == [2, 1] else stack.decode) == 2
+    asked, before = question(noise("heads"), "What is this?"), moved()
+    with stack.counting_forwards() as ran:
+        stack.ask(asked).assert_same_as(plain.ask(asked))
+    assert (ran["prefill"].prefill, ran["decode"]) == (1, (0, 0))
+    # Three blocks of 128 tokens, in 2 layers of 2 heads, with 64 float32 values each of K and V: one head a link.
+    pages = 3 * 128 * 2 * 2 * 2 * 64 * 4
+    expected = [earlier + more for earlier, more in zip(before, [pages, 2, pages, sizes[1]], strict=True)]
+    until(lambda: moved() == expected, f"the metrics to go from {before} to {expected}")
+
+
+@pytest.mark.stacks("tp2-dp2")
+def test_each_data_rank_of_decode_pulls_for_its_own_requests(stack, plain):
+    def received():
+        return [
+            stack.decode.metric(f"epd_{cache}_cache_bytes_total", direction="received", engine=rank)
+            for cache in ("encoder", "kv")
+            for rank in "01"
+        ]
+
+    before = received()
+    asked = [question(noise(f"data rank {index}", (112, 112)), "What is this?") for index in range(8)]
+    with ThreadPoolExecutor(len(asked)) as clients:
+        for answer, one in zip(clients.map(stack.ask, asked), asked, strict=True):
+            answer.assert_same_as(plain.ask(one))
+            assert answer.route == {"encode": "remote", "prefill": "remote"}
+    until(lambda: all(now > earlier for now, earlier in zip(received(), before, strict=True)), "both ranks to count")
+    assert stack.decode.recomputed() == 0
+
+
+@pytest.mark.stacks("e-p-d", "tp2-dp2")
+def test_a_video_is_answered_as_by_a_plain_server(stack, plain):
+    asked, other = (question(film(seed), noise("still", (112, 112)), "What happens?") for seed in ("one", "two"))
+    stack.ask(other)
+    with stack.counting_forwards() as ran:
+        answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert answer.logprobs != pytest.approx(plain.ask(other).logprobs, abs=1e-3), "the comparison is blind to the video"
+    assert ran == {"encoder": (1, 0), "prefill": (0, 1), "decode": (0, 0)}
+
+
+@pytest.mark.stacks("audio")
+@pytest.mark.parametrize("form", ["audio_url", "input_audio"])
+def test_a_sound_is_heard_by_the_encoder_and_answered_by_two_pipeline_stages(stack, plain, form):
+    asked, other = (question(sound(f"{form} {seed}"), "What is this?") for seed in range(2))
+    if form == "input_audio":
+        parts = asked["messages"][0]["content"]
+        parts[0] = {"type": form, form: {"format": "wav", "data": parts[0]["audio_url"]["url"].partition(",")[2]}}
+    with stack.counting_forwards() as ran:
+        answer = stack.ask(asked)
+    answer.assert_same_as(plain.ask(asked))
+    assert answer.logprobs != pytest.approx(plain.ask(other).logprobs, abs=1e-3), "the comparison is deaf"
+    assert (ran, workers(stack.decode)) == ({"encoder": (1, 0), "decode": (0, 1)}, 2)
