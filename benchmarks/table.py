@@ -42,15 +42,16 @@ class Cost:
     ours: float
     peer_name: str
     peer: float
-    under: float
+    under: float | None = None
 
     @property
     def met(self) -> bool:
-        return self.ours < self.under
+        return self.under is None or self.ours < self.under
 
     def cells(self) -> list[str]:
-        ours, peer, under = (f"{figure:.3g} {self.unit}" for figure in (self.ours, self.peer, self.under))
-        return [self.work, ours, f"{self.peer_name}, {peer}", "", f"under {under}: {_verdict(self.met)}"]
+        target = "none" if self.under is None else f"under {self.under:g} {self.unit}: {_verdict(self.met)}"
+        peer = f"{self.peer_name}, {self.peer:.3g} {self.unit}"
+        return [self.work, f"{self.ours:.3g} {self.unit}", peer, "", target]
 
 
 def _verdict(met: bool) -> str:

@@ -1,4 +1,4 @@
-"""The bundled connectors beside raw TCP, Mooncake and NIXL, and what they cost. `docs/performance.md` has the method."""
+"""The bundled connectors beside raw TCP, Mooncake and NIXL. `docs/performance.md` has the method."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ def run() -> list[Row | Cost]:
         *_compare("256 MiB of KV in 64 KiB pages", _ours(PROMPT), _raw(PROMPT, 0.7) | _nixl(PROMPT, 2.5), rounds=2),
     ]
     plot.draw(speeds, PLOT)
-    return [*speeds, *_encrypted(), *_scaling(), *hooks.run()]
+    return [*speeds, _fixed_cost(), *_encrypted(), *_scaling(), *hooks.run()]
 
 
 def _ours(work: Work, **options: object) -> Entrant:
@@ -65,6 +65,13 @@ def _compare(title: str, ours: Entrant, rivals: Rivals, rounds: int) -> Iterator
         yield Row(title, "GB/s", our_speed, name, max(next(speeds) for _ in settings), target)
 
 
+def _fixed_cost() -> Cost:
+    tiny = Work(8 * KIB)
+    _, tuned = _mooncake(tiny, 1)["Mooncake tuned"]
+    ours, *theirs = (1e3 * result.seconds for _, result in race([_ours(tiny), *tuned], rounds=150))
+    return Cost("One 8 KiB embedding", "ms", ours, "Mooncake tuned", min(theirs))
+
+
 def _encrypted() -> Iterator[Row]:
     for title, work, rounds in ("One 32 MiB embedding", LARGE, 8), ("256 MiB of KV", PROMPT, 2):
         yield from _compare(f"{title}, encrypted", _ours(work, encrypt=True), {"plain": (None, [_ours(work)])}, rounds)
@@ -81,6 +88,5 @@ def _scaling() -> Iterator[Row | Cost]:
     speeds = 480 * MIB / many.seconds / 1e9, 48 * MIB / few.seconds / 1e9
     yield Row("480 requests for 1 MiB at once", "GB/s", speeds[0], "48 requests", speeds[1], IN_PROPORTION)
     for side, growth, size in zip(("encoder", "consumer"), many.growth, buffers, strict=True):
-        yield Cost(
-            f"The {side}'s memory in those", "MiB", growth / MIB, "bufferSize", size / MIB, (size + BEYOND_BUFFER) / MIB
-        )
+        limit = (size + BEYOND_BUFFER) / MIB
+        yield Cost(f"The {side}'s memory in those", "MiB", growth / MIB, "bufferSize", size / MIB, limit)

@@ -54,6 +54,7 @@ def test_video_and_audio_move_as_pictures_do(cluster):
     [
         pytest.param(lambda output: output.bfloat16(), id="bfloat16"),
         pytest.param(lambda output: output.repeat(1, 4), id="wider than forecast"),
+        pytest.param(lambda output: output.repeat(1, 128), id="large enough to be lent"),
         pytest.param(lambda output: output[:, 3:10], id="narrow view"),
         pytest.param(lambda output: output.T.contiguous().T, id="transposed"),
     ],

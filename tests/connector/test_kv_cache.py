@@ -1,6 +1,8 @@
 """KV pages from prefill to decode. The scripted model checks every page that a token attends to."""
 
+import functools
 import itertools
+import sys
 from unittest import mock
 
 import pytest
@@ -10,7 +12,9 @@ from vllm.v1.request import RequestStatus
 
 from epd_connector.handoff import read_report, read_ticket
 from epd_connector.keys import ClusterKey
+from epd_connector.kv import receiver
 from epd_connector.leases import LeaseKeeper
+from rig.relay import Relay
 from rig.scripted_cluster import Picture
 from rig.scripted_config import CHUNKED, SLIDING
 
@@ -107,6 +111,59 @@ def test_pages_wait_for_the_step_that_computed_them_and_no_later_one(cluster):
         cluster.ask(decoder, PROMPT, kv=cluster.finish(prefill, first).kv_transfer_params)
         cluster.ask(decoder, [9] * 400, kv=cluster.finish(prefill, other).kv_transfer_params)
     assert [call.args[2] for call in read.call_args_list] == [2, 10]
+
+
+def test_a_long_prompt_is_dealt_to_several_links(cluster, monkeypatch):
+    monkeypatch.setattr(receiver, "SMALLEST_STRIPE", BLOCK_BYTES)
+    prefill, decoder = cluster.start("prefill", tp=2, managers=SLIDING), cluster.start("decode", managers=SLIDING)
+    tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT))
+    cluster.settle()
+    assert (tokens, report.bytes, prefill.kv_figures["transfers:sent"]) == (1, (5 + 3) * BLOCK_BYTES, 2 * 4)
+
+
+def test_sizes_that_do_not_divide_are_recomputed(cluster):
+    prefill, decoder = cluster.start("prefill", tp=3, heads=6), cluster.start("decode", tp=2, heads=6)
+    assert decode(cluster, decoder, cluster.prefill(prefill, PROMPT))[1].failure == "wrong_layout"
+
+
+def test_blocks_stay_with_an_aborted_load_until_the_last_of_its_links_has_ended(cluster):
+    prefill, decoder = cluster.start("prefill", tp=2), cluster.start("decode")
+    ticket = cluster.prefill(prefill, PROMPT)
+    first, second = read_ticket(ticket).peers
+    with Relay(first, "freeze", 20_000) as slow, Relay(second, "freeze", 20_000) as broken:
+        request = decoder.add(cluster.request(PROMPT, kv=slow.reroute(broken.reroute(ticket))))
+        cluster.run_until(lambda: slow.struck.is_set() and broken.struck.is_set(), "both links to be under way")
+        decoder.abort(request)
+        broken.cut()
+        cluster.ask(decoder, [9] * 20, max_tokens=50)
+        assert request.request_id in decoder.scheduler.requests
+
+
+def test_the_scheduler_hooks_do_no_io(cluster):
+    def note(frame, event, function):
+        if event == "c_call":
+            modules.add(type(function.__self__).__module__ if function.__module__ is None else function.__module__)
+        elif event == "call":
+            modules.add(frame.f_globals["__name__"])
+
+    def profiled(hook, *args, **options):
+        sys.setprofile(note)
+        try:
+            return hook(*args, **options)
+        finally:
+            sys.setprofile(None)
+
+    encoder, prefill, decoder = engines = [cluster.start(role) for role in ("encoder", "prefill", "decode")]
+    modules, picture = set(), Picture("cat")
+    for engine, hook in itertools.product(engines, ("add_request", "schedule", "update_from_output")):
+        setattr(engine.scheduler, hook, functools.partial(profiled, getattr(engine.scheduler, hook)))
+    for _ in range(2):
+        modules.clear()  # of what the first request imports
+        offers = cluster.encode(encoder, picture)
+        cluster.ask(decoder, picture, PROMPT, ec=offers, kv=cluster.prefill(prefill, picture, PROMPT, ec=offers))
+
+    assert "epd_connector.leases" in modules
+    assert not {name.partition(".")[0] for name in modules} & {"zmq", "socket", "_socket", "ssl", "io", "_io", "select"}
 
 
 def test_another_layout_is_recomputed(cluster):

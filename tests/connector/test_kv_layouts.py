@@ -23,8 +23,6 @@ from rig.scripted_model import ScriptedModel
 PROMPT = list(range(100, 170))
 LAYOUTS = [each.name for each in KVCacheLayout]
 COMPACT = [each.name for each in KVCacheLayout if each.is_block_compact]
-SIZES = [(1, 1), (2, 1), (1, 2), (8, 2), (2, 8)]
-"""Of prefill and decode. The model has four KV heads, so eight ranks hold each one twice."""
 HEADS = 4
 
 
@@ -114,8 +112,14 @@ def move(cluster, spec, layout, prefill_tp, decode_tp):
 @pytest.mark.parametrize("shortest_run", [1, 1 << 60], ids=["direct", "staged"])
 def test_each_rank_gets_exactly_its_bytes(cluster, monkeypatch, kind, layout, shortest_run):
     monkeypatch.setattr(region, "SHORTEST_RUN", shortest_run)
-    for sizes in SIZES:
+    for sizes in (1, 1), (2, 1), (1, 2):
         assert move(cluster, SPECS[kind][0], layout, *sizes) is None, sizes
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "two slots a head", "MLA"])
+@pytest.mark.parametrize("sizes", [(2 * HEADS, 2), (2, 2 * HEADS), (2 * HEADS, HEADS)], ids=str)
+def test_heads_that_several_ranks_hold_arrive_on_each(cluster, kind, sizes):
+    assert move(cluster, SPECS[kind][0], "LBHNC", *sizes) is None
 
 
 @pytest.mark.parametrize("layout", ["LHBNC", "LBHNC"])

@@ -27,7 +27,7 @@ from epd_operator.spec.flags import OWNED_ENGINE_VARIABLES
 from epd_operator.spec.ports import plan_ports
 from rig.paths import CHECKOUT
 from rig.resources import resources
-from rig.scripted_config import cache_config, engine_config
+from rig.scripted_config import FULL, cache_config, engine_config, plain_attention
 from rig.vllm_parser import parse
 
 POD_IP = "127.3.2.1"
@@ -64,7 +64,7 @@ def encoder_cache_ports(args, cache):
     if cache.connector == "bundled":
         assert ECConnectorFactory.get_connector_class(transfer).__name__ == "EPDEncoderConnector"
         read = EncoderCacheSettings.model_validate(transfer.ec_connector_extra_config)
-        assert read == cache.settings(read.fingerprint)
+        assert read == cache.settings(fingerprint=read.fingerprint)
         ranks = encoder_ports(read.port, dp_size=args.data_parallel_size) if transfer.is_ec_producer else []
         return [port for rank in ranks for port in (rank.control, rank.data)]
     assert ECConnectorFactory.get_connector_class(transfer).__name__ == "ECMooncakeConnector"
@@ -87,14 +87,16 @@ def kv_cache_ports(args, env, cache):
     assert KVConnectorFactory.get_connector_class(transfer)
     if cache.connector == "bundled":
         read = KVCacheSettings.model_validate(transfer.kv_connector_extra_config)
-        assert read == cache.settings(read.fingerprint)
+        assert read == cache.settings(fingerprint=read.fingerprint)
         ranks = prefill_ports(read.port, dp_size=args.data_parallel_size, tp_size=args.tensor_parallel_size)
         return [port for rank in ranks if transfer.is_kv_producer for port in (rank.control, rank.data)]
     ports = []
     for dp_rank in range(args.data_parallel_size):
         config = config_of(args, dp_rank)
         with mock.patch.dict(os.environ, env):
-            scheduler = NixlBaseConnectorScheduler(config, "id", cache_config(config, blocks=8, heads=2, window=None))
+            scheduler = NixlBaseConnectorScheduler(
+                config, "id", cache_config(config, blocks=8, spec=plain_attention(2), managers=FULL)
+            )
         assert scheduler.side_channel_host == POD_IP
         assert 0 <= scheduler._kv_lease_duration - cache.lease_timeout < 1
         ports.append(scheduler.side_channel_port)

@@ -41,7 +41,7 @@ def _base_config(ec_role, asynchronous):
     ).create_engine_config()
 
 
-def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, tp, dp_rank, layout, step_tokens):
+def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, tp, layout, step_tokens, dp_rank=0):
     config = copy.copy(_base_config(ec_role, asynchronous))
     for part in ("cache_config", "parallel_config", "scheduler_config", "ec_transfer_config"):
         setattr(config, part, copy.copy(getattr(config, part)))

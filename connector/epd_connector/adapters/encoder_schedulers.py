@@ -69,6 +69,8 @@ class _Needs:
     claims: dict[str, Claim]
     pending: list[tuple[int, Claim]] = field(default_factory=list)
     """Each with the token at which its item ends."""
+    end: int = 0
+    """The token at which the last item ends."""
     recomputed: Reason | None = None
 
 
@@ -96,11 +98,13 @@ class ConsumerScheduler:
             if entry is not None and claim.offer is None:
                 claim.failure = Reason.BAD_PARAMETERS
             needs.pending.append((position.offset + position.length, needs.claims.setdefault(claim.identifier, claim)))
+        needs.end = max(end for end, _ in needs.pending)
         self.ledger.add(claim for claim in needs.claims.values() if not self.ledger.conflicts(claim))
 
     def can_run(self, request: Request, computed_tokens: int) -> bool:
+        """vLLM asks in every step, for every request with media. Most are past their last item."""
         needs = self._requests.get(request.request_id)
-        if needs is None:
+        if needs is None or computed_tokens >= needs.end:
             return True
         if any(map(self.ledger.conflicts, needs.claims.values())):
             logger.warning(

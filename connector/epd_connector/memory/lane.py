@@ -1,6 +1,7 @@
 """A side stream and two pinned buffers, so that the device fills or empties one while the network has the other."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -13,6 +14,8 @@ Mover = Callable[[Sequence[memoryview]], None]
 """Reads or fills all of the given memory, in order."""
 Chunk = Sequence[Region]
 """No more than fits one buffer."""
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Buffer:
@@ -28,9 +31,13 @@ class _Buffer:
         return self._memory[: sum(piece.size for piece in chunk)]
 
     def places(self, chunk: Chunk) -> Iterator[tuple[Region, torch.Tensor]]:
+        """Each piece and its place here. Kernels that index move one element at a time, so the wider the better."""
         start = 0
         for piece in chunk:
-            yield piece, self._bytes[start : start + piece.size].view(len(piece.rows), *piece.tensor.shape[1:])
+            tensor = piece.tensor
+            word = _WORDS[math.gcd(8, start, tensor.shape[-1], int(tensor.storage_offset()), *tensor.stride()[:-1])]
+            place = self._bytes[start : start + piece.size].view(word).view(len(piece.rows), *tensor.shape[1:-1], -1)
+            yield Region(tensor.view(word), piece.rows), place
             start += piece.size
 
 

@@ -26,7 +26,7 @@ class Region:
     """`tensor[rows]`, whose bytes are streamed in the order of its axes."""
 
     tensor: torch.Tensor
-    """Of bytes."""
+    """Of bytes, wherever sizes or runs are asked for."""
     rows: Sequence[int]
 
     @property

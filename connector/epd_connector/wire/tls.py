@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from epd_connector.failures import Reason, TransferError
 from epd_connector.wire.stream import Stream
 
-BATCH = 256 << 10
+BATCH = 512 << 10
 
 
 class TlsStream:

@@ -92,6 +92,6 @@ class KVCache(Section):
 
 
 def _settings(kind: type[_Settings], cache: EncoderCache | KVCache, of_the_cluster: dict[str, object]) -> _Settings:
-    """A field is the connector's setting of the same name."""
-    fields = {name: value for name, value in cache if name in kind.model_fields}
+    """Each of the connector's other settings is the field of the same name."""
+    fields = {name: getattr(cache, name) for name in kind.model_fields if name not in ("encrypt", "fingerprint")}
     return kind.model_validate(fields | of_the_cluster)

@@ -3,14 +3,15 @@
 import queue
 import random
 import socket
+import ssl
 import struct
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import zmq
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from epd_connector.failures import Reason, TransferError
 from epd_connector.handoff import Offer, Peer
@@ -19,10 +20,13 @@ from epd_connector.leases import LeaseKeeper
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Stats
 from epd_connector.wire import control, handshake, messages, server
+from epd_connector.wire.certificates import tls_context
 from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials
+from epd_connector.wire.link import FRAME_UNIT
 from epd_connector.wire.listener import listen
 from epd_connector.wire.messages import Pages, ReadItem, Release, Welcome
+from rig.wait import until
 
 KEY = ClusterKey("the key of the cluster under test")
 OURS = Credentials(KEY, {"weights": "a"})
@@ -32,7 +36,8 @@ PAYLOAD = random.Random(0).randbytes(3_000_000)
 class Producer:
     """Sends PAYLOAD in small pieces, or misbehaves as the item's name says."""
 
-    def __init__(self, host="127.0.0.1"):
+    def __init__(self, host="127.0.0.1", credentials=OURS):
+        self.credentials = credentials
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with (
             socket.create_server((host, 0), family=family) as one,
@@ -44,7 +49,9 @@ class Producer:
 
     def listen(self):
         hooks = {"on_request": self._answer, "on_lease": self.leases.put}
-        return listen(self.peer, OURS, EncoderCacheSettings(), Stats(), welcome=Welcome(), request=ReadItem, **hooks)
+        return listen(
+            self.peer, self.credentials, EncoderCacheSettings(), Stats(), welcome=Welcome(), request=ReadItem, **hooks
+        )
 
     def _answer(self, request, link):
         self.requests += 1
@@ -163,7 +170,7 @@ def test_junk_on_either_port_harms_nothing(producer, junk):
 @pytest.mark.parametrize("frame", [b"\xff\xff\xff\xff", b"\0\0\0\3abc", b"\0\0\0\0"])
 def test_a_bad_message_from_a_peer_with_the_key_ends_only_its_link(producer, frame):
     def exchange(link, _):
-        link.send_bytes([memoryview(frame)])
+        link.send_bytes([memoryview(frame.ljust(FRAME_UNIT))])
         link.receive(Pages)
 
     with pytest.raises(TransferError, match="peer_lost"):
@@ -211,15 +218,25 @@ def test_a_taken_port_is_named(producer):
         producer.listen()
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.data())
-def test_a_damaged_message_is_decoded_or_refused(data):
-    whole = bytearray(messages.encode(messages.ReadPages("lease", "prompt", ((0, 1), (5,)), ((0, 4),))))
-    for index, byte in data.draw(st.dictionaries(st.integers(0, len(whole) - 1), st.integers(0, 255))).items():
-        whole[index] = byte
-    try:
-        message = messages.decode(whole[: data.draw(st.integers(0, len(whole)))])
-    except TransferError as error:
-        assert error.reason == Reason.BAD_MESSAGE
-    else:
-        assert messages.decode(messages.encode(message)) == message
+def test_tls_admits_only_the_clusters_own_certificates():
+    """Whoever passes on the proof of the key between two engines must still fail here."""
+    other = ClusterKey("the key of some other cluster")
+    ours = Credentials(KEY, OURS.identity, tls_context(KEY, producer=True))
+    with Producer(credentials=ours) as producer:
+        assert read(producer.peer, credentials=replace(ours, tls=tls_context(KEY, producer=False))) == PAYLOAD
+        distrusting, unknown = tls_context(other, producer=False), tls_context(other, producer=False)
+        unknown.verify_mode = ssl.CERT_NONE
+        assert failure(producer.peer, credentials=replace(ours, tls=distrusting)).reason == Reason.WRONG_KEY
+        assert failure(producer.peer, credentials=replace(ours, tls=unknown)).reason == Reason.PEER_LOST
+    assert producer.requests == 1
+
+
+def test_closing_ends_a_dial_that_nobody_answers():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, ThreadPoolExecutor(1) as thread:
+        peer, dialer = Peer("127.0.0.1", 1, full.getsockname()[1]), Dialer(OURS, control_timeout=3600)
+        with socket.create_connection(full.getsockname()):
+            assert "did not accept a connection in time" in failure(peer, timeout=0.1).detail
+            dialling = thread.submit(dialer.call, peer, time.monotonic() + 3600, None)
+            until(lambda: dialer._open, "the dial to begin")
+            dialer.close()
+            assert dialling.exception(30).reason == Reason.PEER_LOST

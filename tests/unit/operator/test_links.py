@@ -16,6 +16,7 @@ SHARING = {
     "crossEncoderCache": {"enabled": True},
 }
 NIXL = {"connector": "nixl"}
+ENCRYPTED = {"encryptTransfers": True}
 KV_EVENTS = "--kv-events-config.enable_kv_cache_events=true"
 EXPANDABLE = [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "expandable_segments:True"}]
 EAGLE = ['--speculative-config={"method":"eagle3","model":"org/draft","num_speculative_tokens":2}']
@@ -60,6 +61,8 @@ THEIR_PORT = "podTemplate.spec.containers[0].ports[0].containerPort"
         ({"kvCache": NIXL | {"leaseTimeout": "5s"}}, "kvCache.leaseTimeout", "6s or more"),
         ({"kvCache": NIXL | {"leaseTimeout": "1m", "transferTimeout": "1m"}}, "kvCache.leaseTimeout", "longer than"),
         ({"kvCache": NIXL, "engine": {"accelerator": "ascend", "image": "mine:1"}}, "kvCache.connector", "use bundled"),
+        ({"encoderCache": MOONCAKE, "security": ENCRYPTED}, "security.encryptTransfers", "Mooncake cannot"),
+        ({"kvCache": NIXL, "security": ENCRYPTED}, "security.encryptTransfers", "kvCache.connector to bundled"),
         ({"prefill": {"parallelism": {"pipeline": 2}}}, "prefill.parallelism.pipeline", "nixl"),
         (
             {"kvCache": NIXL, "prefill": {"parallelism": {"tensor": 2}}, "decode": {"parallelism": {"tensor": 3}}},
@@ -192,3 +195,7 @@ def test_the_plan_has_users_containers(resource):
 def test_host_memory_follows_the_connector_and_the_device(resource, spec, encoder, prefill, decode):
     checked = review(resource(encoder={}, prefill={"parallelism": {"tensor": 2, "data": 2}}, **spec)).cluster.spec
     assert [sum(host_buffers(checked, role).values()) for role in checked.pools] == [encoder, prefill, decode]
+
+
+def test_encryption_with_nothing_to_encrypt_is_a_warning(resource):
+    assert [risk.path for risk in review(resource(security=ENCRYPTED)).warnings] == ["spec.security.encryptTransfers"]

@@ -74,6 +74,13 @@ def test_buffer_sizes_and_timeouts_reach_the_connectors(children):
     assert (encoder, kv) == (EncoderCacheSettings(port=7000, **read), KVCacheSettings(port=7100, **read))
 
 
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_encryption_reaches_both_ends_of_both_links(children, encrypt):
+    objects = children(**EPD, security={"encryptTransfers": encrypt})
+    for role, cache in ("encoder", "ec"), ("prefill", "ec"), ("decode", "ec"), ("prefill", "kv"), ("decode", "kv"):
+        assert connector(objects, role, cache)[f"{cache}_connector_extra_config"]["encrypt"] is encrypt
+
+
 def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
     router = {
         "fallback": {"prefill": False},
@@ -186,6 +193,7 @@ def test_text_that_kubernetes_would_read_as_another_type_is_quoted(text):
         {"engine": {"image": "other:1"}},
         {"engine": {"args": ["--mm-processor-kwargs.max_pixels=1024"]}},
         {"security": {"cacheKeySecretRef": {"name": "a", "key": "b"}}},
+        {"security": {"encryptTransfers": True}},
     ],
 )
 def test_what_changes_a_cache_changes_the_fingerprint_of_every_pool(children, change):
