@@ -19,6 +19,8 @@ from rig.wait import until
 
 ROLES = ("encoder", "prefill", "decode")
 AT_ONCE = 6
+CROWD = 0.2
+"""This share of the requests comes first, all at once."""
 DISTINCT = 0.4
 BETWEEN_FAULTS = 60
 """Requests, counted from when the last victim serves again."""
@@ -82,9 +84,12 @@ def soak(stack, questions, requests):
     """Yields each demand, and whether it was met."""
     clients = Clients(stack, questions)
     faults = Faults(stack, clients, requests)
+    crowd = int(requests * CROWD)
+    with ThreadPoolExecutor(crowd) as senders:
+        collections.deque(senders.map(clients.send, range(crowd)))
     with ThreadPoolExecutor(AT_ONCE) as senders, ThreadPoolExecutor(1) as saboteur:
-        sabotage, sent = saboteur.submit(faults.run), senders.map(clients.send, range(requests))
-        collections.deque(itertools.islice(sent, requests // 2))
+        sabotage, sent = saboteur.submit(faults.run), senders.map(clients.send, range(crowd, requests))
+        collections.deque(itertools.islice(sent, requests // 2 - crowd))
         halfway = memory(stack)
         collections.deque(sent)
         sabotage.result()

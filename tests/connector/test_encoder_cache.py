@@ -141,6 +141,13 @@ def test_an_item_that_left_the_store_but_not_vllms_cache_is_offered_again(cluste
     assert (encoder.encoded, consumer.encoded) == (["cat"], [])
 
 
+def test_an_item_that_left_vllms_cache_but_not_the_store_is_offered_again(cluster):
+    encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
+    for picture in map(large, "abca"):  # vLLM's own cache has room for one
+        cluster.ask(consumer, [len(encoder.encoded)], picture, QUESTION, ec=cluster.encode(encoder, picture))
+    assert (encoder.encoded, consumer.encoded) == ([*"abca"], [])
+
+
 def test_buffers_stay_within_their_size(cluster):
     encoder = cluster.start("encoder", ec={"buffer_size": MIB})
     consumer = cluster.start("consumer", ec={"buffer_size": MIB})

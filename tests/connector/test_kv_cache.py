@@ -16,7 +16,7 @@ from epd_connector.kv import receiver
 from epd_connector.leases import LeaseKeeper
 from rig.relay import Relay
 from rig.scripted_cluster import Picture
-from rig.scripted_config import CHUNKED, SLIDING
+from rig.scripted_config import CHUNKED, FULL, SLIDING
 
 PROMPT = list(range(100, 170))
 BLOCK_BYTES = 2 * 4 * 16 * 64 * 4  # layers, heads, tokens, K and V, float32
@@ -182,8 +182,9 @@ def test_a_ticket_from_before_a_restart_gets_no_other_requests_pages(cluster):
     assert decode(cluster, decoder, other, PROMPT[::-1])[0] == 1
 
 
-def test_a_ticket_works_once(cluster):
-    prefill, first, second = cluster.start("prefill"), cluster.start("decode"), cluster.start("decode")
+@pytest.mark.parametrize("managers", [FULL, SLIDING], ids=["full", "hybrid"])
+def test_a_ticket_works_once(cluster, managers):
+    prefill, first, second = (cluster.start(role, managers=managers) for role in ("prefill", "decode", "decode"))
     ticket = cluster.prefill(prefill, PROMPT)
     decode(cluster, first, ticket)
     cluster.settle()
@@ -194,6 +195,13 @@ def test_a_ticket_for_another_prompt_is_not_used(cluster):
     prefill, decoder = cluster.start("prefill"), cluster.start("decode")
     tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT), PROMPT[::-1])
     assert (tokens, report.failure) == (len(PROMPT), "wrong_prompt")
+
+
+def test_a_ticket_for_the_same_text_with_another_picture_is_not_used(cluster):
+    prefill, decoder = cluster.start("prefill"), cluster.start("decode")
+    ticket = cluster.prefill(prefill, Picture("1 ends alike"), PROMPT)
+    answer = cluster.ask(decoder, Picture("2 ends alike"), PROMPT, kv=ticket)
+    assert read_report(answer.kv_transfer_params).failure == "wrong_prompt"
 
 
 def test_blocks_come_back_when_the_lease_ends(cluster):

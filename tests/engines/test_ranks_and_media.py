@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rig.asking import question
+from rig.asking import CHAT, question
 from rig.pictures import film, noise, sound
 from rig.wait import until
 
@@ -63,6 +63,12 @@ def test_a_video_is_answered_as_by_a_plain_server(stack, plain):
     answer.assert_same_as(plain.ask(asked))
     assert answer.logprobs != pytest.approx(plain.ask(other).logprobs, abs=1e-3), "the comparison is blind to the video"
     assert ran == {"encoder": (1, 0), "prefill": (0, 1), "decode": (0, 0)}
+
+
+@pytest.mark.stacks("e-p-d")
+def test_a_video_too_large_for_the_encoder_is_refused_and_the_next_is_answered(stack):
+    assert stack.request(CHAT, question(film("long", frames=32, size=(448, 448)))).status == 400
+    assert stack.ask(question(film("short"))).route == {"encode": "remote", "prefill": "remote"}
 
 
 @pytest.mark.stacks("audio")

@@ -29,15 +29,15 @@ def circle(colour):
     return _png(image)
 
 
-def film(seed):
-    """Eight frames of noise, as a data URL."""
+def film(seed, frames=8, size=(112, 112)):
+    """Noise, as a data URL."""
     import cv2
     import numpy
 
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
-        writer = cv2.VideoWriter(file.name, cv2.VideoWriter_fourcc(*"mp4v"), 2, (112, 112))
-        for frame in range(8):
-            writer.write(numpy.asarray(Image.open(io.BytesIO(noise(f"{seed} {frame}", (112, 112))))))
+        writer = cv2.VideoWriter(file.name, cv2.VideoWriter_fourcc(*"mp4v"), 2, size)
+        for frame in range(frames):
+            writer.write(numpy.asarray(Image.open(io.BytesIO(noise(f"{seed} {frame}", size)))))
         writer.release()
         return "data:video/mp4;base64," + base64.b64encode(file.read()).decode()
 
