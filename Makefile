@@ -30,7 +30,7 @@ test: python ## Every check and every suite
 	@$(MAKE) --no-print-directory lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses=2 --dist=loadgroup
 
 test-fast: lint ## ruff and the unit tests, without vLLM
 	.venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit

@@ -1,4 +1,4 @@
-"""Skips the suites that this machine cannot run, with the reason. In CI they fail instead."""
+"""Deals the suites to two processes, and skips those that this machine cannot run. In CI they fail instead."""
 
 import functools
 from pathlib import Path
@@ -13,9 +13,18 @@ NEEDS = {
 }
 
 
+def suite_of(item):
+    return item.path.relative_to(Path(__file__).parent).parts[0]
+
+
+def pytest_itemcollected(item):
+    """With `--dist=loadgroup`, one process runs one set of engines at a time, and the other runs the rest beside it."""
+    if item.config.pluginmanager.has_plugin("xdist"):
+        item.add_marker(pytest.mark.xdist_group("engines" if suite_of(item) in ("cluster", "engines") else "rest"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for suite, check in NEEDS.items():
-        if item.path.is_relative_to(Path(__file__).parent / suite) and (missing := check()):
-            refuse = functools.partial(pytest.fail, pytrace=False) if requirements.in_ci() else pytest.skip
-            refuse(f"tests/{suite} needs {missing}")
+    if (check := NEEDS.get(suite_of(item))) and (missing := check()):
+        refuse = functools.partial(pytest.fail, pytrace=False) if requirements.in_ci() else pytest.skip
+        refuse(f"tests/{suite_of(item)} needs {missing}")

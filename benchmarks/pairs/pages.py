@@ -47,5 +47,5 @@ class Consumer:
 
     def fetch(self, number: int) -> None:
         ticket = Ticket(lease_name(RUN, number), (self._peer,), TOKENS * len(self._arena.blocks), PROMPT, 60)
-        self._receiver.begin_step(Orders(loads=[Load("request", ticket, (dict(enumerate(self._arena.blocks)),))]))
+        self._receiver.begin_step(Orders(RUN, loads=[Load("request", ticket, (dict(enumerate(self._arena.blocks)),))]))
         self._stats.wait_for(self._receiver.take_outcomes)

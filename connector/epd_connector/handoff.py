@@ -86,5 +86,9 @@ def is_for_decode(kv_params: object) -> bool:
     return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_decode"))
 
 
+def is_prefilled(kv_params: object) -> bool:
+    return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_prefill"))
+
+
 def wants_report(params: object) -> bool:
     return isinstance(params, dict) and params.get(REPORT_KEY) is True

@@ -78,6 +78,20 @@ def test_the_lease_outlasts_prefill_because_decode_has_still_to_fetch(cluster):
     assert (prefill.encoded, decoder.encoded) == ([], [])
 
 
+def test_a_decode_engine_with_a_full_buffer_does_not_fill_the_encoder_with_leases(cluster):
+    encoder, prefill = cluster.start("encoder", ec={"buffer_size": MIB}), cluster.start("prefill")
+    decoder = cluster.start("decode", ec={"buffer_size": MIB}, blocks=512)
+    answering = []
+    for picture in map(large, "abcdefgh"):
+        offer = cluster.encode(encoder, picture)
+        ticket = cluster.prefill(prefill, picture, QUESTION, ec=offer)
+        answering.append(decoder.add(cluster.request(picture, QUESTION, ec=offer, kv=ticket, max_tokens=700)))
+        cluster.run_until(lambda: not encoder.ec_figures["leases"], "the lease to be released")
+    assert (prefill.encoded, answering[0].is_finished()) == ([], False)
+    for request in answering:
+        decoder.abort(request)
+
+
 @pytest.mark.parametrize("small", ["encoder", "consumer"])
 def test_an_item_larger_than_a_buffer_is_encoded_by_the_consumer(cluster, monkeypatch, small):
     monkeypatch.setattr(scripted_model, "embeddings_of", lambda _, rows: torch.ones(rows, 8192))
@@ -143,9 +157,9 @@ def test_an_item_that_left_the_store_but_not_vllms_cache_is_offered_again(cluste
 
 def test_an_item_that_left_vllms_cache_but_not_the_store_is_offered_again(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    for picture in map(large, "abca"):  # vLLM's own cache has room for one
+    for picture in map(large, "abcdefghijkla"):  # more than vLLM's own cache has room for
         cluster.ask(consumer, [len(encoder.encoded)], picture, QUESTION, ec=cluster.encode(encoder, picture))
-    assert (encoder.encoded, consumer.encoded) == ([*"abca"], [])
+    assert (encoder.encoded, consumer.encoded) == ([*"abcdefghijkla"], [])
 
 
 def test_buffers_stay_within_their_size(cluster):

@@ -118,7 +118,7 @@ def test_a_long_prompt_is_dealt_to_several_links(cluster, monkeypatch):
     prefill, decoder = cluster.start("prefill", tp=2, managers=SLIDING), cluster.start("decode", managers=SLIDING)
     tokens, report = decode(cluster, decoder, cluster.prefill(prefill, PROMPT))
     cluster.settle()
-    assert (tokens, report.bytes, prefill.kv_figures["transfers:sent"]) == (1, (5 + 3) * BLOCK_BYTES, 2 * 4)
+    assert (tokens, report.bytes, prefill.kv_figures["transfers:sent"]) == (1, (5 + 3) * BLOCK_BYTES, 4)
 
 
 def test_sizes_that_do_not_divide_are_recomputed(cluster):

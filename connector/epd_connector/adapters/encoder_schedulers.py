@@ -14,7 +14,17 @@ from vllm.v1.request import Request, RequestStatus
 from epd_connector.encoder.ledger import Claim, Ledger
 from epd_connector.encoder.orders import ProducerOrders, Promise
 from epd_connector.failures import Reason, logger
-from epd_connector.handoff import HANDLE_KEY, REPORT_KEY, Offer, Peer, Report, is_for_decode, read_offer, wants_report
+from epd_connector.handoff import (
+    HANDLE_KEY,
+    REPORT_KEY,
+    Offer,
+    Peer,
+    Report,
+    is_for_decode,
+    is_prefilled,
+    read_offer,
+    wants_report,
+)
 from epd_connector.keys import ClusterKey
 from epd_connector.leases import LeaseKeeper
 from epd_connector.settings import EncoderCacheSettings
@@ -91,10 +101,10 @@ class ConsumerScheduler:
             return
         params = request.ec_transfer_params if isinstance(request.ec_transfer_params, dict) else {}
         needs = self._requests[request.request_id] = _Needs({})
-        is_last = not is_for_decode(request.kv_transfer_params)
+        is_last, has_pages = not is_for_decode(request.kv_transfer_params), is_prefilled(request.kv_transfer_params)
         for feature in request.mm_features:
             entry, position = params.get(feature.identifier), feature.mm_position
-            claim = Claim(feature.identifier, position.get_num_embeds(), read_offer(entry), ends_lease=is_last)
+            claim = Claim(feature.identifier, position.get_num_embeds(), read_offer(entry), is_last, has_pages)
             if entry is not None and claim.offer is None:
                 claim.failure = Reason.BAD_PARAMETERS
             needs.pending.append((position.offset + position.length, needs.claims.setdefault(claim.identifier, claim)))

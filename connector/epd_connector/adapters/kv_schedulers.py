@@ -15,7 +15,17 @@ from vllm.v1.request import Request, RequestStatus
 
 from epd_connector.adapters.window_edges import WindowEdges
 from epd_connector.failures import Reason, logger
-from epd_connector.handoff import HANDLE_KEY, REPORT_KEY, Peer, Report, Ticket, is_for_decode, read_ticket, wants_report
+from epd_connector.handoff import (
+    HANDLE_KEY,
+    REPORT_KEY,
+    Peer,
+    Report,
+    Ticket,
+    is_for_decode,
+    is_prefilled,
+    read_ticket,
+    wants_report,
+)
 from epd_connector.keys import ClusterKey
 from epd_connector.kv.orders import Blocks, Hold, Load, Orders, lease_name
 from epd_connector.leases import LeaseKeeper
@@ -108,10 +118,10 @@ class DecodeScheduler:
         self._cache, self._stats = cache, stats
         self._keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
         self._pulls: dict[str, _Pull] = {}
-        self._orders = Orders()
+        self._orders = Orders(run=secrets.token_hex(12))
 
     def add(self, request: Request) -> None:
-        if not (request.kv_transfer_params or {}).get("do_remote_prefill"):
+        if not is_prefilled(request.kv_transfer_params):
             return
         ticket = read_ticket(request.kv_transfer_params)
         pull = self._pulls[request.request_id] = _Pull(ticket)
@@ -174,7 +184,7 @@ class DecodeScheduler:
         }
 
     def take_orders(self) -> Orders:
-        orders, self._orders = self._orders, Orders()
+        orders, self._orders = self._orders, Orders(self._orders.run)
         return orders
 
     def close(self) -> None:

@@ -27,6 +27,8 @@ class Claim:
     offer: Offer | None
     ends_lease: bool = True
     """False on prefill: decode has still to fetch the item under the same lease."""
+    prefetch: bool = False
+    """True on decode, which gets the item's pages and needs the item itself only if it loses them."""
     pending: bool = False
     failure: Reason | None = None
     received: Outcome | None = None
@@ -133,6 +135,11 @@ class Ledger:
             self.used += item.size
             self._fetching += 1
             self._orders.fetch.append(Fetch(identifier, item.offer.peer, item.rows))
+        # Room may not come until long answers end, and meanwhile these leases would fill the encoder for everyone.
+        for item in self._queued.values():
+            for claim in item.claims:
+                if claim.prefetch and claim.blocked_since is None:
+                    self._end_lease(claim)
         orders, self._orders = self._orders, ConsumerOrders()
         return orders
 
@@ -172,7 +179,11 @@ class Ledger:
 
     def _settle(self, claim: Claim, failure: Reason | None = None) -> None:
         claim.pending, claim.failure = False, failure
+        self._end_lease(claim)
+
+    def _end_lease(self, claim: Claim) -> None:
         if claim.offer and claim.ends_lease:
+            claim.ends_lease = False
             self._release(claim.offer)
 
     def _fail(self, identifier: str, failure: Reason) -> None:

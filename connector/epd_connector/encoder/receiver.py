@@ -41,7 +41,7 @@ class EmbeddingReceiver:
         for identifier in orders.drop:
             self.items.pop(identifier, None)
         for fetch in orders.fetch:
-            self._puller.start(fetch.identifier, [Part(fetch.peer, functools.partial(self._fetch, fetch))])
+            self._puller.start(fetch.identifier, fetch.peer, [Part(fetch.peer, functools.partial(self._fetch, fetch))])
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()

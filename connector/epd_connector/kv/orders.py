@@ -26,8 +26,8 @@ class Load(NamedTuple):
 
 @dataclass
 class Orders:
-    run: str = ""
-    """Differs each time a prefill engine starts. Its leases are named `run.number`, and numbered in order."""
+    run: str
+    """Differs each time an engine starts. Prefill's leases are named `run.number`, and numbered in order."""
     step: int = 0
     """On a prefill engine, the number of a step that computes pages for a decode engine. Else zero."""
     holds: list[Hold] = field(default_factory=list)

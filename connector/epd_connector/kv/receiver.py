@@ -7,6 +7,7 @@ from epd_connector.kv import sharding
 from epd_connector.kv.orders import Load, Orders
 from epd_connector.kv.pages import PagedCache
 from epd_connector.memory.copier import Copier
+from epd_connector.memory.limits import LANES_AN_ENGINE
 from epd_connector.memory.streams import Mark
 from epd_connector.settings import KVCacheSettings
 from epd_connector.stats import Outcome, Stats
@@ -14,7 +15,7 @@ from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Pages, ReadPages, Welcome
-from epd_connector.wire.puller import THREADS_A_PEER, Part, Puller
+from epd_connector.wire.puller import Part, Puller
 
 SMALLEST_STRIPE = 16 << 20
 
@@ -33,12 +34,14 @@ class PageReceiver:
     ) -> None:
         self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
         self._rank, self._tp_size, self._cache = rank, tp_size, cache
+        self._run = ""
         self._dialer = Dialer(credentials, settings.control_timeout)
         self._puller = Puller(settings.transfer_timeout, stats)
 
     def begin_step(self, orders: Orders) -> None:
+        self._run = orders.run
         for load in orders.loads:
-            self._puller.start(load.request_id, self._parts(load, self.copier.mark()))
+            self._puller.start(load.request_id, load.ticket.peers[0], self._parts(load, self.copier.mark()))
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()
@@ -51,9 +54,8 @@ class PageReceiver:
         """One TCP connection is held to about one core's speed, so a long prompt's layers are dealt to several."""
         peers, layers = load.ticket.peers, len(self._cache.layers)
         sources = sharding.sources(self._rank, self._tp_size, len(peers))
-        stripes = max(
-            1, min(THREADS_A_PEER, layers, self._cache.size_of(load.blocks) // len(sources) // SMALLEST_STRIPE)
-        )
+        links = min(LANES_AN_ENGINE, self._cache.size_of(load.blocks) // SMALLEST_STRIPE)
+        stripes = max(1, min(links // len(sources), layers))
         return [
             Part(peers[source], functools.partial(self._pull, load, source, range(first, layers, stripes), blocks_free))
             for source in sources
@@ -72,7 +74,7 @@ class PageReceiver:
             return 0
         positions = tuple(tuple(group) for group in load.blocks)
         heads = tuple((share.theirs.start, share.theirs.stop) for share in shares)
-        link.send(ReadPages(load.ticket.lease, load.ticket.prompt, positions, heads))
+        link.send(ReadPages(self._run, load.ticket.lease, load.ticket.prompt, positions, heads))
         if (offered := link.receive(Pages).size) != size:
             raise TransferError(Reason.WRONG_LAYOUT, f"the blocks take {size} bytes here and {offered} on the producer")
         self.copier.write(regions, link.receive_into, blocks_free, link.deadline)

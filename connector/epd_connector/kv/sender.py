@@ -1,12 +1,14 @@
 """One prefill rank: serves the pages of finished requests for as long as they are leased."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from epd_connector.failures import Reason, TransferError
 from epd_connector.handoff import Peer
 from epd_connector.kv.holds import Holds
 from epd_connector.kv.orders import Hold, Orders
 from epd_connector.kv.pages import PagedCache
+from epd_connector.kv.turns import Turns
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.region import Region
 from epd_connector.memory.streams import Mark
@@ -29,6 +31,7 @@ class PageSender:
         self.holds = Holds(settings.lease_timeout, stats)
         self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
         self._cache = cache
+        self._turns = Turns()
         self._step = 0
         self._marks: deque[tuple[int, Mark]] = deque(maxlen=_STEPS_REMEMBERED)
         self._servers = listen(
@@ -61,12 +64,30 @@ class PageSender:
         return self.copier.mark()
 
     def _send(self, request: ReadPages, link: Link) -> int:
-        with self.holds.reading(request.lease, link.deadline) as lease:
-            regions = self._regions(request, lease.hold)
-            size = sum(region.size for region in regions)
-            link.send(Pages(size))
-            self.copier.read(regions, link.send_bytes, lease.computed, link.deadline)
-            return size
+        with (
+            self.holds.reading(request.lease, link.deadline) as lease,
+            self._turns.taken(request.reader, link.deadline),
+        ):
+            return self._stream(self._regions(request, lease.hold), lease.computed, link)
+
+    def _stream(self, regions: list[Region], computed: Mark, link: Link) -> int:
+        """Decode takes a lane when it hears of the pages. Were that before this rank has its own, both could wait."""
+        announced, size = False, sum(region.size for region in regions)
+
+        def send(buffers: Sequence[memoryview]) -> None:
+            nonlocal announced
+            if not announced:
+                announced = True
+                link.send(Pages(size))
+            link.send_bytes(buffers)
+
+        try:
+            self.copier.read(regions, send, computed, link.deadline)
+        except TransferError as error:
+            if announced:
+                raise
+            raise RefusedError(error.reason, error.detail) from None
+        return size
 
     def _regions(self, request: ReadPages, hold: Hold) -> list[Region]:
         if request.prompt != hold.prompt:

@@ -47,6 +47,8 @@ class Item(_Message, frozen=True):
 
 
 class ReadPages(_Message, frozen=True):
+    reader: Name
+    """The same on all ranks of a decode engine."""
     lease: Name
     prompt: Name
     positions: tuple[tuple[Index, ...], ...]

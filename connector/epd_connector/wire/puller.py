@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from epd_connector.failures import Reason, TransferError, logger
 from epd_connector.handoff import Peer
+from epd_connector.memory.limits import LANES_AN_ENGINE
 from epd_connector.stats import Outcome, Stats
 
 THREADS = 64
-THREADS_A_PEER = 4
-"""So that a producer that has frozen holds up only its own transfers."""
 
 
 class Part(NamedTuple):
@@ -27,6 +26,7 @@ class Part(NamedTuple):
 @dataclass
 class _Job:
     name: str
+    engine: Peer
     start: float
     parts_left: int
     bytes: int = 0
@@ -49,13 +49,16 @@ class Puller:
         self._lines: dict[Peer, _Line] = {}
         self._outcomes: deque[Outcome] = deque()
 
-    def start(self, name: str, parts: Sequence[Part]) -> None:
-        """The parts run side by side. Whatever they do, they get one outcome, and only when the last has ended."""
-        job = _Job(name, time.monotonic(), len(parts))
+    def start(self, name: str, engine: Peer, parts: Sequence[Part]) -> None:
+        """The parts run side by side. Whatever they do, they get one outcome, and only when the last has ended.
+
+        `engine` is the producer's first rank.
+        """
+        job = _Job(name, engine, time.monotonic(), len(parts))
         with self._lock:
             for part in parts:
-                self._lines.setdefault(part.source, _Line()).waiting.append((job, part))
-                self._advance(part.source)
+                self._lines.setdefault(engine, _Line()).waiting.append((job, part))
+                self._advance(engine)
 
     def take_outcomes(self) -> list[Outcome]:
         return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
@@ -67,14 +70,14 @@ class Puller:
                 line.waiting.clear()
         self._threads.shutdown(cancel_futures=True)
 
-    def _advance(self, source: Peer) -> None:
-        line = self._lines[source]
-        if line.waiting and line.running < THREADS_A_PEER:
+    def _advance(self, engine: Peer) -> None:
+        line = self._lines[engine]
+        if line.waiting and line.running < LANES_AN_ENGINE:
             line.running += 1
             with contextlib.suppress(RuntimeError):  # no thread could be started, so the job waits for a running one
                 self._threads.submit(self._run, *line.waiting.popleft())
         elif not line.running:
-            del self._lines[source]
+            del self._lines[engine]
 
     def _run(self, job: _Job, part: Part) -> None:
         size = 0 if job.failure else self._transfer(job, part)
@@ -83,8 +86,8 @@ class Puller:
             job.parts_left -= 1
             if not job.parts_left:
                 self._finish(job)
-            self._lines[part.source].running -= 1
-            self._advance(part.source)
+            self._lines[job.engine].running -= 1
+            self._advance(job.engine)
 
     def _transfer(self, job: _Job, part: Part) -> int:
         where = job.name, part.source.host, part.source.data

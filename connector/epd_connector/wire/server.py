@@ -132,6 +132,7 @@ class DataServer(Generic[_M]):
             size = self._handler(request, link)
         except RefusedError as error:
             self._stats.count("failures", error.reason)
+            link.deadline = time.monotonic() + self._settings.control_timeout  # the handler may have used up its own
             link.send(Refusal(error.reason, error.detail))
         else:
             self._stats.transferred("sent", size, time.monotonic() - start)

@@ -27,7 +27,7 @@ FIELDS = {
     messages.Refusal: [st.sampled_from(Reason), NAMES],
     messages.ReadItem: [NAMES],
     messages.Item: [COUNTS, COUNTS, NAMES],
-    messages.ReadPages: [NAMES, NAMES, tuples(tuples(INDICES)), tuples(st.tuples(INDICES, INDICES))],
+    messages.ReadPages: [NAMES, NAMES, NAMES, tuples(tuples(INDICES)), tuples(st.tuples(INDICES, INDICES))],
     messages.Pages: [COUNTS],
     messages.Loan: [],
     messages.Received: [],
