@@ -1,30 +1,24 @@
 """Each pool has two engines. The second is killed or frozen in turn; the first must live, with flat memory."""
 
 import collections
-import contextlib
 import itertools
 import re
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hack.soak.clients import Clients
+from hack.soak.faults import ROLES, TRANSFER_TIMEOUT, Faults
 from hack.soak.questions import with_answers
 
 from epd_connector.failures import Reason
 from rig.stack import TINY_QWEN, Recipe, running_plain, running_stack
-from rig.wait import until
 
-ROLES = ("encoder", "prefill", "decode")
 AT_ONCE = 6
 CROWD = 0.2
 """This share of the requests comes first, all at once."""
 DISTINCT = 0.4
-BETWEEN_FAULTS = 60
-"""Requests, counted from when the last victim serves again."""
-TRANSFER_TIMEOUT = 3
 FLAT = 0.02
 """The most that a surviving engine's memory may grow in the second half."""
 TIMEOUTS = {"transferTimeout": TRANSFER_TIMEOUT, "leaseTimeout": 20}
@@ -35,40 +29,6 @@ RECIPE = Recipe(
     ("--distributed-executor-backend=mp", "--mm-processor-cache-gb=0.05"),
     {role: {"replicas": 2} for role in ROLES} | {"encoderCache": TIMEOUTS | {"bufferSize": "4Mi"}, "kvCache": TIMEOUTS},
 )
-
-
-class Faults:
-    def __init__(self, stack, clients, requests):
-        self._stack, self._clients, self._requests = stack, clients, requests
-        self.kills, self.freezes, self.kill_times, self.segments = collections.Counter(), 0, [], set()
-
-    def run(self):
-        for role in itertools.cycle(ROLES):
-            victim = self._stack.pools[role][1]
-            for fault in self._freeze, self._kill:
-                goal = self._clients.done + BETWEEN_FAULTS // 2
-                if goal + BETWEEN_FAULTS > self._requests:
-                    return
-                until(lambda goal=goal: self._clients.done >= goal, "requests to be answered", 600)
-                with contextlib.suppress(AssertionError):  # if no such moment is caught, any will do
-                    until(lambda victim=victim: self._is_mid_handoff(victim), "a request on the victim", 10)
-                fault(victim)
-
-    def _is_mid_handoff(self, victim):
-        held = victim.held()
-        return held if victim in self._stack.pools["decode"] else any("leases" in name for name in held)
-
-    def _freeze(self, victim):
-        self.freezes += 1
-        with victim.frozen():
-            time.sleep(2 * TRANSFER_TIMEOUT)
-
-    def _kill(self, victim):
-        print(f"  {self._clients.done} requests done; killing {victim.pod}", flush=True)
-        self.kills[victim.pod] += 1
-        self.segments |= victim.shared_memory()
-        with victim.killed(spare_the_tracker=False):
-            self.kill_times.append(time.monotonic())
 
 
 def memory(stack):
@@ -102,11 +62,12 @@ def soak(stack, questions, requests):
     print("Recomputed on the survivors:", {str(reason): int(count) for reason, count in recomputed.items() if count})
 
     yield f"{faults.kills.total()} kills and {faults.freezes} freezes, in every pool", len(faults.kills) == len(ROLES)
+    yield "transfers were struck by both", recomputed[Reason.PEER_LOST] and recomputed[Reason.TIMEOUT]
     yield f"no wrong answer {clients.wrong[:3] or ''}", not clients.wrong
     unexplained = [
         text
         for start, stop, text in clients.errors
-        if '"error"' not in text or not any(start < kill and kill - 30 < stop for kill in faults.kill_times)
+        if '"error"' not in text or not any(start < kill + 1 and kill < stop for kill in faults.kill_times)
     ]
     yield f"each error is clear, and of a request that a kill cut {unexplained[:3] or ''}", not unexplained
     moved = sum(count for outcome, count in clients.outcomes.items() if outcome.endswith("prefill=remote"))

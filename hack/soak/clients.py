@@ -16,6 +16,8 @@ class Clients:
     def __init__(self, stack, questions):
         self._stack, self._questions = stack, questions
         self._lock = threading.Lock()
+        self.may_send = threading.Event()
+        self.may_send.set()
         self.outcomes = collections.Counter()
         self.wrong, self.errors = [], []
 
@@ -25,6 +27,7 @@ class Clients:
             return self.outcomes.total()
 
     def send(self, number):
+        self.may_send.wait()
         chance = random.Random(number)
         how = chance.choices(["ask", "stream", "hang up"], [9, 9, 2])[0]
         asked, expected = chance.choice(self._questions)
