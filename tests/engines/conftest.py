@@ -51,7 +51,10 @@ RECIPES = {
     "mooncake+bundled": Recipe(
         TINY_QWEN,
         EPD,
-        spec={"prefill": TWO_RANKS, "encoderCache": MOONCAKE | {"bufferSize": "1536Ki", "transferTimeout": "10s"}},
+        spec={
+            "prefill": TWO_RANKS | {"args": ["--api-server-count=1"]},  # it starts sooner, and tp2-dp2 has two
+            "encoderCache": MOONCAKE | {"bufferSize": "1536Ki", "transferTimeout": "10s"},
+        },
     ),
     "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL | {"leaseTimeout": "15s"}}),
     "smolvlm": Recipe(SMOLVLM, EPD),

@@ -1,10 +1,23 @@
 """Has an engine import vLLM once, where it would import it up to four times, at ten seconds each."""
 
+import gc
 import os
+
+_THRESHOLDS = gc.get_threshold()
 
 
 def is_wanted():
     return os.environ.get("EPD_RIG_STOCK_START") != "1"
+
+
+def put_off_collections():
+    """Until vLLM is imported. Searching its modules for garbage takes a quarter of that time, and finds none."""
+    if is_wanted():
+        gc.set_threshold(2_000_000)
+
+
+def resume_collections():
+    gc.set_threshold(*_THRESHOLDS)
 
 
 def inspect_models_in_process():
