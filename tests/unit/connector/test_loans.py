@@ -1,29 +1,23 @@
 """Large payloads, which the kernel reads from the producer's own memory."""
 
 import random
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
 from epd_connector.failures import Reason, TransferError
 from epd_connector.wire import link, splice
-from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Pages
 
 PAYLOAD = random.Random(0).randbytes(link.SMALLEST_LOAN + 12_345)
 
 
 @pytest.fixture
-def ends():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        sockets = socket.create_connection(listener.getsockname()), listener.accept()[0]
-    producer, consumer = (Link(each, time.monotonic() + 30) for each in sockets)
-    with closing(producer), closing(consumer):
-        yield producer, consumer
+def ends(linked):
+    with linked() as both:
+        yield both
 
 
 def borrow(consumer):

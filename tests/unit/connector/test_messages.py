@@ -1,17 +1,15 @@
 """The decoder, given every kind of message whole, damaged, and as arbitrary bytes on a real link."""
 
-import socket
-import time
 import typing
-from contextlib import closing, contextmanager
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd_connector.failures import Reason, TransferError
 from epd_connector.wire import messages
-from epd_connector.wire.link import FRAME_UNIT, Link
+from epd_connector.wire.link import FRAME_UNIT
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 NAMES, COUNTS, INDICES = st.text(min_size=1, max_size=300), st.integers(1, 1 << 48), st.integers(0, (1 << 31) - 1)
@@ -38,18 +36,9 @@ FIELDS = {
 MESSAGES = st.one_of(st.builds(kind, *FIELDS[kind]) for kind in typing.get_args(messages.Message))
 
 
-@contextmanager
-def linked():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        ends = socket.create_connection(listener.getsockname()), listener.accept()[0]
-    near, far = (Link(end, time.monotonic() + 30) for end in ends)
-    with closing(near), closing(far):
-        yield near, far
-
-
 @SEEDED
 @given(st.lists(MESSAGES.filter(lambda message: not isinstance(message, messages.Loan)), max_size=3))
-def test_messages_of_any_length_arrive_one_by_one(sent):
+def test_messages_of_any_length_arrive_one_by_one(linked, sent):
     with linked() as (near, far):
         for message in sent:
             near.send(message)
@@ -79,7 +68,7 @@ BODIES = st.binary(max_size=300) | NEAR_MISSES.map(lambda pair: msgspec.msgpack.
 
 @SEEDED
 @given(BODIES, st.none() | st.integers(0, (1 << 32) - 1), st.sampled_from([0, FRAME_UNIT]))
-def test_any_bytes_on_a_link_give_the_expected_kind_or_a_transfer_error(body, claimed_size, padding):
+def test_any_bytes_on_a_link_give_the_expected_kind_or_a_transfer_error(linked, body, claimed_size, padding):
     with linked() as (near, far):
         size = len(body) if claimed_size is None else claimed_size
         near.send_bytes([memoryview(size.to_bytes(4) + body + bytes(padding))])
@@ -90,11 +79,9 @@ def test_any_bytes_on_a_link_give_the_expected_kind_or_a_transfer_error(body, cl
             assert error.reason != Reason.TIMEOUT
 
 
-def test_a_few_bytes_cannot_ask_for_a_huge_list_or_a_deep_stack():
-    for body in b"\x92\xa7Welcome\xdd\xff\xff\xff\xff", b"\x93\xa5Pages\x01" + b"\x91" * 1_000_000:
-        try:
-            messages.decode(body)
-        except TransferError as error:
-            assert error.reason == Reason.BAD_MESSAGE
-        else:
-            raise AssertionError("it was decoded")
+@pytest.mark.parametrize(
+    "body", [b"\x92\xa7Welcome\xdd\xff\xff\xff\xff", b"\x93\xa5Pages\x01" + b"\x91" * 10**6], ids=len
+)
+def test_a_few_bytes_cannot_ask_for_a_huge_list_or_a_deep_stack(body):
+    with pytest.raises(TransferError, match="bad_message"):
+        messages.decode(body)
