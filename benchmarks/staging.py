@@ -3,6 +3,7 @@
 On an accelerator the peer copies to or from pinned memory. Without one, both run on the CPU. The network is left out.
 """
 
+import io
 import random
 import statistics
 import time
@@ -28,13 +29,16 @@ def run() -> list[Row]:
     regions, copier = [Region(layer, blocks) for layer in cache], Copier(device, budget=1 << 30)
     whole, host = cache.view(-1)[:SIZE], torch.zeros(SIZE, dtype=torch.uint8, pin_memory=device.type != "cpu")
 
-    def staged(move: Callable[..., None], mover: Callable[[Sequence[memoryview]], None] = len) -> None:
+    def staged(move: Callable[..., None], mover: Callable[[Sequence[memoryview]], object] = len) -> None:
         move(regions, mover, copier.mark(), time.monotonic() + 60)
 
     with mock.patch.object(region, "SHORTEST_RUN", 1 << 60):
-        wire = bytearray()
-        staged(copier.read, lambda buffers: wire.extend(*buffers))
-        if wire != cache[:, blocks].cpu().numpy().tobytes():
+        wire, expected = io.BytesIO(), cache[:, blocks]
+        staged(copier.read, wire.writelines)
+        wire.seek(0)
+        cache.zero_()
+        staged(copier.write, lambda buffers: wire.readinto(*buffers))
+        if not torch.equal(cache[:, blocks], expected):
             raise RuntimeError("the staged bytes differ from the pages")
         return [
             _row(f"256 MiB of 64 KiB pages out of {device}", lambda: staged(copier.read), lambda: host.copy_(whole)),

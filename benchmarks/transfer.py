@@ -49,11 +49,12 @@ def _mooncake(work: Work, target: float) -> Rivals:
 
 
 def _nixl(work: Work, target: float) -> Rivals:
-    """vLLM pulls. UCX's segments hold 8 KiB unless it is told otherwise."""
+    """vLLM pulls, with four threads, which on few cores can be slower than none. UCX's own segments hold 8 KiB."""
+    pulls = [{"push": False, "threads": threads} for threads in (4, 0)]
     segments = {"UCX_TCP_TX_SEG_SIZE": "128k", "UCX_TCP_RX_SEG_SIZE": "128k"}
     return {
-        "NIXL as vLLM sets it": (None, [Entrant("nixl_tcp", work, {"push": False})]),
-        "NIXL tuned": (target, [Entrant("nixl_tcp", work, {"push": push}, segments) for push in (True, False)]),
+        "NIXL as vLLM sets it": (None, [Entrant("nixl_tcp", work, pull) for pull in pulls]),
+        "NIXL tuned": (target, [Entrant("nixl_tcp", work, way, segments) for way in (*pulls, {"push": True})]),
     }
 
 
@@ -83,10 +84,10 @@ def _scaling() -> Iterator[Row | Cost]:
     yield from _compare("Ten times the KV", _ours(PROMPT), {"26 MiB": (IN_PROPORTION, [_ours(tenth)])}, rounds=2)
 
     # The consumer's buffer has room for a third of the smaller crowd, so requests take turns at it.
-    buffers = [512 * MIB, 16 * MIB]
-    (_, few), (_, many) = race([_ours(Work(MIB, count), buffers=buffers) for count in (48, 480)], rounds=3)
+    crowds = [_ours(Work(MIB, count), buffers=[room * MIB, 16 * MIB]) for count, room in ((48, 64), (480, 512))]
+    (_, few), (_, many) = race(crowds, rounds=3)
     speeds = 480 * MIB / many.seconds / 1e9, 48 * MIB / few.seconds / 1e9
     yield Row("480 requests for 1 MiB at once", "GB/s", speeds[0], "48 requests", speeds[1], IN_PROPORTION)
-    for side, growth, size in zip(("encoder", "consumer"), many.growth, buffers, strict=True):
-        limit = (size + BEYOND_BUFFER) / MIB
-        yield Cost(f"The {side}'s memory in those", "MiB", growth / MIB, "bufferSize", size / MIB, limit)
+    for side, growth, size in ("An encoder", few.growth[0], 64), ("A consumer", many.growth[1], 16):
+        work = f"{side}'s memory, after over ten times its buffer"
+        yield Cost(work, "MiB", growth / MIB, "bufferSize", size, size + BEYOND_BUFFER / MIB)

@@ -62,6 +62,8 @@ class Consumer:
             self._ledger.add([claim])
         self._receiver.step(self._ledger.take_orders(), self._runner_cache)
         while claims:
+            if number == 1:  # it only warms up, so every item is checked on its way
+                self._check(number, self._runner_cache)
             self._runner_cache.clear()
             for outcome in self._stats.wait_for(self._receiver.take_outcomes):
                 self._ledger.record(outcome)
@@ -71,10 +73,12 @@ class Consumer:
 
     def check(self, number: int) -> None:
         """Of many items, those that the buffer still has."""
-        found = self._receiver.items | self._runner_cache
-        indices = {name: index for index, name in enumerate(_names(number, self._work)) if name in found}
-        if not indices:
+        if not self._runner_cache:
             raise RuntimeError("no item arrived")
-        for name, index in indices.items():
-            bytes_of.check(found[name].view(torch.int64).view(-1).numpy(), number, index)
+        self._check(number, self._receiver.items | self._runner_cache)
         self._runner_cache.clear()
+
+    def _check(self, number: int, found: dict[str, torch.Tensor]) -> None:
+        for index, name in enumerate(_names(number, self._work)):
+            if name in found:
+                bytes_of.check(found[name].view(torch.int64).view(-1).numpy(), number, index)

@@ -1,6 +1,6 @@
 """NIXL over UCX, with memory registered and descriptors prepared beforehand, as vLLM has them.
 
-Both sides poll on their main threads. A progress thread would spin beside them, and there are only two cores.
+Both sides poll on their main threads. With `threads`, they also have a progress thread and that many workers.
 """
 
 from multiprocessing.connection import Connection
@@ -12,10 +12,10 @@ from benchmarks.pairs.work import Arena, Work
 
 
 class _Side:
-    def __init__(self, work: Work, channel: Connection, push: bool) -> None:
+    def __init__(self, work: Work, channel: Connection, push: bool, threads: int = 0) -> None:
         side = "producer" if isinstance(self, Producer) else "consumer"
         self._channel, self._push, self._arena = channel, push, Arena(work, side)
-        self._agent = agent = nixl_agent(side, nixl_agent_config(enable_prog_thread=False))
+        self._agent = agent = nixl_agent(side, nixl_agent_config(enable_prog_thread=bool(threads), num_threads=threads))
         agent.register_memory([(self._arena.words.ctypes.data, self._arena.words.nbytes, 0, "")], "DRAM")
         pages = [(address, work.piece, 0) for address in self._arena.addresses()]
         channel.send((agent.get_agent_metadata(), pages))

@@ -25,7 +25,7 @@ METRICS = {
     "recomputations": Metric("Items or requests for which this engine did a producer's work.", "reason"),
     "expired_leases": Metric("Leases that nobody released in time."),
     "leases": Metric("Leases held now.", gauge=True),
-    "buffer_bytes": Metric("Buffer in use now, on one rank.", gauge=True),
+    "buffer_bytes": Metric("Buffer allocated on one rank, with what is kept for reuse.", gauge=True),
 }
 
 Figures = dict[str, float]

@@ -2,9 +2,11 @@
 
 import collections
 import itertools
+import math
 import re
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,11 +16,14 @@ from hack.soak.questions import with_answers
 
 from epd_connector.failures import Reason
 from rig.stack import TINY_QWEN, Recipe, running_plain, running_stack
+from rig.wait import until
 
 AT_ONCE = 6
 CROWD = 0.2
 """This share of the requests comes first, all at once."""
 DISTINCT = 0.4
+PROBE_TIMEOUT = 10
+"""That of the engines' liveness probe."""
 FLAT = 0.02
 """The most that a surviving engine's memory may grow in the second half."""
 TIMEOUTS = {"transferTimeout": TRANSFER_TIMEOUT, "leaseTimeout": 20}
@@ -40,13 +45,23 @@ def memory(stack):
     }
 
 
+def slowest_probe(stack):
+    seconds = []
+    for pod in (pod for pods in stack.pools.values() for pod in pods):
+        start = time.monotonic()
+        seconds.append(time.monotonic() - start if pod.request("/health").status == 200 else math.inf)
+    return max(seconds)
+
+
 def soak(stack, questions, requests):
     """Yields each demand, and whether it was met."""
     clients = Clients(stack, questions)
     faults = Faults(stack, clients, requests)
     crowd = int(requests * CROWD)
     with ThreadPoolExecutor(crowd) as senders:
-        collections.deque(senders.map(clients.send, range(crowd)))
+        sent, probes = senders.map(clients.send, range(crowd)), []
+        until(lambda: probes.append(slowest_probe(stack)) or clients.done >= crowd, "the crowd's answers", 900)
+        collections.deque(sent)
     with ThreadPoolExecutor(AT_ONCE) as senders, ThreadPoolExecutor(1) as saboteur:
         sabotage, sent = saboteur.submit(faults.run), senders.map(clients.send, range(crowd, requests))
         collections.deque(itertools.islice(sent, requests // 2 - crowd))
@@ -63,6 +78,7 @@ def soak(stack, questions, requests):
 
     yield f"{faults.kills.total()} kills and {faults.freezes} freezes, in every pool", len(faults.kills) == len(ROLES)
     yield "transfers were struck by both", recomputed[Reason.PEER_LOST] and recomputed[Reason.TIMEOUT]
+    yield f"/health took at most {max(probes):.1f} s with {crowd} requests at once", max(probes) < PROBE_TIMEOUT
     yield f"no wrong answer {clients.wrong[:3] or ''}", not clients.wrong
     unexplained = [
         text

@@ -145,6 +145,15 @@ def test_chunked_prefill_gets_every_item(cluster):
     assert (answer.finish_reason, consumer.encoded) == (FinishReason.LENGTH, [])
 
 
+def test_an_item_that_comes_again_after_vllms_cache_dropped_it_is_loaded_again(cluster):
+    encoder, consumer = cluster.start("encoder"), cluster.start("consumer", step_tokens=24)
+    runner_cache = consumer.scheduler.encoder_cache_manager
+    runner_cache.cache_size = runner_cache.num_free_slots = runner_cache.num_freeable_slots = DOG.rows
+    answer = cluster.ask(consumer, CAT, DOG, CAT, QUESTION, ec=cluster.encode(encoder, CAT, DOG), metadata_only=True)
+    assert (answer.finish_reason, encoder.encoded, consumer.encoded) == (FinishReason.LENGTH, ["cat", "dog"], [])
+    assert consumer.ec_figures["bytes:received"] == CAT.size + DOG.size
+
+
 def test_an_item_that_left_the_store_but_not_vllms_cache_is_offered_again(cluster):
     encoder, consumer = cluster.start("encoder", ec=SHORT), cluster.start("consumer")
     cluster.encode(encoder, CAT)

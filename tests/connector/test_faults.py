@@ -84,7 +84,9 @@ class Pair:
         assert answer.finish_reason == FinishReason.LENGTH
         failure = read_report(getattr(answer, f"{self.cache.key}_transfer_params")).failure
         assert self.cache.did_the_work(self.consumer, request) == bool(failure)
-        assert not failure or getattr(self.consumer, f"{self.cache.key}_figures")[f"recomputations:{failure}"]
+        figures = getattr(self.consumer, f"{self.cache.key}_figures")
+        counted = (f"failures:{failure}", f"recomputations:{failure}") if failure else ("transfer_seconds:received",)
+        assert all(figures[name] > 0 for name in counted)
         return failure
 
     def transfer(self, params=None):

@@ -6,14 +6,24 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import ParallelConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backends.rocm_attn import RocmAttentionBackend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.attention.backends.turboquant_attn import TurboQuantAttentionBackend
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheConfig,
+    KVCacheGroup,
+    KVQuantMode,
+    MambaSpec,
+    MLAAttentionSpec,
+)
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from epd_connector import EPDKVConnector
 from epd_connector.handoff import read_report
 from epd_connector.memory import region
 from epd_connector.memory.region import as_bytes
@@ -132,3 +142,19 @@ def test_recurrent_state_is_refused_at_start_up(cluster):
     state = MambaSpec(block_size=BLOCK_SIZE, shapes=((4, 8),), dtypes=(torch.float32,))
     with pytest.raises(ValueError, match=r"recurrent state, as in Mamba layers\. Use vLLM's NixlConnector \(nixl\)"):
         cluster.start("prefill", spec=lambda _: state, managers=[MambaManager.config()])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "words"),
+    [
+        (ParallelConfig, "pipeline_parallel_size", 2, "pipeline parallelism"),
+        (ParallelConfig, "decode_context_parallel_size", 2, "context parallelism"),
+        (KVCacheConfig, "host_group_ids", (0,), "a cache in host memory"),
+        (KVCacheGroup, "prefix_replay_tokens", 8, "state that is replayed"),
+        (VllmConfig, "num_reprefillable_tokens", 1, "a drafter that prefills"),
+    ],
+)
+def test_what_else_cannot_be_moved_is_refused_at_start_up(cluster, owner, name, value, words):
+    scheduler = cluster.start("decode").scheduler
+    with mock.patch.object(owner, name, property(lambda _: value)), pytest.raises(ValueError, match=words):
+        EPDKVConnector(scheduler.vllm_config, KVConnectorRole.WORKER, scheduler.kv_cache_config)

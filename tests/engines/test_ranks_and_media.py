@@ -71,6 +71,27 @@ def test_a_video_too_large_for_the_encoder_is_refused_and_the_next_is_answered(s
     assert stack.ask(question(film("short"))).route == {"encode": "remote", "prefill": "remote"}
 
 
+@pytest.mark.stacks("e-p-d")
+def test_two_videos_under_one_uuid_each_get_their_own_answer(stack, plain):
+    for frames in 4, 8:
+        asked, labelled = (question(film("labelled", frames), "What happens?") for _ in range(2))
+        labelled["messages"][0]["content"][0]["uuid"] = "the same"
+        stack.ask(labelled).assert_same_as(plain.ask(asked))
+
+
+@pytest.mark.stacks("e-p-d")
+def test_one_picture_with_two_sets_of_options_is_two_items_and_both_are_kept(stack, plain):
+    sizes = [{"mm_processor_kwargs": {"max_pixels": side * side}} for side in (112, 224)]
+    for opening, encodings in ("First.", 2), ("Again.", 0):
+        asked = [question(opening, noise("options"), **size) for size in sizes]
+        with stack.counting_forwards() as ran:
+            answers = list(map(stack.ask, asked))
+        for answer, one in zip(answers, asked, strict=True):
+            answer.assert_same_as(plain.ask(one))
+        assert answers[0].usage["prompt_tokens"] < answers[1].usage["prompt_tokens"]
+        assert ran == {"encoder": (encodings, 0), "prefill": (0, 2), "decode": (0, 0)}
+
+
 @pytest.mark.stacks("audio")
 @pytest.mark.parametrize("form", ["audio_url", "input_audio"])
 def test_a_sound_is_heard_by_the_encoder_and_answered_by_two_pipeline_stages(stack, plain, form):

@@ -31,7 +31,7 @@ class Model:
     flags: tuple
 
 
-TINY_QWEN = Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, *engine.TINY_QWEN_FLAGS))
+TINY_QWEN = Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, *engine.TINY_QWEN_FLAGS, "--trust-request-mm-kwargs"))
 TINY_AUDIO = Model(engine.TINY_AUDIO, (*engine.ENGINE_FLAGS, '--limit-mm-per-prompt={"audio":1}'))
 SMOLVLM = Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS))
 

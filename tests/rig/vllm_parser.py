@@ -97,7 +97,7 @@ def _bounds():
         f"--{name.replace('_', '-')}": {
             key: getattr(limit, key) for limit in field.metadata for key in ("gt", "ge", "le") if hasattr(limit, key)
         }
-        for kind in kinds.split()
+        for kind in ("VllmConfig", *kinds.split())
         for name, field in getattr(config, kind).__pydantic_fields__.items()
     }
 

@@ -134,6 +134,25 @@ def test_a_mistake_is_reported_with_its_field_and_its_fix(errors, spec, path, wo
             },
             [],
         ),
+        ({"engine": {"args": ["--shutdown-timeout=30"]}}, ["engine.args[0]"]),
+        (
+            {
+                "decode": {
+                    "args": ["--shutdown-timeout=99"],
+                    "podTemplate": {"spec": {"terminationGracePeriodSeconds": 100}},
+                }
+            },
+            [],
+        ),
+        ({"engine": {"args": ["--kv-cache-dtype=nvfp4"]}}, []),
+        (
+            {"engine": {"args": ["--kv-cache-dtype=nvfp4"]}, "decode": {"parallelism": {"tensor": 2}}},
+            ["engine.args[0]"],
+        ),
+        (
+            {"engine": {"args": ["--attention-backend=ROCM_ATTN"]}, "prefill": {"parallelism": {"tensor": 2}}},
+            ["engine.args[0]"],
+        ),
         ({"kvCache": {"port": 40000}}, ["kvCache.port"]),
         ({"engine": {"args": ["--disable-log-stats"]}}, ["engine.args[0]"]),
     ],

@@ -15,6 +15,8 @@ from epd_operator.spec.vllm_parser import flags_of
 from epd_operator.spec.wording import reword
 
 _BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}
+_PACKED_HEADS = {"--kv-cache-dtype": "nvfp4", "--attention-backend": "rocm_attn"}
+_DEFAULT_GRACE = 30
 
 
 def connectors_accept_their_settings(spec: Spec) -> Iterator[Problem]:
@@ -98,6 +100,31 @@ def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[Problem]:
         )
 
 
+def packed_heads_meet_equal_ranks(spec: Spec) -> Iterator[Problem]:
+    if not spec.prefill or uses_nixl(spec) or spec.prefill.parallelism.tensor == spec.decode.parallelism.tensor:
+        return
+    for name, packing in _PACKED_HEADS.items():
+        if (flag := flags_of(spec, "decode").last(name)) and flag.value.lower() == packing:
+            yield Risk(
+                flag.path,
+                "packs a rank's KV heads together, so with unequal tensor sizes decode computes every prompt again, "
+                "unless each rank has one KV head; remove it, or make the sizes equal",
+            )
+
+
+def a_drain_has_time_to_end(spec: Spec) -> Iterator[Problem]:
+    for role in spec.pools:
+        flag = flags_of(spec, role).last("--shutdown-timeout")
+        grace = (spec.pod_template_of(role).get("spec") or {}).get("terminationGracePeriodSeconds")
+        grace = grace if isinstance(grace, int) else _DEFAULT_GRACE
+        if flag and flag.number and flag.number >= grace:
+            yield Risk(
+                flag.path,
+                f"Kubernetes kills the pod {grace}s after asking it to stop, which cuts the drain short; "
+                f"set podTemplate.spec.terminationGracePeriodSeconds above {flag.number:g}",
+            )
+
+
 def context_is_not_split(spec: Spec) -> Iterator[Problem]:
     if not spec.prefill:
         return
@@ -153,6 +180,8 @@ CHECKS = (
     encoders_are_whole,
     kv_transfer_has_one_stage,
     tensor_sizes_can_be_joined,
+    packed_heads_meet_equal_ranks,
+    a_drain_has_time_to_end,
     context_is_not_split,
     drafters_match,
     kv_cache_stays_in_place,
