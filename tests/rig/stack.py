@@ -146,6 +146,7 @@ class Stack(Endpoint):
 
     def __init__(self, recipe, run, file, network, store):
         super().__init__(run.until_serving(START_TIMEOUT), network)
+        assert "; restarting in" not in run.output, f"a pod failed to start:\n{run.output[-20_000:]}"
         self.recipe = recipe
         self.run = run
         self.file = file

@@ -58,6 +58,10 @@ def _variables(cluster: EPDCluster, role: Role) -> dict[str, str | Object]:
         **profile.environment,
         **connector_variables(cluster.spec, role),
     }
+    if role == "encoder" and cluster.spec.pools[role].parallelism.tensor > 1:
+        # At start-up each rank encodes one item of each modality, in the order of a set. Spawned ranks that hash
+        # differently then meet in different collectives, and crash or hang.
+        variables["PYTHONHASHSEED"] = "0"
     if model.token_secret_ref:
         variables["HF_TOKEN"] = from_secret(model.token_secret_ref)
     if model.volume:

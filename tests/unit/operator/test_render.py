@@ -81,6 +81,11 @@ def test_encryption_reaches_both_ends_of_both_links(children, encrypt):
         assert connector(objects, role, cache)[f"{cache}_connector_extra_config"]["encrypt"] is encrypt
 
 
+def test_an_encoders_ranks_share_a_hash_seed_so_that_they_measure_modalities_in_one_order(children):
+    objects = children(**{role: {"parallelism": {"tensor": 2}} for role in ("encoder", "decode")})
+    assert [variables(objects, role).get("PYTHONHASHSEED") for role in ("encoder", "decode")] == ["0", None]
+
+
 def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
     router = {
         "fallback": {"prefill": False},
