@@ -1,6 +1,7 @@
 """Requests, aborts, expiries and deaths in any order, against vLLM's real schedulers.
 
-Hypothesis chooses the order from a fixed seed. The transfers run on their own threads, as in an engine.
+Hypothesis chooses the order from a fixed seed. The transfers run on their own threads, as in an engine. So no
+rule has a precondition: what Hypothesis may draw must not depend on their timing.
 """
 
 import os
@@ -13,7 +14,6 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -31,6 +31,7 @@ BUFFER = 1 << 20
 # Together they are larger than a buffer, and two requests with the largest fill decode's blocks.
 PICTURES = [Picture(f"picture {number}", rows) for number, rows in enumerate((3, 40, 64, 180, 200, 220, 240, 260))]
 BLOCKS_A_GROUP = 40
+AT_ONCE = 6
 
 
 @dataclass(eq=False)
@@ -63,7 +64,6 @@ class Interleavings(RuleBasedStateMachine):
         for role in ROLES:
             self._start(role)
 
-    @precondition(lambda self: len(self.journeys) < 6)
     @rule(
         pictures=st.lists(st.sampled_from(PICTURES), max_size=2),
         opening=st.integers(1, 3),
@@ -72,6 +72,8 @@ class Interleavings(RuleBasedStateMachine):
         metadata_only=st.booleans(),
     )
     def ask(self, pictures, opening, words, max_tokens, metadata_only):
+        if len(self.journeys) == AT_ONCE:
+            return
         journey = Journey([[opening], *pictures, [8] * words], max_tokens, metadata_only)
         self.journeys.append(journey)
         self._send(journey, "encoder" if pictures else "prefill")
@@ -82,28 +84,26 @@ class Interleavings(RuleBasedStateMachine):
             self.engines[role].step()
             self._pass_on()
 
-    @precondition(lambda self: self.journeys)
-    @rule(choice=st.integers(0, 5))
+    @rule(choice=st.integers(0, AT_ONCE - 1))
     def run_to_the_next_engine(self, choice):
-        request = self.journeys[choice % len(self.journeys)].request
-        self._run_until(request.is_finished, "a stage to end")
+        if journey := self._pick(choice):
+            self._run_until(journey.request.is_finished, "a stage to end")
 
-    @precondition(lambda self: self.journeys)
-    @rule(choice=st.integers(0, 5))
+    @rule(choice=st.integers(0, AT_ONCE - 1))
     def abort(self, choice):
-        journey = self.journeys[choice % len(self.journeys)]
-        self.engines[journey.role].abort(journey.request)
-        self._end(journey, answered=False)
+        if journey := self._pick(choice):
+            self.engines[journey.role].abort(journey.request)
+            self._end(journey, answered=False)
 
-    @precondition(lambda self: self.journeys)
     @rule(role=st.sampled_from(ROLES[:2]), ranks=st.sampled_from([slice(None), slice(1)]))
     def expire(self, role, ranks):
         self.engines[role].end_leases(ranks)
         self._trouble()
 
-    @precondition(lambda self: self.journeys)
     @rule(role=st.sampled_from(ROLES))
     def kill_and_restart(self, role):
+        if not self.journeys:
+            return
         self.engines[role].kill()
         self._start(role, port=self.engines[role].port)
         for journey in [each for each in self.journeys if each.role == role]:
@@ -123,6 +123,9 @@ class Interleavings(RuleBasedStateMachine):
         finally:
             self.keeper.close()
             self.cluster.close()
+
+    def _pick(self, choice):
+        return self.journeys[choice % len(self.journeys)] if self.journeys else None
 
     def _start(self, role, **more):
         ec = {"buffer_size": BUFFER, "transfer_timeout": 2}
