@@ -6,6 +6,8 @@ import socket
 import struct
 import threading
 
+from epd_connector.wire.stream import family_of
+
 
 def rerouted(params, peer, port):
     """The same transfer parameters, with another data port for the peer."""
@@ -21,8 +23,7 @@ class Relay:
         self.seen = bytearray()
         self.spare_links = 0
         self._peer = peer
-        family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
-        self._sockets = [socket.create_server((peer.host, 0), family=family)]
+        self._sockets = [socket.create_server((peer.host, 0), family=family_of(peer.host))]
         self.port = self._sockets[0].getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 

@@ -26,6 +26,7 @@ from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import FRAME_UNIT
 from epd_connector.wire.listener import listen
 from epd_connector.wire.messages import Pages, ReadItem, Release, Welcome
+from epd_connector.wire.stream import family_of
 from rig.wait import until
 
 KEY = ClusterKey("the key of the cluster under test")
@@ -38,7 +39,7 @@ class Producer:
 
     def __init__(self, host="127.0.0.1", credentials=OURS):
         self.credentials = credentials
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        family = family_of(host)
         with (
             socket.create_server((host, 0), family=family) as one,
             socket.create_server((host, 0), family=family) as two,
