@@ -10,26 +10,40 @@ from epd_connector.failures import Reason
 
 class Metric(NamedTuple):
     help: str
-    label: str | None = None
+    labels: tuple[str, ...] = ()
     gauge: bool = False
 
 
 LABELS = {"direction": ("sent", "received"), "reason": tuple(Reason)}
 
-METRICS = {
-    "bytes": Metric("Bytes that crossed the network.", "direction"),
-    "transfers": Metric("Finished transfers, for each rank.", "direction"),
-    "transfer_seconds": Metric("Time that finished transfers took.", "direction"),
+TRANSFER_METRICS = {
+    "bytes": Metric("Bytes that crossed the network.", ("direction",)),
+    "transfers": Metric("Finished transfers, for each rank.", ("direction",)),
+    "transfer_seconds": Metric("Time that finished transfers took.", ("direction",)),
     "hits": Metric("Items or requests that needed no transfer, because this engine already had the bytes."),
-    "failures": Metric("Transfers that failed, and outputs that could not be offered.", "reason"),
-    "recomputations": Metric("Items or requests for which this engine did a producer's work.", "reason"),
+    "failures": Metric("Transfers that failed, and outputs that could not be offered.", ("reason",)),
+    "recomputations": Metric("Items or requests for which this engine did a producer's work.", ("reason",)),
     "expired_leases": Metric("Leases that nobody released in time."),
     "leases": Metric("Leases held now.", gauge=True),
     "buffer_bytes": Metric("Buffer allocated on one rank, with what is kept for reuse.", gauge=True),
 }
 
+DISK_METRICS = {
+    "disk_hits": Metric("Entries read from a tier.", ("tier",)),
+    "disk_misses": Metric("Lookups that a tier could not serve, whatever the cause.", ("tier",)),
+    "disk_writes": Metric("Entries written to a tier, or moved there.", ("tier",)),
+    "disk_evictions": Metric("Entries that left a tier to make room.", ("tier",)),
+    "disk_failures": Metric("Reads and writes that failed or were skipped.", ("tier", "reason")),
+    "disk_bytes": Metric("What counts towards a tier's cap.", ("tier",), gauge=True),
+    "disk_stale_bytes": Metric("The part of that written under another key or identity.", ("tier",), gauge=True),
+    "disk_writable": Metric("1 if the engine can write to a tier's folder.", ("tier",), gauge=True),
+}
+"""Only the tiers that an engine has get series."""
+
+METRICS = TRANSFER_METRICS | DISK_METRICS
+
 Figures = dict[str, float]
-"""`name` or `name:label` to a counter's growth or a gauge's value."""
+"""`name`, followed by `:value` for each label, to a counter's growth or a gauge's value."""
 
 
 def merge(earlier: Figures, later: Figures) -> Figures:

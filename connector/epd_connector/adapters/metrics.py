@@ -2,13 +2,22 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from prometheus_client import Counter, Gauge
 from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorPromMetrics, ECConnectorStats
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from epd_connector.stats import LABELS, METRICS, Figures, merge
+from epd_connector.stats import LABELS, METRICS, TRANSFER_METRICS, Figures, Metric, merge
+
+_Connector = TypeVar("_Connector", bound=type)
+
+
+def known_by_name(connector: _Connector) -> _Connector:
+    """Under MultiConnector, the API server finds a child's figures only through vLLM's registry."""
+    KVConnectorFactory.register_connector(connector.__name__, connector.__module__, connector.__name__)
+    return connector
 
 
 class _Figures:
@@ -38,6 +47,7 @@ class KVCacheFigures(_Figures, KVConnectorStats):
 
 class _Exporter:
     prefix: str
+    exported: Mapping[str, Metric]
 
     def __init__(
         self, config: Any, kinds: Mapping[type, Any], labels: list[str], engines: Mapping[int, list[object]]
@@ -45,16 +55,16 @@ class _Exporter:
         super().__init__(config, kinds, labels, engines)  # type: ignore[call-arg]
         self._engines = engines
         self._metrics = {}
-        for name, metric in METRICS.items():
+        for name, metric in self.exported.items():
             kind, options = (Gauge, {"multiprocess_mode": "mostrecent"}) if metric.gauge else (Counter, {})
             self._metrics[name] = kinds[kind](
                 name=f"{self.prefix}_{name}",
                 documentation=metric.help,
-                labelnames=[*labels, metric.label] if metric.label else labels,
+                labelnames=[*labels, *metric.labels],
                 **options,
             )
             # Every series starts at zero, or `rate` would miss its first event.
-            endings = [(value,) for value in LABELS[metric.label]] if metric.label else [()]
+            endings = list(itertools.product(*(LABELS.get(label, ()) for label in metric.labels)))
             for values, ending in itertools.product(engines.values(), endings):
                 self._metrics[name].labels(*values, *ending)
 
@@ -69,8 +79,8 @@ class _Exporter:
 
 
 class EncoderCacheExporter(_Exporter, ECConnectorPromMetrics):
-    prefix = "epd_encoder_cache"
+    prefix, exported = "epd_encoder_cache", METRICS
 
 
 class KVCacheExporter(_Exporter, KVConnectorPromMetrics):
-    prefix = "epd_kv_cache"
+    prefix, exported = "epd_kv_cache", TRANSFER_METRICS

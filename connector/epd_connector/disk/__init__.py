@@ -1,0 +1,20 @@
+"""The store that keeps embeddings and KV cache on disks. docs/storage-format.md gives its files."""
+
+from typing import TYPE_CHECKING
+
+from epd_connector.identity import Identity
+from epd_connector.keys import ClusterKey
+from epd_connector.settings import Disks
+from epd_connector.stats import Stats
+
+if TYPE_CHECKING:
+    from epd_connector.disk.store import DiskStore
+
+
+def open_store(disks: Disks, key: ClusterKey, identity: Identity, stats: Stats) -> "DiskStore":
+    try:
+        from epd_connector.disk.entry import Namespace
+        from epd_connector.disk.store import DiskStore
+    except ImportError as error:  # vLLM's images have it, but only through another package
+        raise ValueError(f"A cache on disk needs the package cryptography in the engine's image: {error}") from None
+    return DiskStore(disks, Namespace(key, identity), stats)

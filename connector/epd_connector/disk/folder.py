@@ -1,0 +1,194 @@
+"""One folder under one cap, which any number of processes may share. Every method here can block on the disk.
+
+A file is announced in the journal before it exists, and withdrawn after it has gone. So wherever a process is killed,
+the others count too much and never too little.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from epd_connector.disk.entry import FILE_NAME, PART
+from epd_connector.disk.faults import DiskError, Fault
+from epd_connector.disk.index import Index, on_disk
+from epd_connector.disk.journal import FILE_MODE, Change, Journal, Kind, Position, locked_journal, ring_size, slots_for
+
+_LARGEST_BATCH = 32 << 20
+
+
+class Draft(NamedTuple):
+    """A file that is being written. Its lock shows that its writer lives."""
+
+    name: str
+    size: int
+    file: BinaryIO
+
+
+class Folder:
+    """For a process that only reads. It never lists the folder, and opens entries by name."""
+
+    def __init__(self, path: Path, index: Index) -> None:
+        self.path, self.index = path, index
+
+    def open(self, name: str) -> BinaryIO:
+        return os.fdopen(os.open(self.path / name, os.O_RDONLY | os.O_NOFOLLOW), "rb")
+
+    def tidy(self) -> None:
+        """Pass on which entries were used, and delete those that proved bad."""
+        used = self._touch_used()
+        if used or self.index.condemned():
+            with self._locked() as journal:
+                journal.append([Change(Kind.USE, name) for name in used[-(journal.slots // 8 + 1) :]])
+                self._delete(journal, self.index.condemned())
+
+    def _locked(self) -> AbstractContextManager[Journal]:
+        return locked_journal(self.path)
+
+    def _touch_used(self) -> list[str]:
+        """A file's time is its place in the queue when the folder is next listed."""
+        used = self.index.take_used()
+        for name in used:
+            try:
+                os.utime(self.path / name)
+            except FileNotFoundError:
+                self.index.condemn(name)
+            except PermissionError:
+                continue  # another user's file, or an unwritable folder, which is reported otherwise
+        return used
+
+    def _record(self, journal: Journal, changes: list[Change]) -> None:
+        journal.append(changes)
+        self.index.apply(changes)
+
+    def _delete(self, journal: Journal, names: Collection[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+        self._record(journal, [Change(Kind.DROP, name) for name in names])
+
+
+class CappedFolder(Folder):
+    """For a process that writes."""
+
+    def __init__(self, path: Path, index: Index, capacity: int, evicted: Callable[[int], None]) -> None:
+        super().__init__(path, index)
+        self._slots, self._evicted = slots_for(capacity), evicted
+        self._room = capacity - on_disk(ring_size(self._slots))
+        self._batch = min(_LARGEST_BATCH, capacity // 64)
+        self._turn = threading.Lock()
+        self._seen: Position | None = None
+        self._listed = False
+
+    def tidy(self) -> None:
+        """Also learn what others have done, clear up after killed writers, and get under a cap that was lowered."""
+        try:
+            with self._locked() as journal:
+                self._delete(journal, [name for name in self.index.parts() if self._is_abandoned(name)])
+                self._evict(journal, self.index.oldest(self.index.size - self._room))
+            if not os.access(self.path, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(self.path))
+        except OSError:
+            with self._turn, contextlib.suppress(OSError):
+                if not self._listed:
+                    self._list()  # what the folder holds can still be read
+            raise
+        super().tidy()
+
+    def reserve(self, size: int, may_leave: Callable[[str], bool] | None = None) -> Draft | list[str]:
+        """A draft, or else the entries that are in its way and that `may_leave` has not let go."""
+        size = on_disk(size)
+        if size > self._room:
+            raise DiskError(Fault.TOO_LARGE, f"an entry of {size} bytes is more than the whole tier holds")
+        with self._locked() as journal:
+            while (lack := self.index.size + size - self._room) > 0:
+                oldest = self.index.oldest(lack + self._batch)
+                if sum(oldest.values()) < lack:
+                    raise DiskError(Fault.ALL_PINNED, "requests are using all the entries that could make room")
+                if may_leave and (kept := [name for name in oldest if not may_leave(name)]):
+                    return kept
+                self._evict(journal, oldest)
+            name = f"{os.urandom(4).hex()}-{os.urandom(16).hex()}{PART}"
+            self._record(journal, [Change(Kind.ADD, name, size)])
+            file = os.fdopen(os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE), "wb")
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.truncate(size)  # so that whoever lists the folder counts all of it
+            except OSError:
+                file.close()
+                raise
+            return Draft(name, size, file)
+
+    def publish(self, draft: Draft, name: str, fill: Callable[[BinaryIO], object]) -> None:
+        """There is no fsync: what a power cut tears fails authentication, and is a miss."""
+        try:
+            with draft.file as file:
+                fill(file)
+                file.truncate()
+                os.close(os.dup(file.fileno()))  # NFS sends the bytes, and reports a full disk, on a close
+                with self._locked() as journal:
+                    added = Change(Kind.ADD, name, draft.size)
+                    journal.append([added])
+                    try:
+                        (self.path / draft.name).rename(self.path / name)
+                    except OSError:
+                        self._delete(journal, [name])
+                        raise
+                    self.index.apply([added])
+                    self._record(journal, [Change(Kind.DROP, draft.name)])
+        except Exception:
+            with contextlib.suppress(OSError):  # `tidy` will try again
+                (self.path / draft.name).unlink(missing_ok=True)
+                with self._locked() as journal:
+                    self._delete(journal, [draft.name])
+            raise
+
+    def shed(self, size: int) -> None:
+        """For a disk that is full before the cap is reached, which would otherwise keep its old entries for ever."""
+        with self._locked() as journal:
+            self._evict(journal, self.index.oldest(size + self._batch))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Journal]:
+        """Holds the folder's lock, with the index up to date."""
+        with self._turn, locked_journal(self.path, self._slots) as journal:
+            if (changes := journal.since(self._seen)) is None:
+                self._list()
+            else:
+                self.index.apply(changes)
+            try:
+                yield journal
+            finally:
+                self._seen = journal.position
+
+    def _list(self) -> None:
+        found = []
+        with os.scandir(self.path) as files:
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):
+                    if FILE_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                        status = file.stat()
+                        found.append((status.st_mtime_ns, file.name, on_disk(status.st_size)))
+        self.index.replace(Change(Kind.ADD, name, size) for _, name, size in sorted(found))
+        self._listed = True
+
+    def _evict(self, journal: Journal, names: Collection[str]) -> None:
+        leaving = self.index.condemn_unpinned(names)
+        try:
+            self._delete(journal, leaving)
+        except OSError:
+            self.index.pardon(leaving)
+            raise
+        self._evicted(len(leaving))
+
+    def _is_abandoned(self, name: str) -> bool:
+        try:
+            with self.open(name) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True

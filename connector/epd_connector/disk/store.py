@@ -1,0 +1,268 @@
+"""Entries by key on a fast disk over a slow one. Only the constructor, `drain` and `close` ever wait."""
+
+import contextlib
+import functools
+import shutil
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from epd_connector.disk.entry import Namespace, file_size
+from epd_connector.disk.faults import DiskError, Fault, fault_of
+from epd_connector.disk.folder import CappedFolder, Draft
+from epd_connector.disk.tier import Tier
+from epd_connector.disk.workers import Task
+from epd_connector.failures import logger
+from epd_connector.settings import Disks
+from epd_connector.stats import Stats
+
+Done = Callable[[bool], object]
+"""Told once, on any thread, whether the call succeeded. From then on the store leaves the caller's memory alone."""
+
+_ABOUT_THE_FILE = frozenset({Fault.MISSING, Fault.CORRUPT, Fault.DENIED, Fault.IO_ERROR})
+_TRIES_AT_MOVING_DOWN = 3
+_COPY_PIECE = 1 << 20
+
+
+class DiskStore:
+    def __init__(self, disks: Disks, namespace: Namespace, stats: Stats) -> None:
+        self._namespace, self._timeout = namespace, disks.timeout
+        self._changed = threading.Condition()
+        self._pins: Counter[str] = Counter()
+        self._writing: set[str] = set()
+        self._calls = 0
+        self._moving_down = threading.Lock()
+        self._tiers = [
+            Tier(label, Path(tier.folder), tier.size, namespace.prefix, self._pins, disks.timeout, stats)
+            for label, tier in disks.tiers().items()
+        ]
+        self._asks_the_disk = "shared" in disks.tiers()  # another pod may have written the entry a moment ago
+        deadline = time.monotonic() + self._timeout
+        for tier in self._tiers:
+            if not tier.opened.wait(max(0, deadline - time.monotonic())):
+                tier.report(DiskError(Fault.TIMEOUT, "it is still being opened, and every lookup misses until it is"))
+
+    @property
+    def busy(self) -> bool:
+        return self._calls > 0
+
+    def pin(self, key: bytes) -> bool:
+        """Whether the entry is here. If so, this process keeps it until `unpin`, and the others see it as just used."""
+        name = self._namespace.name(key)
+        self._pin(name)
+        if not (found := self._touch(name)):
+            self._unpin(name)
+        return found
+
+    def unpin(self, key: bytes) -> None:
+        self._unpin(self._namespace.name(key))
+
+    def touch(self, key: bytes) -> bool:
+        """Whether the entry is here. If so, it counts as used."""
+        return self._touch(self._namespace.name(key))
+
+    def count_miss(self) -> None:
+        for tier in self._tiers:
+            tier.count("misses")
+
+    def read(self, key: bytes, allocate: Callable[[int], memoryview], done: Done) -> None:
+        """`allocate` is given the entry's length, and returns memory of that length or raises DiskError."""
+        name = self._namespace.name(key)
+        self._pin(name)
+        self._begin()
+
+        def finish(found: bool) -> None:
+            if not found:
+                self.count_miss()
+            self._unpin(name)
+            self._end(done, found)
+
+        if tier := self._tiers[0] if self._asks_the_disk else self._holder(name):
+            self._read_from(tier, name, allocate, finish)
+        else:
+            finish(False)
+
+    def write(self, key: bytes, parts: Sequence[memoryview], done: Done) -> None:
+        """The entry is the parts in a row. One that is already here only counts as used."""
+        name = self._namespace.name(key)
+        if self._touch(name):
+            done(True)
+            return
+        size = file_size(sum(map(len, parts)))
+
+        def work(task: Task) -> None:
+            self._place(self._tiers[0], name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
+
+        self._write_once(name, work, done)
+
+    def skip_write(self, error: DiskError) -> None:
+        """For a caller whose own bound has been reached."""
+        self._tiers[0].report(error)
+
+    def drain(self) -> None:
+        """Every call has a timeout, so this has a bound too."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._calls)
+
+    def close(self) -> None:
+        """Lets the writes finish, as they are what the next engine starts with."""
+        deadline = time.monotonic() + self._timeout
+        with self._changed:
+            self._changed.wait_for(lambda: not self._calls, self._timeout)
+        for tier in self._tiers:
+            tier.close(min(deadline, time.monotonic() + 1))
+
+    def _holder(self, name: str) -> Tier | None:
+        for tier in self._tiers:
+            if tier.index.has(name):
+                return tier
+        return None
+
+    def _touch(self, name: str) -> bool:
+        if tier := self._holder(name):
+            tier.index.use(name)
+        return tier is not None
+
+    def _pin(self, name: str) -> None:
+        with self._changed:
+            self._pins[name] += 1
+
+    def _unpin(self, name: str) -> None:
+        with self._changed:
+            self._pins[name] -= 1
+            if not self._pins[name]:
+                del self._pins[name]
+
+    def _begin(self) -> None:
+        with self._changed:
+            self._calls += 1
+
+    def _end(self, done: Done, succeeded: bool) -> None:
+        try:
+            done(succeeded)
+        except Exception:
+            logger.exception("Could not pass on the end of a call to a disk")
+        with self._changed:
+            self._calls -= 1
+            if not self._calls:
+                self._changed.notify_all()
+
+    def _read_from(self, tier: Tier, name: str, allocate: Callable[[int], memoryview], finish: Done) -> None:
+        def work(task: Task) -> None:
+            with tier.folder.open(name) as file:
+                self._namespace.unseal(name, file, allocate, task.guard)
+
+        def ended(error: Exception | None) -> None:
+            if error is None:
+                self._note_hit(tier, name)
+                finish(True)
+                return
+            is_missing = fault_of(error) is Fault.MISSING
+            was_never_there = is_missing and self._asks_the_disk and not tier.index.has(name)
+            if fault_of(error) in _ABOUT_THE_FILE and not was_never_there:
+                tier.index.condemn(name)
+            if is_missing and (other := self._holder(name)) and other is not tier:  # it has just moved
+                self._read_from(other, name, allocate, finish)
+                return
+            if not was_never_there:
+                tier.report(error)
+            finish(False)
+
+        tier.workers.submit(Task(work, ended, time.monotonic() + self._timeout), write=False)
+
+    def _note_hit(self, tier: Tier, name: str) -> None:
+        tier.count("hits")
+        tier.index.use(name)
+        if tier is not (top := self._tiers[0]):
+            top.count("misses")
+
+            def move_up(_: Task) -> None:
+                if not top.index.has(name) and self._copy(name, tier, top):
+                    tier.index.condemn(name)
+
+            self._write_once(name, move_up, lambda _: None)
+
+    def _write_once(self, name: str, work: Callable[[Task], None], done: Done) -> None:
+        top = self._tiers[0]
+        with self._changed:
+            is_on_its_way = name in self._writing
+            self._writing.add(name)
+        if is_on_its_way:
+            done(True)
+            return
+
+        def ended(error: Exception | None) -> None:
+            if error:
+                top.report(error)
+            with self._changed:
+                self._writing.remove(name)
+            self._end(done, error is None)
+
+        self._begin()
+        top.workers.submit(Task(work, ended, time.monotonic() + self._timeout), write=True)
+
+    def _place(self, tier: Tier, name: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
+        folder = tier.folder
+        assert isinstance(folder, CappedFolder)
+        try:
+            draft = folder.reserve(size) if tier is self._tiers[-1] else self._reserve_above(folder, size)
+            assert isinstance(draft, Draft)
+            folder.publish(draft, name, fill)
+            tier.count("writes")
+        except OSError as error:
+            if fault_of(error) is Fault.DISK_FULL:
+                with contextlib.suppress(OSError):
+                    folder.shed(size)
+            raise
+        finally:
+            tier.measure()
+
+    def _reserve_above(self, folder: CappedFolder, size: int) -> Draft | list[str]:
+        """What must leave is copied down first. A slow disk that fails or hangs loses those entries, and no others."""
+        top, bottom = self._tiers
+        tried: set[str] = set()
+        deadline = time.monotonic() + self._timeout / 2
+
+        def may_leave(name: str) -> bool:
+            return name in tried or not top.index.has(name) or bottom.index.has(name)
+
+        with self._moving_down:
+            for _ in range(_TRIES_AT_MOVING_DOWN):  # more than one, because other processes change what is oldest
+                if isinstance(found := folder.reserve(size, may_leave), Draft):
+                    return found
+                self._move_down(found, deadline)
+                tried.update(found)
+            return folder.reserve(size)
+
+    def _move_down(self, names: Sequence[str], deadline: float) -> None:
+        top, bottom = self._tiers
+        over = threading.Event()
+
+        def work(task: Task) -> None:
+            for name in names:
+                if not task.over:
+                    self._copy(name, top, bottom)
+
+        def ended(error: Exception | None) -> None:
+            if error:
+                bottom.report(error)
+            over.set()
+
+        bottom.workers.submit(task := Task(work, ended, deadline), write=True)
+        if not over.wait(max(0, deadline - time.monotonic())):
+            task.end(DiskError(Fault.TIMEOUT, "entries could not move down in time, and were dropped"))
+
+    def _copy(self, name: str, source: Tier, target: Tier) -> bool:
+        """The file stays as it is, so nothing is decrypted."""
+        try:
+            file = source.folder.open(name)
+        except OSError:  # another process was faster, or the next read will report it
+            return False
+        with file:
+            size = file.seek(0, 2)
+            file.seek(0)
+            self._place(target, name, size, functools.partial(shutil.copyfileobj, file, length=_COPY_PIECE))
+        return True

@@ -1,0 +1,100 @@
+"""One disk of a store: its folder, its threads, and what is said about it in the log and the metrics."""
+
+import os
+import threading
+import time
+from collections.abc import Container
+from pathlib import Path
+
+from epd_connector.disk.faults import Fault, fault_of
+from epd_connector.disk.folder import CappedFolder, Folder
+from epd_connector.disk.index import Index
+from epd_connector.disk.workers import Workers
+from epd_connector.failures import logger
+from epd_connector.stats import Stats
+
+TIDY_EVERY = 1.0
+_LOG_EVERY = 60.0
+
+
+class Tier:
+    def __init__(
+        self,
+        label: str,
+        path: Path,
+        size: int | None,
+        prefix: str,
+        pinned: Container[str],
+        timeout: float,
+        stats: Stats,
+    ) -> None:
+        """Without a size it is only read."""
+        self.label, self._stats = label, stats
+        self.index = Index(prefix, pinned)
+        self.folder = Folder(path, self.index) if size is None else CappedFolder(path, self.index, size, self._evicted)
+        self.workers = Workers(timeout)
+        self.opened, self._closed = threading.Event(), threading.Event()
+        self._logged: dict[Fault, float] = {}
+        for name in "hits", "misses", "writes", "evictions":
+            self.count(name, 0)
+        for fault in Fault:
+            stats.count("disk_failures", f"{label}:{fault}", 0)
+        self._keeper = threading.Thread(target=self._keep, name="epd-disk-tidy", daemon=True)
+        self._keeper.start()
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self._stats.count(f"disk_{name}", self.label, amount)
+
+    def report(self, error: Exception) -> None:
+        fault = fault_of(error)
+        self._stats.count("disk_failures", f"{self.label}:{fault}")
+        if self._is_news(fault):
+            trace = error if fault is Fault.INTERNAL else None
+            logger.warning("The %s tier in %s: %s: %s", self.label, self.folder.path, fault, error, exc_info=trace)
+
+    def measure(self) -> None:
+        if isinstance(self.folder, CappedFolder):
+            self._stats.gauge(f"disk_bytes:{self.label}", self.index.size)
+            self._stats.gauge(f"disk_stale_bytes:{self.label}", self.index.stale_size)
+
+    def close(self, deadline: float) -> None:
+        self._closed.set()
+        self.workers.close()
+        self._keeper.join(max(0, deadline - time.monotonic()))
+
+    def _evicted(self, entries: int) -> None:
+        self.count("evictions", entries)
+
+    def _is_news(self, fault: Fault) -> bool:
+        now = time.monotonic()
+        if is_news := self._logged.get(fault, -_LOG_EVERY) + _LOG_EVERY <= now:
+            self._logged[fault] = now
+        return is_news
+
+    def _keep(self) -> None:
+        self._note_writable(False)
+        self._tidy()
+        self.opened.set()
+        while not self._closed.is_set():
+            self._closed.wait(TIDY_EVERY)
+            self._tidy()
+
+    def _tidy(self) -> None:
+        try:
+            self.folder.tidy()
+        except Exception as error:  # noqa: BLE001 (the engine can do without its disks)
+            self._note_writable(False)
+            if self._is_news(fault := fault_of(error)):
+                self._stats.count("disk_failures", f"{self.label}:{fault}")
+                logger.error(
+                    "The %s tier cannot write to %s, and stores nothing until it can. "
+                    "This engine runs as user %d, group %d. %s",
+                    *(self.label, self.folder.path, os.geteuid(), os.getegid(), error),
+                )
+        else:
+            self._note_writable(True)
+        self.measure()
+
+    def _note_writable(self, writable: bool) -> None:
+        if isinstance(self.folder, CappedFolder):
+            self._stats.gauge(f"disk_writable:{self.label}", int(writable))

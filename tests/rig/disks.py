@@ -1,0 +1,142 @@
+"""A disk store that tests can call and wait for, and folders that really are full, read-only or hung."""
+
+import collections
+import contextlib
+import os
+import random
+import subprocess
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+
+from epd_connector.disk import open_store
+from epd_connector.keys import ClusterKey
+from epd_connector.settings import OffloadSettings, SharedStorageSettings, TierSettings
+from epd_connector.stats import Stats, merge
+from rig import requirements
+
+KEY = "the key of the store under test"
+IDENTITY = {"weights": "under test"}
+MIB = 1 << 20
+ENTRY = 100_000
+"""Ten fit in a mebibyte."""
+
+
+def content_of(key, size=ENTRY):
+    return random.Random(key).randbytes(size)
+
+
+def entries_in(folder):
+    return sorted(path for path in Path(folder).glob("*") if path.name != "journal")
+
+
+def bytes_in(folder):
+    """What the files take on the disk. Hold the folder's lock, or stop the writers, for an exact figure."""
+    total = 0
+    for path in Path(folder).glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            total += max(status.st_size, status.st_blocks * 512)
+    return total
+
+
+def offload(ssd, size=MIB, hdd=None, hdd_size=2 * MIB, timeout=30.0):
+    slow = hdd and TierSettings(folder=str(hdd), size=hdd_size)
+    return OffloadSettings(ssd=TierSettings(folder=str(ssd), size=size), hdd=slow, timeout=timeout)
+
+
+def shared(folder, size=None, timeout=30.0):
+    return SharedStorageSettings(folder=str(folder), size=size, timeout=timeout)
+
+
+class Stored:
+    def __init__(self, disks, key=KEY, identity=IDENTITY):
+        self._stats, self._figures = Stats(), {}
+        self.store = open_store(disks, ClusterKey(key), identity, self._stats)
+        self.close = self.store.close
+
+    @property
+    def figures(self):
+        self._figures = merge(self._figures, self._stats.take())
+        return collections.Counter(self._figures)
+
+    @property
+    def failures(self):
+        prefix = "disk_failures:"
+        return {key.removeprefix(prefix): n for key, n in self.figures.items() if key.startswith(prefix) and n}
+
+    def name(self, key):
+        return self.store._namespace.name(key.encode())
+
+    def start_put(self, key, content=None):
+        done = Future()
+        self.store.write(key.encode(), [memoryview(content_of(key) if content is None else content)], done.set_result)
+        return done
+
+    def put(self, key, content=None):
+        return self.start_put(key, content).result(60)
+
+    def fill(self, prefix, count):
+        keys = [f"{prefix}{number}" for number in range(count)]
+        assert all(map(self.put, keys))
+        return keys
+
+    def start_get(self, key):
+        done, memory = Future(), bytearray()
+
+        def allocate(size):
+            memory.extend(bytes(size))
+            return memoryview(memory)
+
+        self.store.read(key.encode(), allocate, lambda found: done.set_result(bytes(memory) if found else None))
+        return done
+
+    def get(self, key):
+        return self.start_get(key).result(60)
+
+    def where(self, key):
+        """The tiers that have it. This does not count as a use."""
+        return [tier.label for tier in self.store._tiers if tier.index.has(self.name(key))]
+
+
+class Mounted:
+    """A file system in a mount namespace of its own, which this process reaches through /proc."""
+
+    def __init__(self, holder, point):
+        self._holder, self._point = holder, point
+        self.path = Path(f"/proc/{holder.pid}/root{point}")
+
+    def run(self, command):
+        self._holder.stdin.write(f"{command}; echo $?\n")
+        self._holder.stdin.flush()
+        assert self._holder.stdout.readline() == "0\n", command
+
+    def remount(self, options):
+        self.run(f"mount -o remount,{options} {self._point}")
+
+    @contextlib.contextmanager
+    def hung(self):
+        """A FUSE mount that nobody serves covers the folder, so every call on it blocks, as with a lost NFS server."""
+        if not os.access("/dev/fuse", os.R_OK | os.W_OK) or os.geteuid():
+            pytest.skip("a hung folder needs root and /dev/fuse")
+        self.run(f"exec 7<>/dev/fuse; mount -ic -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0 hung {self._point}")
+        try:
+            yield
+        finally:
+            self.run(f"exec 7>&-; umount -icl {self._point}")
+
+
+@contextlib.contextmanager
+def small_disk(point, size=64 * MIB):
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        (pytest.fail if requirements.in_ci() else pytest.skip)("a small disk needs root or user namespaces")
+    point.mkdir()
+    with subprocess.Popen([*unshare, "sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        disk = Mounted(holder, point)
+        disk.run(f"mount -t tmpfs -o size={size} small {point}")
+        try:
+            yield disk
+        finally:
+            holder.kill()
