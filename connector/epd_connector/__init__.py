@@ -11,6 +11,7 @@ from epd_connector.versions import require_supported_vllm
 _PUBLIC = {
     "EPDEncoderConnector": "epd_connector.adapters.encoder_connector",
     "EPDKVConnector": "epd_connector.adapters.kv_connector",
+    "EPDOffloadingConnector": "epd_connector.adapters.offloading_connector",
     "RequireClusterKey": "epd_connector.middleware",
 }
 

@@ -3,6 +3,7 @@
 An encoder answers with one entry for each item, `{identifier: {"metadata": ..., "epd": Offer}}`. A prefill engine that
 was sent `{"do_remote_decode": true}` answers `{"do_remote_prefill": true, "epd": Ticket}`. The router forwards both
 as they are. A consumer that is sent `"epd_report": true` in either dictionary answers with a Report under that key.
+An encoder may be sent `"epd_peers"`, the other encoders that it can ask for an item.
 """
 
 from typing import Annotated, TypeVar
@@ -12,7 +13,9 @@ from msgspec import Meta
 
 HANDLE_KEY = "epd"
 REPORT_KEY = "epd_report"
+PEERS_KEY = "epd_peers"
 MAX_RANKS = 256
+MAX_PEERS_ASKED = 8
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Count = Annotated[int, Meta(ge=1, le=1 << 48)]
@@ -54,6 +57,8 @@ class Report(msgspec.Struct):
     seconds: float = 0.0
     failure: str | None = None
     """Why it had to do a producer's work again, if it did."""
+    complete: bool = False
+    """Whether it had the embeddings of every item, from an encoder or from shared storage."""
 
 
 _T = TypeVar("_T")
@@ -79,6 +84,10 @@ def read_ticket(params: object) -> Ticket | None:
 
 def read_report(params: object) -> Report | None:
     return _read(params, REPORT_KEY, Report)
+
+
+def read_peers(params: object) -> tuple[Peer, ...]:
+    return (_read(params, PEERS_KEY, tuple[Peer, ...]) or ())[:MAX_PEERS_ASKED]
 
 
 def is_for_decode(kv_params: object) -> bool:

@@ -1,6 +1,6 @@
 """Removes the shared memory that a killed engine left behind.
 
-The connectors make no file that outlives a transfer, but vLLM's processes talk through /dev/shm. That volume outlives a
+The connectors need none, but vLLM's processes talk through /dev/shm. That volume outlives a
 container and counts as the pod's memory, so each crash would leave less of both. Every process therefore lists its
 segments in a note, and keeps the note locked. A note that nobody has locked is a dead engine's.
 """
@@ -10,25 +10,25 @@ import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from epd_connector.failures import logger
 
 FOLDER = Path("/dev/shm")
 _NOTE_PREFIX = "epd-segments-"
-# Python's own names, the processor cache, and the CPU's all-reduce.
-_SEGMENT = re.compile(r"psm_[0-9a-f]+|vllm_mm_[\w-]+|[^\s/]+-cpushm_\d+")
+# Python's own names, the processor cache, the CPU's all-reduce, and offloaded KV cache.
+_SEGMENT = re.compile(r"psm_[0-9a-f]+|vllm_mm_[\w-]+|[^\s/]+-cpushm_\d+|vllm_offload_[^\s/]+")
 
 
 @contextlib.contextmanager
-def noting_segments(folder: Path = FOLDER) -> Iterator[None]:
-    """Clear up after dead engines, and note what this process has mapped by now. An engine can do without either."""
+def noting_segments(folder: Path = FOLDER, planned: Iterable[str] = ()) -> Iterator[None]:
+    """Clear up after dead engines, and note what this process maps. An engine can do without either."""
     with contextlib.ExitStack() as noted:
         try:
             for note in folder.glob(f"{_NOTE_PREFIX}*"):
                 _clear_if_abandoned(note)
-            if names := _mapped_segments(folder):
+            if names := _mapped_segments(folder) | set(planned):
                 descriptor, path = tempfile.mkstemp(prefix=_NOTE_PREFIX, dir=folder)
                 noted.callback(os.close, descriptor)
                 noted.callback(Path(path).unlink, missing_ok=True)

@@ -117,7 +117,7 @@ def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
     offers = cluster.encode(encoder, *pictures)
     endless = consumer.add(cluster.request(*pictures[:3], QUESTION, ec=offers, max_tokens=100))
     cluster.run_until(lambda: endless.num_output_tokens, "the buffer to be full")
-    ledger = consumer.scheduler.ec_connector._consumer.ledger
+    ledger = consumer.scheduler.ec_connector._admission.ledger
     ledger._settings = ledger._settings.model_copy(update={"transfer_timeout": 1e-6})
 
     answer = cluster.ask(consumer, pictures[3], QUESTION, ec=offers)

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import os
 import time
 from typing import NamedTuple
 
 import torch
+from epd_cpu_plugin.copies import copy_without_a_gpu
 from vllm import SamplingParams
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
@@ -18,7 +20,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
-from rig.scripted_config import BLOCK_SIZE, FULL, cache_config, engine_config, plain_attention
+from rig.scripted_config import BLOCK_SIZE, FULL, add_offloading, cache_config, engine_config, plain_attention
 from rig.scripted_engine import ScriptedEngine
 from rig.scripted_model import WIDTH
 
@@ -60,7 +62,7 @@ class ScriptedCluster:
         self._ports = itertools.count(20_000, 32)
 
     def start(self, role, *, tp=1, heads=4, blocks=128, layout="LBNHC", step_tokens=512, **options):
-        """`ec` and `kv` are settings for the two connectors, and `spec` makes a layer's from its number of heads."""
+        """`ec`, `kv` and `offload` are the connectors' settings, and `spec` makes a layer's from its heads."""
         port = options.pop("port", None) or next(self._ports)
         config = engine_config(
             asynchronous=self.asynchronous,
@@ -73,6 +75,9 @@ class ScriptedCluster:
             layout=layout,
             step_tokens=step_tokens,
         )
+        if offload := options.pop("offload", None):
+            copy_without_a_gpu()
+            add_offloading(config, offload)
         spec = options.pop("spec", plain_attention)(max(1, heads // tp))
         cache = cache_config(config, blocks=blocks, spec=spec, managers=options.pop("managers", FULL))
         engine = ScriptedEngine(config, cache, total_heads=heads, **options)
@@ -80,7 +85,7 @@ class ScriptedCluster:
         self.engines.append(engine)
         return engine
 
-    def request(self, *parts, max_tokens=3, metadata_only=False, ec=None, kv=None):
+    def request(self, *parts, max_tokens=3, metadata_only=False, ec=None, kv=None, **identity):
         """A part is a Picture, or a list of tokens."""
         tokens, features = [], []
         for part in parts:
@@ -93,7 +98,13 @@ class ScriptedCluster:
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
         hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
         return Request(
-            f"request-{next(self._numbers)}", tokens, sampling, None, mm_features=features, block_hasher=hasher
+            f"request-{next(self._numbers)}",
+            tokens,
+            sampling,
+            None,
+            mm_features=features,
+            block_hasher=hasher,
+            **identity,
         )
 
     def run_until(self, condition, what, timeout=30):
@@ -113,9 +124,13 @@ class ScriptedCluster:
     def ask(self, engine, *parts, **options):
         return self.finish(engine, engine.add(self.request(*parts, **options)))
 
-    def encode(self, encoder, *pictures):
+    def encode(self, encoder, *pictures, peers=()):
         """The `ec_transfer_params` for a consumer."""
-        answers = [self.ask(encoder, [1], picture, [2], max_tokens=1) for picture in pictures]
+        host = os.environ["VLLM_HOST_IP"]
+        asked = {"epd_peers": [{"host": host, "control": peer.port, "data": peer.port + 1} for peer in peers]}
+        answers = [
+            self.ask(encoder, [1], picture, [2], max_tokens=1, ec=asked if peers else None) for picture in pictures
+        ]
         return {key: entry for answer in answers for key, entry in answer.ec_transfer_params.items()} | _REPORT
 
     def prefill(self, engine, *parts, **options):

@@ -65,6 +65,25 @@ def engine_config(*, asynchronous, ec_role, ec_settings, kv_role, kv_settings, t
     return config
 
 
+def add_offloading(config, settings):
+    """Beside the engine's other KV connector, as the operator renders it."""
+    module = {"kv_connector_module_path": "epd_connector"}
+    own = {
+        "kv_connector": "EPDOffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": settings,
+        **module,
+    }
+    if other := config.kv_transfer_config:
+        children = [{name: getattr(other, name) for name in own}, own]
+        own = {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"connectors": children},
+        }
+    config.kv_transfer_config = KVTransferConfig(**own, kv_load_failure_policy="recompute")
+
+
 def plain_attention(heads):
     return AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=heads, head_size=HEAD_SIZE, dtype=torch.float32)
 

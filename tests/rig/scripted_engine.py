@@ -6,6 +6,7 @@ With asynchronous scheduling, a step is planned before the one before it has run
 
 import collections
 import contextlib
+import copy
 import pickle
 import types
 from unittest import mock
@@ -20,6 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.kv_offload.tiering import spec as tiering
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -38,15 +40,39 @@ def _across_processes(value):
     return pickle.loads(pickle.dumps(value))
 
 
+def _part(connector, name):
+    """The connector of this class, which may be inside a MultiConnector."""
+    return next(
+        (each for each in getattr(connector, "sub_connectors", [connector]) if type(each).__name__ == name), None
+    )
+
+
+def _kv_figures(connector, stats):
+    by_class = stats if hasattr(connector, "sub_connectors") else {type(connector).__name__: stats}
+    figures = dict(by_class.get("EPDKVConnector", {}))
+    for name, series in by_class.get("EPDOffloadingConnector", {}).get("data", {}).items():
+        if name.startswith(prefix := "epd_kv_cache_"):
+            figures |= {":".join([name.removeprefix(prefix), *labels]): value for labels, value in series.items()}
+    return figures
+
+
 class Rank:
     def __init__(self, config, cache, rank, first_head, kernel_block_size):
+        config = copy.copy(config)
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.rank = rank
+        # An encoder gathers nothing. Its first rank does here, which checks what its cache holds.
+        self._gathers = rank == 0 or not config.is_mm_encoder_only
         layout = KVCacheLayout[config.cache_config.kv_cache_layout]
         sizes = [kernel_block_size] * len(cache.kv_cache_groups)
         pages = allocate_kv_cache(cache, torch.device("cpu"), layout, sizes)
         self.model = ScriptedModel(cache, pages, first_head)
         self.ec, self.kv = ec_connector.NO_OP_EC_CONNECTOR, kv_connector.NO_OP_KV_CONNECTOR
         self.connectors = []
-        with mock.patch.multiple(engine_facts, tp_rank=lambda: rank, is_first_stage=lambda: True):
+        with (
+            mock.patch.multiple(engine_facts, tp_rank=lambda: rank, is_first_stage=lambda: True),
+            mock.patch.object(tiering, "_reject_workers_across_nodes"),  # a collective, and these ranks have no group
+        ):
             if config.ec_transfer_config:
                 self.connectors.append(connector := ECConnectorFactory.create_connector(config, ECConnectorRole.WORKER))
                 connector.start_worker_services()
@@ -65,7 +91,7 @@ class Rank:
             for each in work:
                 for index in step.scheduled_encoder_inputs.get(each.id, ()):
                     self.model.encode(each.features[index])
-            for each in work:
+            for each in work if self._gathers else ():
                 self.model.gather(each.features, each.start, each.stop)
         if not work:
             return ModelRunnerOutput.with_ec_conn_output(self.kv.no_forward(step), ec_output)
@@ -102,11 +128,18 @@ class ScriptedEngine:
         self.finished = {}
         self.prompt_tokens_run = collections.Counter()
         self.ec_figures, self.kv_figures = collections.Counter(), collections.Counter()
-        self.alive = True
+        self.alive, self._closed = True, False
 
     @property
     def encoded(self):
         return self.ranks[0].model.encoded
+
+    @property
+    def disk_stores(self):
+        offloading = _part(self.scheduler.connector, "EPDOffloadingConnector")
+        holders = list(offloading.scheduler.manager.secondary_tiers) if offloading else []
+        holders += [each for rank in self.ranks for one in rank.connectors for each in getattr(one, "_archives", ())]
+        return [holder.store for holder in holders if holder]
 
     @property
     def idle(self):
@@ -130,6 +163,9 @@ class ScriptedEngine:
 
     def kill(self):
         self.alive = False
+        if self._closed:
+            return
+        self._closed = True
         with contextlib.ExitStack() as closing:
             closing.callback(self.scheduler.shutdown)
             for connector in (connector for rank in self.ranks for connector in rank.connectors):
@@ -160,18 +196,19 @@ class ScriptedEngine:
         assert not any(block.ref_cnt for block in pool.blocks if not block.is_null)
         assert not any(scheduler.encoder_cache_manager.cached.values())
         assert self.ec_figures["leases"] == self.kv_figures["leases"] == 0
-        if scheduler.ec_connector and (consumer := scheduler.ec_connector._consumer):
-            assert not consumer._requests
-            assert consumer.ledger.pinned == 0
-            for rank in self.ranks:
-                assert (
-                    sum(item.nbytes for item in rank.ec.ec_connector._receiver.items.values()) == consumer.ledger.used
-                )
-        if scheduler.connector and scheduler.connector._decode:
-            assert not scheduler.connector._decode._pulls
-        if scheduler.connector and (prefill := scheduler.connector._prefill):
-            assert not prefill._last_steps
-            assert not any(rank.kv.kv_connector._sender.holds._leases for rank in self.ranks)
+        if scheduler.ec_connector:
+            admission = scheduler.ec_connector._admission
+            assert not admission.requests
+            assert admission.ledger.pinned == 0
+            for receiver in filter(None, (rank.ec.ec_connector._receiver for rank in self.ranks)):
+                assert sum(item.nbytes for item in receiver.items.values()) == admission.ledger.used
+        mover = _part(scheduler.connector, "EPDKVConnector")
+        if mover and mover._decode:
+            assert not mover._decode._pulls
+        if mover and mover._prefill:
+            assert not mover._prefill._last_steps
+            assert not any(_part(rank.kv.kv_connector, "EPDKVConnector")._sender.holds._leases for rank in self.ranks)
+        assert not any(store._pins for store in self.disk_stores)
 
     def _plan(self):
         step = self.scheduler.schedule()
@@ -201,4 +238,5 @@ class ScriptedEngine:
             self.finished |= {each.request_id: each for each in batch.outputs if each.finish_reason is not None}
             if stats := batch.scheduler_stats:
                 self.ec_figures = collections.Counter(merge(dict(self.ec_figures), stats.ec_connector_stats or {}))
-                self.kv_figures = collections.Counter(merge(dict(self.kv_figures), stats.kv_connector_stats or {}))
+                news = _kv_figures(self.scheduler.connector, stats.kv_connector_stats or {})
+                self.kv_figures = collections.Counter(merge(dict(self.kv_figures), news))

@@ -1,6 +1,6 @@
 """The class that `--ec-transfer-config` names. It only hands vLLM's calls to the part that this process has."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -19,9 +19,12 @@ from vllm.v1.request import Request
 from epd_connector.adapters import engine
 from epd_connector.adapters.encoder_schedulers import ConsumerScheduler, ProducerScheduler
 from epd_connector.adapters.metrics import EncoderCacheExporter, EncoderCacheFigures
+from epd_connector.encoder.archive import NO_ARCHIVES, open_archives
 from epd_connector.encoder.orders import ConsumerOrders, ProducerOrders
+from epd_connector.encoder.peers import Peers
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
+from epd_connector.encoder.sources import for_a_consumer, for_an_encoder
 from epd_connector.handoff import Peer
 from epd_connector.leftovers import noting_segments
 from epd_connector.ports import encoder_rank_ports
@@ -38,9 +41,10 @@ class _Orders(ECConnectorMetadata):
 class _News(ECConnectorWorkerMetadata):
     outcomes: list[Outcome] = field(default_factory=list)
     leases: int = 0
+    writing: bool = False
 
     def aggregate(self, other: Self) -> Self:
-        return type(self)(self.outcomes + other.outcomes, self.leases + other.leases)
+        return type(self)(self.outcomes + other.outcomes, self.leases + other.leases, self.writing or other.writing)
 
 
 class EPDEncoderConnector(ECConnectorBase):
@@ -52,20 +56,38 @@ class EPDEncoderConnector(ECConnectorBase):
             raise ValueError("EPDEncoderConnector needs ec_role to be ec_producer or ec_consumer, not ec_both")
         extra = vllm_config.ec_transfer_config.ec_connector_extra_config
         self._settings = engine.read_settings(EncoderCacheSettings, extra, "ec_connector_extra_config")
+        self._check_settings()
         self._stats = Stats()
         self._producer: ProducerScheduler | None = None
         self._consumer: ConsumerScheduler | None = None
         self._sender: EmbeddingSender | None = None
         self._receiver: EmbeddingReceiver | None = None
-        self._leases_told = 0
+        self._archives = NO_ARCHIVES
+        self._writing = False
+        self._told = 0, False
         self._open = ExitStack()
-        if role == ECConnectorRole.SCHEDULER:
-            self._open.enter_context(noting_segments())
-        if role == ECConnectorRole.SCHEDULER and self.is_producer:
-            self._producer = ProducerScheduler(vllm_config, self._address())
-        elif role == ECConnectorRole.SCHEDULER:
+        if role != ECConnectorRole.SCHEDULER:
+            return
+        self._open.enter_context(noting_segments())
+        if self.is_producer:
+            self._producer = ProducerScheduler(vllm_config, self._settings, self._address(), self._stats)
+        else:
             self._consumer = ConsumerScheduler(vllm_config, self._settings, self._stats)
             self._open.callback(self._consumer.close)
+        part = self._producer or self._consumer
+        assert part
+        self._part, self._admission = part, part.admission
+
+    def _check_settings(self) -> None:
+        settings, shared = self._settings, self._settings.shared_storage
+        if self.is_consumer and settings.reuses:
+            raise ValueError("Bad ec_connector_extra_config: offload and cross_encoder_cache are for an ec_producer")
+        if settings.offload and not settings.offload.tiers():
+            raise ValueError("Bad ec_connector_extra_config: offload: needs ssd, hdd or both")
+        if self.is_producer and shared and shared.size is None:
+            raise ValueError("Bad ec_connector_extra_config: shared_storage.size: an ec_producer needs it")
+        if self.is_producer and (settings.reuses or shared):
+            engine.require_lasting_names(self._vllm_config)
 
     def _address(self) -> Peer:
         dp_rank = self._vllm_config.parallel_config.data_parallel_index
@@ -75,51 +97,46 @@ class EPDEncoderConnector(ECConnectorBase):
         self._open.close()
 
     def reset(self) -> None:
-        if self._consumer:
-            self._consumer.ledger.clear()
+        if part := self._producer or self._consumer:
+            part.admission.ledger.clear()
         if self._sender:
             self._sender.store.clear()
 
     # In the scheduler
 
     def on_new_request(self, request: Request) -> None:
-        if self._consumer:
-            self._consumer.add(request)
+        self._part.add(request)
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
-        return self._consumer is None or self._consumer.can_run(request, num_computed_tokens)
+        return self._admission.can_run(request, num_computed_tokens)
 
     def has_cache_item(self, identifier: str) -> bool:
-        return self._consumer is not None and self._consumer.ledger.has(identifier)
+        return self._admission.ledger.has(identifier)
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
-        if self._consumer:
-            self._consumer.allocated(request, index)
+        self._part.allocated(request, index)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ECConnectorMetadata:
         if self._producer:
             return _Orders(self._producer.take_orders(scheduler_output))
-        assert self._consumer
-        return _Orders(self._consumer.ledger.take_orders())
+        return _Orders(self._admission.ledger.take_orders())
 
     def update_connector_output(self, connector_output: ECConnectorOutput) -> None:
-        news = connector_output.ec_connector_worker_meta
-        if news and self._producer:
-            self._producer.leases_held = news.leases
-        if news and self._consumer:
-            for outcome in news.outcomes:
-                self._consumer.ledger.record(outcome)
+        if not (news := connector_output.ec_connector_worker_meta):
+            return
+        if self._producer:
+            self._producer.leases_held, self._producer.writing = news.leases, news.writing
+        for outcome in news.outcomes:
+            self._admission.ledger.record(outcome)
 
     def take_unavailable_requests(self) -> set[str]:
-        return self._consumer.take_refused() if self._consumer else set()
+        return self._admission.take_refused()
 
     def request_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
-        part = self._producer or self._consumer
-        assert part
-        return False, part.finish(request)  # never True: only a KV connector can make vLLM free the request later
+        return False, self._part.finish(request)  # never True: only a KV connector can make vLLM free it later
 
     def has_pending_push_work(self) -> bool:
-        return bool((self._producer and self._producer.busy) or (self._consumer and self._consumer.ledger.busy))
+        return self._admission.ledger.busy or bool(self._producer and self._producer.busy)
 
     # In a worker
 
@@ -127,20 +144,31 @@ class EPDEncoderConnector(ECConnectorBase):
         if self._sender or self._receiver or not engine.is_first_stage():
             return
         self._open.enter_context(noting_segments())
-        credentials = engine.credentials(
-            self._vllm_config, self._settings, {"cache": "encoder"}, producer=self.is_producer
-        )
-        device = engine.worker_device(self._vllm_config)
+        if self.is_producer and engine.tp_rank() != 0:
+            return
+        config, settings, stats = self._vllm_config, self._settings, self._stats
+        credentials = engine.credentials(config, settings, {"cache": "encoder"}, producer=self.is_producer)
+        device = engine.worker_device(config)
+        self._archives = open_archives(settings, credentials.key, credentials.identity, stats, self._open)
         if self.is_consumer:
-            self._receiver = EmbeddingReceiver(credentials, self._settings, device, self._stats)
-            self._open.callback(self._receiver.close)
-        elif engine.tp_rank() == 0:
-            self._sender = EmbeddingSender(self._address(), credentials, self._settings, device, self._stats)
+            sources = for_a_consumer(settings, self._archives)
+        else:
+            self._sender = EmbeddingSender(self._address(), credentials, settings, device, stats, self._archives)
             self._open.callback(self._sender.close)
+            if not settings.reuses:
+                return
+            credentials = engine.as_a_consumer(credentials)
+            peers = self._open.enter_context(closing(Peers(credentials, settings, stats)))
+            sources = for_an_encoder(settings, self._sender.store, self._archives, peers)
+        self._receiver = EmbeddingReceiver(credentials, settings, device, stats, sources)
+        self._open.callback(self._receiver.close)
 
     def start_save_caches(self, **kwargs: Any) -> None:
+        orders, outputs = self._get_connector_metadata().orders, kwargs["encoder_cache"]
+        if self._receiver:
+            self._receiver.step(orders.reuse, outputs)
         if self._sender:
-            self._sender.begin_step(self._get_connector_metadata().orders, kwargs["encoder_cache"])
+            self._sender.begin_step(orders, outputs)
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any) -> None:
         if self._sender:
@@ -151,12 +179,12 @@ class EPDEncoderConnector(ECConnectorBase):
             self._receiver.step(self._get_connector_metadata().orders, encoder_cache)
 
     def build_connector_worker_meta(self) -> ECConnectorWorkerMetadata | None:
-        if self._receiver and (outcomes := self._receiver.take_outcomes()):
-            return _News(outcomes)
-        if self._sender and (leases := self._sender.store.leases) != self._leases_told:
-            self._leases_told = leases
-            return _News(leases=leases)
-        return None
+        outcomes = self._receiver.take_outcomes() if self._receiver else []
+        state = (self._sender.store.leases, self._writing) if self._sender else self._told
+        if not outcomes and state == self._told:
+            return None
+        self._told = state
+        return _News(outcomes, *state)
 
     # Metrics
 
@@ -164,9 +192,10 @@ class EPDEncoderConnector(ECConnectorBase):
         if self._producer:
             self._stats.gauge("leases", self._producer.leases_held)
         if self._consumer:
-            self._stats.gauge("buffer_bytes", self._consumer.ledger.used)
+            self._stats.gauge("buffer_bytes", self._admission.ledger.used)
         if self._sender:
             self._stats.gauge("buffer_bytes", self._sender.store.used)
+            self._writing = self._archives.busy  # read first, so that the last write's figures go with this step
         figures = self._stats.take()
         return EncoderCacheFigures(figures) if figures else None
 

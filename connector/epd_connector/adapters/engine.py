@@ -17,10 +17,10 @@ from epd_connector.handoff import Peer
 from epd_connector.identity import Identity, digest_model_files
 from epd_connector.keys import ClusterKey
 from epd_connector.ports import RankPorts
-from epd_connector.settings import CacheSettings
+from epd_connector.settings import CacheSettings, Settings
 from epd_connector.wire.handshake import Credentials
 
-_S = TypeVar("_S", bound=CacheSettings)
+_S = TypeVar("_S", bound=Settings)
 
 
 def read_settings(kind: type[_S], values: Mapping[str, Any], flag: str) -> _S:
@@ -31,17 +31,36 @@ def read_settings(kind: type[_S], values: Mapping[str, Any], flag: str) -> _S:
         raise ValueError(f"Bad {flag}: {problems}") from None
 
 
-def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, producer: bool) -> Credentials:
+def identity(config: VllmConfig, fingerprint: str) -> Identity:
+    """Entries on disks are named by this, so a release that changes it no longer finds what users have stored."""
     model = config.model_config
-    identity = {
+    return {
         "vllm": vllm.__version__,
         "weights": _weights(model),
         "dtype": str(model.dtype),
         "quantization": str(model.quantization),
-        "fingerprint": settings.fingerprint,
+        "fingerprint": fingerprint,
     }
+
+
+def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, producer: bool) -> Credentials:
     key = ClusterKey.from_environment()
-    return Credentials(key, {**identity, **more}, _tls(key, producer=producer) if settings.encrypt else None)
+    tls = _tls(key, producer=producer) if settings.encrypt else None
+    return Credentials(key, {**identity(config, settings.fingerprint), **more}, tls)
+
+
+def as_a_consumer(own: Credentials) -> Credentials:
+    """With which an encoder calls another."""
+    return Credentials(own.key, own.identity, own.tls and _tls(own.key, producer=False))
+
+
+def require_lasting_names(config: VllmConfig) -> None:
+    media = config.model_config.multimodal_config
+    if media and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching:
+        raise ValueError(
+            "With --mm-processor-cache-gb 0 and no prefix caching, vLLM names media by a counter that repeats in "
+            "every engine, so a stored or shared cache would answer for the wrong media. Remove that flag."
+        )
 
 
 def own_address(ports: RankPorts) -> Peer:

@@ -24,7 +24,7 @@ from vllm.v1.request import Request
 
 from epd_connector.adapters import engine, kv_layout
 from epd_connector.adapters.kv_schedulers import DecodeScheduler, PrefillScheduler
-from epd_connector.adapters.metrics import KVCacheExporter, KVCacheFigures
+from epd_connector.adapters.metrics import KVCacheExporter, KVCacheFigures, known_by_name
 from epd_connector.handoff import Peer
 from epd_connector.kv.orders import Orders
 from epd_connector.kv.receiver import PageReceiver
@@ -53,6 +53,7 @@ class _News(KVConnectorWorkerMetadata):
         return type(self)(self.outcomes + other.outcomes)
 
 
+@known_by_name
 class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     """Moves KV pages from `kv_producer` engines to `kv_consumer` engines. See `KVCacheSettings`."""
 

@@ -8,14 +8,22 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
 from epd_connector.failures import Reason
-from epd_connector.handoff import Offer
+from epd_connector.handoff import Offer, Peer
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Outcome, Stats
 
 _ABOUT_THE_PEER = frozenset({Reason.PEER_LOST, Reason.TIMEOUT})
+
+
+class Search(NamedTuple):
+    """For an item that nobody offered, and that a disk or another encoder may have."""
+
+    size: int
+    peers: tuple[Peer, ...] = ()
 
 
 @dataclass(eq=False)
@@ -24,7 +32,7 @@ class Claim:
 
     identifier: str
     rows: int
-    offer: Offer | None
+    offer: Offer | Search | None
     ends_lease: bool = True
     """False on prefill: decode has still to fetch the item under the same lease."""
     prefetch: bool = False
@@ -46,7 +54,7 @@ class _State(Enum):
 @dataclass(eq=False)
 class _Item:
     rows: int
-    offer: Offer
+    offer: Offer | Search
     state: _State = _State.QUEUED
     size: int = 0
     claims: list[Claim] = field(default_factory=list)
@@ -134,7 +142,7 @@ class Ledger:
             item.state, item.size = _State.FETCHING, item.offer.size
             self.used += item.size
             self._fetching += 1
-            self._orders.fetch.append(Fetch(identifier, item.offer.peer, item.rows))
+            self._orders.fetch.append(_fetch(identifier, item))
         # Room may not come until long answers end, and meanwhile these leases would fill the encoder for everyone.
         for item in self._queued.values():
             for claim in item.claims:
@@ -152,7 +160,7 @@ class Ledger:
         if failure := next((each.failure for each in item.outcomes if each.failure), None):
             self._fail(outcome.name, failure)
             return
-        self.used += outcome.bytes - item.size  # the offer's size is the encoder's forecast
+        self.used += outcome.bytes - item.size  # the size was a forecast
         item.state, item.size = _State.READY, outcome.bytes
         for claim in item.claims:
             claim.received = Outcome(outcome.name, item.size * self._ranks, max(each.seconds for each in item.outcomes))
@@ -182,7 +190,7 @@ class Ledger:
         self._end_lease(claim)
 
     def _end_lease(self, claim: Claim) -> None:
-        if claim.offer and claim.ends_lease:
+        if isinstance(claim.offer, Offer) and claim.ends_lease:
             claim.ends_lease = False
             self._release(claim.offer)
 
@@ -190,8 +198,9 @@ class Ledger:
         """Requests that came with another offer still get their turn, unless it is from the peer that is away."""
         failed = self._drop(identifier)
         for claim in failed.claims:
-            offer = claim.offer or failed.offer
-            if offer == failed.offer or (failure in _ABOUT_THE_PEER and offer.peer == failed.offer.peer):
+            offer = claim.offer
+            is_away = failure in _ABOUT_THE_PEER and _peer_of(offer) == _peer_of(failed.offer)
+            if not isinstance(offer, Offer) or offer == failed.offer or is_away:
                 self._settle(claim, failure)
             else:
                 self._join(claim, self._items.get(identifier) or self._queue(identifier, _Item(claim.rows, offer)))
@@ -209,6 +218,15 @@ class Ledger:
         self.used -= item.size
         self._orders.drop.append(identifier)
         return item
+
+
+def _peer_of(offer: Offer | Search | None) -> Peer | None:
+    return offer.peer if isinstance(offer, Offer) else None
+
+
+def _fetch(identifier: str, item: _Item) -> Fetch:
+    others = item.offer.peers if isinstance(item.offer, Search) else ()
+    return Fetch(identifier, _peer_of(item.offer), item.rows, others)
 
 
 def _holds_up_a_request(item: _Item) -> bool:

@@ -15,15 +15,11 @@ class Promise(NamedTuple):
 
 class Fetch(NamedTuple):
     identifier: str
-    peer: Peer
+    peer: Peer | None
+    """The encoder that offered it. Without one, the item is sought."""
     rows: int
-
-
-@dataclass
-class ProducerOrders:
-    withdraw: list[str] = field(default_factory=list)
-    """Leases of requests that will never answer."""
-    promise: list[Promise] = field(default_factory=list)
+    others: tuple[Peer, ...] = ()
+    """Encoders that may happen to have it."""
 
 
 @dataclass
@@ -33,3 +29,12 @@ class ConsumerOrders:
     load: list[str] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
     fetch: list[Fetch] = field(default_factory=list)
+
+
+@dataclass
+class ProducerOrders:
+    withdraw: list[str] = field(default_factory=list)
+    """Leases of requests that will never answer."""
+    promise: list[Promise] = field(default_factory=list)
+    reuse: ConsumerOrders = field(default_factory=ConsumerOrders)
+    """An encoder is the consumer of what it need not compute again."""

@@ -1,14 +1,18 @@
 """An encoder's first rank: copies outputs into its store, and serves them from there."""
 
+import contextlib
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from epd_connector.encoder.archive import NO_ARCHIVES, Archives
 from epd_connector.encoder.orders import ProducerOrders
+from epd_connector.encoder.peers import PEER_PATIENCE
 from epd_connector.encoder.store import Output, Store
-from epd_connector.failures import logger
+from epd_connector.failures import Reason, logger
 from epd_connector.handoff import Peer
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import download
@@ -20,13 +24,22 @@ from epd_connector.stats import Stats
 from epd_connector.wire.handshake import Credentials
 from epd_connector.wire.link import Link
 from epd_connector.wire.listener import listen
-from epd_connector.wire.messages import Item, ReadItem, Release, Renew, Welcome
+from epd_connector.wire.messages import Item, ReadItem, Refusal, Release, Renew, Welcome
 
 
 class EmbeddingSender:
     def __init__(
-        self, peer: Peer, credentials: Credentials, settings: EncoderCacheSettings, device: torch.device, stats: Stats
+        self,
+        peer: Peer,
+        credentials: Credentials,
+        settings: EncoderCacheSettings,
+        device: torch.device,
+        stats: Stats,
+        archives: Archives = NO_ARCHIVES,
     ) -> None:
+        self._archives = archives
+        self._read_limit = settings.cross_encoder_cache.read_buffer_size
+        self._reading_for_a_peer = threading.Lock()
         self.store = Store(settings.buffer_size, settings.lease_timeout, stats)
         self._timeout = settings.transfer_timeout
         self._memory = HostMemory()
@@ -47,6 +60,8 @@ class EmbeddingSender:
         self.store.expire()
         for identifier, lease in orders.promise:
             self.store.promise(identifier, lease)
+            if output := self.store.ready(identifier):
+                self._archives.publish(identifier, output)  # it counts as used there too, or is written again
         for lease in orders.withdraw:
             self.store.release(lease)
         # vLLM does not encode, or ask us to save, an item that its own cache still has.
@@ -73,12 +88,28 @@ class EmbeddingSender:
             logger.exception("Could not save %s", identifier)
             self.store.finish(identifier, None)
         else:
+            self._archives.publish(identifier, copy)
             self.store.finish(identifier, copy)
 
-    def _send(self, request: ReadItem, link: Link) -> int:
+    def _send(self, request: ReadItem, link: Link) -> int | None:
+        if request.unoffered:
+            return self._send_if_at_hand(request.identifier, link)
         with self.store.reading(request.identifier, link.deadline) as output:
             link.lend(output.shape, output.memory)
             return len(output.memory)
+
+    def _send_if_at_hand(self, identifier: str, link: Link) -> int | None:
+        with contextlib.ExitStack() as turn:
+            output = self.store.ready(identifier)
+            own = self._archives.offload
+            if not output and own and self._reading_for_a_peer.acquire(timeout=PEER_PATIENCE / 2):
+                turn.callback(self._reading_for_a_peer.release)  # one at a time, which bounds the memory
+                output = own.read(identifier, self._read_limit)
+            if output:
+                link.lend(output.shape, output.memory)
+                return len(output.memory)
+        link.send(Refusal(Reason.NOT_OFFERED, "this encoder does not have the item"))
+        return None
 
     def _release(self, message: Renew | Release) -> None:
         if isinstance(message, Release):

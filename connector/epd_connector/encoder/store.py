@@ -69,6 +69,12 @@ class Store:
             entry.leases.add(lease)
             self._leases[lease] = identifier, time.monotonic() + self._lease_timeout
 
+    def ready(self, identifier: str) -> Output | None:
+        """For a caller with a bound of its own: the memory stays as it is, even if the entry is evicted."""
+        with self._changed:
+            entry = self._entries.get(identifier)
+            return entry.output if entry else None
+
     def reserve(self, identifier: str, size: int) -> bool:
         """Make room for a promised item. After True, `finish` must follow."""
         with self._changed:

@@ -24,7 +24,7 @@ def listen(
     *,
     welcome: Welcome,
     request: type[_M],
-    on_request: Callable[[_M, Link], int],
+    on_request: Callable[[_M, Link], int | None],
     on_lease: Callable[[Renew | Release], None],
 ) -> ExitStack:
     """Serve until the returned stack is closed."""

@@ -8,7 +8,7 @@ from msgspec import Meta
 from epd_connector.failures import Reason, TransferError
 from epd_connector.handoff import Count, Name
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 MAX_MESSAGE = 4 << 20
 
 Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -36,6 +36,8 @@ class Refusal(_Message, frozen=True):
 
 class ReadItem(_Message, frozen=True):
     identifier: str
+    unoffered: bool = False
+    """From another encoder, which was offered nothing and would rather compute the item than wait for it."""
 
 
 class Item(_Message, frozen=True):

@@ -35,9 +35,9 @@ class DataServer(Generic[_M]):
         *,
         welcome: Welcome,
         request: type[_M],
-        handler: Callable[[_M, Link], int],
+        handler: Callable[[_M, Link], int | None],
     ) -> None:
-        """`handler` answers one request and returns how many bytes of cache it sent."""
+        """`handler` answers one request and returns how many bytes of cache it sent, if it had any."""
         self._credentials, self._settings, self._stats = credentials, settings, stats
         self._welcome, self._request, self._handler = welcome, request, handler
         self._lock = threading.Lock()
@@ -135,4 +135,5 @@ class DataServer(Generic[_M]):
             link.deadline = time.monotonic() + self._settings.control_timeout  # the handler may have used up its own
             link.send(Refusal(error.reason, error.detail))
         else:
-            self._stats.transferred("sent", size, time.monotonic() - start)
+            if size is not None:
+                self._stats.transferred("sent", size, time.monotonic() - start)
