@@ -104,15 +104,28 @@ spec:
             - rule: '!(self.?encoderCache.?crossEncoderCache.?enabled.orValue(false) && !has(self.encoder))'
               message: needs an encoder pool; add spec.encoder or remove this
               fieldPath: .encoderCache.crossEncoderCache.enabled
-            - rule: '!(self.?encoderCache.?crossEncoderCache.?enabled.orValue(false) && !(self.?encoderCache.?connector.orValue(''bundled'')
-                == ''mooncake''))'
-              message: the bundled connector has no store to share; set spec.encoderCache.connector to mooncake, or remove
-                this
-              fieldPath: .encoderCache.crossEncoderCache.enabled
             - rule: '!(self.?encoderCache.?crossEncoderCache.?enabled.orValue(false) && self.?encoderCache.?connector.orValue(''bundled'')
                 == ''mooncake'' && self.?encoderCache.?mooncake.?storeConfigMapName.orValue('''') == '''')'
               message: is required, because crossEncoderCache needs a store; name a ConfigMap that has the key mooncake.json
               fieldPath: .encoderCache.mooncake.storeConfigMapName
+            - rule: '!(has(self.encoderCache) && has(self.encoderCache.offload) && !has(self.encoder))'
+              message: needs an encoder pool; add spec.encoder or remove this
+              fieldPath: .encoderCache.offload
+            - rule: '!(has(self.encoderCache) && has(self.encoderCache.offload) && self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'')'
+              message: needs the bundled connector; remove this or spec.encoderCache.connector
+              fieldPath: .encoderCache.offload
+            - rule: '!(has(self.encoderCache) && has(self.encoderCache.sharedStorage) && !has(self.encoder))'
+              message: needs an encoder pool; add spec.encoder or remove this
+              fieldPath: .encoderCache.sharedStorage
+            - rule: '!(has(self.encoderCache) && has(self.encoderCache.sharedStorage) && self.?encoderCache.?connector.orValue(''bundled'')
+                == ''mooncake'')'
+              message: needs the bundled connector; remove this or spec.encoderCache.connector
+              fieldPath: .encoderCache.sharedStorage
+            - rule: '!(has(self.kvCache) && has(self.kvCache.offload) && self.?engine.?accelerator.orValue(''nvidia'') ==
+                ''ascend'')'
+              message: vLLM offloads KV cache only from NVIDIA and AMD GPUs; remove this
+              fieldPath: .kvCache.offload
             - rule: '!(self.?security.?encryptTransfers.orValue(false) && (has(self.encoder) && self.?encoderCache.?connector.orValue(''bundled'')
                 == ''mooncake'' || has(self.prefill) && self.?kvCache.?connector.orValue(''bundled'') == ''nixl''))'
               message: Mooncake and NIXL cannot encrypt; use the bundled connectors, or remove this
@@ -865,18 +878,18 @@ spec:
                     type: object
                     properties:
                       enabled:
-                        description: 'Whether an encoder reuses the embeddings of an image that another has encoded. Needs
-                          Mooncake and a store. Default: false.'
+                        description: 'Whether an encoder reuses what another has encoded: from it or from sharedStorage, or
+                          from Mooncake''s store. Default: false.'
                         type: boolean
                       maxPendingItems:
-                        description: 'The most items that one encoder has waiting to be written to the store. More are not
-                          shared. Default: 32.'
+                        description: 'The most items that one encoder has waiting for each of offload, sharedStorage and the
+                          store. More are skipped. Default: 32.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       maxPendingSize:
-                        description: 'The most bytes that those items keep in the memory of the encoder''s accelerator. Default:
-                          2Gi.'
+                        description: 'The most bytes that those items keep in the encoder''s memory: the host''s, or with
+                          Mooncake the accelerator''s. Default: 2Gi.'
                         minimum: 1
                         pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                         x-kubernetes-int-or-string: true
@@ -884,14 +897,136 @@ spec:
                         - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
                           message: must be a positive size, like 1Gi
                       readBufferSize:
-                        description: 'The host memory that an encoder reads from the store through. A larger item is encoded
-                          again. Default: 128Mi.'
+                        description: 'The host memory through which an encoder reads what it reuses, offload included. A larger
+                          item is computed. Default: 128Mi.'
                         minimum: 1
                         pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
                           message: must be a positive size, like 1Gi
+                    nullable: true
+                  sharedStorage:
+                    description: A volume to which encoders write their outputs, and from which every engine can read them.
+                      Bundled only.
+                    required:
+                    - size
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '(has(self.claimName) ? 1 : 0) + (has(self.hostPath) ? 1 : 0) == 1'
+                      message: needs exactly one of claimName, hostPath
+                    - rule: '!has(self.size) || (type(self.size) == int ? self.size >= 1048576 : !isQuantity(self.size) ||
+                        !quantity(self.size).isLessThan(quantity(''1048576'')))'
+                      message: must be at least 1Mi
+                      fieldPath: .size
+                    properties:
+                      size:
+                        description: The most that all encoders together keep there.
+                        minimum: 1
+                        pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                          message: must be a positive size, like 1Gi
+                      claimName:
+                        description: A ReadWriteMany PersistentVolumeClaim, with working file locks.
+                        maxLength: 253
+                        pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                      hostPath:
+                        description: 'In place of a claim: a folder at which every node has mounted the same storage, writable
+                          by the engines.'
+                        type: string
+                      timeout:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long one read or write may take before the engine does without it. Default: 10s.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
+                  offload:
+                    description: Disks on which each encoder keeps its outputs, so that they survive eviction and a restart.
+                      Bundled only.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: has(self.ssd) || has(self.hdd)
+                      message: 'needs ssd, hdd or both, such as ssd: {size: 100Gi}'
+                    properties:
+                      ssd:
+                        description: The fast disk, which takes new entries and those that were hit.
+                        required:
+                        - size
+                        type: object
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.claimName) && has(self.hostPath))'
+                          message: has both claimName and hostPath; keep one
+                        - rule: '!has(self.size) || (type(self.size) == int ? self.size >= 1048576 : !isQuantity(self.size)
+                            || !quantity(self.size).isLessThan(quantity(''1048576'')))'
+                          message: must be at least 1Mi
+                          fieldPath: .size
+                        properties:
+                          size:
+                            description: The most that a pod keeps there, with all its ranks. Pods on one volume share this,
+                              and the entries.
+                            minimum: 1
+                            pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                              message: must be a positive size, like 1Gi
+                          claimName:
+                            description: 'A PersistentVolumeClaim that all the pool''s pods can mount. With neither this nor
+                              hostPath: an emptyDir.'
+                            maxLength: 253
+                            pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                            type: string
+                          hostPath:
+                            description: A folder that exists on every node, writable by the engines. Unlike an emptyDir,
+                              it outlives a rollout.
+                            type: string
+                      hdd:
+                        description: The slow disk, which takes the entries that leave ssd.
+                        required:
+                        - size
+                        type: object
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.claimName) && has(self.hostPath))'
+                          message: has both claimName and hostPath; keep one
+                        - rule: '!has(self.size) || (type(self.size) == int ? self.size >= 1048576 : !isQuantity(self.size)
+                            || !quantity(self.size).isLessThan(quantity(''1048576'')))'
+                          message: must be at least 1Mi
+                          fieldPath: .size
+                        properties:
+                          size:
+                            description: The most that a pod keeps there, with all its ranks. Pods on one volume share this,
+                              and the entries.
+                            minimum: 1
+                            pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                              message: must be a positive size, like 1Gi
+                          claimName:
+                            description: 'A PersistentVolumeClaim that all the pool''s pods can mount. With neither this nor
+                              hostPath: an emptyDir.'
+                            maxLength: 253
+                            pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                            type: string
+                          hostPath:
+                            description: A folder that exists on every node, writable by the engines. Unlike an emptyDir,
+                              it outlives a rollout.
+                            type: string
+                      timeout:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long one read or write may take before the engine does without it. Default: 10s.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   mooncake:
                     description: 'Settings for connector: mooncake.'
@@ -980,6 +1115,99 @@ spec:
                     minimum: 0
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
+                  offload:
+                    description: Memory and disks on which the engines that prefill keep the KV cache of past prompts; {}
+                      gives memory alone.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.memory) || (type(self.memory) == int ? self.memory >= 1048576 : !isQuantity(self.memory)
+                        || !quantity(self.memory).isLessThan(quantity(''1048576'')))'
+                      message: must be at least 1Mi
+                      fieldPath: .memory
+                    properties:
+                      ssd:
+                        description: The fast disk, which takes new entries and those that were hit.
+                        required:
+                        - size
+                        type: object
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.claimName) && has(self.hostPath))'
+                          message: has both claimName and hostPath; keep one
+                        - rule: '!has(self.size) || (type(self.size) == int ? self.size >= 1048576 : !isQuantity(self.size)
+                            || !quantity(self.size).isLessThan(quantity(''1048576'')))'
+                          message: must be at least 1Mi
+                          fieldPath: .size
+                        properties:
+                          size:
+                            description: The most that a pod keeps there, with all its ranks. Pods on one volume share this,
+                              and the entries.
+                            minimum: 1
+                            pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                              message: must be a positive size, like 1Gi
+                          claimName:
+                            description: 'A PersistentVolumeClaim that all the pool''s pods can mount. With neither this nor
+                              hostPath: an emptyDir.'
+                            maxLength: 253
+                            pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                            type: string
+                          hostPath:
+                            description: A folder that exists on every node, writable by the engines. Unlike an emptyDir,
+                              it outlives a rollout.
+                            type: string
+                      hdd:
+                        description: The slow disk, which takes the entries that leave ssd.
+                        required:
+                        - size
+                        type: object
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.claimName) && has(self.hostPath))'
+                          message: has both claimName and hostPath; keep one
+                        - rule: '!has(self.size) || (type(self.size) == int ? self.size >= 1048576 : !isQuantity(self.size)
+                            || !quantity(self.size).isLessThan(quantity(''1048576'')))'
+                          message: must be at least 1Mi
+                          fieldPath: .size
+                        properties:
+                          size:
+                            description: The most that a pod keeps there, with all its ranks. Pods on one volume share this,
+                              and the entries.
+                            minimum: 1
+                            pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                              message: must be a positive size, like 1Gi
+                          claimName:
+                            description: 'A PersistentVolumeClaim that all the pool''s pods can mount. With neither this nor
+                              hostPath: an emptyDir.'
+                            maxLength: 253
+                            pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                            type: string
+                          hostPath:
+                            description: A folder that exists on every node, writable by the engines. Unlike an emptyDir,
+                              it outlives a rollout.
+                            type: string
+                      timeout:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long one read or write may take before the engine does without it. Default: 10s.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
+                      memory:
+                        description: 'The pod''s host memory for KV cache, through which disks are read and written. It should
+                          hold several prompts. Default: 4Gi.'
+                        minimum: 1
+                        pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                          message: must be a positive size, like 1Gi
+                    nullable: true
                 nullable: true
               router:
                 description: The OpenAI endpoint.

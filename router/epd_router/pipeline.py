@@ -127,11 +127,12 @@ class Pipeline:
         self._trace.fallbacks["encode"] = reason
 
     async def _encode_item(self, item_id: str, part: Part, lineup: Lineup, delivery: Delivery) -> None:
-        for encoder in by_affinity(item_id, lineup.encoders):
+        for encoder in (in_order := by_affinity(item_id, lineup.encoders)):
             if self._failures.rules_out(encoder):
                 continue
             body = self._chat.for_encoder(self._media.with_bytes(part))
-            body |= _transfer_fields(delivery.for_encoder(part), {})
+            others = [other for other in in_order if other != encoder and not self._failures.rules_out(other)]
+            body |= _transfer_fields(delivery.for_encoder(part, others), {})
             try:
                 reply = await self._cluster.client.ask(encoder, self._chat.path, body, self._headers)
                 if not reply.ec_params or not all(map(delivery.is_handed_over, reply.ec_params.values())):
@@ -190,7 +191,10 @@ class Pipeline:
     def _note_reports(self, reply: Whole) -> None:
         if embeddings := read_report(reply.ec_params):
             # The first consumer is the one that waited for them.
-            self._trace.transfers.setdefault("embeddings", embeddings)
+            is_first = self._trace.transfers.setdefault("embeddings", embeddings) is embeddings
+            if is_first and embeddings.complete and "encode" in self._trace.fallbacks:
+                del self._trace.fallbacks["encode"]
+                self._trace.encode = "cached"  # no encoder offered the items, and yet nobody computed them
             self._note_recomputation("encode", embeddings.failure)
         if kv := read_report(reply.kv_params):
             self._trace.transfers["kv"] = kv

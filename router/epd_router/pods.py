@@ -7,6 +7,8 @@ from typing import NamedTuple, get_args
 import msgspec
 from msgspec import Struct, field
 
+from epd_connector.handoff import Peer
+from epd_connector.ports import encoder_rank_ports
 from epd_router.settings import Config, Role
 
 CLUSTER_LABEL = "epd.dev/cluster"
@@ -33,7 +35,8 @@ class Engine(NamedTuple):
     fingerprint: str
     url: str
     inboxes: tuple[Inbox, ...] = ()
-    serves_pulls: bool = False
+    peer: Peer | None = None
+    """Where a bundled encoder serves its outputs."""
 
 
 class Metadata(Struct, rename="camel"):
@@ -123,15 +126,19 @@ class Roster:
         host = f"[{address}]" if ":" in address else address
         url = f"http://{host}:{self._config.engine_port}"
         engine = Engine(pod.metadata.name, msgspec.convert(role, Role), labels.get(FINGERPRINT_LABEL, ""), url)
-        ranks = _cache_ranks(pod.spec, host)
-        return engine._replace(serves_pulls=bool(ranks)) if role == "encoder" else engine._replace(inboxes=ranks)
+        ranks = _cache_ports(pod.spec).items()
+        if role != "encoder":
+            inboxes = (Inbox(dp_rank, tuple(f"tcp://{host}:{port}" for port in ports)) for dp_rank, ports in ranks)
+            return engine._replace(inboxes=tuple(inboxes))
+        served = (encoder_rank_ports(ports[0], dp_rank=0) for _, ports in ranks)
+        return engine._replace(peer=next((Peer(address, each.control, each.data) for each in served), None))
 
 
-def _cache_ranks(spec: PodSpec, host: str) -> tuple[Inbox, ...]:
+def _cache_ports(spec: PodSpec) -> dict[int, list[int]]:
     """From the pod and not from our settings, because a pool's pods differ while its parallelism or port changes."""
     ports = [port for container in spec.containers if container.name == _ENGINE_CONTAINER for port in container.ports]
-    addresses: dict[int, list[str]] = {}
+    by_rank: dict[int, list[int]] = {}
     for port in sorted(ports, key=lambda one: one.container_port):
         if match := _CACHE_PORT.fullmatch(port.name):
-            addresses.setdefault(int(match[1]), []).append(f"tcp://{host}:{port.container_port}")
-    return tuple(Inbox(dp_rank, tuple(of_rank)) for dp_rank, of_rank in addresses.items())
+            by_rank.setdefault(int(match[1]), []).append(port.container_port)
+    return by_rank

@@ -47,6 +47,8 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
     control_timeout: Seconds = 30
     encoder_connector: Literal["bundled", "mooncake"] = "bundled"
+    cross_encoder_cache: bool = False
+    shared_storage: bool = False
     fallback: Fallback = field(default_factory=Fallback)
     limits: Limits = field(default_factory=Limits)
     media: MediaRules = field(default_factory=MediaRules)

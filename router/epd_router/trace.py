@@ -8,7 +8,7 @@ from typing import Literal
 from epd_connector.handoff import Report
 from epd_router.settings import Stage
 
-Route = Literal["none", "remote", "local", "fallback"]
+Route = Literal["none", "cached", "remote", "local", "fallback"]
 
 
 class Trace:

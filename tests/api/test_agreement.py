@@ -14,6 +14,7 @@ from epd_operator.spec import review
 
 REF = {"name": "a", "key": "b"}
 MOONCAKE, NIXL = {"encoderCache.connector": "mooncake"}, {"kvCache.connector": "nixl"}
+CLAIM = {"claimName": "c", "size": "1Gi"}
 E, P = {"encoder": {}}, {"prefill": {}}
 SHARING, STORE = "encoderCache.crossEncoderCache.enabled", "encoderCache.mooncake.storeConfigMapName"
 EC_PORT, KV_PORT = "encoderCache.port", "kvCache.port"
@@ -50,8 +51,18 @@ EDGES = [
     (E | MOONCAKE | {"engine.accelerator": "amd"}, "encoderCache.mooncake.bufferDevice", "cuda", "npu"),
     (P | NIXL | {"engine.image": "vllm:1"}, "engine.accelerator", "amd", "ascend"),
     (MOONCAKE | {STORE: "store"}, SHARING, False, True),
-    (E | {SHARING: True, STORE: "store"}, "encoderCache.connector", "mooncake", "bundled"),
     (E | MOONCAKE | {SHARING: True}, STORE, "store", None),
+    (E, "encoderCache.sharedStorage", CLAIM, CLAIM | {"hostPath": "/m"}),
+    (E | {"encoderCache.sharedStorage": CLAIM}, "encoderCache.sharedStorage.size", "1Mi", "1M"),
+    (E | {"encoderCache.sharedStorage": CLAIM}, "encoderCache.connector", "bundled", "mooncake"),
+    ({}, "encoderCache.sharedStorage", None, CLAIM),
+    (E, "encoderCache.offload", {"hdd": CLAIM}, {}),
+    (E | {"encoderCache.offload.ssd": CLAIM}, "encoderCache.connector", "bundled", "mooncake"),
+    ({}, "encoderCache.offload", None, {"ssd": CLAIM}),
+    ({}, "kvCache.offload.ssd", {"size": "1Gi"}, CLAIM | {"hostPath": "/m"}),
+    ({}, "kvCache.offload.hdd.size", 1 << 20, (1 << 20) - 1),
+    ({}, "kvCache.offload.memory", "1Mi", "1023Ki"),
+    ({"kvCache.offload": {}, "engine.image": "vllm:1"}, "engine.accelerator", "amd", "ascend"),
     (E | MOONCAKE | NIXL, "security.encryptTransfers", False, True),
     (P | {"security.encryptTransfers": True} | MOONCAKE, "kvCache.connector", "bundled", "nixl"),
     (E, EC_PORT, 65534, 65535),

@@ -11,7 +11,7 @@ from functools import reduce
 
 from pydantic.alias_generators import to_snake
 
-from epd_connector.settings import MIN_BUFFER_SIZE
+from epd_connector.settings import MIN_BUFFER_SIZE, MIN_TIER_SIZE
 from epd_operator.spec import KIND, Spec
 from epd_operator.spec.accelerators import PROFILES
 from epd_operator.spec.flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
@@ -49,6 +49,11 @@ def _among(expression: str, choices: Iterable[str]) -> str:
     return f"({expression} in {_literal(list(choices))})"
 
 
+def _at_least(size: str, least: int) -> str:
+    as_text = f"!isQuantity({size}) || !quantity({size}).isLessThan(quantity('{least}'))"
+    return f"(type({size}) == int ? {size} >= {least} : {as_text})"
+
+
 def _size(role: str, kind: str) -> str:
     return _get(f"{role}.parallelism.{kind}")
 
@@ -68,6 +73,7 @@ def _sections() -> Iterator[Rule]:
     yield Rule("size", "", "type(self) == int || self.matches('^[+]?[0.]*[1-9]')", "must be a positive size, like 1Gi")
     for subject, names in (
         ("ModelVolume", ("claimName", "hostPath")),
+        ("SharedStorage", ("claimName", "hostPath")),
         ("EnvSource", ("secretKeyRef", "configMapKeyRef", "fieldRef")),
     ):
         count = " + ".join(f"(has(self.{name}) ? 1 : 0)" for name in names)
@@ -86,8 +92,7 @@ def _sections() -> Iterator[Rule]:
             subject,
             "bufferSize",
             "!has(self.bufferSize) || self.?connector.orValue('bundled') != 'bundled' || "
-            f"(type(self.bufferSize) == int ? self.bufferSize >= {MIN_BUFFER_SIZE} : !isQuantity(self.bufferSize) || "
-            f"!quantity(self.bufferSize).isLessThan(quantity('{MIN_BUFFER_SIZE}')))",
+            + _at_least("self.bufferSize", MIN_BUFFER_SIZE),
             f"must be at least {format_size(MIN_BUFFER_SIZE)}",
         )
 
@@ -143,16 +148,30 @@ def _hardware() -> Iterator[Rule]:
 def _sharing() -> Iterator[Rule]:
     field = "encoderCache.crossEncoderCache.enabled"
     yield _refuse(field, f"{_get(field)} && !{_ENCODER}", "needs an encoder pool; add spec.encoder or remove this")
-    yield _refuse(
-        field,
-        f"{_get(field)} && !({_MOONCAKE})",
-        "the bundled connector has no store to share; set spec.encoderCache.connector to mooncake, or remove this",
-    )
     store = "encoderCache.mooncake.storeConfigMapName"
     yield _refuse(
         store,
         f"{_get(field)} && {_MOONCAKE} && {_get(store)} == ''",
         "is required, because crossEncoderCache needs a store; name a ConfigMap that has the key mooncake.json",
+    )
+
+
+def _disks() -> Iterator[Rule]:
+    yield Rule("Tier", "", "!(has(self.claimName) && has(self.hostPath))", "has both claimName and hostPath; keep one")
+    for subject, name in ("Tier", "size"), ("SharedStorage", "size"), ("KVOffload", "memory"):
+        holds = f"!has(self.{name}) || {_at_least(f'self.{name}', MIN_TIER_SIZE)}"
+        yield Rule(subject, name, holds, f"must be at least {format_size(MIN_TIER_SIZE)}")
+    yield Rule("Offload", "", "has(self.ssd) || has(self.hdd)", "needs ssd, hdd or both, such as ssd: {size: 100Gi}")
+    for field in "encoderCache.offload", "encoderCache.sharedStorage":
+        is_set = f"has(self.encoderCache) && has(self.{field})"
+        yield _refuse(field, f"{is_set} && !{_ENCODER}", "needs an encoder pool; add spec.encoder or remove this")
+        yield _refuse(
+            field, f"{is_set} && {_MOONCAKE}", "needs the bundled connector; remove this or spec.encoderCache.connector"
+        )
+    yield _refuse(
+        "kvCache.offload",
+        f"has(self.kvCache) && has(self.kvCache.offload) && {_ACCELERATOR} == 'ascend'",
+        "vLLM offloads KV cache only from NVIDIA and AMD GPUs; remove this",
     )
 
 
@@ -202,4 +221,4 @@ def _ports() -> Iterator[Rule]:
     )
 
 
-RULES = (*_sections(), *_parallelism(), *_hardware(), *_sharing(), *_encryption(), *_ports())
+RULES = (*_sections(), *_parallelism(), *_hardware(), *_sharing(), *_disks(), *_encryption(), *_ports())

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from epd_connector.settings import KVOffloadSettings
 from epd_operator.render.environment import compact_json, from_pod
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
 from epd_operator.spec.caches import EncoderCache, KVCache
+from epd_operator.spec.disks import encoder_cache_settings, kv_offload, kv_offload_settings
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import (
     joins_mooncake_store,
@@ -35,10 +37,14 @@ def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
         settings = _bundled_encoder_cache if spec.encoder_cache.connector == "bundled" else _mooncake
         side = {"ec_role": "ec_producer" if role == "encoder" else "ec_consumer"}
         yield f"--ec-transfer-config={compact_json(side | settings(spec, role, fingerprint))}"
+    connectors: list[Object] = []
     if moves_kv_cache(spec, role):
         side = {"kv_role": "kv_producer" if role == "prefill" else "kv_consumer"}
-        config = _nixl(spec) if uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)
-        yield f"--kv-transfer-config={compact_json(side | config)}"
+        connectors.append(side | (_nixl(spec) if uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)))
+    if offload := kv_offload(spec, role):
+        connectors.append(_offloading(kv_offload_settings(spec, role, offload, fingerprint)))
+    if connectors:
+        yield f"--kv-transfer-config={compact_json(_side_by_side(connectors))}"
 
 
 def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
@@ -59,15 +65,17 @@ def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
     return {_STORE_FOLDER: name} if name and joins_mooncake_store(spec, role) else {}
 
 
-def _extra_config(spec: Spec, cache: EncoderCache | KVCache, fingerprint: str) -> Object:
-    return cache.settings(encrypt=spec.security.encrypt_transfers, fingerprint=fingerprint).model_dump()
+def _extra_config(spec: Spec, cache: EncoderCache | KVCache, fingerprint: str, **more: object) -> Object:
+    settings = cache.settings(encrypt=spec.security.encrypt_transfers, fingerprint=fingerprint, **more)
+    return settings.model_dump(exclude_unset=True, exclude_none=True)
 
 
 def _bundled_encoder_cache(spec: Spec, role: Role, fingerprint: str) -> Object:
+    disks = encoder_cache_settings(spec, role)
     return {
         "ec_connector": "EPDEncoderConnector",
         "ec_connector_module_path": PACKAGE,
-        "ec_connector_extra_config": _extra_config(spec, spec.encoder_cache, fingerprint),
+        "ec_connector_extra_config": _extra_config(spec, spec.encoder_cache, fingerprint, **disks),
     }
 
 
@@ -103,6 +111,28 @@ def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
         "kv_connector_module_path": PACKAGE,
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": _extra_config(spec, spec.kv_cache, fingerprint),
+    }
+
+
+def _offloading(settings: KVOffloadSettings) -> Object:
+    return {
+        "kv_role": "kv_both",
+        "kv_connector": "EPDOffloadingConnector",
+        "kv_connector_module_path": PACKAGE,
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": settings.model_dump(exclude_none=True),
+    }
+
+
+def _side_by_side(connectors: list[Object]) -> Object:
+    """Only a prefill engine has two, and the only pages that it loads are offloaded ones."""
+    if len(connectors) == 1:
+        return connectors[0]
+    return {
+        "kv_role": "kv_both",
+        "kv_connector": "MultiConnector",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": connectors},
     }
 
 

@@ -20,7 +20,7 @@ _IMAGE_PULL_ALLOWANCE = 600
 
 def pool_values(cluster: EPDCluster, role: Role) -> dict[str, object]:
     spec, pool = cluster.spec, cluster.spec.pools[role]
-    digest = fingerprint(cluster)
+    digest, volumes = fingerprint(cluster), pod_layout.volumes(spec, role)
     return {
         "role": role,
         "replicas": pool.replicas,
@@ -31,10 +31,10 @@ def pool_values(cluster: EPDCluster, role: Role) -> dict[str, object]:
         "ports": plan_ports(spec, role),
         "resources": pod_layout.resources(spec, role),
         "paths": PATHS,
-        "model_volume": spec.model.volume,
+        "has_claims": any("persistentVolumeClaim" in volume for volume in volumes),
         "user": pod_layout.USER,
         "groups": spec.engine.profile.groups,
-        "volumes": pod_layout.volumes(spec, role),
+        "volumes": volumes,
         "mounts": pod_layout.mounts(spec, role),
         "config_maps": [
             {"volume": f"connector-settings-{index}", "folder": folder, "name": name}

@@ -5,6 +5,7 @@ from epd_operator.render.environment import compact_json, environment, from_pod,
 from epd_operator.render.key import key_ref
 from epd_operator.render.templating import Object
 from epd_operator.spec import EPDCluster, pod_layout
+from epd_operator.spec.disks import shared_storage
 from epd_operator.spec.ports import HTTP_PORT
 
 
@@ -32,6 +33,8 @@ def _config(cluster: EPDCluster) -> Object:
         "engine_port": HTTP_PORT,
         "control_timeout": timed.control_timeout,
         "encoder_connector": spec.encoder_cache.connector,
+        "cross_encoder_cache": spec.encoder_cache.cross_encoder_cache.enabled,
+        "shared_storage": shared_storage(spec) is not None,
         "fallback": spec.router.fallback.model_dump(),
         "limits": spec.router.limits.model_dump(),
         "media": spec.router.media.model_dump(),

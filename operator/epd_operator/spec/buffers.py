@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from epd_connector.memory.limits import CHUNK_SIZE, MAX_LANES
 from epd_operator.spec.cluster import Spec
+from epd_operator.spec.disks import encoder_offload, reuses_embeddings, shared_storage
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import joins_mooncake_store, mooncake_buffer_device, moves_embeddings, moves_kv_cache
 
 
 def host_buffers(spec: Spec, role: Role) -> dict[str, int]:
     """Bytes for the whole pod, by the field that sets them. Memory on an accelerator is left out."""
-    return dict([*_encoder_cache(spec, role), *_kv_cache(spec, role)])
+    return dict([*_encoder_cache(spec, role), *_reuse(spec, role), *_kv_cache(spec, role)])
 
 
 def _encoder_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
@@ -25,6 +26,17 @@ def _encoder_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
         yield "spec.encoderCache.crossEncoderCache.readBufferSize", cache.cross_encoder_cache.read_buffer_size
         if device == "cpu":
             yield "spec.encoderCache.crossEncoderCache.maxPendingSize", cache.cross_encoder_cache.max_pending_size
+
+
+def _reuse(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
+    sharing, offload = spec.encoder_cache.cross_encoder_cache, encoder_offload(spec, role)
+    if role != "encoder" or spec.encoder_cache.connector != "bundled":
+        return
+    if reuses_embeddings(spec):
+        for_a_peer = bool(offload and sharing.enabled)
+        yield "spec.encoderCache.crossEncoderCache.readBufferSize", (1 + for_a_peer) * sharing.read_buffer_size
+    if writers := bool(offload) + bool(shared_storage(spec)):
+        yield "spec.encoderCache.crossEncoderCache.maxPendingSize", writers * sharing.max_pending_size
 
 
 def _kv_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:

@@ -4,6 +4,7 @@ from typing import Literal, TypeVar
 
 from epd_connector.settings import CacheSettings, EncoderCacheSettings, KVCacheSettings
 from epd_operator.spec.base import Count, ObjectName, Port, Section
+from epd_operator.spec.storage import KVOffload, Offload, SharedStorage
 from epd_operator.spec.units import Duration, Size
 
 _ENCODER = EncoderCacheSettings()
@@ -27,16 +28,16 @@ class Mooncake(Section):
 
 class CrossEncoderCache(Section):
     enabled: bool = False
-    """Whether an encoder reuses the embeddings of an image that another has encoded. Needs Mooncake and a store."""
+    """Whether an encoder reuses what another has encoded: from it or from sharedStorage, or from Mooncake's store."""
 
-    max_pending_items: Count = 32
-    """The most items that one encoder has waiting to be written to the store. More are not shared."""
+    max_pending_items: Count = _ENCODER.cross_encoder_cache.max_pending_items
+    """The most items that one encoder has waiting for offload, sharedStorage or the store. More are skipped."""
 
-    max_pending_size: Size = 2 << 30
-    """The most bytes that those items keep in the memory of the encoder's accelerator."""
+    max_pending_size: Size = _ENCODER.cross_encoder_cache.max_pending_size
+    """The most bytes that those items keep in the encoder's memory: the host's, or with Mooncake the accelerator's."""
 
-    read_buffer_size: Size = 128 << 20
-    """The host memory that an encoder reads from the store through. A larger item is encoded again."""
+    read_buffer_size: Size = _ENCODER.cross_encoder_cache.read_buffer_size
+    """The host memory through which an encoder reads what it reuses, offload included. A larger item is computed."""
 
 
 class EncoderCache(Section):
@@ -60,6 +61,12 @@ class EncoderCache(Section):
 
     cross_encoder_cache: CrossEncoderCache = CrossEncoderCache()
     """Sharing embeddings among encoders."""
+
+    shared_storage: SharedStorage | None = None
+    """A volume to which encoders write their outputs, and from which every engine can read them. Bundled only."""
+
+    offload: Offload | None = None
+    """Disks on which each encoder keeps its outputs, so that they survive eviction and a restart. Bundled only."""
 
     mooncake: Mooncake = Mooncake()
     """Settings for connector: mooncake."""
@@ -87,11 +94,15 @@ class KVCache(Section):
     lease_timeout: Duration = _KV.lease_timeout
     """How long prefill keeps pages that nobody has read. Longer than transferTimeout; with NIXL, at least 6s."""
 
+    offload: KVOffload | None = None
+    """Memory and disks on which the engines that prefill keep the KV cache of past prompts; {} gives memory alone."""
+
     def settings(self, **of_the_cluster: object) -> KVCacheSettings:
         return _settings(KVCacheSettings, self, of_the_cluster)
 
 
 def _settings(kind: type[_Settings], cache: EncoderCache | KVCache, of_the_cluster: dict[str, object]) -> _Settings:
-    """Each of the connector's other settings is the field of the same name."""
-    fields = {name: getattr(cache, name) for name in kind.model_fields if name not in ("encrypt", "fingerprint")}
+    """Each of the other settings that both connectors have is the field of the same name."""
+    names = CacheSettings.model_fields.keys() - {"encrypt", "fingerprint"}
+    fields = {name: getattr(cache, name) for name in names}
     return kind.model_validate(fields | of_the_cluster)

@@ -1,32 +1,20 @@
 """The model, and the pools of vLLM engines that run it."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from epd_operator.spec.accelerators import PROFILES, Accelerator, Profile
-from epd_operator.spec.base import Count, Image, ObjectName, Section, Text, Word, matching
+from epd_operator.spec.base import Count, Image, Section, Text, Word
 from epd_operator.spec.containers import EnvVar, KeyRef, Resources
 from epd_operator.spec.pod_template import PodTemplate
+from epd_operator.spec.storage import ModelVolume
 from epd_operator.spec.units import Duration
 
 Role = Literal["encoder", "prefill", "decode"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
 
 Ranks = Annotated[int, Field(ge=1, le=256)]
-
-
-class ModelVolume(Section):
-    claim_name: ObjectName | None = None
-    """A PersistentVolumeClaim that every engine pod can mount at once."""
-
-    host_path: Annotated[str, matching(r"(/(?!\.\.(/|$))[^/\x00]*)+", "an absolute path without '..'")] | None = None
-    """A folder that exists on every node. The restricted Pod Security Standard forbids this."""
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        self.require_one_of("claim_name", "host_path")
-        return self
 
 
 class Model(Section):

@@ -44,7 +44,7 @@ OWNED_FLAGS: dict[str, Owned] = {
     "--ec-transfer-config": Owned("use spec.encoder and spec.encoderCache"),
     "--mm-encoder-only": Owned("use spec.encoder"),
     "--kv-transfer-config": Owned("use spec.prefill and spec.kvCache"),
-    "--kv-offloading-size": Owned("it adds a KV connector, and only spec.kvCache may choose that; remove it"),
+    "--kv-offloading-size": Owned("use spec.kvCache.offload"),
     "--config": Owned("a file of flags cannot be checked; list them in args"),
     "--hf-token": _TOKEN,
     "--api-key": _API_KEY,

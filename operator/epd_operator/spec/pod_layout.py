@@ -6,9 +6,11 @@ from typing import Literal
 
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.containers import Resources
+from epd_operator.spec.disks import Disk, disks_of, kv_offload
 from epd_operator.spec.engines import Role
 from epd_operator.spec.place import Place
 from epd_operator.spec.pod_merge import Template, merge
+from epd_operator.spec.storage import ModelVolume, SharedStorage, Tier
 from epd_operator.spec.units import format_size, parse_quantity
 
 PodRole = Role | Literal["router"]
@@ -45,23 +47,39 @@ def containers(spec: Spec, role: PodRole, name: str | None = None) -> Iterator[P
 
 
 def volumes(spec: Spec, role: Role) -> list[Template]:
-    shm = {"medium": "Memory", "sizeLimit": format_size(_SHM_PER_RANK * spec.pools[role].parallelism.ranks)}
-    found: list[Template] = [{"name": name, "emptyDir": {}} for name in ("connector", "home", "tmp")]
-    found.append({"name": "shm", "emptyDir": shm})
-    if (models := spec.model.volume) and models.claim_name:
-        found.append({"name": "models", "persistentVolumeClaim": {"claimName": models.claim_name}})
-    elif models:
-        found.append({"name": "models", "hostPath": {"path": models.host_path, "type": "Directory"}})
-    drivers = spec.engine.profile.driver_mounts
-    return found + [{"name": part.name, "hostPath": {"path": part.path, "type": part.type}} for part in drivers]
+    return list({volume["name"]: volume for volume, _ in _placed_volumes(spec, role)}.values())
 
 
 def mounts(spec: Spec, role: Role) -> list[Template]:
-    read_only = {"connector": PATHS["connector"]} | {part.name: part.path for part in spec.engine.profile.driver_mounts}
-    return [
-        {"name": name, "mountPath": (PATHS | read_only)[name], **({"readOnly": True} if name in read_only else {})}
-        for name in (volume["name"] for volume in volumes(spec, role))
-    ]
+    return [{"name": volume["name"], **mount} for volume, mount in _placed_volumes(spec, role)]
+
+
+def _placed_volumes(spec: Spec, role: Role) -> Iterator[tuple[Template, Template]]:
+    offload = kv_offload(spec, role)
+    shm = _SHM_PER_RANK * spec.pools[role].parallelism.ranks + (offload.memory if offload else 0)
+    yield {"name": "connector", "emptyDir": {}}, {"mountPath": PATHS["connector"], "readOnly": True}
+    for name in "home", "tmp":
+        yield {"name": name, "emptyDir": {}}, {"mountPath": PATHS[name]}
+    yield {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": format_size(shm)}}, {"mountPath": PATHS["shm"]}
+    # The kubelet can wait for ever on a pod that has one claim as two volumes.
+    claims: dict[str, Template] = {}
+
+    def named(name: str, source: ModelVolume | SharedStorage | Tier) -> Template:
+        if claim := source.claim_name:
+            return claims.setdefault(claim, {"name": name, "persistentVolumeClaim": {"claimName": claim}})
+        return {"name": name, "hostPath": {"path": source.host_path, "type": "Directory"}}
+
+    if spec.model.volume:
+        yield named("models", spec.model.volume), {"mountPath": PATHS["models"]}
+    for disk in disks_of(spec, role):
+        yield _scratch(disk) if disk.scratch_size else named(disk.name, disk.source), {"mountPath": disk.mount}
+    for part in spec.engine.profile.driver_mounts:
+        volume = {"name": part.name, "hostPath": {"path": part.path, "type": part.type}}
+        yield volume, {"mountPath": part.path, "readOnly": True}
+
+
+def _scratch(disk: Disk) -> Template:
+    return {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
 
 
 def variables(spec: Spec, role: Role) -> dict[str, Place]:
@@ -90,10 +108,23 @@ def amounts(spec: Spec, role: PodRole, container: str) -> dict[tuple[Side, str],
 
 
 def resources(spec: Spec, role: PodRole) -> Template:
-    """The main container's, before any template: a device for each rank, under the name that the user chose if any."""
+    """The main container's, before any template."""
     own: Template = own_resources(spec, role).value
+    return own if role == "router" else _with_scratch_space(spec, role, _with_devices(spec, role, own))
+
+
+def _with_scratch_space(spec: Spec, role: Role, own: Template) -> Template:
+    """The scheduler does not look at an emptyDir's size."""
+    size = sum(disk.scratch_size for disk in disks_of(spec, role))
+    if not size or any(name == "ephemeral-storage" for _, name in amounts(spec, role, "vllm")):
+        return own
+    return merge(own, {"requests": {"ephemeral-storage": format_size(size)}})
+
+
+def _with_devices(spec: Spec, role: Role, own: Template) -> Template:
+    """A device for each rank, under the name that the user chose if any."""
     profile = spec.engine.profile
-    if role == "router" or not profile.resource:
+    if not profile.resource:
         return own
     given = {name: amount.value for (_, name), amount in amounts(spec, role, "vllm").items() if profile.counts(name)}
     chosen = next((name for name, amount in given.items() if amount and parse_quantity(amount)), None)

@@ -1,33 +1,38 @@
 """The bundled encoder connector: an encoder offers an item under a lease, and any engine may pull it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from epd_connector.handoff import REPORT_KEY, Offer, read_offer
+import msgspec
+
+from epd_connector.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, Offer, read_offer
 from epd_router.encodings import Media
 from epd_router.handoffs.delivery import Delivery
 from epd_router.media.parts import Json, Part
 from epd_router.placement import Lineup
 from epd_router.pods import Engine
+from epd_router.settings import Config
 
 
 class Pulls(Delivery):
-    def __init__(self, media: Media, lineup: Lineup, release: Callable[[Offer], None]) -> None:
+    def __init__(self, media: Media, lineup: Lineup, config: Config, release: Callable[[Offer], None]) -> None:
         super().__init__(media)
         self._fingerprint = lineup.server.fingerprint
-        self._release = release
+        self._config, self._release = config, release
 
     def suits(self, lineup: Lineup) -> bool:
         return lineup.server.fingerprint == self._fingerprint
 
-    def for_encoder(self, part: Part) -> Json:
-        return {}
+    def for_encoder(self, part: Part, others: Sequence[Engine]) -> Json:
+        peers = [other.peer for other in others if other.peer][:MAX_PEERS_ASKED]
+        return {PEERS_KEY: msgspec.to_builtins(peers)} if peers and self._config.cross_encoder_cache else {}
 
     def is_handed_over(self, entry: object) -> bool:
         return read_offer(entry) is not None
 
     def for_consumer(self, engine: Engine, *, report: bool) -> Json:
         entries = self._media.entries()
-        return {**entries, REPORT_KEY: True} if entries and report else entries
+        may_receive = entries or (self._config.shared_storage and self._media.unencoded())
+        return {**entries, REPORT_KEY: True} if may_receive and report else entries
 
     def is_needed_by(self, engine: Engine) -> bool:
         return self._media.by_metadata

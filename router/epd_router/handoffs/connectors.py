@@ -31,10 +31,10 @@ class Connectors:
 
     def delivery(self, media: Media, lineup: Lineup) -> Delivery:
         # While the connector is being changed, the pods know better than the settings.
-        pulls = any(encoder.serves_pulls for encoder in lineup.encoders)
+        pulls = any(encoder.peer for encoder in lineup.encoders)
         if lineup.inbox or (self.config.encoder_connector == "mooncake" and not pulls):
             return Pushes(media, lineup, self.errands)
-        return Pulls(media, lineup, self.release)
+        return Pulls(media, lineup, self.config, self.release)
 
     def pages(self, kv_params: Json, decode: Engine) -> Pages:
         """Read a prefill engine's answer."""

@@ -1,6 +1,7 @@
 """How one request's embeddings get from the encoders to the engines that read them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from epd_router.encodings import Media
 from epd_router.media.parts import Json, Part
@@ -20,8 +21,8 @@ class Delivery(ABC):
         """Whether another attempt, on these engines, can use what has been encoded."""
 
     @abstractmethod
-    def for_encoder(self, part: Part) -> Json:
-        """The `ec_transfer_params` for one call to an encoder."""
+    def for_encoder(self, part: Part, others: Sequence[Engine]) -> Json:
+        """The `ec_transfer_params` for one call to an encoder. Of the others, the first most likely has the item."""
 
     @abstractmethod
     def is_handed_over(self, entry: object) -> bool:

@@ -1,7 +1,7 @@
 """vLLM's ECMooncakeConnector: an encoder pushes an item into one DP rank of one engine, under an id that we give."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import zmq
@@ -31,7 +31,7 @@ class Pushes(Delivery):
         """Never: an engine drops what was pushed for a request as soon as that request ends."""
         return False
 
-    def for_encoder(self, part: Part) -> Json:
+    def for_encoder(self, part: Part, others: Sequence[Engine]) -> Json:
         assert self._inbox
         # They are matched by position, as only the engine knows its identifiers. A video can bring its sound.
         ids = [secrets.token_hex(16) for _ in range(2 if part.modality == "video" else 1)]

@@ -47,11 +47,6 @@ THEIR_PORT = "podTemplate.spec.containers[0].ports[0].containerPort"
     ("spec", "path", "words"),
     [
         ({"encoderCache": MOONCAKE | {"transferTimeout": "5m"}}, "encoderCache.transferTimeout", "fixes at 5m"),
-        (
-            {"encoderCache": {"crossEncoderCache": {"enabled": True}}},
-            "encoderCache.crossEncoderCache.enabled",
-            "to mooncake",
-        ),
         ({"encoderCache": SHARING | MOONCAKE}, "encoderCache.mooncake.storeConfigMapName", "needs a store"),
         (
             {"engine": {"accelerator": "cpu"}, "encoderCache": MOONCAKE | {"mooncake": {"bufferDevice": "cuda"}}},

@@ -99,6 +99,8 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "roles": ["prefill", "decode"],
         "engine_port": 8000,
         "encoder_connector": "bundled",
+        "cross_encoder_cache": False,
+        "shared_storage": False,
         "control_timeout": 5,
         "fallback": {"encode": True, "prefill": False, "decode": True},
         "limits": {"max_body_size": 1 << 20, "max_media_items": 2, "max_in_flight": 3, "request_timeout": 120},

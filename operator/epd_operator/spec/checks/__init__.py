@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from epd_operator.spec.checks import (
     arguments,
+    disks,
     engine_flags,
     images,
     links,
@@ -17,6 +18,7 @@ from epd_operator.spec.checks import (
     pods,
     ports,
     resources,
+    sharing,
     spelling,
 )
 from epd_operator.spec.cluster import Spec
@@ -26,6 +28,8 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *model.CHECKS,
     *links.CHECKS,
     *mooncake.CHECKS,
+    *sharing.CHECKS,
+    *disks.CHECKS,
     *nixl.CHECKS,
     *ports.CHECKS,
     *images.CHECKS,

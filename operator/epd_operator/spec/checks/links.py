@@ -7,6 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.cluster import Spec
+from epd_operator.spec.disks import kv_offload
 from epd_operator.spec.flags import drafter
 from epd_operator.spec.links import moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.spec.pod_layout import variables
@@ -32,8 +33,10 @@ def connectors_accept_their_settings(spec: Spec) -> Iterator[Problem]:
 def settings_have_a_pool(spec: Spec) -> Iterator[Problem]:
     if spec.encoder_cache.model_fields_set and not spec.encoder:
         yield Risk("spec.encoderCache", "has no effect without an encoder pool; add spec.encoder or remove this")
-    if spec.kv_cache.model_fields_set and not spec.prefill:
-        yield Risk("spec.kvCache", "has no effect without a prefill pool; add spec.prefill or remove this")
+    unused = sorted(spec.kv_cache.model_fields_set - {"offload"}) if not spec.prefill else []
+    for name in unused:
+        path = f"spec.kvCache.{to_camel(name)}" if spec.kv_cache.offload else "spec.kvCache"
+        yield Risk(path, "has no effect without a prefill pool; add spec.prefill or remove this")
 
 
 def settings_suit_the_connector(spec: Spec) -> Iterator[Problem]:
@@ -159,7 +162,7 @@ def kv_cache_stays_in_place(spec: Spec) -> Iterator[Problem]:
         flags, allocator = flags_of(spec, role), variables(spec, role).get("PYTORCH_CUDA_ALLOC_CONF")
         exempt = flags.on("--enable-cumem-allocator") or flags.on("--enable-sleep-mode")
         if (
-            moves_kv_cache(spec, role)
+            (moves_kv_cache(spec, role) or kv_offload(spec, role))
             and allocator
             and "expandable_segments:True" in str(allocator.value)
             and not exempt

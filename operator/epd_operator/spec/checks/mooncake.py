@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic.alias_generators import to_camel
-
 from epd_operator.spec.accelerators import maker_of
 from epd_operator.spec.caches import MOONCAKE_LEASE
+from epd_operator.spec.checks.sharing import SHARING
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.engines import Role
 from epd_operator.spec.links import joins_mooncake_store, moves_embeddings, uses_mooncake
@@ -15,7 +14,6 @@ from epd_operator.spec.units import format_duration
 from epd_operator.spec.vllm_parser import flags_of
 
 _SETTINGS = "spec.encoderCache.mooncake"
-_SHARING = "spec.encoderCache.crossEncoderCache"
 
 
 def encoder_is_unsharded(spec: Spec) -> Iterator[Problem]:
@@ -76,18 +74,9 @@ def _may_have_rdma(spec: Spec, role: Role) -> bool:
     )
 
 
-def sharing_has_its_parts(spec: Spec) -> Iterator[Problem]:
+def sharing_has_a_store(spec: Spec) -> Iterator[Problem]:
     cache = spec.encoder_cache
-    if not cache.cross_encoder_cache.enabled:
-        return
-    if not spec.encoder:
-        yield Problem(f"{_SHARING}.enabled", "needs an encoder pool; add spec.encoder or remove this")
-    if cache.connector != "mooncake":
-        yield Problem(
-            f"{_SHARING}.enabled",
-            "the bundled connector has no store to share; set spec.encoderCache.connector to mooncake, or remove this",
-        )
-    elif not cache.mooncake.store_config_map_name:
+    if cache.cross_encoder_cache.enabled and cache.connector == "mooncake" and not cache.mooncake.store_config_map_name:
         yield Problem(
             f"{_SETTINGS}.storeConfigMapName",
             "is required, because crossEncoderCache needs a store; name a ConfigMap that has the key mooncake.json",
@@ -99,11 +88,11 @@ def shared_embeddings_are_named_by_content(spec: Spec) -> Iterator[Problem]:
         return
     flags = flags_of(spec, "encoder")
     if flag := flags.on("--enable-lora"):
-        yield Problem(flag.path, f"vLLM cannot share an encoder's embeddings with LoRA; remove this or {_SHARING}")
+        yield Problem(flag.path, f"vLLM cannot share an encoder's embeddings with LoRA; remove this or {SHARING}")
     if (flag := flags.last("--mm-processor-cache-gb")) and flag.number == 0:
         yield Problem(
             flag.path,
-            f"must be above 0 with {_SHARING}, or vLLM stops naming media by its content; remove the flag",
+            f"must be above 0 with {SHARING}, or vLLM stops naming media by its content; remove the flag",
         )
 
 
@@ -112,9 +101,7 @@ def settings_are_in_use(spec: Spec) -> Iterator[Problem]:
     if cache.connector != "mooncake" and cache.mooncake.model_fields_set:
         yield Risk(_SETTINGS, "has no effect with the bundled connector; set spec.encoderCache.connector to mooncake")
     elif cache.mooncake.store_config_map_name and not sharing.enabled:
-        yield Risk(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {_SHARING}.enabled or remove this")
-    for name in sorted(sharing.model_fields_set - {"enabled"}) if not sharing.enabled else ():
-        yield Risk(f"{_SHARING}.{to_camel(name)}", f"has no effect; set {_SHARING}.enabled or remove this")
+        yield Risk(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {SHARING}.enabled or remove this")
 
 
 CHECKS = (
@@ -122,7 +109,7 @@ CHECKS = (
     reservation_outlasts_a_transfer,
     buffer_is_on_a_device_of_the_pod,
     rdma_has_a_device,
-    sharing_has_its_parts,
+    sharing_has_a_store,
     shared_embeddings_are_named_by_content,
     settings_are_in_use,
 )

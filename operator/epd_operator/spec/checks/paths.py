@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterator
 
 from epd_operator.spec.cluster import Spec
+from epd_operator.spec.disks import disks_of
 from epd_operator.spec.engines import Role
 from epd_operator.spec.pod_layout import PATHS, mounted_volumes, outline, outlined_container, variables
 from epd_operator.spec.problems import Problem, Risk
@@ -21,6 +22,7 @@ def the_model_is_within_reach(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools if spec.engine.has_stock_image else ():
         offline = variables(spec, role).get("HF_HUB_OFFLINE")
         has_storage = mounted_volumes(spec, role).keys() - {PATHS[each] for each in ("connector", "home", "tmp", "shm")}
+        has_storage -= {disk.mount for disk in disks_of(spec, role)}
         if name.startswith(("/", ".")) and not _is_on_a_volume(spec, role, name):
             yield Risk(
                 "spec.model.name",
