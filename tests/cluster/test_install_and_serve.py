@@ -25,7 +25,7 @@ def resource(name, **changes):
         "model": {"name": TINY_QWEN, "servedNames": [MODEL], "dtype": "float32", "maxModelLen": 2048},
         "engine": {"accelerator": "cpu", "args": [*ENGINE_FLAGS, *TINY_QWEN_FLAGS]},
         "router": {"replicas": 1},
-        **{pool: {"replicas": 1} for pool in POOLS},
+        **{pool: {} for pool in POOLS},
     }
     return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": name}, "spec": spec | changes}
 
@@ -47,13 +47,32 @@ def forwards(applied):
 
 
 @pytest.fixture(scope="module")
-def at_first(cluster):
+def claim(cluster):
+    """A ReadWriteMany volume, bound by the real controller. The kubelet gives a local one to the pods' fsGroup."""
+    sized = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    node = {"key": "kubernetes.io/hostname", "operator": "Exists"}
+    volume = {
+        "capacity": {"storage": "1Gi"},
+        "local": {"path": "/var/lib/embeddings"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [node]}]}},
+    }
+    (cluster.state / "node1" / "lib" / "embeddings").mkdir()
+    specs = {"PersistentVolume": volume, "PersistentVolumeClaim": {"resources": {"requests": {"storage": "1Gi"}}}}
+    for kind, spec in specs.items():
+        document = {"apiVersion": "v1", "kind": kind, "metadata": {"name": "embeddings"}, "spec": sized | spec}
+        cluster.kubectl("apply", "--filename=-", stdin=json.dumps(document))
+    return "embeddings"
+
+
+@pytest.fixture(scope="module")
+def at_first(cluster, claim):
     return everything(cluster)
 
 
 @pytest.fixture(scope="module")
-def qwen(cluster, at_first):
-    applied = Applied(cluster, resource("qwen"))
+def qwen(cluster, claim, at_first):
+    disks = {"sharedStorage": {"claimName": claim, "size": "64Mi"}, "offload": {"ssd": {"size": "8Mi"}}}
+    applied = Applied(cluster, resource("qwen", encoderCache={"bufferSize": "1Mi", **disks}))
     applied.wait_until_ready()
     yield applied
     applied.delete()
@@ -122,6 +141,24 @@ def test_engines_run_the_stock_image_as_its_non_root_user_with_a_read_only_root(
     router = identity(cluster, pods["router"])
     assert router["uid"] != 0
     assert router["read_only_root"]
+
+
+def test_with_the_encoder_scaled_away_a_picture_comes_from_the_shared_volume(cluster, qwen):
+    asked = question(noise("shared"), "What is this?")
+    with qwen.service() as service:
+        first = service.ask(asked)
+        for number in range(16):  # more than the consumers keep in memory
+            service.ask(question(noise(f"crowd {number}"), max_tokens=1))
+    assert "cannot write" not in qwen.log("encoder")
+    cluster.kubectl("scale", "deployment/qwen-encoder", "--replicas=0")
+    until(lambda: len(qwen.pods()) == 3, "the encoder's pod to end", 120)
+
+    before = {pool: count_forwards(qwen.log(pool)) for pool in POOLS[1:]}
+    with qwen.service() as service:
+        answer = service.ask(question("Text in front.", noise("shared")))
+        service.ask(asked).assert_same_as(first)
+    assert answer.route == {"encode": "cached", "prefill": "remote"}
+    assert [(count_forwards(qwen.log(pool)) - earlier).vision for pool, earlier in before.items()] == [0, 0]
 
 
 def test_deleting_the_resource_removes_every_child(cluster, at_first, qwen):

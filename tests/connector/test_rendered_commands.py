@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import yaml
 from hypothesis import HealthCheck, given, settings
-from vllm.config import LoRAConfig, ParallelConfig
+from vllm.config import KVTransferConfig, LoRAConfig, ParallelConfig
 from vllm.distributed.ec_transfer.ec_connector.factory import ECConnectorFactory
 from vllm.distributed.ec_transfer.ec_connector.mooncake.config import _RESERVATION_TTL_SECONDS, MooncakeECConfig
 from vllm.distributed.kv_events import ZmqEventPublisher
@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_scheduler import NixlBaseConnectorScheduler
 
 from epd_connector.ports import encoder_ports, prefill_ports
-from epd_connector.settings import EncoderCacheSettings, KVCacheSettings
+from epd_connector.settings import EncoderCacheSettings, KVCacheSettings, KVOffloadSettings
 from epd_operator.local.variables import expand
 from epd_operator.render import render
 from epd_operator.render.command import engine_args
@@ -64,7 +64,10 @@ def encoder_cache_ports(args, cache):
     if cache.connector == "bundled":
         assert ECConnectorFactory.get_connector_class(transfer).__name__ == "EPDEncoderConnector"
         read = EncoderCacheSettings.model_validate(transfer.ec_connector_extra_config)
-        assert read == cache.settings(fingerprint=read.fingerprint)
+        disks = {name: getattr(read, name) for name in ("offload", "shared_storage", "cross_encoder_cache")}
+        assert read == cache.settings(fingerprint=read.fingerprint, **disks)
+        assert bool(read.shared_storage) == bool(cache.shared_storage)
+        assert read.reuses == (transfer.is_ec_producer and bool(cache.offload or cache.cross_encoder_cache.enabled))
         ranks = encoder_ports(read.port, dp_size=args.data_parallel_size) if transfer.is_ec_producer else []
         return [port for rank in ranks for port in (rank.control, rank.data)]
     assert ECConnectorFactory.get_connector_class(transfer).__name__ == "ECMooncakeConnector"
@@ -85,6 +88,18 @@ def encoder_cache_ports(args, cache):
 def kv_cache_ports(args, env, cache):
     transfer = args.kv_transfer_config
     assert KVConnectorFactory.get_connector_class(transfer)
+    if children := transfer.kv_connector_extra_config.get("connectors"):
+        parts = [copy.copy(args) for _ in children]
+        for part, child in zip(parts, children, strict=True):
+            part.kv_transfer_config = KVTransferConfig(**child)
+        return [port for part in parts for port in kv_cache_ports(part, env, cache)]
+    if transfer.kv_connector == "EPDOffloadingConnector":
+        read = KVOffloadSettings.model_validate(transfer.kv_connector_extra_config)
+        assert (read.memory, read.tiers().keys()) == (
+            cache.offload.memory // args.data_parallel_size,
+            cache.offload.tiers.keys(),
+        )
+        return []
     if cache.connector == "bundled":
         read = KVCacheSettings.model_validate(transfer.kv_connector_extra_config)
         assert read == cache.settings(fingerprint=read.fingerprint)

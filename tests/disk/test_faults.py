@@ -1,10 +1,13 @@
 """Each fault of a file or a disk gives a miss and a metric, and the store works again once it has passed."""
 
 import fcntl
+import importlib
 import os
 import shutil
+import tempfile
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +16,7 @@ from rig.disks import ENTRY, MIB, content_of, entries_in, offload, shared, small
 from rig.wait import until
 
 SHORT = 0.3
+NOBODY = 65534
 
 
 def flipped(offset):
@@ -56,6 +60,33 @@ def test_a_file_damaged_after_its_lookup_is_a_miss_and_is_written_anew(opened, t
     assert not store.store.pin(b"a0")
     until(lambda: not os.path.lexists(path), "the file to be deleted")
     assert (store.put("a0"), store.get("a0"), store.get("a1")) == (True, content_of("a0"), content_of("a1"))
+
+
+@pytest.fixture
+def not_root():
+    """A folder, and a user whom file modes bind."""
+    user = os.geteuid()
+    importlib.import_module("epd_connector.disk.store")  # that user may be unable to read the checkout
+    os.seteuid(user or NOBODY)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    finally:
+        os.seteuid(user)
+
+
+def test_a_file_made_unreadable_after_its_lookup_is_a_miss_and_is_written_anew(not_root, opened):
+    store = opened(offload(not_root))
+    assert (store.put("a"), store.store.pin(b"a")) == (True, True)
+    (not_root / store.name("a")).chmod(0)
+    assert (store.get("a"), store.failures) == (None, {"ssd:denied": 1})
+    assert (store.put("a"), store.get("a")) == (True, content_of("a"))
+
+
+def test_a_folder_of_another_user_is_reported_at_the_start(not_root, opened, caplog):
+    not_root.chmod(0o555)
+    assert opened(offload(not_root / "ssd")).failures == {"ssd:denied": 1}
+    assert f"This engine runs as user {os.geteuid()}" in caplog.text
 
 
 def test_a_file_of_another_key_under_our_name_is_a_miss(opened, tmp_path):

@@ -25,6 +25,14 @@ SIMULATED_NUMA = {
 }
 TWO_RANKS = {"parallelism": {"data": 2}, "env": [{"name": name, "value": one} for name, one in SIMULATED_NUMA.items()]}
 TWO_HALVES = {"parallelism": {"tensor": 2}}
+KV_OFFLOAD = {"offload": {"memory": "64Mi", "ssd": {"size": "64Mi"}}}
+# Four of the tests' pictures fill a buffer, and three the SSD.
+EMBEDDINGS_ON_DISKS = {
+    "bufferSize": "1Mi",
+    "crossEncoderCache": {"enabled": True},
+    "sharedStorage": {"claimName": "embeddings", "size": "64Mi"},
+    "offload": {"ssd": {"size": "1Mi"}, "hdd": {"size": "64Mi"}},
+}
 RECIPES = {
     # Workers in processes of their own, as on GPUs.
     "e-p-d": Recipe(TINY_QWEN, EPD, flags=("--distributed-executor-backend=mp",)),
@@ -42,6 +50,16 @@ RECIPES = {
         encrypted=True,
     ),
     "d": Recipe(TINY_QWEN, ("decode",)),
+    "disks": Recipe(
+        TINY_QWEN,
+        EPD,
+        spec={
+            "encoder": {"replicas": 2},
+            "prefill": TWO_HALVES,
+            "encoderCache": EMBEDDINGS_ON_DISKS,
+            "kvCache": KV_OFFLOAD,
+        },
+    ),
     "mooncake": Recipe(
         TINY_QWEN, ("encoder", "decode"), spec={"encoder": {"replicas": 2}, "encoderCache": MOONCAKE | SHARING}
     ),
@@ -56,11 +74,13 @@ RECIPES = {
             "encoderCache": MOONCAKE | {"bufferSize": "1536Ki", "transferTimeout": "10s"},
         },
     ),
-    "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL | {"leaseTimeout": "15s"}}),
+    "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL | KV_OFFLOAD | {"leaseTimeout": "15s"}}),
     "smolvlm": Recipe(SMOLVLM, EPD),
-    "audio": Recipe(TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}}),
+    "audio": Recipe(
+        TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}, "kvCache": KV_OFFLOAD}
+    ),
 }
-BRIEF = ("tp2-dp2", "mooncake+bundled", "bundled+nixl", "audio")
+BRIEF = ("tp2-dp2", "disks", "mooncake+bundled", "bundled+nixl", "audio")
 """They run only the tests that name them."""
 
 

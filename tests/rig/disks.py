@@ -15,12 +15,24 @@ from epd_connector.keys import ClusterKey
 from epd_connector.settings import OffloadSettings, SharedStorageSettings, TierSettings
 from epd_connector.stats import Stats, merge
 from rig import requirements
+from rig.paths import CHECKOUT
 
 KEY = "the key of the store under test"
 IDENTITY = {"weights": "under test"}
 MIB = 1 << 20
 ENTRY = 100_000
 """Ten fit in a mebibyte."""
+
+FORMAT_1 = CHECKOUT / "tests" / "disk" / "format-1"
+FORMAT_1_KEY = "the key of the format 1 fixture"
+FORMAT_1_IDENTITY = {
+    "vllm": "0.35.0",
+    "weights": "org/modèle@main",
+    "dtype": "torch.float32",
+    "quantization": "None",
+    "fingerprint": "0123456789abcdef",
+    "cache": "encoder",
+}
 
 
 def content_of(key, size=ENTRY):

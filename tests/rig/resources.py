@@ -14,6 +14,8 @@ NAMES = TEXT.map(lambda text: f"m{text.replace(chr(10), '')}x")
 SIZES = st.sampled_from(["1Mi", "1.5Gi", "1G", "1e9", 4_194_305])
 TRANSFER_TIMEOUTS = st.sampled_from(["1ns", "500ms", 0.0015, "1m30s", 45])
 LEASES = st.sampled_from(["91s", "2m0.5s", 3600])
+VOLUMES = st.sampled_from([{}, {"claimName": "a"}, {"hostPath": "/mnt/$(VLLM_HOST_IP)"}])
+TIERS = st.builds(lambda size, volume: {"size": size, **volume}, SIZES, VOLUMES)
 
 
 def some(**fields):
@@ -43,7 +45,10 @@ def encoder_cache(draw, connector, buffer_device):
         some(port=first_ports(14000), bufferSize=SIZES, controlTimeout=LEASES, transferTimeout=TRANSFER_TIMEOUTS)
     )
     if connector == "bundled":
-        return cache | draw(some(leaseTimeout=LEASES))
+        shared = st.fixed_dictionaries({"size": SIZES, "claimName": st.just("a")}, optional={"timeout": LEASES})
+        offload = st.fixed_dictionaries({"ssd": TIERS}, optional={"hdd": TIERS, "timeout": LEASES})
+        sharing = some(enabled=st.booleans(), readBufferSize=SIZES)
+        return cache | draw(some(leaseTimeout=LEASES, sharedStorage=shared, offload=offload, crossEncoderCache=sharing))
     mooncake = draw(
         some(protocol=st.sampled_from(["rdma", "tcp"]), bufferDevice=st.sampled_from(["cpu", buffer_device]))
     )
@@ -88,4 +93,6 @@ def resources(draw):
         spec["prefill"] = pool(tensor=tensor, data=few, pipeline=few if kv == "nixl" else st.just(1))
         bundled = {"bufferSize": SIZES, "transferTimeout": TRANSFER_TIMEOUTS} if kv == "bundled" else {}
         spec["kvCache"] = {"connector": kv, **draw(some(port=first_ports(20000), leaseTimeout=LEASES, **bundled))}
+    if device != "npu" and draw(st.booleans()):
+        spec.setdefault("kvCache", {})["offload"] = draw(some(memory=st.just("3Gi"), ssd=TIERS, hdd=TIERS))
     return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "qwen"}, "spec": spec}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import uuid
@@ -51,7 +52,7 @@ class Recipe:
 
     @property
     def uses_a_store(self):
-        return "crossEncoderCache" in self.spec.get("encoderCache", {})
+        return "storeConfigMapName" in self.spec.get("encoderCache", {}).get("mooncake", {})
 
     def documents(self):
         spec = {
@@ -100,6 +101,10 @@ class Engine(Endpoint):
     def forwards(self):
         return engine.count_forwards(self.log())
 
+    def tokens_run(self, start):
+        """In its forwards of more than one token, from this point of its log."""
+        return sum(map(int, re.findall(r"EPD_RIG_FORWARD prefill tokens=(\d+)", self.log()[start:])))
+
     def recomputed(self, **labels):
         return sum(self.metric(f"epd_{cache}_cache_recomputations_total", **labels) for cache in ("encoder", "kv"))
 
@@ -107,6 +112,10 @@ class Engine(Endpoint):
         gauges = "epd_encoder_cache_leases", "epd_kv_cache_leases", "vllm:kv_cache_usage_perc"
         requests = "vllm:num_requests_running", "vllm:num_requests_waiting"
         return {name: value for name in (*gauges, *requests) if (value := self.metric(name))}
+
+    def folder(self, name):
+        """Where `epd run` has put one of its disks."""
+        return Path(re.search(rf'"([^"]*/{name})"', " ".join(psutil.Process(self.pid).cmdline()))[1])
 
     def shared_memory(self):
         paths = {Path(mapped.path) for process in self.processes() for mapped in process.memory_maps()}

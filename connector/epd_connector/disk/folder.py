@@ -155,7 +155,8 @@ class CappedFolder(Folder):
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Journal]:
         """Holds the folder's lock, with the index up to date."""
-        with self._turn, locked_journal(self.path, self._slots) as journal:
+        # The ring grows only on opening, or processes with different caps would take turns at replacing it.
+        with self._turn, locked_journal(self.path, self._slots, 1 if self._seen else self._slots) as journal:
             if (changes := journal.since(self._seen)) is None:
                 self._list()
             else:

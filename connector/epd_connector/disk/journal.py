@@ -53,12 +53,11 @@ def ring_size(slots: int) -> int:
 class Journal:
     """Valid while it is locked."""
 
-    def __init__(self, descriptor: int, slots: int) -> None:
+    def __init__(self, descriptor: int, slots: int, fewest: int) -> None:
         self._descriptor = descriptor
         magic, epoch, self.slots, changes = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size))
         self.position = Position(epoch, changes)
-        # A ring is only ever made smaller, so that processes with different caps do not take turns at replacing it.
-        if magic != _MAGIC or not 0 < self.slots <= slots or changes >= 1 << 62:
+        if magic != _MAGIC or not fewest <= self.slots <= slots or changes >= 1 << 62:
             self.slots, self.position = slots, Position(os.urandom(16), 0)
             os.ftruncate(descriptor, 0)
             self._write_header()
@@ -100,7 +99,7 @@ class Journal:
 
 
 @contextlib.contextmanager
-def locked_journal(folder: Path, slots: int = _MOST_SLOTS) -> Iterator[Journal]:
+def locked_journal(folder: Path, slots: int = _MOST_SLOTS, fewest: int = 1) -> Iterator[Journal]:
     """It is opened each time, so that emptying the folder under running engines is safe."""
     path, flags = folder / JOURNAL, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     try:
@@ -112,4 +111,4 @@ def locked_journal(folder: Path, slots: int = _MOST_SLOTS) -> Iterator[Journal]:
         held.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile would keep the lock
-        yield Journal(descriptor, slots)
+        yield Journal(descriptor, slots, fewest)
