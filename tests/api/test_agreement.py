@@ -97,7 +97,8 @@ def resource(name, fields):
         *parents, last = path.split(".")
         node = spec
         for parent in parents:
-            node = node.setdefault(parent, {})
+            node[parent] = node.get(parent) or {}
+            node = node[parent]
         node[last] = value
     return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": name}, "spec": spec}
 
