@@ -117,10 +117,19 @@ def test_a_chunk_that_was_looked_up_stays_until_its_request_is_aborted(cluster, 
     assert not looked_up & set(entries_in(tmp_path))
 
 
-def test_a_prompt_larger_than_the_memory_tier_is_served(cluster, tmp_path):
-    long = list(range(100, 1000))
+def test_of_a_prompt_larger_than_the_memory_tier_the_start_is_read_and_used(cluster, tmp_path):
+    long, fitting = list(range(100, 1000)), 32
     stored_by_an_engine_that_is_gone(cluster, offload(tmp_path), long)
-    assert computed(cluster, cluster.start("pd", offload=offload(tmp_path, memory=MIB)), long) <= len(long)
+    engine = cluster.start("pd", offload=offload(tmp_path, memory=MIB))
+    assert computed(cluster, engine, long) == len(long) - fitting * BLOCK_SIZE
+    assert engine.kv_figures["disk_hits:ssd"] == fitting
+
+
+def test_the_handshake_that_follows_a_wake_keeps_the_store(cluster, tmp_path):
+    engine = cluster.start("pd", offload=offload(tmp_path))
+    before, layout = engine.disk_stores, engine.ranks[0].kv.kv_connector.get_handshake_metadata()
+    engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): layout})
+    assert engine.disk_stores == before
 
 
 @pytest.mark.parametrize(

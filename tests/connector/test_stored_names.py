@@ -46,6 +46,7 @@ def test_the_identities_are_those_of_format_1(synchronous_cluster, tmp_path, mon
         | {
             "cache": "kv",
             "cache dtype": "auto",
+            "max length": "1024",
             "page layout": "LBNHC",
             "parallel sizes": "2,1",
             "context parallel sizes": "1,1,1",

@@ -1,5 +1,6 @@
 """Each fault of a file or a disk gives a miss and a metric, and the store works again once it has passed."""
 
+import errno
 import fcntl
 import importlib
 import os
@@ -8,6 +9,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -32,18 +34,12 @@ def swapped(path):
     shutil.copy(next(other for other in entries_in(path.parent) if other != path), path)
 
 
-def linked(path):
-    path.rename(path.parent.parent / "elsewhere")
-    path.symlink_to(path.parent.parent / "elsewhere")
-
-
 DAMAGE = {
     **{f"a bit flipped at {at}": (flipped(at), "corrupt") for at in (0, 8, 12, 19, 20, 52, 64, ENTRY // 2, -1)},
     **{f"cut to {size}": (lambda path, size=size: os.truncate(path, size), "corrupt") for size in (0, 30, ENTRY + 79)},
     "grown": (lambda path: os.truncate(path, ENTRY + 81), "corrupt"),
     "swapped": (swapped, "corrupt"),
     "deleted": (lambda path: path.unlink(), "missing"),
-    "a symbolic link": (linked, "io_error"),
 }
 
 
@@ -79,8 +75,27 @@ def test_a_file_made_unreadable_after_its_lookup_is_a_miss_and_is_written_anew(n
     store = opened(offload(not_root))
     assert (store.put("a"), store.store.pin(b"a")) == (True, True)
     (not_root / store.name("a")).chmod(0)
-    assert (store.get("a"), store.failures) == (None, {"ssd:denied": 1})
+    assert (store.get("a"), store.get("a"), store.failures) == (None, None, {"ssd:denied": 2})
     assert (store.put("a"), store.get("a")) == (True, content_of("a"))
+
+
+@pytest.mark.parametrize(("number", "times"), [(errno.EMFILE, 3), (errno.EIO, 1)])
+def test_an_error_that_passes_deletes_nothing(opened, tmp_path, number, times):
+    store = opened(offload(tmp_path))
+    store.put("a")
+    for _ in range(2):
+        with mock.patch.object(store.store._tiers[0].folder, "open", side_effect=OSError(number, "passing")):
+            assert [store.get("a") for _ in range(times)] == [None] * times
+        assert store.get("a") == content_of("a")
+    assert store.failures == {"ssd:io_error": 2 * times}
+
+
+def test_a_symbolic_link_is_not_followed(opened, tmp_path):
+    store = opened(offload(tmp_path / "ssd"))
+    store.put("a")
+    path = tmp_path / "ssd" / store.name("a")
+    path.symlink_to(path.rename(tmp_path / "elsewhere"))
+    assert (store.get("a"), store.failures) == (None, {"ssd:io_error": 1})
 
 
 def test_a_folder_of_another_user_is_reported_at_the_start(not_root, opened, caplog):
@@ -197,6 +212,8 @@ def test_a_frozen_neighbour_with_the_lock_holds_up_writes_but_not_reads(opened, 
     with (tmp_path / "journal").open() as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
         assert (store.put("b"), until(lambda: store.get("a"), "a read")) == (False, content_of("a"))
+        late = opened(offload(tmp_path, timeout=SHORT))
+        assert until(lambda: late.get("a"), "a read by a store that opened meanwhile") == content_of("a")
     until(lambda: entries_in(tmp_path) == [tmp_path / store.name("a")], "the late write to be undone")
 
 

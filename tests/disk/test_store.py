@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from epd_connector.disk import workers
+from epd_connector.disk.index import Index
 from epd_connector.disk.workers import Task, Workers
 from rig.disks import ENTRY, MIB, bytes_in, content_of, entries_in, offload, shared
 from rig.wait import until
@@ -48,7 +49,7 @@ def test_ten_times_the_cap_stays_under_it_and_entries_in_use_survive(opened, tmp
     assert store.figures["disk_evictions:ssd"] == 102 - len(entries_in(tmp_path))
 
     store.store.unpin(b"in use0")
-    store.put("one more")
+    store.fill("more", 10)
     assert (store.where("in use0"), store.get("in use1")) == ([], content_of("in use1"))
 
 
@@ -127,6 +128,35 @@ def test_a_reader_finds_an_entry_at_once_and_its_use_keeps_it(opened, tmp_path):
     until(lambda: writer.name("a0") not in index.oldest(1), "the writer to hear of the use")
     writer.fill("b", 5)
     assert (reader.get("a0"), reader.get("a1"), reader.failures) == (content_of("a0"), None, {})
+
+
+def test_a_pin_outlasts_the_writes_of_another_rank(opened, tmp_path):
+    pinning, writing = opened(offload(tmp_path)), opened(offload(tmp_path))
+    assert (pinning.put("pinned"), pinning.store.pin(b"pinned")) == (True, True)
+    index = writing.store._tiers[0].index
+    for turn in range(8):
+        writing.fill(f"turn{turn}:", 4)
+        until(lambda: pinning.name("pinned") in list(index.oldest(MIB))[-4:], "the pin to be renewed")
+    assert pinning.get("pinned") == content_of("pinned")
+
+
+def test_others_write_while_a_store_lists_the_folder_and_it_counts_their_files(opened, tmp_path, monkeypatch):
+    writer, replace = opened(offload(tmp_path)), Index.replace
+    writer.fill("before", 9)
+
+    def replace_late(index, files):
+        writer.fill("meanwhile", 3)
+        replace(index, files)
+
+    monkeypatch.setattr(Index, "replace", replace_late)
+    store = opened(offload(tmp_path))
+    assert (store.where("meanwhile2"), store.where("before0")) == (["ssd"], [])
+    assert store.figures["disk_bytes:ssd"] == len(entries_in(tmp_path)) * 102_400
+
+
+def test_the_folder_is_open_to_the_group_and_to_nobody_else(opened, tmp_path):
+    opened(offload(tmp_path / "ssd")).put("a")
+    assert [path.stat().st_mode & 0o7777 for path in sorted(tmp_path.rglob("*"))] == [0o2770, 0o660, 0o660]
 
 
 def test_a_store_that_fell_behind_the_journal_lists_the_folder_again(opened, tmp_path):

@@ -53,8 +53,11 @@ def paged_cache(config: VllmConfig, cache: KVCacheConfig, views: Mapping[str, to
 
 def page_identity(config: VllmConfig, cache: KVCacheConfig, pages: PagedCache) -> dict[str, str]:
     """The order of the bytes within a page is the attention backend's own."""
+    model = config.model_config
+    is_long_rope = "longrope" in str(getattr(model.hf_text_config, "rope_parameters", ""))
     return {
         "cache": "kv",
+        "length that picks the rotary table": str(model.max_model_len if is_long_rope else None),
         "attention backend": ",".join(sorted(backend.get_name() for backend in get_current_attn_backends(config))),
         "cache dtype": str(config.cache_config.cache_dtype),
         "block size": ",".join(str(group.block_size) for group in cache.transfer_groups),

@@ -54,19 +54,23 @@ class EPDDiskTier(SecondaryTierManager):
     def __init__(self, offloading_spec: Any, primary_kv_view: memoryview, tier_type: str, **options: Any) -> None:
         super().__init__(offloading_spec, primary_kv_view, tier_type, **options)
         self._chunks = primary_kv_view.cast("B")
+        self._most_chunks = len(primary_kv_view)
         self._stats = Stats()
         self._requests: defaultdict[str, _Lookups] = defaultdict(_Lookups)
         self._lock = threading.Lock()
         self._results: deque[JobResult] = deque()
 
     def open(self, settings: KVOffloadSettings, identity: Identity) -> None:
-        """Called before the first request."""
+        """Called before the first request, and again whenever the engine wakes."""
+        if hasattr(self, "store"):
+            return
         identity = {**identity, "chunk size": str(self.block_size_bytes)}
         self.store = open_store(settings, ClusterKey.from_environment(), identity, self._stats)
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         lookups = self._requests[req_context.req_id]
-        if key in lookups.loaded:
+        # More than vLLM's memory holds would push out the start of the same prompt.
+        if key in lookups.loaded or (key not in lookups.pinned and len(lookups.pinned) >= self._most_chunks):
             return LookupResult.MISS
         if key in lookups.pinned or self.store.pin(key):
             lookups.pinned.add(key)

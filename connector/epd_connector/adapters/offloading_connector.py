@@ -85,6 +85,7 @@ class EPDOffloadingConnector(OffloadingConnector):
             **engine.identity(config, self._settings.fingerprint),
             "cache": "kv",
             "cache dtype": str(config.cache_config.cache_dtype),
+            "max length": str(config.model_config.max_model_len),  # some rotary embeddings depend on it
             "page layout": str(self._kv_cache_config.kv_cache_layout or config.cache_config.kv_cache_layout),
             "parallel sizes": f"{parallel.tensor_parallel_size},{parallel.pipeline_parallel_size}",
             "context parallel sizes": f"{context[0]},{context[1]},{parallel.cp_kv_cache_interleave_size}",

@@ -17,9 +17,21 @@ from typing import BinaryIO, NamedTuple
 from epd_connector.disk.entry import FILE_NAME, PART
 from epd_connector.disk.faults import DiskError, Fault
 from epd_connector.disk.index import Index, on_disk
-from epd_connector.disk.journal import FILE_MODE, Change, Journal, Kind, Position, locked_journal, ring_size, slots_for
+from epd_connector.disk.journal import (
+    FILE_MODE,
+    Change,
+    Journal,
+    Kind,
+    Position,
+    locked_journal,
+    open_to_the_group,
+    position_without_the_lock,
+    ring_size,
+    slots_for,
+)
 
 _LARGEST_BATCH = 32 << 20
+_TRIES_AT_CATCHING_UP = 3
 
 
 class Draft(NamedTuple):
@@ -83,20 +95,20 @@ class CappedFolder(Folder):
         self._turn = threading.Lock()
         self._seen: Position | None = None
         self._listed = False
+        # The ring grows only on opening, or processes with different caps would take turns at replacing it.
+        self._fewest_slots = self._slots
 
     def tidy(self) -> None:
         """Also learn what others have done, clear up after killed writers, and get under a cap that was lowered."""
-        try:
-            with self._locked() as journal:
-                self._delete(journal, [name for name in self.index.parts() if self._is_abandoned(name)])
-                self._evict(journal, self.index.oldest(self.index.size - self._room))
-            if not os.access(self.path, os.W_OK):
-                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(self.path))
-        except OSError:
-            with self._turn, contextlib.suppress(OSError):
-                if not self._listed:
-                    self._list()  # what the folder holds can still be read
-            raise
+        with self._turn, contextlib.suppress(OSError):
+            if not self._listed:
+                self._list(position_without_the_lock(self.path))  # so it can be read even if the lock cannot be had
+        with self._locked() as journal:
+            self._delete(journal, [name for name in self.index.parts() if self._is_abandoned(name)])
+            self._evict(journal, self.index.oldest(self.index.size - self._room))
+        if not os.access(self.path, os.W_OK, effective_ids=True):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(self.path))
+        self.index.renew_pins(after=self._room // 4)
         super().tidy()
 
     def reserve(self, size: int, may_leave: Callable[[str], bool] | None = None) -> Draft | list[str]:
@@ -117,6 +129,7 @@ class CappedFolder(Folder):
             file = os.fdopen(os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE), "wb")
             try:
                 fcntl.flock(file, fcntl.LOCK_EX)
+                open_to_the_group(file.fileno())
                 file.truncate(size)  # so that whoever lists the folder counts all of it
             except OSError:
                 file.close()
@@ -155,18 +168,25 @@ class CappedFolder(Folder):
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Journal]:
         """Holds the folder's lock, with the index up to date."""
-        # The ring grows only on opening, or processes with different caps would take turns at replacing it.
-        with self._turn, locked_journal(self.path, self._slots, 1 if self._seen else self._slots) as journal:
-            if (changes := journal.since(self._seen)) is None:
-                self._list()
-            else:
-                self.index.apply(changes)
-            try:
-                yield journal
-            finally:
-                self._seen = journal.position
+        with self._turn:
+            for tries_left in reversed(range(_TRIES_AT_CATCHING_UP)):
+                with locked_journal(self.path, self._slots, self._fewest_slots) as journal:
+                    self._fewest_slots = 1
+                    changes = journal.since(self._seen)
+                    if changes is None and not tries_left:  # the others go round the ring faster than we can list
+                        self._list(journal.position)
+                        changes = []
+                    if changes is not None:
+                        self.index.apply(changes)
+                        try:
+                            yield journal
+                        finally:
+                            self._seen = journal.position
+                        return
+                self._list(journal.position)
 
-    def _list(self) -> None:
+    def _list(self, before: Position | None) -> None:
+        """Others may write meanwhile: the journal from `before` puts right what the listing gets wrong."""
         found = []
         with os.scandir(self.path) as files:
             for file in files:
@@ -175,7 +195,7 @@ class CappedFolder(Folder):
                         status = file.stat()
                         found.append((status.st_mtime_ns, file.name, on_disk(status.st_size)))
         self.index.replace(Change(Kind.ADD, name, size) for _, name, size in sorted(found))
-        self._listed = True
+        self._listed, self._seen = True, before
 
     def _evict(self, journal: Journal, names: Collection[str]) -> None:
         leaving = self.index.condemn_unpinned(names)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 
 from epd_connector.disk.entry import PART
 from epd_connector.disk.journal import Change, Kind
@@ -17,7 +17,7 @@ def on_disk(size: int) -> int:
 
 
 class Index:
-    def __init__(self, prefix: str, pinned: Container[str]) -> None:
+    def __init__(self, prefix: str, pinned: Collection[str]) -> None:
         self._prefix, self._pinned = prefix, pinned
         self._lock = threading.Lock()
         self._own: OrderedDict[str, int] = OrderedDict()  # least recently used first
@@ -25,7 +25,7 @@ class Index:
         self._parts: OrderedDict[str, int] = OrderedDict()
         self._leaving: set[str] = set()
         self._used: dict[str, None] = {}
-        self.size = self.stale_size = 0
+        self.size = self.stale_size = self._added = 0
 
     def has(self, name: str) -> bool:
         with self._lock:
@@ -37,6 +37,13 @@ class Index:
                 self._own.move_to_end(name)
             if len(self._used) < MAX_UNTOLD:
                 self._used[name] = None
+
+    def renew_pins(self, after: int) -> None:
+        """Other processes know of a pin only as a use, so it is used again whenever `after` bytes have come in."""
+        if self._added > after:
+            self._added = 0
+            for name in filter(self.has, list(self._pinned)):
+                self.use(name)
 
     def condemn(self, name: str) -> None:
         """It is a miss from now on, and counts until its file has gone."""
@@ -93,6 +100,7 @@ class Index:
                 if kind is Kind.ADD:
                     group[name] = size
                 self.size += growth
+                self._added += growth if kind is Kind.ADD and group is not self._parts else 0
                 self.stale_size += growth if group is self._stale else 0
 
     def replace(self, files: Iterable[Change]) -> None:

@@ -18,6 +18,7 @@ from epd_connector.disk.entry import FILE_NAME
 JOURNAL = "journal"
 FILE_MODE = 0o660
 
+_FOLDER_MODE = 0o2770
 _MAGIC = b"EPDJRNL1"
 _HEADER = struct.Struct("<8s16sQQ24x")  # magic, epoch, slots, changes so far
 _CHANGE = struct.Struct("<c55pQ")
@@ -50,6 +51,22 @@ def ring_size(slots: int) -> int:
     return _HEADER.size + slots * _CHANGE.size
 
 
+def open_to_the_group(target: int | Path, mode: int = FILE_MODE) -> None:
+    """Whatever the umask, as pods on one folder may run as different users. Some file systems have no modes."""
+    with contextlib.suppress(OSError):
+        os.chmod(target, mode)  # noqa: PTH101 (it may be a descriptor)
+
+
+def position_without_the_lock(folder: Path) -> Position | None:
+    """One change early, as whoever has the lock may have announced a file and not yet made it."""
+    try:
+        with (folder / JOURNAL).open("rb", buffering=0) as file:
+            _, epoch, _, changes = _HEADER.unpack(file.read(_HEADER.size))
+    except (OSError, struct.error):
+        return None
+    return Position(epoch, max(0, changes - 1))
+
+
 class Journal:
     """Valid while it is locked."""
 
@@ -60,6 +77,7 @@ class Journal:
         if magic != _MAGIC or not fewest <= self.slots <= slots or changes >= 1 << 62:
             self.slots, self.position = slots, Position(os.urandom(16), 0)
             os.ftruncate(descriptor, 0)
+            open_to_the_group(descriptor)
             self._write_header()
 
     def since(self, seen: Position | None) -> list[Change] | None:
@@ -105,7 +123,9 @@ def locked_journal(folder: Path, slots: int = _MOST_SLOTS, fewest: int = 1) -> I
     try:
         descriptor = os.open(path, flags, FILE_MODE)
     except FileNotFoundError:
-        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            open_to_the_group(folder, _FOLDER_MODE)
         descriptor = os.open(path, flags, FILE_MODE)
     with contextlib.ExitStack() as held:
         held.callback(os.close, descriptor)

@@ -22,7 +22,6 @@ from epd_connector.stats import Stats
 Done = Callable[[bool], object]
 """Told once, on any thread, whether the call succeeded. From then on the store leaves the caller's memory alone."""
 
-_ABOUT_THE_FILE = frozenset({Fault.MISSING, Fault.CORRUPT, Fault.DENIED, Fault.IO_ERROR})
 _TRIES_AT_MOVING_DOWN = 3
 _COPY_PIECE = 1 << 20
 
@@ -162,8 +161,8 @@ class DiskStore:
                 return
             is_missing = fault_of(error) is Fault.MISSING
             was_never_there = is_missing and self._asks_the_disk and not tier.index.has(name)
-            if fault_of(error) in _ABOUT_THE_FILE and not was_never_there:
-                tier.index.condemn(name)
+            if not was_never_there:
+                tier.blame(name, error)
             if is_missing and (other := self._holder(name)) and other is not tier:  # it has just moved
                 self._read_from(other, name, allocate, finish)
                 return
@@ -175,6 +174,7 @@ class DiskStore:
 
     def _note_hit(self, tier: Tier, name: str) -> None:
         tier.count("hits")
+        tier.suspects.discard(name)
         tier.index.use(name)
         if tier is not (top := self._tiers[0]):
             top.count("misses")

@@ -1,9 +1,10 @@
 """One disk of a store: its folder, its threads, and what is said about it in the log and the metrics."""
 
+import errno
 import os
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Collection
 from pathlib import Path
 
 from epd_connector.disk.faults import Fault, fault_of
@@ -15,6 +16,8 @@ from epd_connector.stats import Stats
 
 TIDY_EVERY = 1.0
 _LOG_EVERY = 60.0
+_ABOUT_THE_PROCESS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_MOST_SUSPECTS = 4096
 
 
 class Tier:
@@ -24,7 +27,7 @@ class Tier:
         path: Path,
         size: int | None,
         prefix: str,
-        pinned: Container[str],
+        pinned: Collection[str],
         timeout: float,
         stats: Stats,
     ) -> None:
@@ -34,6 +37,7 @@ class Tier:
         self.folder = Folder(path, self.index) if size is None else CappedFolder(path, self.index, size, self._evicted)
         self.workers = Workers(timeout)
         self.opened, self._closed = threading.Event(), threading.Event()
+        self.suspects: set[str] = set()
         self._logged: dict[Fault, float] = {}
         for name in "hits", "misses", "writes", "evictions":
             self.count(name, 0)
@@ -51,6 +55,18 @@ class Tier:
         if self._is_news(fault):
             trace = error if fault is Fault.INTERNAL else None
             logger.warning("The %s tier in %s: %s: %s", self.label, self.folder.path, fault, error, exc_info=trace)
+
+    def blame(self, name: str, error: Exception) -> None:
+        """Delete an entry that could not be read, unless the error may pass or says nothing about the file."""
+        fault = fault_of(error)
+        if fault in (Fault.DENIED, Fault.IO_ERROR) and getattr(error, "errno", None) not in _ABOUT_THE_PROCESS:
+            if name in self.suspects:
+                self.index.condemn(name)
+            elif len(self.suspects) >= _MOST_SUSPECTS:
+                self.suspects.clear()
+            self.suspects ^= {name}
+        elif fault in (Fault.MISSING, Fault.CORRUPT):
+            self.index.condemn(name)
 
     def measure(self) -> None:
         if isinstance(self.folder, CappedFolder):

@@ -98,14 +98,14 @@ CACHE_FLAGS = PAGE_FLAGS | frozenset(
         # The weights, and how they are run.
         *("--quantization", "--quantization-config", "--hf-overrides", "--hf-config-path", "--load-format"),
         *("--trust-remote-code", "--code-revision", "--model-impl", "--model-class-overrides"),
-        *("--lora-modules", "--default-mm-loras", "--enable-tower-connector-lora"),
+        *("--lora-modules", "--default-mm-loras", "--enable-tower-connector-lora", "--lora-target-modules"),
         # The tokens of a prompt.
         *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision", "--interleave-mm-strings"),
         *("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs"),
         "--exclude-tools-when-tool-choice-none",
         # The embeddings of an item, and its name.
         *("--mm-processor-kwargs", "--media-io-kwargs", "--mm-hasher-algorithm"),
-        *("--video-pruning-rate", "--video-pruning-method"),
+        *("--video-pruning-rate", "--video-pruning-method", "--mm-encoder-attn-dtype"),
     }
 )
 """Flags that change what a cache holds. They are part of the fingerprint."""
