@@ -15,5 +15,5 @@ spec:
   kvCache:
     offload:
       memory: 32Gi
-      ssd: {size: 500Gi}
+      ssd: {size: 500Gi}  # which each prefill pod asks of its node, as ephemeral-storage
       hdd: {size: 2Ti, claimName: cold}

@@ -177,6 +177,15 @@ def test_a_folder_that_cannot_be_made_is_reported(opened, tmp_path, caplog):
     assert (store.put("a"), store.get("a"), store.figures["disk_writable:ssd"]) == (False, None, 0)
 
 
+def test_the_slow_disk_takes_what_a_broken_or_small_fast_one_cannot(opened, tmp_path):
+    (tmp_path / "file").touch()
+    for ssd, content in (tmp_path / "file" / "ssd", b"small"), (tmp_path / "ssd", bytes(MIB)):
+        store, key = opened(offload(ssd, hdd=tmp_path / "hdd")), str(ssd)
+        assert (store.put(key, content), store.get(key)) == (True, content)
+        store.store.drain()
+        assert (store.where(key), store.failures.keys() <= {"ssd:io_error"}) == (["hdd"], True)
+
+
 def test_a_hung_folder_costs_misses_and_then_no_more_waits(opened, tmp_path):
     with small_disk(tmp_path / "disk") as disk:
         store = opened(offload(disk.path / "ssd", timeout=SHORT))
@@ -212,6 +221,7 @@ def test_a_frozen_neighbour_with_the_lock_holds_up_writes_but_not_reads(opened, 
     with (tmp_path / "journal").open() as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
         assert (store.put("b"), until(lambda: store.get("a"), "a read")) == (False, content_of("a"))
+        until(lambda: not store.put("b") and not store.figures["disk_writable:ssd"], "the gauge to show it")
         late = opened(offload(tmp_path, timeout=SHORT))
         assert until(lambda: late.get("a"), "a read by a store that opened meanwhile") == content_of("a")
     until(lambda: entries_in(tmp_path) == [tmp_path / store.name("a")], "the late write to be undone")

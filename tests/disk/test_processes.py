@@ -21,8 +21,8 @@ FOR_EVER = 10**9
 def writer():
     with contextlib.ExitStack() as writers:
 
-        def start(disks, prefix, count=FOR_EVER, seed="random"):
-            argv = [sys.executable, "-m", "rig.disk_writer", disks.model_dump_json(), prefix, str(count)]
+        def start(disks, prefix, count=FOR_EVER, seed="random", steps=""):
+            argv = [sys.executable, "-m", "rig.disk_writer", disks.model_dump_json(), prefix, str(count), steps]
             environment = os.environ | {"PYTHONPATH": str(CHECKOUT / "tests"), "PYTHONHASHSEED": seed}
             process = writers.enter_context(subprocess.Popen(argv, env=environment, stdout=subprocess.PIPE, text=True))
             writers.callback(process.kill)
@@ -32,11 +32,9 @@ def writer():
 
 
 def killed_after(process, entries):
-    """The entries that it finished. It is then in the middle of up to three more."""
-    finished = [process.stdout.readline().strip() for _ in range(entries)]
+    assert all(process.stdout.readline() for _ in range(entries))
     process.kill()
     assert process.wait() == -signal.SIGKILL
-    return finished + process.stdout.read().split()
 
 
 def parts_in(*folders):
@@ -53,7 +51,9 @@ def test_after_sigkill_at_random_points_every_finished_entry_is_there_and_no_orp
     ssd, hdd, chance = tmp_path / "ssd", tmp_path / "hdd", random.Random(5)
     disks, finished, cut_short = offload(ssd, hdd=hdd, hdd_size=512 * MIB), [], 0
     for life in range(12):
-        finished += killed_after(writer(disks, f"life{life}:"), chance.randint(1, 20))
+        process = writer(disks, f"life{life}:", steps=str(chance.randint(1, 400)))
+        finished += process.communicate()[0].split()
+        assert process.returncode == -signal.SIGKILL
         cut_short += bool(parts_in(ssd, hdd))
         store = opened(disks)
         assert parts_in(ssd, hdd) == []

@@ -885,8 +885,8 @@ spec:
                           from Mooncake''s store. Default: false.'
                         type: boolean
                       maxPendingItems:
-                        description: 'The most items that one encoder has waiting for each of offload, sharedStorage and the
-                          store. More are skipped. Default: 32.'
+                        description: 'The most items that one encoder has waiting for offload, sharedStorage or the store.
+                          More are skipped. Default: 32.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer

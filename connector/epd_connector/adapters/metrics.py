@@ -31,7 +31,7 @@ class _Figures:
         return self
 
     def reduce(self) -> Figures:
-        return {key: round(value, 4) for key, value in self.data.items()}
+        return {key: round(value, 4) for key, value in self.data.items() if value}
 
     def is_empty(self) -> bool:
         return not self.data

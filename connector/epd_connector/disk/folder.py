@@ -90,7 +90,7 @@ class CappedFolder(Folder):
     def __init__(self, path: Path, index: Index, capacity: int, evicted: Callable[[int], None]) -> None:
         super().__init__(path, index)
         self._slots, self._evicted = slots_for(capacity), evicted
-        self._room = capacity - on_disk(ring_size(self._slots))
+        self.room = capacity - on_disk(ring_size(self._slots))
         self._batch = min(_LARGEST_BATCH, capacity // 64)
         self._turn = threading.Lock()
         self._seen: Position | None = None
@@ -105,19 +105,19 @@ class CappedFolder(Folder):
                 self._list(position_without_the_lock(self.path))  # so it can be read even if the lock cannot be had
         with self._locked() as journal:
             self._delete(journal, [name for name in self.index.parts() if self._is_abandoned(name)])
-            self._evict(journal, self.index.oldest(self.index.size - self._room))
+            self._evict(journal, self.index.oldest(self.index.size - self.room))
         if not os.access(self.path, os.W_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(self.path))
-        self.index.renew_pins(after=self._room // 4)
+        self.index.renew_pins(after=self.room // 4)
         super().tidy()
 
     def reserve(self, size: int, may_leave: Callable[[str], bool] | None = None) -> Draft | list[str]:
         """A draft, or else the entries that are in its way and that `may_leave` has not let go."""
         size = on_disk(size)
-        if size > self._room:
+        if size > self.room:
             raise DiskError(Fault.TOO_LARGE, f"an entry of {size} bytes is more than the whole tier holds")
         with self._locked() as journal:
-            while (lack := self.index.size + size - self._room) > 0:
+            while (lack := self.index.size + size - self.room) > 0:
                 oldest = self.index.oldest(lack + self._batch)
                 if sum(oldest.values()) < lack:
                     raise DiskError(Fault.ALL_PINNED, "requests are using all the entries that could make room")

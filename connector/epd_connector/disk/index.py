@@ -27,9 +27,16 @@ class Index:
         self._used: dict[str, None] = {}
         self.size = self.stale_size = self._added = 0
 
+    @property
+    def entries(self) -> int:
+        return len(self._own)
+
     def has(self, name: str) -> bool:
         with self._lock:
             return name in self._own and name not in self._leaving
+
+    def size_of(self, name: str) -> int:
+        return self._own.get(name, 0)
 
     def use(self, name: str) -> None:
         with self._lock:

@@ -91,11 +91,12 @@ class DiskStore:
             done(True)
             return
         size = file_size(sum(map(len, parts)))
+        target = next((each for each in self._tiers if each.takes(size)), self._tiers[0])
 
         def work(task: Task) -> None:
-            self._place(self._tiers[0], name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
+            self._place(target, name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
 
-        self._write_once(name, work, done)
+        self._write_once(target, name, work, done)
 
     def skip_write(self, error: DiskError) -> None:
         """For a caller whose own bound has been reached."""
@@ -183,10 +184,10 @@ class DiskStore:
                 if not top.index.has(name) and self._copy(name, tier, top):
                     tier.index.condemn(name)
 
-            self._write_once(name, move_up, lambda _: None)
+            if top.takes(tier.index.size_of(name)):
+                self._write_once(top, name, move_up, lambda _: None)
 
-    def _write_once(self, name: str, work: Callable[[Task], None], done: Done) -> None:
-        top = self._tiers[0]
+    def _write_once(self, tier: Tier, name: str, work: Callable[[Task], None], done: Done) -> None:
         with self._changed:
             is_on_its_way = name in self._writing
             self._writing.add(name)
@@ -196,13 +197,13 @@ class DiskStore:
 
         def ended(error: Exception | None) -> None:
             if error:
-                top.report(error)
+                tier.report(error)
             with self._changed:
                 self._writing.remove(name)
             self._end(done, error is None)
 
         self._begin()
-        top.workers.submit(Task(work, ended, time.monotonic() + self._timeout), write=True)
+        tier.workers.submit(Task(work, ended, time.monotonic() + self._timeout), write=True)
 
     def _place(self, tier: Tier, name: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
         folder = tier.folder

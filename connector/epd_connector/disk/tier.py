@@ -9,7 +9,7 @@ from pathlib import Path
 
 from epd_connector.disk.faults import Fault, fault_of
 from epd_connector.disk.folder import CappedFolder, Folder
-from epd_connector.disk.index import Index
+from epd_connector.disk.index import Index, on_disk
 from epd_connector.disk.workers import Workers
 from epd_connector.failures import logger
 from epd_connector.stats import Stats
@@ -37,6 +37,7 @@ class Tier:
         self.folder = Folder(path, self.index) if size is None else CappedFolder(path, self.index, size, self._evicted)
         self.workers = Workers(timeout)
         self.opened, self._closed = threading.Event(), threading.Event()
+        self._timeout, self._tidied, self._writable = timeout, time.monotonic(), False
         self.suspects: set[str] = set()
         self._logged: dict[Fault, float] = {}
         for name in "hits", "misses", "writes", "evictions":
@@ -46,12 +47,17 @@ class Tier:
         self._keeper = threading.Thread(target=self._keep, name="epd-disk-tidy", daemon=True)
         self._keeper.start()
 
+    def takes(self, size: int) -> bool:
+        return self._writable and isinstance(self.folder, CappedFolder) and on_disk(size) <= self.folder.room
+
     def count(self, name: str, amount: int = 1) -> None:
         self._stats.count(f"disk_{name}", self.label, amount)
 
     def report(self, error: Exception) -> None:
         fault = fault_of(error)
         self._stats.count("disk_failures", f"{self.label}:{fault}")
+        if time.monotonic() > self._tidied + TIDY_EVERY + self._timeout:  # the folder, or its lock, hangs
+            self._note_writable(False)
         if self._is_news(fault):
             trace = error if fault is Fault.INTERNAL else None
             logger.warning("The %s tier in %s: %s: %s", self.label, self.folder.path, fault, error, exc_info=trace)
@@ -90,6 +96,12 @@ class Tier:
     def _keep(self) -> None:
         self._note_writable(False)
         self._tidy()
+        if isinstance(self.folder, CappedFolder):
+            logger.info(
+                "The %s tier in %s has %d entries. It holds %d of %d bytes, and %d are of another key or identity",
+                *(self.label, self.folder.path, self.index.entries),
+                *(self.index.size, self.folder.room, self.index.stale_size),
+            )
         self.opened.set()
         while not self._closed.is_set():
             self._closed.wait(TIDY_EVERY)
@@ -109,8 +121,10 @@ class Tier:
                 )
         else:
             self._note_writable(True)
+        self._tidied = time.monotonic()
         self.measure()
 
     def _note_writable(self, writable: bool) -> None:
+        self._writable = writable
         if isinstance(self.folder, CappedFolder):
             self._stats.gauge(f"disk_writable:{self.label}", int(writable))

@@ -118,7 +118,7 @@ def test_a_claim_that_is_named_twice_is_one_volume(children):
         (
             {"kvCache": PAGES, "decode": {"resources": {"limits": {"memory": "32Gi"}}}},
             "decode.resources.limits.memory",
-            "33Gi for /dev/shm",
+            "32Gi for spec.kvCache.offload.memory",
         ),
         (
             {"kvCache": PAGES, "decode": {"resources": {"limits": {"ephemeral-storage": "1Gi"}}}},
@@ -144,7 +144,18 @@ def test_a_mistake_is_reported_with_its_field_and_its_cause(errors, spec, path, 
         ({"kvCache": {"offload": {"timeout": "1s"}}}, ["kvCache.offload.timeout"]),
         ({"kvCache": PAGES, "engine": {"accelerator": "cpu"}}, ["kvCache.offload"]),
         ({"kvCache": PAGES, "decode": {"args": ["--prefix-caching-hash-algo=xxhash"]}}, ["decode.args[0]"]),
-        ({"encoder": {}, "encoderCache": OWN | {"crossEncoderCache": {"maxPendingItems": 1, "readBufferSize": 9}}}, []),
+        (
+            {"encoder": {}, "encoderCache": OWN | {"crossEncoderCache": {"maxPendingItems": 1, "readBufferSize": MIB}}},
+            [],
+        ),
+        (
+            {"encoder": {}, "encoderCache": OWN | {"crossEncoderCache": {"readBufferSize": 128}}},
+            ["encoderCache.crossEncoderCache.readBufferSize"],
+        ),
+        (
+            {"kvCache": PAGES, "decode": {"resources": {"requests": {"ephemeral-storage": "1Gi"}}}},
+            ["decode.resources.requests.ephemeral-storage"],
+        ),
         (
             {"encoder": {}, "encoderCache": {"crossEncoderCache": {"enabled": True, "maxPendingItems": 1}}},
             ["encoderCache.crossEncoderCache.maxPendingItems"],

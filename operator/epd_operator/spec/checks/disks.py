@@ -83,6 +83,13 @@ def scratch_disks_fit_the_limit(spec: Spec) -> Iterator[Problem]:
                 f"is {limit.value}, but the emptyDir tiers of each {role} pod take {format_size(total)}, so the "
                 "kubelet would evict it; raise the limit, or give the tiers a hostPath or a claim",
             )
+        request = amounts(spec, role, "vllm").get(("requests", "ephemeral-storage"))
+        if request and parse_quantity(request.value or 0) < total:
+            yield Risk(
+                request.path,
+                f"is below the {format_size(total)} of the emptyDir tiers, so the pod may get a node without room "
+                "for them; raise it or remove it",
+            )
 
 
 def replaced_volumes_hold_their_tier(spec: Spec) -> Iterator[Problem]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from epd_operator.spec.buffers import host_buffers
 from epd_operator.spec.cluster import Spec
+from epd_operator.spec.disks import kv_offload
 from epd_operator.spec.engines import Role
 from epd_operator.spec.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
 from epd_operator.spec.problems import Problem, Risk
@@ -46,7 +47,11 @@ def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
 
 def buffers_fit_the_limit(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools:
-        parts = [*host_buffers(spec, role).items(), *_taken_by_vllm(spec, role), *_volumes_in_memory(spec, role)]
+        volumes = dict(_volumes_in_memory(spec, role))
+        if (offload := kv_offload(spec, role)) and volumes.get(PATHS["shm"], 0) > offload.memory:
+            volumes[PATHS["shm"]] -= offload.memory
+            volumes["spec.kvCache.offload.memory"] = offload.memory
+        parts = [*host_buffers(spec, role).items(), *_taken_by_vllm(spec, role), *volumes.items()]
         total = sum(size for _, size in parts)
         of_the_pod = [template["spec"]["resources"]["limits"]["memory"] for template in templates(spec, role)]
         limits = [amounts(spec, role, "vllm").get(("limits", "memory"))]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pydantic.alias_generators import to_camel
 
+from epd_connector.settings import MIN_BUFFER_SIZE
 from epd_operator.spec.cluster import Spec
 from epd_operator.spec.disks import encoder_offload, shared_storage
 from epd_operator.spec.problems import Problem, Risk
@@ -25,4 +26,10 @@ def bounds_are_in_use(spec: Spec) -> Iterator[Problem]:
             yield Risk(f"{SHARING}.{to_camel(name)}", f"has no effect; {fix} or remove this")
 
 
-CHECKS = (sharing_has_encoders, bounds_are_in_use)
+def bounds_hold_an_item(spec: Spec) -> Iterator[Problem]:
+    for name in "max_pending_size", "read_buffer_size":
+        if (size := getattr(spec.encoder_cache.cross_encoder_cache, name)) < MIN_BUFFER_SIZE:
+            yield Risk(f"{SHARING}.{to_camel(name)}", f"is {size} bytes, less than most items; write a size like 128Mi")
+
+
+CHECKS = (sharing_has_encoders, bounds_are_in_use, bounds_hold_an_item)
