@@ -179,11 +179,18 @@ class CappedFolder(Folder):
                     if changes is not None:
                         self.index.apply(changes)
                         try:
+                            self._withdraw_if_never_made(journal, changes[-1:])
                             yield journal
                         finally:
                             self._seen = journal.position
                         return
                 self._list(journal.position)
+
+    def _withdraw_if_never_made(self, journal: Journal, last: list[Change]) -> None:
+        """The last holder of the lock may have been killed just after it announced a file."""
+        for kind, name, _ in last:
+            if kind is Kind.ADD and not name.endswith(PART) and not (self.path / name).exists():
+                self._record(journal, [Change(Kind.DROP, name)])
 
     def _list(self, before: Position | None) -> None:
         """Others may write meanwhile: the journal from `before` puts right what the listing gets wrong."""
