@@ -39,7 +39,8 @@ lint: setup ## ruff alone
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 
-bench: connectors ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
+bench: python ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
+	@$(INSTALL) bench
 	PYTHONPATH=tests .venv/bin/python -m benchmarks $(ONLY)
 
 soak: engine ## Send 1,000 mixed requests to real engines while some are killed; REQUESTS changes the number

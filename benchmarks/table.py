@@ -54,11 +54,32 @@ class Cost:
         return [self.work, f"{self.ours:.3g} {self.unit}", peer, "", target]
 
 
+@dataclass(frozen=True)
+class Share:
+    """Both figures are costs, so a ratio below 1 means that ours is cheaper."""
+
+    work: str
+    unit: str
+    ours: float
+    peer_name: str
+    peer: float
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return self.at_most is None or self.ours <= self.at_most * self.peer
+
+    def cells(self) -> list[str]:
+        target = "none" if self.at_most is None else f"at most {self.at_most:g}: {_verdict(self.met)}"
+        peer = f"{self.peer_name}, {self.peer:.2f} {self.unit}"
+        return [self.work, f"{self.ours:.2f} {self.unit}", peer, f"{self.ours / self.peer:.2f}", target]
+
+
 def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def show(title: str, rows: Sequence[Row | Cost]) -> bool:
+def show(title: str, rows: Sequence[Row | Cost | Share]) -> bool:
     """Print the table, and say whether every target is met."""
     table = Table("Work", "Ours", "Peer", "Ratio", "Target", title=title, box=box.MARKDOWN)
     for row in rows:

@@ -3,10 +3,13 @@
 Its output is gibberish, but deterministic and dependent on the image, so it serves equality tests.
 """
 
+import json
 import sys
+from pathlib import Path
 
 import torch
 import transformers as tf
+from safetensors.torch import save_file
 
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TEMPLATE = (
@@ -67,3 +70,13 @@ tf.Qwen2_5_VLProcessor(
     tokenizer=tokenizer,
     chat_template=TEMPLATE,
 ).save_pretrained(out)
+
+# A LoRA adapter on the first layer's keys and values, so that the base model's KV cache would give other answers.
+adapter, layer = Path(out, "adapter"), "base_model.model.model.language_model.layers.0.self_attn"
+adapter.mkdir(exist_ok=True)
+targets, shapes = ["k_proj", "v_proj"], {"lora_A": (8, 256), "lora_B": (128, 8)}
+weights = {
+    f"{layer}.{name}.{half}.weight": torch.randn(shape) / 5 for name in targets for half, shape in shapes.items()
+}
+save_file(weights, adapter / "adapter_model.safetensors")
+(adapter / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": targets}))

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from hack.install import connectors, engine, images, kube, project
+from hack.install import connectors, engine, images, kube, project, rivals
 from hack.install.steps import InstallError, install
 
 from rig import requirements
@@ -32,6 +32,7 @@ GOALS = {
     "project": lambda: [project.PROJECT],
     "engine": lambda: ENGINE,
     "connectors": lambda: [*ENGINE, *connectors.STEPS],
+    "bench": lambda: [*ENGINE, *connectors.STEPS, rivals.STEP],
     "kube": lambda: [project.PROJECT, *kube.PROGRAMS],
     "image": lambda: [images.RUNTIME],
     "node": for_a_node,

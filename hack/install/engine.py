@@ -36,20 +36,26 @@ def install_vllm(shell):
     paths.ENGINE_COMMAND.symlink_to("../bin/vllm")
 
 
-def fetch_kernel_sources(shell):
+def vllm_sources(shell):
+    """Each file of vLLM's source release: the parts of its path, and a function that reads it."""
     with tempfile.TemporaryDirectory() as scratch:
         # `pip download --no-binary` would run vLLM's setup.py. A lock file gives the address and hash without that.
         lock = Path(scratch, "pylock.toml")
         uv(shell, "pip", "compile", SOURCES / "requirements.in", "--no-deps", "--python", sys.executable, "-o", lock)
         sdist = next(each for each in tomllib.loads(lock.read_text())["packages"] if each["name"] == "vllm")["sdist"]
-        with tarfile.open(fileobj=io.BytesIO(_download(sdist["url"], sdist["hashes"]["sha256"]))) as archive:
-            shutil.rmtree(KERNEL_SOURCES, ignore_errors=True)
-            for member in archive:
-                parts = Path(member.name).parts[1:]
-                if member.isfile() and parts[0] == "csrc" and ".." not in parts:
-                    target = KERNEL_SOURCES.joinpath(*parts[1:])
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_bytes(archive.extractfile(member).read())
+    with tarfile.open(fileobj=io.BytesIO(_download(sdist["url"], sdist["hashes"]["sha256"]))) as archive:
+        for member in archive:
+            if member.isfile() and ".." not in (parts := Path(member.name).parts[1:]):
+                yield parts, archive.extractfile(member).read
+
+
+def fetch_kernel_sources(shell):
+    shutil.rmtree(KERNEL_SOURCES, ignore_errors=True)
+    for parts, read in vllm_sources(shell):
+        if parts[0] == "csrc":
+            target = KERNEL_SOURCES.joinpath(*parts[1:])
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(read())
 
 
 def _download(url, sha256):

@@ -6,8 +6,12 @@ from typing import Any, Self
 
 import msgspec
 
+from epd_connector.handoff import HANDLE_KEY, read_offer
 from epd_router.media.items import Item
-from epd_router.media.parts import Json, Modality, Part
+from epd_router.media.parts import Modality, Part
+from epd_router.strings import Json
+
+NO_LEASE = "none"
 
 
 class _Entry(msgspec.Struct):
@@ -33,6 +37,17 @@ class Encoding:
         metadata: dict[str, Json] = {one.modality or modality: _flat(one.metadata) for one in entries if one.metadata}
         return cls(ec_params, metadata if len(metadata) == len(entries) and modality in metadata else None)
 
+    @property
+    def size(self) -> int:
+        return sum(offer.size for offer in map(read_offer, self.entries.values()) if offer)
+
+    def without_leases(self) -> Self:
+        """For other requests, whose engines would release the lease of the request that called the encoder."""
+        entries = {
+            name: one | {HANDLE_KEY: one[HANDLE_KEY] | {"lease": NO_LEASE}} for name, one in self.entries.items()
+        }
+        return type(self)(entries, self.metadata)
+
 
 def _flat(metadata: dict[str, list[Any]]) -> Json:
     # The encoder reports a batch of one, and vLLM stacks a request's parts into a batch again.
@@ -49,6 +64,12 @@ class Media:
         self._items = items
         self._distinct = {item.id: part for part, item in items.items()}
         self.encodings: dict[str, Encoding] = {}
+
+    def forget_items(self) -> None:
+        self._items, self._distinct = {}, {}
+
+    def id_of(self, part: Part) -> str:
+        return self._items[part].id
 
     def unencoded(self) -> dict[str, Part]:
         return {item_id: part for item_id, part in self._distinct.items() if item_id not in self.encodings}

@@ -1,79 +1,110 @@
 """One client's request and its answer, on the HTTP side."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 
 from aiohttp import web
 
+from epd_router.budget import Share
 from epd_router.errors import RETRY_LATER, ApiError, EngineFailure
-from epd_router.replies import Stream, Whole, error_events
+from epd_router.replies.streams import Stream
+from epd_router.replies.whole import Whole
 from epd_router.trace import Trace
 
 RETRY_AFTER = 1
 LAST_WORD_TIMEOUT = 5.0
-_PASSED_ON = ("X-Request-Id", "traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority")
+REQUEST_ID = "X-Request-Id"
+_PASSED_ON = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority")
+_LONGEST_ID = 256
 
 
 class Exchange:
-    def __init__(self, request: web.Request) -> None:
-        self._request = request
+    def __init__(self, request: web.Request, share: Share, limit: int) -> None:
+        """`limit` is the largest body."""
+        self.request, self.share = request, share
+        self._limit, self._received = limit, 0
+        self._stream: Stream | None = None
         self.trace = Trace()
-        self.response: web.StreamResponse = web.Response(status=500)
+        self.response: web.StreamResponse | None = None
         self.status = 499
         """For metrics: 499 until the client has its answer, and the error's status for a stream that broke."""
+        self._given_id = _usable_id(request.headers.get(REQUEST_ID))
+        self.id = self._given_id or secrets.token_hex(16)
 
-    @property
-    def engine_headers(self) -> dict[str, str]:
-        given = self._request.headers
-        return {name: value for name in _PASSED_ON if (value := given.get(name)) and value.isprintable()}
+    def engine_headers(self, id_in_body: object = None) -> str:
+        """vLLM prefers the header's id to the body's, and builds the answer's id from it."""
+        self.id = self._given_id or _usable_id(id_in_body) or self.id
+        given = self.request.headers
+        lines = [f"{name}: {value}\r\n" for name in _PASSED_ON if (value := given.get(name)) and value.isprintable()]
+        return "".join(lines) + ("" if id_in_body and not self._given_id else f"{REQUEST_ID}: {self.id}\r\n")
 
-    async def body(self, limit: int) -> bytes:
-        """Unlike `Request.read`, this leaves no copy behind for as long as the answer streams."""
-        chunks, size = [], 0
-        if (self._request.content_length or 0) <= limit:
-            try:
-                async for chunk in self._request.content.iter_any():
-                    size += len(chunk)
-                    if size > limit:
-                        break
-                    chunks.append(chunk)
-                else:
-                    return b"".join(chunks)
-            except web.RequestPayloadError:
-                raise ApiError.of(400, "The body does not match its Content-Encoding or its length") from None
-        raise ApiError.of(413, f"The body is larger than {limit} bytes (router.limits.maxBodySize)")
+    def check_length(self) -> None:
+        if (length := self.request.content_length or 0) > self._limit:
+            raise self._too_large()
+        self.share.check(length)
+
+    def count(self, size: int) -> None:
+        self._received += size
+        if self._received > self._limit:
+            raise self._too_large()
+        self.share.take(size)
+
+    async def body(self) -> bytearray:
+        """Unlike `Request.read`, this never copies the whole at once, and leaves nothing behind."""
+        body, content = bytearray(), self.request.content
+        try:
+            while not content.at_eof():
+                self.count(len(chunk := await content.readany()))
+                body += chunk
+        except web.RequestPayloadError:
+            raise ApiError.of(400, "The body does not match its Content-Encoding or its length") from None
+        return body
 
     async def deliver(self, reply: Whole | Stream) -> None:
         if isinstance(reply, Whole):
             self._answer(200, reply.for_client())
             return
-        headers = {**self.trace.headers(), "Content-Type": "text/event-stream; charset=utf-8"}
+        headers = {**self._headers(), "Content-Type": "text/event-stream; charset=utf-8"}
         self.response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        await self.response.prepare(self._request)
+        self._stream = reply
+        await self.response.prepare(self.request)
         try:
             async for events in reply.events():
                 await self.response.write(events)
         except EngineFailure as failure:
+            self.trace.cut_by = failure.reason
             raise ApiError.of(502, f"The engine stopped before the answer was complete ({failure.reason})") from None
         self.status = 200
 
     async def fail(self, error: ApiError) -> None:
-        if not self.response.prepared:
-            self._answer(error.status, error.body)
+        if self._stream is None or self.response is None:
+            response = self._answer(error.status, error.body)
             if error.status in RETRY_LATER:
-                self.response.headers["Retry-After"] = str(RETRY_AFTER)
+                response.headers["Retry-After"] = str(RETRY_AFTER)
+            if error.status == 401:
+                response.headers["WWW-Authenticate"] = "Bearer"
             return
         self.status = error.status
         try:
             async with asyncio.timeout(LAST_WORD_TIMEOUT):
                 with suppress(ConnectionError):
-                    await self.response.write_eof(error_events(error))
+                    await self.response.write_eof(self._stream.error_events(error))
         except TimeoutError:
-            if transport := self._request.transport:
+            if transport := self.request.transport:
                 transport.abort()
 
-    def _answer(self, status: int, body: bytes) -> None:
+    def _headers(self) -> dict[str, str]:
+        return {**self.trace.headers(), REQUEST_ID: self.id}
+
+    def _answer(self, status: int, body: bytes) -> web.Response:
         self.status = status
-        self.response = web.Response(
-            status=status, body=body, content_type="application/json", headers=self.trace.headers()
-        )
+        self.response = web.Response(status=status, body=body, content_type="application/json", headers=self._headers())
+        return self.response
+
+    def _too_large(self) -> ApiError:
+        return ApiError.of(413, f"The body is larger than {self._limit} bytes (router.limits.maxBodySize)")
+
+
+def _usable_id(given: object) -> str | None:
+    return given if isinstance(given, str) and 0 < len(given) <= _LONGEST_ID and given.isprintable() else None

@@ -40,13 +40,17 @@ class Failures:
             self.add(prefill, EngineFailure(PAGES_LOST))
 
     def rules_out(self, engine: Engine) -> bool:
+        """The data ranks of a pod fail together."""
+        if not self._failed:
+            return False
         reached = [one for one, failure in self._failed.items() if failure.reason != "unreachable"]
-        return engine in self._failed or sum(one.role == engine.role for one in reached) >= PODS_TRIED
+        has_failed = any(one.name == engine.name for one in self._failed)
+        return has_failed or sum(one.role == engine.role for one in reached) >= PODS_TRIED
 
     def remaining(self, engines: Iterable[Engine]) -> list[Engine]:
         left = [engine for engine in engines if not self.rules_out(engine)] if self._failed else list(engines)
-        if self._doubted in left and _has_twin(self._doubted, left):
-            left.remove(self._doubted)
+        if self._doubted and _has_twin(self._doubted, left):
+            return [engine for engine in left if engine.name != self._doubted.name]
         return left
 
     def reason(self, stage: Stage) -> str:
@@ -64,7 +68,8 @@ class Failures:
 
 
 def _has_twin(engine: Engine, engines: Iterable[Engine]) -> bool:
-    return any(one != engine and (one.role, one.fingerprint) == (engine.role, engine.fingerprint) for one in engines)
+    others = (one for one in engines if one.name != engine.name)
+    return any((one.role, one.fingerprint) == (engine.role, engine.fingerprint) for one in others)
 
 
 def unavailable(stage: Stage, reason: str) -> ApiError:

@@ -1,18 +1,31 @@
-"""Logging that cannot carry prompts, media or keys."""
+"""Logging, as one JSON object a line, that cannot carry prompts, media or keys."""
 
 import logging
+import sys
 import traceback
-from typing import Any
+from datetime import UTC, datetime
+
+import msgspec
+
+
+def _line(level: str, message: str, **fields: object) -> str:
+    return msgspec.json.encode({"time": datetime.now(UTC), "level": level, "message": message, **fields}).decode()
 
 
 class _Formatter(logging.Formatter):
-    def formatException(self, ei: Any) -> str:
-        """Where it happened and its type. An exception's text may quote the request, as aiohttp's parser's does."""
-        kind, _, frames = ei
-        return "".join(traceback.format_tb(frames)) + getattr(kind, "__name__", "")
+    def format(self, record: logging.LogRecord) -> str:
+        """Of an exception, its place and type. Its text may quote the request, as that of aiohttp's parser does."""
+        kind, _, frames = record.exc_info or (None, None, None)
+        trace = {"exception": "".join(traceback.format_tb(frames)) + kind.__name__} if kind else {}
+        return _line(record.levelname.lower(), record.getMessage().encode(errors="replace").decode(), **trace)
 
 
 def configure_logging() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Formatter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+def log_request(**fields: object) -> None:
+    """Past the logging module, which would take a tenth of the time that the router spends on a request."""
+    sys.stderr.write(_line("info", "request", **fields) + "\n")

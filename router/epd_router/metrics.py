@@ -1,17 +1,36 @@
 """The router's Prometheus metrics."""
 
+import functools
+from typing import get_args
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from epd_router.placement import Load
+from epd_router.pods import Roster
+from epd_router.settings import Role
 from epd_router.trace import Trace
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, roster: Roster, load: Load) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.in_flight = Gauge("epd_router_requests_in_flight", "Requests being served", registry=registry)
+        self.held_bytes = Gauge("epd_router_held_bytes", "Bodies and downloads held for requests", registry=registry)
+        left_out = Gauge("epd_router_pods_left_out", "Ready pods that have stalled", registry=registry)
+        left_out.set_function(lambda: len(roster.left_out))
+        queued = Gauge("epd_router_pool_in_flight", "Requests given or due to a pool", ["role"], registry=registry)
+        for role in get_args(Role):
+            queued.labels(role).set_function(functools.partial(_in_flight, load, role))
+        hits = Counter(
+            "epd_router_hits",
+            "Items that needed no call to an encoder; prompts sent where their start had gone before",
+            ["stage"],
+            registry=registry,
+        )
+        self.hits = {stage: hits.labels(stage) for stage in ("encode", "prefill")}
         self.engine_failures = Counter(
             "epd_router_engine_failures", "Calls to engines that failed", ["role", "reason"], registry=registry
         )
@@ -29,13 +48,20 @@ class Metrics:
             buckets=_BUCKETS,
             registry=registry,
         )
+        self._count, self._time = functools.cache(self._requests.labels), functools.cache(self._seconds.labels)
 
     def record(self, path: str, status: int, trace: Trace) -> None:
-        self._requests.labels(path, status).inc()
+        self._count(path, status).inc()
         for stage, seconds in trace.seconds.items():
-            self._seconds.labels(stage).observe(seconds)
+            self._time(stage).observe(seconds)
         for stage, reason in trace.fallbacks.items():
             self._fallbacks.labels(stage, reason).inc()
+        if trace.cut_by:
+            self.engine_failures.labels("decode", trace.cut_by).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+
+def _in_flight(load: Load, role: Role) -> int:
+    return sum(count for engine, count in load.counts.items() if engine.role == role)

@@ -1,48 +1,57 @@
 """Which engines serve a request."""
 
 import random
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from blake3 import blake3
 
-from epd_router.pods import Engine, Inbox
+from epd_router.pods import Engine
 from epd_router.settings import Fallback, Role, Stage
 
-_Place = TypeVar("_Place", Engine, Inbox)
+ENCODER_LOAD_MARGIN = 16
+
+Choose = Callable[[Sequence[Engine]], Engine | None]
 
 
 class Load:
-    """This router's requests in flight on each engine, and on each DP rank that the router picks."""
+    """This router's requests in flight on each engine."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Engine | Inbox] = Counter()
+        self.counts: dict[Engine, int] = {}
 
-    def of(self, place: Engine | Inbox) -> int:
-        return self._counts[place]
+    def of(self, engine: Engine) -> int:
+        return self.counts.get(engine, 0)
 
-    def lightest(self, places: Iterable[_Place]) -> _Place | None:
-        # Ties are broken by chance, or idle routers would all pick the same pod.
-        return min(places, key=lambda place: (self.of(place), random.random()), default=None)
+    def lightest(self, engines: Sequence[Engine]) -> Engine | None:
+        if len(engines) < 2:
+            return engines[0] if engines else None
+        return random.choice(self.within(0, engines))  # by chance, or idle routers would all pick the same pod
 
-    @contextmanager
-    def on(self, place: Engine | Inbox | None) -> Iterator[None]:
-        if place is None:
-            yield
-            return
-        self._counts[place] += 1
-        try:
-            yield
-        finally:
-            self._counts[place] -= 1
-            if not self._counts[place]:
-                del self._counts[place]
+    def within(self, margin: int, engines: Sequence[Engine]) -> list[Engine]:
+        """Those with at most this many more than the lightest."""
+        most = min(map(self.of, engines)) + margin
+        return [engine for engine in engines if self.of(engine) <= most]
+
+    def on(self, engine: Engine | None) -> "_Counted":
+        return _Counted(self.counts, engine)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class _Counted:
+    counts: dict[Engine, int]
+    engine: Engine | None
+
+    def __enter__(self) -> None:
+        if self.engine:
+            self.counts[self.engine] = self.counts.get(self.engine, 0) + 1
+
+    def __exit__(self, *_: object) -> None:
+        if self.engine and (left := self.counts.pop(self.engine) - 1):
+            self.counts[self.engine] = left
+
+
+@dataclass(slots=True)
 class Lineup:
     """Engines of one fingerprint, all chosen before any is called, so that a producer can be told its consumer."""
 
@@ -52,8 +61,6 @@ class Lineup:
     """Writes the answer: a decode engine, or a prefill engine that stands in for one."""
     missing: tuple[Stage, ...]
     """The stages that the request wants and that have no engine here."""
-    inbox: Inbox | None
-    """The reader's rank that encoders push to, if they push."""
 
     @property
     def reader(self) -> Engine:
@@ -61,29 +68,29 @@ class Lineup:
         return self.prefill or self.server
 
 
-def lineups(engines: Sequence[Engine], stages: Collection[Stage], load: Load) -> list[Lineup]:
+def lineups(engines: Sequence[Engine], stages: Collection[Stage], load: Load, reader: Choose) -> list[Lineup]:
     """One for each fingerprint that can answer: the most complete first, and of those the least loaded."""
     groups: dict[str, dict[Role, list[Engine]]] = {}
     for engine in engines:
-        groups.setdefault(engine.fingerprint, {"encoder": [], "prefill": [], "decode": []})[engine.role].append(engine)
-    found = [lineup for pools in groups.values() if (lineup := _lineup(pools, stages, load))]
-    return sorted(found, key=lambda one: ("decode" in one.missing, len(one.missing), load.of(one.server)))
+        if engine.fingerprint not in groups:
+            groups[engine.fingerprint] = {"encoder": [], "prefill": [], "decode": []}
+        groups[engine.fingerprint][engine.role].append(engine)
+    found = [lineup for pools in groups.values() if (lineup := _lineup(pools, stages, load, reader))]
+    if len(found) > 1:
+        found.sort(key=lambda one: ("decode" in one.missing, len(one.missing), load.of(one.server)))
+    return found
 
 
-def _lineup(pools: dict[Role, list[Engine]], stages: Collection[Stage], load: Load) -> Lineup | None:
-    prefill, decode = load.lightest(pools["prefill"]), load.lightest(pools["decode"])
-    server = decode or prefill
+def _lineup(pools: dict[Role, list[Engine]], stages: Collection[Stage], load: Load, reader: Choose) -> Lineup | None:
+    if pools["prefill"] and pools["decode"] and "prefill" in stages:
+        prefill, server = reader(pools["prefill"]), load.lightest(pools["decode"])
+    else:
+        prefill, server = None, reader(pools["decode"] or pools["prefill"])
     if server is None:
         return None
-    present: dict[Stage, object] = {"encode": pools["encoder"], "prefill": prefill, "decode": decode}
-    prefill = prefill if decode and "prefill" in stages else None
-    return Lineup(
-        encoders=pools["encoder"] if "encode" in stages else (),
-        prefill=prefill,
-        server=server,
-        missing=tuple(stage for stage, there in present.items() if stage in stages and not there),
-        inbox=load.lightest((prefill or server).inboxes),
-    )
+    present: dict[Stage, object] = {"encode": pools["encoder"], "prefill": pools["prefill"], "decode": pools["decode"]}
+    missing = tuple(stage for stage, there in present.items() if stage in stages and not there)
+    return Lineup(pools["encoder"] if "encode" in stages else (), prefill, server, missing)
 
 
 def forbidden(lineup: Lineup, fallback: Fallback) -> Stage | None:
@@ -91,6 +98,16 @@ def forbidden(lineup: Lineup, fallback: Fallback) -> Stage | None:
     return next((stage for stage in lineup.missing if not fallback.allows(stage)), None)
 
 
-def by_affinity(item_id: str, encoders: Iterable[Engine]) -> list[Engine]:
-    """Rendezvous order: every router gets the same one, and a pod that leaves moves only its own items."""
-    return sorted(encoders, key=lambda engine: blake3(f"{item_id} {engine.name}".encode()).digest())
+def by_affinity(key: str, engines: Iterable[Engine]) -> list[Engine]:
+    """Rendezvous order: every router gets the same one, and a pod that leaves moves only its own keys."""
+    return sorted(
+        engines, key=lambda one: blake3(f"{key} {one.name}{f' {one.rank}' if one.rank else ''}".encode()).digest()
+    )
+
+
+def encoders_for(item_id: str, encoders: Sequence[Engine], load: Load) -> list[Engine]:
+    """The item's owner first, unless it is far busier than another."""
+    if len(encoders) < 2:
+        return list(encoders)
+    free = load.within(ENCODER_LOAD_MARGIN, encoders)
+    return sorted(by_affinity(item_id, encoders), key=lambda engine: engine not in free)

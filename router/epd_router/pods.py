@@ -2,7 +2,8 @@
 
 import logging
 import re
-from typing import NamedTuple, get_args
+from functools import partial
+from typing import get_args
 
 import msgspec
 from msgspec import Struct, field
@@ -14,6 +15,8 @@ from epd_router.settings import Config, Role
 CLUSTER_LABEL = "epd.dev/cluster"
 ROLE_LABEL = "epd.dev/role"
 FINGERPRINT_LABEL = "epd.dev/fingerprint"
+DATA_RANKS_ANNOTATION = "epd.dev/data-ranks"
+_MOST_RANKS = 256
 _ENGINE_CONTAINER = "vllm"
 _CACHE_PORT = re.compile(r"ec-ctl-(\d+)-\d+")
 """By DP rank and TP rank. The bundled encoder connector listens on encoders, and Mooncake on consumers."""
@@ -21,27 +24,34 @@ _CACHE_PORT = re.compile(r"ec-ctl-(\d+)-\d+")
 log = logging.getLogger(__name__)
 
 
-class Inbox(NamedTuple):
-    """Where encoders push to one DP rank of an engine."""
+class Engine(Struct, frozen=True, cache_hash=True):
+    """One data rank of a pod."""
 
-    dp_rank: int
-    addresses: tuple[str, ...]
-    """One for each TP rank, in order."""
-
-
-class Engine(NamedTuple):
     name: str
     role: Role
     fingerprint: str
-    url: str
-    inboxes: tuple[Inbox, ...] = ()
+    host: str
+    port: int
+    rank: int | None = None
+    """None if the pod has no others, and need not be told."""
+    inbox: tuple[str, ...] = ()
+    """Where Mooncake's encoders push to it: an address for each TP rank, in order."""
     peer: Peer | None = None
     """Where a bundled encoder serves its outputs."""
+
+    @property
+    def authority(self) -> str:
+        return _authority(self.host, self.port)
+
+
+def _authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Metadata(Struct, rename="camel"):
     name: str = ""
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
     resource_version: str = ""
     deletion_timestamp: str | None = None
 
@@ -82,56 +92,75 @@ class PodList(Struct):
 
 
 class Roster:
-    """The engines that are ready and not terminating."""
+    """The engines that are ready, not terminating and not left out."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._engines: dict[str, Engine] = {}
+        self._pods: dict[str, list[Engine]] = {}
+        self._usable: list[Engine] = []
+        self.left_out: set[str] = set()
         self.listed = False
+        self.encoder_changes = 0
 
     def engines(self) -> list[Engine]:
-        return list(self._engines.values())
+        return self._usable
+
+    def is_listed(self, name: str) -> bool:
+        return name in self._pods
+
+    def leave_out(self, name: str) -> None:
+        self.left_out.add(name)
+        self._set(self._pods)
+
+    def take_back(self, name: str) -> None:
+        self.left_out.discard(name)
+        self._set(self._pods)
 
     def replace(self, pod_list: bytes) -> str:
         """Take a whole PodList, and return its resource version."""
         pods = msgspec.json.decode(pod_list, type=PodList)
-        self._set({engine.name: engine for pod in pods.items or () if (engine := self._engine_of(pod))})
+        self._set({pod.metadata.name: engines for pod in pods.items or () if (engines := self._engines_of(pod))})
         self.listed = True
         return pods.metadata.resource_version
 
     def update(self, pod: Pod) -> None:
-        if engine := self._engine_of(pod):
-            self._set({**self._engines, engine.name: engine})
+        if engines := self._engines_of(pod):
+            self._set({**self._pods, pod.metadata.name: engines})
         else:
             self.remove(pod)
 
     def remove(self, pod: Pod) -> None:
-        self._set({name: engine for name, engine in self._engines.items() if name != pod.metadata.name})
+        self._set({name: engines for name, engines in self._pods.items() if name != pod.metadata.name})
 
-    def _set(self, engines: dict[str, Engine]) -> None:
-        before, after = set(self._engines.values()), set(engines.values())
-        for engine in sorted(before - after):
-            log.info("%s pod %s left", engine.role, engine.name)
-        for engine in sorted(after - before):
-            log.info("%s pod %s joined at %s", engine.role, engine.name, engine.url)
-        self._engines = engines
+    def _set(self, pods: dict[str, list[Engine]]) -> None:
+        for name, (engine, *_) in self._pods.items():
+            if pods.get(name) != self._pods[name]:
+                log.info("%s pod %s left", engine.role, name)
+        for name, (engine, *_) in pods.items():
+            if self._pods.get(name) != pods[name]:
+                log.info("%s pod %s joined at %s", engine.role, name, engine.authority)
+        usable = [engine for name, engines in pods.items() if name not in self.left_out for engine in engines]
+        self.encoder_changes += any(engine.role == "encoder" for engine in set(usable) ^ set(self._usable))
+        self._pods, self._usable = pods, usable
 
-    def _engine_of(self, pod: Pod) -> Engine | None:
+    def _engines_of(self, pod: Pod) -> list[Engine]:
         labels, address = pod.metadata.labels, pod.status.address
         role = labels.get(ROLE_LABEL)
         if labels.get(CLUSTER_LABEL) != self._config.cluster or role not in get_args(Role):
-            return None
+            return []
         if not address or pod.metadata.deletion_timestamp or Condition("Ready", "True") not in pod.status.conditions:
-            return None
-        host = f"[{address}]" if ":" in address else address
-        url = f"http://{host}:{self._config.engine_port}"
-        engine = Engine(pod.metadata.name, msgspec.convert(role, Role), labels.get(FINGERPRINT_LABEL, ""), url)
-        ranks = _cache_ports(pod.spec).items()
-        if role != "encoder":
-            inboxes = (Inbox(dp_rank, tuple(f"tcp://{host}:{port}" for port in ports)) for dp_rank, ports in ranks)
-            return engine._replace(inboxes=tuple(inboxes))
-        served = (encoder_rank_ports(ports[0], dp_rank=0) for _, ports in ranks)
-        return engine._replace(peer=next((Peer(address, each.control, each.data) for each in served), None))
+            return []
+        fingerprint, port = labels.get(FINGERPRINT_LABEL, ""), self._config.engine_port
+        engine = partial(Engine, pod.metadata.name, msgspec.convert(role, Role), fingerprint, address, port)
+        ports = _cache_ports(pod.spec)
+        if role == "encoder":
+            served = (encoder_rank_ports(of_rank[0], dp_rank=0) for of_rank in ports.values())
+            return [engine(peer=next((Peer(address, each.control, each.data) for each in served), None))]
+        if ports:
+            return [engine(rank, tuple(f"tcp://{_authority(address, one)}" for one in ports[rank])) for rank in ports]
+        ranks = pod.metadata.annotations.get(DATA_RANKS_ANNOTATION, "")
+        count = int(ranks) if ranks.isdecimal() and len(ranks) < 4 else 1
+        return [engine(rank) for rank in range(count)] if 1 < count <= _MOST_RANKS else [engine()]
 
 
 def _cache_ports(spec: PodSpec) -> dict[int, list[int]]:

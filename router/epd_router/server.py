@@ -3,20 +3,26 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
 from aiohttp import web
 
 from epd_connector.handoff import Offer, Ticket
+from epd_router.affinity import Prefixes
+from epd_router.api_keys import ApiKeys
+from epd_router.cluster import Cluster
 from epd_router.endpoint import Endpoint
-from epd_router.engines import EngineClient
+from epd_router.engines.client import EngineClient
+from epd_router.engines.stalls import Stalls
 from epd_router.handoffs.connectors import Connectors
 from epd_router.handoffs.errands import Errands
+from epd_router.known import KnownItems
 from epd_router.media.fetch import Fetcher
 from epd_router.media.items import Identifier
 from epd_router.metrics import Metrics
-from epd_router.pipeline import Cluster
 from epd_router.placement import Load
 from epd_router.pods import Roster
+from epd_router.routes import Routes
 from epd_router.settings import Settings
 
 BACKLOG = 2048
@@ -29,14 +35,17 @@ async def serving(settings: Settings, roster: Roster, release: Callable[[Ticket 
     config = settings.config
     async with AsyncExitStack() as stack:
         client = EngineClient(settings.key)
-        stack.push_async_callback(client.close)
-        fetcher = Fetcher(config.media)
+        stack.callback(client.close_idle, older_than=0)
+        stack.callback(asyncio.create_task(Stalls(client, roster, config.limits.stall_timeout).watch()).cancel)
+        fetcher = Fetcher(config.media, settings.proxies, settings.ca_file)
         stack.push_async_callback(fetcher.close)
         errands = Errands(config.control_timeout)
         stack.push_async_callback(errands.close)
+        load, known = Load(), KnownItems(roster, config.encoder_buffer_size)
         connectors = Connectors(config, roster, client, errands, release)
-        cluster = Cluster(config, roster, Load(), client, Metrics(), connectors)
-        endpoint = Endpoint(cluster, Identifier(settings.key, fetcher, config.limits))
+        cluster = Cluster(config, roster, load, Prefixes(load), known, client, Metrics(roster, load), connectors)
+        keys = ApiKeys(Path(config.api_keys_file)) if config.api_keys_file else None
+        endpoint = Endpoint(cluster, Routes(cluster, Identifier(settings.key, fetcher, config.limits)), keys)
         # Cancelling the handler is what carries a client's disconnect through to the engines.
         runner = web.AppRunner(
             endpoint.application(), handler_cancellation=True, access_log=None, shutdown_timeout=FLUSH_TIMEOUT

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from epd_connector.keys import KEY_VARIABLE, ClusterKey
+from epd_router.media.proxies import Proxies
 
 DEFAULT_PORT = 8000
 
@@ -31,9 +32,11 @@ class Fallback(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     max_body_size: Count = 64 << 20
+    max_total_size: Count = 512 << 20
     max_media_items: Count = 64
     max_in_flight: Count = 1024
     request_timeout: Seconds = 600
+    stall_timeout: Seconds = 120
 
 
 class MediaRules(Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,8 +50,10 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
     control_timeout: Seconds = 30
     encoder_connector: Literal["bundled", "mooncake"] = "bundled"
+    encoder_buffer_size: Count = 1 << 30
     cross_encoder_cache: bool = False
     shared_storage: bool = False
+    api_keys_file: str | None = None
     fallback: Fallback = field(default_factory=Fallback)
     limits: Limits = field(default_factory=Limits)
     media: MediaRules = field(default_factory=MediaRules)
@@ -63,6 +68,8 @@ class Settings:
     port: int
     namespace: str
     pods_file: Path | None
+    proxies: Proxies
+    ca_file: str | None
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:
@@ -76,7 +83,11 @@ class Settings:
             raise ValueError("EPD_NAMESPACE must name the namespace of the cluster's pods")
         host, port = _listen_address(environment.get("EPD_LISTEN") or f":{DEFAULT_PORT}")
         key = ClusterKey(environment.get(KEY_VARIABLE, ""))
-        return cls(config, key, host, port, namespace, Path(pods_file) if pods_file else None)
+        ca_file = environment.get("SSL_CERT_FILE") or None
+        if ca_file and not Path(ca_file).is_file():
+            raise ValueError(f"SSL_CERT_FILE names {ca_file}, which is not a file")
+        pods = Path(pods_file) if pods_file else None
+        return cls(config, key, host, port, namespace, pods, Proxies(environment), ca_file)
 
 
 def _listen_address(text: str) -> tuple[str | None, int]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from rig import requirements
-from rig.stack import SMOLVLM, TINY_AUDIO, TINY_QWEN, Recipe, running_plain, running_stack
+from rig.stack import SMOLVLM, TINY_AUDIO, TINY_QWEN, TUNED_QWEN, Recipe, running_plain, running_stack
 
 EPD = ("encoder", "prefill", "decode")
 STOCK_START = {"name": "EPD_RIG_STOCK_START", "value": "1"}
@@ -75,12 +75,17 @@ RECIPES = {
         },
     ),
     "bundled+nixl": Recipe(TINY_QWEN, EPD, spec={"kvCache": NIXL | KV_OFFLOAD | {"leaseTimeout": "15s"}}),
+    "pairs": Recipe(
+        TUNED_QWEN,
+        EPD,
+        spec={"encoder": {"replicas": 2}, "decode": {"replicas": 2}, "router": {"limits": {"stallTimeout": "8s"}}},
+    ),
     "smolvlm": Recipe(SMOLVLM, EPD),
     "audio": Recipe(
         TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}, "kvCache": KV_OFFLOAD}
     ),
 }
-BRIEF = ("tp2-dp2", "disks", "mooncake+bundled", "bundled+nixl", "audio")
+BRIEF = ("tp2-dp2", "disks", "mooncake+bundled", "bundled+nixl", "pairs", "audio")
 """They run only the tests that name them."""
 
 

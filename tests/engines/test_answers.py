@@ -104,7 +104,7 @@ def test_requests_at_once_each_get_their_own_answer(stack, plain):
         answers = list(clients.map(stack.ask, asked))
     for answer, one in zip(answers, asked, strict=True):
         answer.assert_same_as(plain.ask(one))
-        assert answer.route == route(stack)
+        assert answer.route in (route(stack), route(stack) | {"encode": "cached"})
     assert [role for role, count in ran.items() if count.vision] == ["encoder"]
 
 

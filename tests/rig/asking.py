@@ -4,11 +4,12 @@ import http.client
 import json
 import re
 import urllib.parse
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from email.message import Message
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from rig.namespace import Machine
 from rig.pictures import data_url
@@ -70,7 +71,9 @@ class Endpoint:
         self.url = url
         self.network = network or Machine()
 
-    def request(self, path, body=None, token=None):
+    @contextmanager
+    def sending(self, path, body=None, token=None):
+        """Leaving the block hangs up."""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         data = None if body is None else json.dumps(body).encode()
         server = urllib.parse.urlsplit(self.url + path)
@@ -79,8 +82,18 @@ class Endpoint:
             connection.sock.settimeout(300)
             connection.sock.connect((server.hostname, server.port))
             connection.request("GET" if data is None else "POST", server.path, data, headers)
+            yield connection
+
+    def request(self, path, body=None, token=None):
+        with self.sending(path, body, token) as connection:
             response = connection.getresponse()
             return Response(response.status, response.headers, response.read().decode())
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.request("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def ask(self, body, token=None):
         response = self.request(CHAT, body, token)

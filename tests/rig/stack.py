@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from epd_connector.keys import ClusterKey
 from rig import engine, mooncake_store, paths
@@ -32,7 +31,12 @@ class Model:
     flags: tuple
 
 
-TINY_QWEN = Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, *engine.TINY_QWEN_FLAGS, "--trust-request-mm-kwargs"))
+_OPTIONS = ("--trust-request-mm-kwargs", "--enable-auto-tool-choice", "--tool-call-parser=hermes")
+TINY_QWEN = Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, *engine.TINY_QWEN_FLAGS, *_OPTIONS))
+ADAPTER = "tuned"
+TUNED_QWEN = Model(
+    engine.TINY_QWEN, (*TINY_QWEN.flags, "--enable-lora", f"--lora-modules={ADAPTER}={engine.TINY_QWEN}/adapter")
+)
 TINY_AUDIO = Model(engine.TINY_AUDIO, (*engine.ENGINE_FLAGS, '--limit-mm-per-prompt={"audio":1}'))
 SMOLVLM = Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS))
 
@@ -92,14 +96,12 @@ class Engine(Endpoint):
         self._run.until(lambda: mark in self._run.output, f"the log of {self.pod}")
         return self._run.log(self.pod)
 
-    def metric(self, name, **labels):
-        """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.request("/metrics").text)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
     def forwards(self):
         return engine.count_forwards(self.log())
+
+    def pictures_seen(self):
+        """By the tiny model's vision tower, which takes several in one forward."""
+        return sum(map(int, re.findall(r"EPD_RIG_FORWARD vision items=(\d+)", self.log())))
 
     def tokens_run(self, start):
         """In its forwards of more than one token, from this point of its log."""
@@ -139,6 +141,16 @@ class Engine(Endpoint):
             os.killpg(pid, signal.SIGCONT)
 
     @contextmanager
+    def loop_frozen(self):
+        """Its HTTP server goes on."""
+        (core,) = (process for process in self.processes() if process.name() == "VLLM::EngineCore")
+        core.suspend()
+        try:
+            yield
+        finally:
+            core.resume()
+
+    @contextmanager
     def killed(self, **options):
         """SIGKILL it. The block runs while it is down or starting, and ends when it is ready again."""
         pid = self.pid
@@ -175,6 +187,14 @@ class Stack(Endpoint):
         before, ran = self._forwards(), {}
         yield ran
         ran.update({role: count - before[role] for role, count in self._forwards().items()})
+
+    @contextmanager
+    def another_router(self):
+        """A second replica. `epd run` starts one, as only one can have the port."""
+        first, port = psutil.Process(self.run.starts("test-router-0")[-1][1]), free_port()
+        with Logged(first.cmdline(), first.environ() | {"EPD_LISTEN": f"127.0.0.1:{port}"}) as router:
+            router.until(lambda: "Listening" in router.errors and "joined" in router.errors, "a second router", 60)
+            yield Endpoint(f"http://127.0.0.1:{port}")
 
     def _forwards(self):
         return {role: engine.count_forwards("".join(pod.log() for pod in pods)) for role, pods in self.pools.items()}

@@ -1332,6 +1332,23 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
+                  apiKeySecretRef:
+                    description: 'The Secret with the keys that clients must present, one a line. It is reread live. Left
+                      out: no key is needed.'
+                    required:
+                    - name
+                    - key
+                    type: object
+                    properties:
+                      name:
+                        description: The object's name, in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                      key:
+                        description: The key within it.
+                        pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
+                        type: string
                   fallback:
                     description: Whether another engine does the work of a stage that is missing. If not, the request fails.
                     type: object
@@ -1359,6 +1376,15 @@ spec:
                         x-kubernetes-validations:
                         - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
                           message: must be a positive size, like 1Gi
+                      maxTotalSize:
+                        description: 'The most bytes of bodies and downloads that each router pod holds, for all requests.
+                          It refuses the rest. Default: 512Mi.'
+                        minimum: 1
+                        pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: type(self) == int || self.matches('^[+]?[0.]*[1-9]')
+                          message: must be a positive size, like 1Gi
                       maxMediaItems:
                         description: 'The most images, videos and audio clips in one request. Default: 64.'
                         maximum: 2147483647
@@ -1374,6 +1400,16 @@ spec:
                         allOf:
                         - pattern: '[1-9]'
                         description: 'How long a request may take from start to end. Default: 10m.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
+                      stallTimeout:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long an engine may neither answer nor show that it runs, before its requests go
+                          to another. Default: 2m.'
                         exclusiveMinimum: true
                         maximum: 1800000
                         minimum: 0

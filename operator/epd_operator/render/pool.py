@@ -25,6 +25,7 @@ def pool_values(cluster: EPDCluster, role: Role) -> dict[str, object]:
         "role": role,
         "replicas": pool.replicas,
         "fingerprint": digest,
+        "data_ranks": str(pool.parallelism.data) if pool.parallelism.data > 1 else None,
         "image": spec.engine.effective_image,
         "args": engine_args(spec, role, digest),
         "env": environment(_variables(cluster, role), [*spec.engine.env, *pool.env]),

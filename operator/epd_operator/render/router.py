@@ -6,6 +6,7 @@ from epd_operator.render.key import key_ref
 from epd_operator.render.templating import Object
 from epd_operator.spec import EPDCluster, pod_layout
 from epd_operator.spec.disks import shared_storage
+from epd_operator.spec.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
 from epd_operator.spec.ports import HTTP_PORT
 
 
@@ -21,6 +22,7 @@ def router_values(cluster: EPDCluster) -> dict[str, object]:
         "replicas": router.replicas,
         "env": environment(variables, router.env),
         "resources": pod_layout.resources(cluster.spec, "router"),
+        **pod_layout.router_storage(cluster.spec),
     }
 
 
@@ -33,6 +35,8 @@ def _config(cluster: EPDCluster) -> Object:
         "engine_port": HTTP_PORT,
         "control_timeout": timed.control_timeout,
         "encoder_connector": spec.encoder_cache.connector,
+        "encoder_buffer_size": spec.encoder_cache.buffer_size,
+        "api_keys_file": f"{API_KEYS_FOLDER}/{API_KEYS_FILE}" if spec.router.api_key_secret_ref else None,
         "cross_encoder_cache": spec.encoder_cache.cross_encoder_cache.enabled,
         "shared_storage": shared_storage(spec) is not None,
         "fallback": spec.router.fallback.model_dump(),

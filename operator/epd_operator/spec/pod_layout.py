@@ -20,6 +20,8 @@ SIDES: tuple[Side, ...] = ("requests", "limits")
 PATHS = {"connector": "/epd/connector", "home": "/epd/home", "tmp": "/tmp", "shm": "/dev/shm", "models": "/models"}
 """Where the engine sees each volume."""
 
+API_KEYS_FOLDER, API_KEYS_FILE = "/epd/api-keys", "keys"
+
 USER = 2000
 """The user that vLLM's CUDA image has besides root."""
 
@@ -82,6 +84,17 @@ def _scratch(disk: Disk) -> Template:
     return {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
 
 
+def router_storage(spec: Spec) -> dict[str, list[Template]]:
+    """A whole volume, because the kubelet does not update a variable or a subPath."""
+    if not (ref := spec.router.api_key_secret_ref):
+        return {"volumes": [], "mounts": []}
+    secret = {"secretName": ref.name, "items": [{"key": ref.key, "path": API_KEYS_FILE}]}
+    return {
+        "volumes": [{"name": "api-keys", "secret": secret}],
+        "mounts": [{"name": "api-keys", "mountPath": API_KEYS_FOLDER, "readOnly": True}],
+    }
+
+
 def variables(spec: Spec, role: Role) -> dict[str, Place]:
     """The value that the user last gives each of the engine's variables. It is empty if it comes from elsewhere."""
     found = {
@@ -141,6 +154,8 @@ def outline(spec: Spec, role: PodRole) -> Template:
     if role != "router":
         main["volumeMounts"] = mounts(spec, role)
         pod |= {"initContainers": [{"name": "connector", **locked}], "volumes": volumes(spec, role)}
+    elif (storage := router_storage(spec))["volumes"]:
+        main["volumeMounts"], pod["volumes"] = storage["mounts"], storage["volumes"]
     merged: Template = merge({"spec": pod}, *spec.pod_templates_of(role).values()).get("spec", {})
     return merged
 

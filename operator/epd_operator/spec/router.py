@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from epd_operator.spec.base import Count, Section, matching
-from epd_operator.spec.containers import EnvVar, Resources
+from epd_operator.spec.containers import EnvVar, KeyRef, Resources
 from epd_operator.spec.pod_template import PodTemplate
 from epd_operator.spec.units import Duration, Size
 
@@ -31,6 +31,9 @@ class Limits(Section):
     max_body_size: Size = 64 << 20
     """The largest request body."""
 
+    max_total_size: Size = 512 << 20
+    """The most bytes of bodies and downloads that each router pod holds, for all requests. It refuses the rest."""
+
     max_media_items: Count = 64
     """The most images, videos and audio clips in one request."""
 
@@ -39,6 +42,9 @@ class Limits(Section):
 
     request_timeout: Duration = 600
     """How long a request may take from start to end."""
+
+    stall_timeout: Duration = 120
+    """How long an engine may neither answer nor show that it runs, before its requests go to another."""
 
 
 class Media(Section):
@@ -61,6 +67,9 @@ class Router(Section):
 
     pod_template: PodTemplate = Field(default={})
     """A pod's metadata and spec, merged over the router's pod, lists by name. Its container is router."""
+
+    api_key_secret_ref: KeyRef | None = None
+    """The Secret with the keys that clients must present, one a line. It is reread live. Left out: no key is needed."""
 
     fallback: Fallback = Fallback()
     """Whether another engine does the work of a stage that is missing. If not, the request fails."""

@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from epd_connector.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, Offer, read_offer
-from epd_router.encodings import Media
+from epd_router.encodings import NO_LEASE, Media
 from epd_router.handoffs.delivery import Delivery
-from epd_router.media.parts import Json, Part
+from epd_router.media.parts import Part
 from epd_router.placement import Lineup
 from epd_router.pods import Engine
 from epd_router.settings import Config
+from epd_router.strings import Json
 
 
 class Pulls(Delivery):
+    serves_any_engine = True
+
     def __init__(self, media: Media, lineup: Lineup, config: Config, release: Callable[[Offer], None]) -> None:
         super().__init__(media)
         self._fingerprint = lineup.server.fingerprint
@@ -29,10 +32,10 @@ class Pulls(Delivery):
     def is_handed_over(self, entry: object) -> bool:
         return read_offer(entry) is not None
 
-    def for_consumer(self, engine: Engine, *, report: bool) -> Json:
+    def for_consumer(self, engine: Engine) -> Json:
         entries = self._media.entries()
         may_receive = entries or (self._config.shared_storage and self._media.unencoded())
-        return {**entries, REPORT_KEY: True} if may_receive and report else entries
+        return {**entries, REPORT_KEY: True} if may_receive else entries
 
     def is_needed_by(self, engine: Engine) -> bool:
         return self._media.by_metadata
@@ -40,6 +43,6 @@ class Pulls(Delivery):
     def release(self) -> None:
         """Only the router knows when no consumer is still to come."""
         for entry in self._media.entries().values():
-            if offer := read_offer(entry):
+            if (offer := read_offer(entry)) and offer.lease != NO_LEASE:
                 self._release(offer)
         self._media.encodings.clear()

@@ -6,17 +6,17 @@ from functools import partial
 
 from epd_connector.handoff import Offer, Ticket, read_ticket
 from epd_router.encodings import Media
-from epd_router.engines import EngineClient
+from epd_router.engines.client import EngineClient
 from epd_router.errors import EngineFailure
 from epd_router.handoffs.bundled import Pulls
 from epd_router.handoffs.delivery import Delivery
 from epd_router.handoffs.errands import Errands
 from epd_router.handoffs.mooncake import Pushes
 from epd_router.handoffs.pages import NIXL_FIELDS, LeasedPages, NixlPages, Pages
-from epd_router.media.parts import Json
 from epd_router.placement import Lineup
 from epd_router.pods import Engine, Roster
 from epd_router.settings import Config
+from epd_router.strings import Json
 
 MAX_MESSENGERS = 3
 
@@ -32,7 +32,7 @@ class Connectors:
     def delivery(self, media: Media, lineup: Lineup) -> Delivery:
         # While the connector is being changed, the pods know better than the settings.
         pulls = any(encoder.peer for encoder in lineup.encoders)
-        if lineup.inbox or (self.config.encoder_connector == "mooncake" and not pulls):
+        if lineup.reader.inbox or (self.config.encoder_connector == "mooncake" and not pulls):
             return Pushes(media, lineup, self.errands)
         return Pulls(media, lineup, self.config, self.release)
 
@@ -47,4 +47,4 @@ class Connectors:
 
     def _peers_of(self, decode: Engine) -> list[Engine]:
         pool = [one for one in self.roster.engines() if (one.role, one.fingerprint) == ("decode", decode.fingerprint)]
-        return sorted(pool, key=lambda one: one != decode)[:MAX_MESSENGERS]
+        return sorted(pool, key=lambda one: (one != decode, bool(one.rank)))[:MAX_MESSENGERS]

@@ -4,14 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from epd_router.encodings import Media
-from epd_router.media.parts import Json, Part
+from epd_router.media.parts import Part
 from epd_router.placement import Lineup
 from epd_router.pods import Engine
+from epd_router.strings import Json
 
 
 class Delivery(ABC):
     possible = True
     """Whether the lineup has an engine that can receive embeddings."""
+    serves_any_engine = False
+    """Whether other requests can use what an encoder answered."""
 
     def __init__(self, media: Media) -> None:
         self._media = media
@@ -29,7 +32,7 @@ class Delivery(ABC):
         """Whether an entry of an encoder's answer says that the item can be had."""
 
     @abstractmethod
-    def for_consumer(self, engine: Engine, *, report: bool) -> Json:
+    def for_consumer(self, engine: Engine) -> Json:
         """The `ec_transfer_params` for a prefill or decode engine."""
 
     @abstractmethod
@@ -42,9 +45,6 @@ class Delivery(ABC):
 
     def write(self, part: Part) -> Json:
         return self._media.for_consumer(part)
-
-    def headers(self, engine: Engine) -> dict[str, str]:
-        return {}
 
     def answered(self, engine: Engine) -> None:  # noqa: B027 (only some protocols care)
         """The engine has begun its answer."""

@@ -10,11 +10,11 @@ import zmq.asyncio
 from epd_router.encodings import Media
 from epd_router.handoffs.delivery import Delivery
 from epd_router.handoffs.errands import Errands
-from epd_router.media.parts import Json, Part
+from epd_router.media.parts import Part
 from epd_router.placement import Lineup
 from epd_router.pods import Engine
+from epd_router.strings import Json
 
-RANK_HEADER = "X-data-parallel-rank"
 _ID = "transfer_id"
 
 
@@ -22,26 +22,25 @@ class Pushes(Delivery):
     def __init__(self, media: Media, lineup: Lineup, errands: Errands) -> None:
         super().__init__(media)
         self._consumer = lineup.reader
-        self._inbox = lineup.inbox
+        self._inbox = lineup.reader.inbox
         self._errands = errands
         self._unclaimed: set[str] = set()
-        self.possible = lineup.inbox is not None
+        self.possible = bool(self._inbox)
 
     def suits(self, lineup: Lineup) -> bool:
         """Never: an engine drops what was pushed for a request as soon as that request ends."""
         return False
 
     def for_encoder(self, part: Part, others: Sequence[Engine]) -> Json:
-        assert self._inbox
         # They are matched by position, as only the engine knows its identifiers. A video can bring its sound.
         ids = [secrets.token_hex(16) for _ in range(2 if part.modality == "video" else 1)]
         self._unclaimed.update(ids)
-        return {"consumer_zmq": self._inbox.addresses[0], "ec_items": [{_ID: one} for one in ids]}
+        return {"consumer_zmq": self._inbox[0], "ec_items": [{_ID: one} for one in ids]}
 
     def is_handed_over(self, entry: object) -> bool:
         return isinstance(entry, dict) and isinstance(one := entry.get(_ID), str) and one in self._unclaimed
 
-    def for_consumer(self, engine: Engine, *, report: bool) -> Json:
+    def for_consumer(self, engine: Engine) -> Json:
         if not self._is_pushed_to(engine):
             return {}
         return {"ec_items": [{"mm_hash": name, _ID: entry[_ID]} for name, entry in self._media.entries().items()]}
@@ -56,9 +55,6 @@ class Pushes(Delivery):
         # An engine that expects no push dies if one for the same item lands in the middle of a scheduling step.
         return {**written, "uuid": f"{written['uuid']}-unpushed"}
 
-    def headers(self, engine: Engine) -> dict[str, str]:
-        return {RANK_HEADER: str(self._inbox.dp_rank)} if self._inbox and self._is_pushed_to(engine) else {}
-
     def answered(self, engine: Engine) -> None:
         if self._is_pushed_to(engine):
             self._unclaimed -= {entry[_ID] for entry in self._media.entries().values()}
@@ -66,8 +62,8 @@ class Pushes(Delivery):
     def release(self) -> None:
         """A push that no request claims would hold its room in the consumer's buffer for five minutes."""
         self._media.encodings.clear()
-        if self._inbox and self._unclaimed:
-            for address in self._inbox.addresses:
+        if self._unclaimed:
+            for address in self._inbox:
                 self._errands.start(partial(_cancel, address, sorted(self._unclaimed)), f"cancel pushes at {address}")
         self._unclaimed.clear()
 

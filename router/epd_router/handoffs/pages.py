@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from epd_connector.handoff import REPORT_KEY, Ticket
-from epd_router.chat import KV_PARAMS, Chat
-from epd_router.engines import EngineClient
+from epd_router.engines.client import Call, EngineClient
 from epd_router.errors import ApiError, EngineFailure
 from epd_router.handoffs.errands import Errands
-from epd_router.media.parts import Json
 from epd_router.pods import Engine
+from epd_router.prompts.base import CHAT_PATH
+from epd_router.replies.whole import KV_PARAMS
+from epd_router.strings import Json
 
 # Without these, NixlConnector fails an assertion and takes its engine down.
 NIXL_FIELDS = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port", "remote_block_ids")
@@ -26,7 +29,7 @@ class Pages(ABC):
         self._params = kv_params
 
     @abstractmethod
-    def for_decode(self, *, report: bool) -> Json: ...
+    def for_decode(self) -> Json: ...
 
     @abstractmethod
     def release(self, *, may_be_reading: bool) -> None:
@@ -41,8 +44,8 @@ class LeasedPages(Pages):
         self._ticket = ticket
         self._release = release
 
-    def for_decode(self, *, report: bool) -> Json:
-        return {**self._params, REPORT_KEY: True} if report else self._params
+    def for_decode(self) -> Json:
+        return {**self._params, REPORT_KEY: True}
 
     def release(self, *, may_be_reading: bool) -> None:
         self._release(self._ticket)
@@ -61,7 +64,7 @@ class NixlPages(Pages):
         self._client = client
         self._errands = errands
 
-    def for_decode(self, *, report: bool) -> Json:
+    def for_decode(self) -> Json:
         return self._params
 
     def release(self, *, may_be_reading: bool) -> None:
@@ -74,6 +77,6 @@ class NixlPages(Pages):
         for engine in self._messengers():
             with suppress(EngineFailure):
                 with suppress(ApiError):
-                    await self._client.ask(engine, Chat.path, body, {})
+                    await self._client.ask(engine, Call(CHAT_PATH, [msgspec.json.encode(body)]))
                 return
         raise EngineFailure("no decode engine can be reached")

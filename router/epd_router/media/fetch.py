@@ -2,15 +2,19 @@
 
 import asyncio
 import socket
+import ssl
 import string
+from typing import Any
 from urllib.parse import quote, urljoin
 
 import aiohttp
 from aiohttp.abc import ResolveResult
 from yarl import URL
 
+from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media import addresses
+from epd_router.media.proxies import Proxies
 from epd_router.settings import MediaRules
 
 FETCH_TIMEOUT = 30.0
@@ -22,8 +26,8 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 class Allowance:
     """The bytes that all of one request's downloads may take together."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, share: Share) -> None:
+        self._size, self._share = size, share
         self._spent = 0
 
     def check(self, size: int) -> None:
@@ -33,6 +37,7 @@ class Allowance:
 
     def spend(self, size: int) -> None:
         self.check(size)
+        self._share.take(size * 4 // 3)  # as base64
         self._spent += size
 
 
@@ -54,17 +59,29 @@ class _GuardedResolver(aiohttp.ThreadedResolver):
 
 
 class Fetcher:
-    def __init__(self, rules: MediaRules, timeout: float = FETCH_TIMEOUT) -> None:
-        self._rules = rules
-        self._timeout = timeout
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(resolver=_GuardedResolver(rules), limit=256),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": "epd-router", "Accept-Encoding": "identity"},
-        )
+    def __init__(
+        self, rules: MediaRules, proxies: Proxies, ca_file: str | None, timeout: float = FETCH_TIMEOUT
+    ) -> None:
+        self._rules, self._proxies, self._timeout = rules, proxies, timeout
+        self._resolver = _GuardedResolver(rules)
+        trusted = ssl.create_default_context()
+        if ca_file:
+            trusted.load_verify_locations(ca_file)
+
+        def session(**options: Any) -> aiohttp.ClientSession:
+            return aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=256, ssl=trusted, **options),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers={"User-Agent": "epd-router", "Accept-Encoding": "identity"},
+            )
+
+        self._direct = session(resolver=self._resolver)
+        # This one resolves only the proxy's name. A tunnel to an address is not kept, as it was verified for one name.
+        self._proxied = session(force_close=True)
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._direct.close()
+        await self._proxied.close()
 
     async def fetch(self, url: str, allowance: Allowance) -> bytearray:
         # Errors name the host alone, because the rest of a presigned URL is a secret.
@@ -74,18 +91,34 @@ class Fetcher:
                 return await self._follow(target, allowance)
         except TimeoutError:
             raise _failed(target, f"it took more than {self._timeout:g} s") from None
-        except (aiohttp.ClientError, ValueError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _failed(target, type(error).__name__) from None
 
     async def _follow(self, target: URL, allowance: Allowance) -> bytearray:
         for _ in range(MAX_REDIRECTS + 1):
-            async with self._session.get(target, allow_redirects=False) as response:
+            async with await self._get(target) as response:
                 if response.status == 200:
                     return await _read(response, allowance)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise _failed(target, f"it answered HTTP {response.status}")
                 target = self._permitted(urljoin(str(target), response.headers["Location"]))
         raise _failed(target, f"it redirected more than {MAX_REDIRECTS} times")
+
+    async def _get(self, target: URL) -> aiohttp.ClientResponse:
+        host, port = target.raw_host or "", target.port or 0
+        if (proxy := self._proxies.choose(target.scheme, host, port)) is None:
+            return await self._direct.get(target, allow_redirects=False)
+        if addresses.is_listed(self._rules, host, port) or addresses.is_literal(host):
+            return await self._proxied.get(target, proxy=proxy, allow_redirects=False)
+        # A proxy that was given the name would resolve it again, and might get a private address.
+        found = await self._resolver.resolve(host, port, socket.AF_UNSPEC)
+        return await self._proxied.get(
+            target.with_host(min(found, key=lambda one: one["family"] != socket.AF_INET)["host"]),
+            proxy=proxy,
+            headers={"Host": target.host_port_subcomponent or host},
+            server_hostname=host if target.scheme == "https" else None,
+            allow_redirects=False,
+        )
 
     def _permitted(self, url: str) -> URL:
         target, host, port = _parse(url)

@@ -9,13 +9,15 @@ import pybase64
 from blake3 import blake3
 
 from epd_connector.keys import ClusterKey
+from epd_router.budget import Share
 from epd_router.errors import ApiError
-from epd_router.media.fetch import Allowance, Fetcher
+from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
 from epd_router.settings import Limits
+from epd_router.strings import Strings
 from epd_router.tasks import together
 
-# Above this, hashing would hold up other requests for longer than a thread takes to wake.
+# Above this, hashing or encoding would hold up other requests for longer than a thread takes to wake.
 _THREAD_SIZE = 1 << 20
 _MAX_HEADER_LENGTH = 1024
 
@@ -23,8 +25,7 @@ _MAX_HEADER_LENGTH = 1024
 @dataclass(frozen=True)
 class Item:
     id: str
-    data_url: msgspec.Raw
-    """Already JSON, so that each call to an engine only copies it."""
+    data_url: str
 
 
 class Identifier:
@@ -33,37 +34,49 @@ class Identifier:
         self._fetcher = fetcher
         self._limits = limits
 
-    async def identify(self, parts: Sequence[Part], scope: object) -> dict[Part, Item]:
+    async def identify(self, parts: Sequence[Part], scope: object, strings: Strings, share: Share) -> dict[Part, Item]:
         """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
         if len(parts) > (most := self._limits.max_media_items):
             message = f"The request has {len(parts)} media items; the most is {most} (router.limits.maxMediaItems)"
             raise ApiError.of(400, message, "messages")
-        if not parts:
-            return {}
-        allowance = Allowance(self._limits.max_body_size)
-        urls = list(dict.fromkeys(part.url for part in parts if part.url[:5].lower() != "data:"))
-        fetched = dict(zip(urls, await together(self._download(url, allowance) for url in urls), strict=True))
-        items = {}
-        for part in parts:
-            url = fetched.get(part.url, part.url) if fetched else part.url
-            if len(url) > _THREAD_SIZE:
-                items[part] = await asyncio.to_thread(self._item, part.modality, url, scope)
-            else:
-                items[part] = self._item(part.modality, url, scope)
-        return items
+        allowance = Allowance(self._limits.max_body_size, share)
+        urls = [url for url in dict.fromkeys(part.url for part in parts) if not _is_data(url, strings)]
+        downloads = await together(self._download(url, strings, allowance) for url in urls) if urls else []
+        fetched = dict(zip(urls, downloads, strict=True))
+        return {
+            part: await self._item(part.modality, fetched.get(part.url, part.url), scope, strings) for part in parts
+        }
 
-    async def _download(self, url: str, allowance: Allowance) -> str:
-        # vLLM goes by the bytes of a download and not by its Content-Type, so the type is left out here too.
+    async def _download(self, url: str, strings: Strings, allowance: Allowance) -> str:
+        try:
+            url = msgspec.json.decode(strings.start_of(url, 6 * MAX_URL_LENGTH), type=str)
+        except ValueError:
+            url = ""  # too long or not text, which the fetcher says
         content = await self._fetcher.fetch(url, allowance)
-        return "data:application/octet-stream;base64," + pybase64.b64encode_as_string(content)
+        encode = pybase64.b64encode
+        encoded = await asyncio.to_thread(encode, content) if len(content) > _THREAD_SIZE else encode(content)
+        # vLLM goes by the bytes of a download and not by its Content-Type, so the type is left out here too.
+        return "data:application/octet-stream;base64," + strings.hold(encoded)
 
-    def _item(self, modality: Modality, url: str, scope: object) -> Item:
-        text = msgspec.json.encode(url)
-        header, comma, _ = text[:_MAX_HEADER_LENGTH].partition(b",")
+    async def _item(self, modality: Modality, url: str, scope: object, strings: Strings) -> Item:
+        """Embeddings on users' disks are found by this id, so no release may change how it is made."""
+        header, comma, _ = strings.start_of(url, _MAX_HEADER_LENGTH).partition(b",")
         if not comma or not header.endswith(b";base64"):
             raise ApiError.of(400, "A data URL must have the form data:TYPE;base64,DATA", "messages")
         # Of all media types, only this one changes how vLLM reads the data: as a list of frames.
-        frames = header.lower().startswith(b'"data:video/jpeg;')
-        digest = blake3(msgspec.json.encode([modality, frames, scope], order="sorted"), key=self._key)
-        digest.update(memoryview(text)[len(header) :])
-        return Item(digest.hexdigest(), msgspec.Raw(text))
+        frames = header.lower().replace(b"\\/", b"/").startswith(b'"data:video/jpeg;')
+        pieces, skipped = strings.pieces([modality, frames, scope], "sorted"), len(header)
+        for piece in strings.pieces(url):
+            pieces.append(memoryview(piece)[skipped:])
+            skipped = max(0, skipped - len(piece))
+        digest = blake3(key=self._key)
+        for piece in pieces:
+            if len(piece) > _THREAD_SIZE:
+                await asyncio.to_thread(digest.update, piece)
+            else:
+                digest.update(piece)
+        return Item(digest.hexdigest(), url)
+
+
+def _is_data(url: str, strings: Strings) -> bool:
+    return strings.start_of(url, 6).lower() == b'"data:'

@@ -1,13 +1,11 @@
 """Content parts of a chat, read as vLLM's parser reads them and written in one form."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from msgspec import Raw
+from typing import Literal
 
 from epd_router.errors import ApiError
+from epd_router.strings import Json
 
-Json = dict[str, Any]
 Modality = Literal["image", "video", "audio"]
 
 # In the order in which vLLM looks for them when a part has a uuid or no type.
@@ -33,7 +31,7 @@ class Part:
     extras: Json
     """Unknown fields, which vLLM hands to the chat template."""
 
-    def with_bytes(self, data_url: Raw, uuid: str) -> Json:
+    def with_bytes(self, data_url: str, uuid: str) -> Json:
         kind = f"{self.modality}_url"
         return {**self.extras, "type": kind, kind: {**self.beside_url, "url": data_url}, "uuid": uuid}
 

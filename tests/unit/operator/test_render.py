@@ -99,11 +99,20 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "roles": ["prefill", "decode"],
         "engine_port": 8000,
         "encoder_connector": "bundled",
+        "encoder_buffer_size": 1 << 30,
+        "api_keys_file": None,
         "cross_encoder_cache": False,
         "shared_storage": False,
         "control_timeout": 5,
         "fallback": {"encode": True, "prefill": False, "decode": True},
-        "limits": {"max_body_size": 1 << 20, "max_media_items": 2, "max_in_flight": 3, "request_timeout": 120},
+        "limits": {
+            "max_body_size": 1 << 20,
+            "max_media_items": 2,
+            "max_in_flight": 3,
+            "request_timeout": 120,
+            "max_total_size": 512 << 20,
+            "stall_timeout": 120,
+        },
         "media": {"allow_public": False, "allowed_hosts": ["pictures:8080"]},
     }
 

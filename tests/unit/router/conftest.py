@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -36,11 +37,12 @@ class StandIn:
 
     def __init__(self, name, role, fingerprint):
         self.name, self.role, self.fingerprint = name, role, fingerprint
-        self.calls, self.headers, self.faults = [], [], []
+        self.calls, self.paths, self.headers, self.faults = [], [], [], []
         self.metadata = {"image_grid_thw": [[1, 4, 4]]}
         self.recomputed = None
         self.speaks_nixl = False
-        self.aborted = 0
+        self.aborted = self.probes = 0
+        self.loop_runs = True
         self.resume = asyncio.Event()
 
     @property
@@ -73,8 +75,12 @@ class StandIn:
     async def handle(self, request):
         if request.path == "/v1/models":
             return web.json_response({"object": "list", "data": [{"id": "qwen"}]})
-        body = await request.json()
+        if request.path == "/health_generate":
+            self.probes += 1
+            return web.Response(status=200 if self.loop_runs else 503)
+        body = await (request.json() if request.content_type == "application/json" else request.post())
         self.calls.append(body)
+        self.paths.append(request.path)
         self.headers.append(request.headers)
         try:
             return await (self.faults.pop(0)(request) if self.faults else self._healthy(request, body))
@@ -97,6 +103,8 @@ class StandIn:
             ticket = {"lease": lease, "peers": [PEER], "tokens": 9, "prompt": "p", "lease_timeout": 60}
             handle = {**NIXL_PEER, "remote_request_id": lease} if self.speaks_nixl else {"epd": ticket}
             kv = {"do_remote_prefill": True, **handle, "remote_prefill_cached_tokens": 3}
+        if request.path == "/v1/responses":
+            return web.json_response(response(self.name, ec_transfer_params=ec, kv_transfer_params=kv))
         choices = [{"message": {"content": self.name}, "finish_reason": "stop"}]
         return web.json_response({"choices": choices, "ec_transfer_params": ec, "kv_transfer_params": kv})
 
@@ -106,20 +114,31 @@ class StandIn:
         return None
 
     async def _stream(self, request, steps):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
         for step in steps:
             if step == "wait":
                 await self.resume.wait()
             elif step == "die":
                 request.transport.close()
             else:
-                await response.write(step if isinstance(step, bytes) else event(step))
-        return response
+                await stream.write(step if isinstance(step, bytes) else event(step))
+        return stream
+
+
+def response(text, tokens=1, **fields):
+    """An answer of the Responses API."""
+    return {
+        "status": "completed",
+        "output": [{"content": [{"text": text}]}],
+        "usage": {"output_tokens": tokens},
+        **fields,
+    }
 
 
 def event(data):
-    return b"data: " + json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode() + b"\n\n"
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return name.encode() + b"data: " + json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode() + b"\n\n"
 
 
 def token(text, finish_reason=None):
@@ -163,14 +182,14 @@ class Stack:
     """Engines are attributes: `decode` is the first of its role, `decode2` the second."""
 
     ROLE, DONE = ROLE, DONE
-    token, event = staticmethod(token), staticmethod(event)
+    token, event, response = staticmethod(token), staticmethod(event), staticmethod(response)
 
     def __init__(self, exits):
         self._exits = exits
         self._router = AsyncExitStack()
         self.engines, self.released, self._pods, self._sites = [], [], {}, {}
 
-    async def start(self, names, fingerprints, config):
+    async def start(self, names, fingerprints, config, variables):
         port = 0
         for index, name in enumerate(names):
             engine = StandIn(name, name.rstrip("0123456789"), fingerprints.get(name, "f1"))
@@ -185,6 +204,7 @@ class Stack:
             "EPD_CACHE_KEY": KEY,
             "EPD_NAMESPACE": "default",
             "EPD_LISTEN": "127.0.0.1:0",
+            **variables,
         }
         self.settings = Settings.from_environment(self.environment)
         self._roster = Roster(self.settings.config)
@@ -216,6 +236,19 @@ class Stack:
         self._pods[name]["spec"] = pod(name, ports=ports)["spec"]
         self._roster.replace(self.pod_list)
 
+    def declare_ranks(self, name, count):
+        self._pods[name]["metadata"]["annotations"] = {"epd.dev/data-ranks": str(count)}
+        self._roster.replace(self.pod_list)
+
+    async def another_router(self):
+        """With the same pods, and nothing else in common."""
+        other = copy.copy(self)
+        other._roster = Roster(self.settings.config)
+        other.remove()
+        port = await self._router.enter_async_context(serving(self.settings, other._roster, self._release))
+        other.url = f"http://127.0.0.1:{port}"
+        return other
+
     async def unplug(self, name):
         """The pod stays listed, but refuses connections."""
         await self._sites[name].stop()
@@ -242,13 +275,13 @@ class Stack:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-async def listen(exits, handler, address="127.0.0.1", port=0):
-    app = web.Application(client_max_size=1 << 26)
+async def listen(exits, handler, address="127.0.0.1", port=0, tls=None):
+    app = web.Application(client_max_size=1 << 27)
     app.router.add_route("*", "/{path:.*}", handler)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
     await runner.setup()
     exits.push_async_callback(runner.cleanup)
-    site = web.TCPSite(runner, address, port)
+    site = web.TCPSite(runner, address, port, ssl_context=tls)
     await site.start()
     return site, runner.addresses[0][1]
 
@@ -261,9 +294,9 @@ async def exits():
 
 @pytest.fixture
 def start(exits):
-    async def start(*names, fingerprints=None, **config):
+    async def start(*names, fingerprints=None, variables=None, **config):
         stack = Stack(exits)
-        await stack.start(names or ROLES, fingerprints or {}, config)
+        await stack.start(names or ROLES, fingerprints or {}, config, variables or {})
         return stack
 
     return start
@@ -278,8 +311,8 @@ async def stack(start):
 def serve(exits):
     """Serve a handler on loopback, and return its HOST:PORT."""
 
-    async def serve(handler):
-        _, port = await listen(exits, handler)
+    async def serve(handler, tls=None):
+        _, port = await listen(exits, handler, tls=tls)
         return f"127.0.0.1:{port}"
 
     return serve

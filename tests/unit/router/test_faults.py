@@ -126,7 +126,7 @@ async def test_without_fallback_a_lost_item_is_encoded_once_more(start):
     assert len(stack.encoder.calls) == 2
     stack.prefill.refuse(500)
     stack.prefill.refuse(500)
-    assert (await stack.ask(stack.image())).status == 503
+    assert (await stack.ask(stack.image(b"another"))).status == 503
 
 
 async def test_a_recomputation_in_an_engine_shows_as_a_fallback(stack):

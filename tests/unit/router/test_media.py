@@ -4,9 +4,11 @@ import gzip
 import pytest
 from aiohttp import web
 
+from epd_router.budget import Budget, Share
 from epd_router.errors import ApiError
 from epd_router.media.addresses import is_listed, is_public, may_connect, may_try
 from epd_router.media.fetch import Allowance, Fetcher
+from epd_router.media.proxies import Proxies
 from epd_router.settings import MediaRules
 
 DATA = "data:x/y;base64,QUJD"
@@ -175,10 +177,10 @@ async def test_a_download_that_hangs_is_given_up(serve, exits):
         await asyncio.Event().wait()
 
     host = await serve(hang)
-    fetcher = Fetcher(MediaRules(allowed_hosts=(host,)), timeout=0.05)
+    fetcher = Fetcher(MediaRules(allowed_hosts=(host,)), Proxies({}), None, timeout=0.05)
     exits.push_async_callback(fetcher.close)
     with pytest.raises(ApiError) as caught:
-        await fetcher.fetch(f"http://{host}/", Allowance(100))
+        await fetcher.fetch(f"http://{host}/", Allowance(100, Share(Budget(1000))))
     assert b"took more than" in caught.value.body
 
 

@@ -228,7 +228,7 @@ def test_a_rendered_pods_ranks_are_found_at_its_ipv6_address():
     pod["status"] = {"podIP": "fd00::7", "conditions": [{"type": "Ready", "status": "True"}]}
     roster = Roster(Config("qwen", frozenset({"encoder", "decode"})))
     roster.replace(json.dumps({"items": [pod]}).encode())
-    assert roster.engines()[0].inboxes == (
+    assert tuple((engine.rank, engine.inbox) for engine in roster.engines()) == (
         (0, ("tcp://[fd00::7]:7000", "tcp://[fd00::7]:7001")),
         (1, ("tcp://[fd00::7]:7002", "tcp://[fd00::7]:7003")),
     )

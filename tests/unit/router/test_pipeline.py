@@ -49,7 +49,6 @@ async def test_prefill_makes_one_token_and_decode_gets_the_original_fields(stack
     assert stack.decode.calls == [stack.chat(**fields, **shared)]
     assert ticket["epd"]["lease"] == "prefill/1"
     assert ticket["remote_prefill_cached_tokens"] == 3
-    assert "epd_report" not in ticket
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ TOWERS = ("vision_model", "visual", "audio_tower")
 FIRST_LANGUAGE_LAYER = "layers.0.input_layernorm"
 
 
-def _log_vision(module, args):
-    print("EPD_RIG_FORWARD vision", file=sys.stderr, flush=True)
+def _log_vision(module, args, kwargs):
+    items = f" items={len(kwargs['grid_thw'])}" if "grid_thw" in kwargs else ""
+    print(f"EPD_RIG_FORWARD vision{items}", file=sys.stderr, flush=True)
 
 
 def _log_prefill(module, args):
@@ -19,7 +20,7 @@ def _log_prefill(module, args):
 def _watch(model):
     for name, module in model.named_modules():
         if name.rpartition(".")[2] in TOWERS:
-            module.register_forward_pre_hook(_log_vision)
+            module.register_forward_pre_hook(_log_vision, with_kwargs=True)
         elif name.endswith(FIRST_LANGUAGE_LAYER):
             module.register_forward_pre_hook(_log_prefill)
 

@@ -18,6 +18,7 @@ from epd_operator.spec.checks import (
     pods,
     ports,
     resources,
+    router,
     sharing,
     spelling,
 )
@@ -42,6 +43,7 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *engine_flags.CHECKS,
     *media.CHECKS,
     *paths.CHECKS,
+    *router.CHECKS,
 )
 
 

@@ -1,0 +1,28 @@
+"""The router's CPU time beside two other routers', its memory, and how fast it answers a probe under load."""
+
+import json
+import subprocess
+import sys
+
+from benchmarks.routers.entrants import EXAMPLE, OURS, RUST
+from benchmarks.table import Cost, Share
+from rig.namespace import private_network
+
+TARGETS = {("text", EXAMPLE): 0.6, ("picture", EXAMPLE): 0.6, ("picture", RUST): 1.0}
+WORK = {"text": "CPU time for a text request", "picture": "CPU time for one with a 200 KB picture"}
+
+
+def run() -> list[Share | Cost]:
+    with private_network() as network:
+        argv = network.inside([sys.executable, "-m", "benchmarks.routers"])
+        figures = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+    (idle_memory, memory), (idle_health, health) = figures["memory"], figures["health"]
+    return [
+        *(
+            Share(WORK[work], "ms", times[OURS], peer, times[peer], TARGETS.get((work, peer)))
+            for work, times in figures["cpu"].items()
+            for peer in (EXAMPLE, RUST)
+        ),
+        Cost("Memory with 1,000 streams, each of a picture", "MiB", memory, "before them", idle_memory, 300),
+        Cost("Slowest /health while 50 MiB bodies arrive", "ms", health, "when idle", idle_health, 100),
+    ]

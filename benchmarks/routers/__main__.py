@@ -1,0 +1,131 @@
+"""Takes the figures and prints them as JSON. `benchmarks.router` runs it inside a private network."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+import json
+import os
+import resource
+import statistics
+import time
+from collections.abc import Callable
+
+import aiohttp
+import uvloop
+
+from benchmarks.routers import entrants
+from benchmarks.routers.backends import HOSTS, PORT, TOKENS
+from benchmarks.routers.entrants import EXAMPLE, OURS, RUST, Entrant
+
+AT_ONCE, TURNS = 8, 7
+STREAMS = 1000
+LARGE_BODIES, LARGE_AT_ONCE = 24, 4
+_numbers = itertools.count()
+
+
+def _body(*parts: object, **fields: object) -> bytes:
+    content = [*parts, {"type": "text", "text": "Describe this in a few words."}]
+    chat = {"model": "m", "messages": [{"role": "user", "content": content}], "max_tokens": 64, **fields}
+    return json.dumps(chat, separators=(",", ":")).encode()
+
+
+def _pictures(size: int, **fields: object) -> Callable[[], bytes]:
+    """Each is new, so that no cache flatters a router."""
+    url = "data:image/jpeg;base64," + base64.b64encode(os.urandom(size)).decode()
+    head, tail = _body({"type": "image_url", "image_url": {"url": url}}, **fields).split(b"base64,")
+    return lambda: b"%bbase64,%012d%b" % (head, next(_numbers), tail)
+
+
+async def _ask(session: aiohttp.ClientSession, entrant: Entrant, body: bytes) -> bytes:
+    url, headers = f"http://127.0.0.1:{entrant.port}/v1/chat/completions", {"Content-Type": "application/json"}
+    async with session.post(url, data=aiohttp.BytesPayload(body), headers=headers) as response:
+        answer = await response.read()
+    if response.status != 200:
+        raise RuntimeError(f"port {entrant.port} answered {response.status}: {answer[:300]!r}")
+    return answer
+
+
+def _received() -> dict[str, dict[str, int]]:
+    return {role: json.loads(entrants.get(host, PORT, "/received") or b"") for role, host in HOSTS.items()}
+
+
+async def _turn(session: aiohttp.ClientSession, entrant: Entrant, make: Callable[[], bytes], count: int) -> float:
+    async def client() -> None:
+        for _ in range(count // AT_ONCE):
+            await _ask(session, entrant, make())
+
+    before, start = _received(), entrant.cpu_seconds()
+    await asyncio.gather(*(client() for _ in range(AT_ONCE)))
+    spent, after = entrant.cpu_seconds() - start, _received()
+    if any(after[role]["calls"] - before[role]["calls"] != count for role in ("prefill", "decode")):
+        raise RuntimeError(f"port {entrant.port} did not call prefill and decode once for each request")
+    return spent / count * 1000
+
+
+async def _cpu(session: aiohttp.ClientSession, routers: dict[str, Entrant]) -> dict[str, dict[str, float]]:
+    figures = {}
+    for work, make, count in ("text", _body, 2000), ("picture", _pictures(200_000), 800):
+        turns = [[await _turn(session, one, make, count) for one in routers.values()] for _ in range(1 + TURNS)][1:]
+        figures[work] = dict(zip(routers, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    return figures
+
+
+async def _streams(session: aiohttp.ClientSession, router: Entrant) -> float:
+    """The most memory that the process has had. The streams start over two seconds, and last for ten."""
+    make = _pictures(200_000, stream=True)
+
+    async def stream(number: int) -> None:
+        await asyncio.sleep(2 * number / STREAMS)
+        if (await _ask(session, router, make())).count(b" word") != TOKENS:
+            raise RuntimeError("a stream was cut short")
+
+    streaming, most, open_at_once = asyncio.gather(*map(stream, range(STREAMS))), 0, 0
+    while not streaming.done():
+        await asyncio.wait([streaming], timeout=0.1)
+        most = max(most, router.process.memory_info().rss)
+        open_at_once = max(open_at_once, router.process.num_fds())
+    await streaming
+    if open_at_once < 2 * STREAMS:
+        raise RuntimeError("the streams were not all open at once")
+    return most / (1 << 20)
+
+
+def _probe(router: Entrant, going: Callable[[], bool]) -> float:
+    slowest = 0.0
+    while going():
+        start = time.perf_counter()
+        assert entrants.get("127.0.0.1", router.port, "/health")
+        slowest = max(slowest, time.perf_counter() - start)
+        time.sleep(0.005)
+    return slowest * 1000
+
+
+async def _health(session: aiohttp.ClientSession, router: Entrant) -> tuple[float, float]:
+    """The slowest answer while idle, and while the bodies arrive. They are made first, as that holds the GIL."""
+    end, make = time.monotonic() + 1, _pictures((50 << 20) * 3 // 4)
+    idle = await asyncio.to_thread(_probe, router, lambda: time.monotonic() < end + 1)
+
+    async def client(body: bytes) -> None:
+        for _ in range(LARGE_BODIES // LARGE_AT_ONCE):
+            await _ask(session, router, body)
+
+    sending = asyncio.gather(*map(client, [make() for _ in range(LARGE_AT_ONCE)]))
+    return idle, (await asyncio.gather(asyncio.to_thread(_probe, router, lambda: not sending.done()), sending))[0]
+
+
+async def _measure() -> dict[str, object]:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        with contextlib.ExitStack() as running:
+            running.enter_context(entrants.backends())
+            starters = {OURS: entrants.ours, EXAMPLE: entrants.example, RUST: entrants.rust}
+            routers = {name: running.enter_context(start(9000 + n)) for n, (name, start) in enumerate(starters.items())}
+            cpu = await _cpu(session, routers)
+            idle_memory = routers[OURS].process.memory_info().rss / (1 << 20)
+            memory = idle_memory, await _streams(session, routers[OURS])
+            return {"cpu": cpu, "memory": memory, "health": await _health(session, routers[OURS])}
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print(json.dumps(uvloop.run(_measure())))

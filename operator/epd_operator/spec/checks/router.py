@@ -1,0 +1,41 @@
+"""Rules about the router's limits."""
+
+from collections.abc import Iterator
+
+from epd_operator.spec.cluster import Spec
+from epd_operator.spec.pod_layout import amounts
+from epd_operator.spec.problems import Problem, Risk
+from epd_operator.spec.units import format_duration, format_size, parse_quantity
+
+_LIMITS = "spec.router.limits"
+
+
+def a_body_fits_the_total(spec: Spec) -> Iterator[Problem]:
+    limits = spec.router.limits
+    if limits.max_total_size < limits.max_body_size:
+        yield Problem(
+            f"{_LIMITS}.maxTotalSize",
+            f"is {format_size(limits.max_total_size)}, but must be at least maxBodySize, "
+            f"{format_size(limits.max_body_size)}; raise it",
+        )
+
+
+def the_total_fits_the_memory(spec: Spec) -> Iterator[Problem]:
+    limit, total = amounts(spec, "router", "router").get(("limits", "memory")), spec.router.limits.max_total_size
+    if limit and 0 < parse_quantity(limit.value or 0) <= total:
+        yield Risk(
+            limit.path,
+            f"is {limit.value}, but requests may hold {format_size(total)}; raise it or lower {_LIMITS}.maxTotalSize",
+        )
+
+
+def a_stall_is_noticed_in_time(spec: Spec) -> Iterator[Problem]:
+    limits = spec.router.limits
+    if "stall_timeout" in limits.model_fields_set and limits.stall_timeout >= limits.request_timeout:
+        yield Risk(
+            f"{_LIMITS}.stallTimeout",
+            f"has no effect, as requestTimeout is {format_duration(limits.request_timeout)}; lower it",
+        )
+
+
+CHECKS = (a_body_fits_the_total, the_total_fits_the_memory, a_stall_is_noticed_in_time)

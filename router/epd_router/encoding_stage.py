@@ -1,0 +1,79 @@
+"""Has one request's items encoded, each by the encoder that owns it, unless another request just did."""
+
+from collections.abc import Sequence
+
+from epd_router.cluster import Cluster
+from epd_router.encodings import Encoding, Media
+from epd_router.errors import EngineFailure
+from epd_router.failures import Failures
+from epd_router.handoffs.delivery import Delivery
+from epd_router.known import Key
+from epd_router.media.parts import Part
+from epd_router.placement import Lineup, encoders_for
+from epd_router.pods import Engine
+from epd_router.prompts.base import Prompt
+from epd_router.replies.whole import EC_PARAMS
+from epd_router.tasks import together
+
+_LONGEST_MODEL_NAME = 1024
+
+
+class EncodingStage:
+    def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures, headers: str) -> None:
+        self._cluster, self._prompt, self._media = cluster, prompt, media
+        self._failures, self._headers = failures, headers
+        self._model = repr(prompt.fields.get("model"))[:_LONGEST_MODEL_NAME]
+        self._trusts_known = True
+        self._keys: list[Key] = []
+        self.known = 0
+        """How many of the present encodings needed no call."""
+
+    async def run(self, lineup: Lineup, delivery: Delivery) -> None:
+        if not self._media.encodings:
+            self.known = 0
+        wanted = self._media.unencoded().items()
+        await together(self._encode(item_id, part, lineup, delivery) for item_id, part in wanted)
+
+    def distrust(self) -> bool:
+        """After an engine could not get the items. Returns whether any had come without a call to its encoder."""
+        for key in self._keys:
+            self._cluster.known.forget(key)
+        self._trusts_known, was_known = False, self.known > 0
+        return was_known
+
+    async def _encode(self, item_id: str, part: Part, lineup: Lineup, delivery: Delivery) -> None:
+        if not delivery.serves_any_engine:
+            await self._call(item_id, part, lineup.encoders, delivery)
+            return
+        known, key = self._cluster.known, Key(lineup.server.fingerprint, self._model, item_id)
+        self._keys.append(key)
+        if self._trusts_known and (encoding := await known.find(key)):
+            self._media.encodings[item_id] = encoding
+            self.known += 1
+            self._cluster.metrics.hits["encode"].inc()
+            return
+        with known.encoding(key):
+            if encoder := await self._call(item_id, part, lineup.encoders, delivery):
+                known.add(key, self._media.encodings[item_id], encoder.name)
+
+    async def _call(self, item_id: str, part: Part, encoders: Sequence[Engine], delivery: Delivery) -> Engine | None:
+        cluster = self._cluster
+        for encoder in (in_order := encoders_for(item_id, encoders, cluster.load)):
+            if not self._is_usable(encoder):
+                continue
+            params = delivery.for_encoder(part, [one for one in in_order if one != encoder and self._is_usable(one)])
+            call = self._prompt.encoder_call(self._media.with_bytes(part), {EC_PARAMS: params} if params else {})
+            try:
+                with cluster.load.on(encoder):
+                    reply = await cluster.client.ask(encoder, call, self._headers)
+                if not reply.ec_params or not all(map(delivery.is_handed_over, reply.ec_params.values())):
+                    raise EngineFailure("no_handoff")
+            except EngineFailure as failure:
+                self._failures.add(encoder, failure)
+            else:
+                self._media.encodings[item_id] = Encoding.read(part.modality, reply.ec_params)
+                return encoder
+        return None
+
+    def _is_usable(self, encoder: Engine) -> bool:
+        return not self._failures.rules_out(encoder) and encoder.name not in self._cluster.roster.left_out

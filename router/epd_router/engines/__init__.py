@@ -1,0 +1,1 @@
+"""Calling engines over HTTP, and noticing those that hang."""

@@ -1,0 +1,125 @@
+"""One HTTP/1.1 connection to an engine, on llhttp's parser.
+
+aiohttp's client would take most of the router's time for a request, and would copy a body that is in pieces.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import cast
+
+import httptools
+
+from epd_router.errors import EngineFailure
+from epd_router.strings import Piece
+
+MAX_ANSWER_SIZE = 256 << 20
+_MOST_UNREAD = 1 << 16
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._transport: asyncio.Transport
+        self._waiter: asyncio.Future[None] | None = None
+        self._chunks: list[bytes] = []
+        self._unread = 0
+        self._complete = self._keep_alive = self._paused = False
+        self._failure: str | None = None
+        self.status = 0
+        self.is_stream = False
+        self.since = 0.0
+        """When the present wait for the engine began, or when the connection was last left idle."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiter is not None
+
+    @property
+    def is_reusable(self) -> bool:
+        return self._complete and self._keep_alive and not self._failure and not self._transport.get_write_buffer_size()
+
+    async def ask(self, pieces: Sequence[Piece]) -> None:
+        """Returns once the answer's head is here."""
+        self.status, self.is_stream, self._complete = 0, False, False
+        self._chunks, self._unread = [], 0
+        if not self._transport.is_closing():
+            self._transport.writelines(pieces)
+        while not self.status:
+            await self._wait()
+
+    async def read_some(self) -> bytes:
+        while not self._chunks and not self._complete:
+            await self._wait()
+        data, self._chunks, self._unread = b"".join(self._chunks), [], 0
+        if self._paused and not self._transport.is_closing():
+            self._paused = False
+            self._transport.resume_reading()
+        return data
+
+    async def read_all(self) -> bytes:
+        while not self._complete:
+            await self._wait()
+        return await self.read_some()
+
+    def close(self, reason: str = "connection_lost") -> None:
+        """vLLM aborts the work when its connection closes."""
+        self._failure = self._failure or reason
+        self._transport.abort()
+        self._wake()
+
+    async def _wait(self) -> None:
+        if self._failure:
+            raise EngineFailure(self._failure)
+        self._waiter, self.since = asyncio.get_running_loop().create_future(), time.monotonic()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    # Called by the event loop
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close("bad_answer")
+        if self._unread > MAX_ANSWER_SIZE:
+            self.close("bad_answer")
+        elif self.is_stream and self._unread > _MOST_UNREAD and not (self._paused or self._failure):
+            self._paused = True  # the client is slow
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._failure = self._failure or "connection_lost"
+        del self._parser  # it refers back to this, which would otherwise wait for the garbage collector
+        self._wake()
+
+    # Called by the parser
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("an answer that nobody asked for")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if value.startswith(b"text/event-stream") and name.lower() == b"content-type":
+            self.is_stream = True
+
+    def on_headers_complete(self) -> None:
+        self.status, self._keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+        self.is_stream &= self.status == 200
+
+    def on_body(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self._unread += len(data)
+
+    def on_message_complete(self) -> None:
+        self._complete = True

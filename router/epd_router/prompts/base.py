@@ -1,0 +1,115 @@
+"""What all kinds of request have in common."""
+
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+from epd_router.engines.client import Call
+from epd_router.errors import ApiError
+from epd_router.media.parts import Part, read_part
+from epd_router.replies.dialects import CHOICES, Dialect
+from epd_router.replies.whole import TRANSFER_FIELDS
+from epd_router.strings import Json, Strings
+
+CHAT_PATH = "/v1/chat/completions"
+
+Write = Callable[[Part], Json]
+
+_MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
+_ENCODER_FIELDS = ("model", "priority", "session_id", "cache_salt", *_MEDIA_OPTIONS)
+# These shape the output and never the prompt. Prefill's one token is thrown away, and some contradict its limit.
+_OUTPUT_FIELDS = frozenset(
+    {
+        *("stream", "stream_options", "max_completion_tokens", "min_tokens", "n", "stop", "stop_token_ids"),
+        *("logprobs", "top_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text"),
+    }
+)
+_VIDEO_PARTITION = "_epd_video_partition"
+
+
+class Prompt:
+    """As it stands, a request that one engine answers from its fields alone."""
+
+    dialect: ClassVar[Dialect] = CHOICES
+    generates: ClassVar[bool] = True
+    one_token: ClassVar[Json] = {"max_tokens": 1}
+
+    def __init__(self, path: str, fields: Json, strings: Strings) -> None:
+        self.path, self.strings = path, strings
+        self.fields = without_transfer_fields(fields)
+        self.parts: list[Part] = []
+
+    @property
+    def indivisible(self) -> bool:
+        """Whether only one engine doing everything gives the answer that a plain server would."""
+        get = self.fields.get
+        return (
+            # One handoff covers one sequence.
+            get("n") not in (None, 1)
+            or bool(get("use_beam_search"))
+            # Only the engine that computes the prompt has its log-probabilities.
+            or get("prompt_logprobs") is not None
+            or bool(get("echo"))
+            # Where the prompt is cut can depend on the output limit, which prefill does not get.
+            or get("truncate_prompt_tokens") is not None
+        )
+
+    @property
+    def media_scope(self) -> object:
+        return [self.fields.get(name) or None for name in (*_MEDIA_OPTIONS, "cache_salt")]
+
+    def contents(self) -> Iterator[object]:
+        """The prompt's texts and Parts, in order and near enough to tell which prompts start alike."""
+        return iter(())
+
+    def call(self, body: Json) -> Call:
+        return Call(self.path, self.strings.pieces(body), self.dialect)
+
+    def encoder_call(self, part: Json, transfer_fields: Json) -> Call:
+        fields = {name: self.fields[name] for name in _ENCODER_FIELDS if name in self.fields}
+        body = {**fields, "messages": [{"role": "user", "content": [part]}], "max_tokens": 1, **transfer_fields}
+        return Call(CHAT_PATH, self.strings.pieces(body))
+
+    def for_prefill(self, write: Write) -> Json:
+        fields = {name: value for name, value in self.for_decode(write).items() if name not in _OUTPUT_FIELDS}
+        return {**fields, **self.one_token, "stream": False}
+
+    def for_decode(self, write: Write) -> Json:
+        return dict(self.fields)
+
+    def forget(self) -> None:
+        """Once the answer has begun nothing is sent again, and a stream can last for minutes."""
+        self.fields, self.parts = {}, []
+        self.strings.clear()
+
+    def read_content(self, holder: Json, key: str) -> Json:
+        """The holder, with a Part for each item in its list under this key."""
+        content = holder.get(key)
+        if content is None or isinstance(content, str):
+            return holder
+        if not isinstance(content, list):
+            raise ApiError.of(400, f"A message's {key} must be a string or a list of parts", "messages")
+        parts = [read_part(part) for part in content]
+        self.parts += [part for part in parts if isinstance(part, Part)]
+        return {**holder, key: parts}
+
+
+def written(holder: Json, key: str, write: Write) -> Json:
+    if not isinstance(content := holder.get(key), list):
+        return holder
+    return {**holder, key: [write(part) if isinstance(part, Part) else part for part in content]}
+
+
+def contents_of(content: object) -> Iterator[object]:
+    for part in content if isinstance(content, list) else [content]:
+        yield part.get("text") if isinstance(part, dict) else part
+
+
+def without_transfer_fields(fields: Json) -> Json:
+    # vLLM merges vllm_xargs into the dictionary that its connectors read.
+    for scope in (fields, fields.get("vllm_xargs")):
+        if isinstance(scope, dict):
+            for name in TRANSFER_FIELDS:
+                scope.pop(name, None)
+    if isinstance(options := fields.get("mm_processor_kwargs"), dict):
+        options.pop(_VIDEO_PARTITION, None)
+    return fields

@@ -1,0 +1,143 @@
+"""How each API says that an answer has begun, has ended or has failed. Anything malformed raises ValueError."""
+
+import re
+from abc import ABC, abstractmethod
+
+import msgspec
+from msgspec import Raw, Struct
+
+from epd_router.errors import ApiError, EngineFailure, engine_error
+from epd_router.replies.whole import Whole
+
+END = b"\n\n"
+DONE = b"data: [DONE]" + END
+
+
+class Dialect(ABC):
+    needs_a_look: re.Pattern[bytes]
+    """Matches the few events that cannot be passed on unread. Generated text is escaped, so it cannot match."""
+    hides_aborts = False
+    """Whether an aborted answer can look like a finished one."""
+    when_cut = "connection_lost"
+    """What it means if a stream just stops before its first token."""
+
+    @abstractmethod
+    def check(self, answer: Whole) -> None:
+        """A draining or sleeping engine aborts requests, and still answers 200."""
+
+    @abstractmethod
+    def begins(self, data: bytes) -> bool:
+        """Whether this event is more than the opening that vLLM sends even for a request that then fails."""
+
+    @abstractmethod
+    def ends(self, events: bytes) -> bool: ...
+
+    @abstractmethod
+    def inspect(self, data: bytes) -> tuple[Whole, bytes]:
+        """What an event says of the whole answer, and its data for the client."""
+
+    @abstractmethod
+    def error_events(self, error: ApiError, sent: int) -> bytes:
+        """The end of a stream that broke after `sent` events."""
+
+
+class _Error(Struct):
+    code: int = 500
+
+
+def _raise_if_error(error: _Error | None, data: bytes) -> None:
+    if error:
+        raise engine_error(error.code if 400 <= error.code < 600 else 500, data)
+
+
+class _Delta(Struct):
+    role: str | None = None
+    content: str | None = None
+
+
+class _Choice(Struct):
+    finish_reason: str | None = None
+    delta: _Delta | None = None
+
+    @property
+    def only_names_the_role(self) -> bool:
+        return bool(self.delta and self.delta.role and not self.delta.content and not self.finish_reason)
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    error: _Error | None = None
+
+
+class _Choices(Dialect):
+    """Chat, completions and transcriptions."""
+
+    needs_a_look = re.compile(rb'"(?:finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{)')
+    _choices = msgspec.json.Decoder(list[_Choice])
+
+    def check(self, answer: Whole) -> None:
+        self._check(self._choices.decode(answer.fields.get("choices", b"[]")))
+
+    def begins(self, data: bytes) -> bool:
+        chunk = msgspec.json.decode(data, type=_Chunk)
+        _raise_if_error(chunk.error, data)
+        self._check(chunk.choices or [])
+        return chunk.choices is None or not all(choice.only_names_the_role for choice in chunk.choices)
+
+    def ends(self, events: bytes) -> bool:
+        return events == DONE or events.endswith(b"\n" + DONE)
+
+    def inspect(self, data: bytes) -> tuple[Whole, bytes]:
+        self.check(answer := Whole.parse(data))
+        return answer, answer.for_client()
+
+    def error_events(self, error: ApiError, sent: int) -> bytes:
+        return b"data: " + error.body + END + DONE
+
+    def _check(self, choices: list[_Choice]) -> None:
+        if any(choice.finish_reason == "abort" for choice in choices):
+            raise EngineFailure("aborted")
+
+
+class _Usage(Struct):
+    output_tokens: int = 1
+
+
+class _Event(Struct):
+    type: str = ""
+    error: _Error | None = None
+
+
+class _Responses(Dialect):
+    needs_a_look = re.compile(rb"event: response\.(?:completed|incomplete|failed)\n")
+    hides_aborts = True
+    when_cut = "engine_error"  # vLLM's own error event fails its validation, which ends the connection
+
+    def check(self, answer: Whole) -> None:
+        usage: _Usage | None = msgspec.json.decode(answer.fields.get("usage", b"null"), type=_Usage | None)
+        if answer.fields.get("status") == Raw(b'"cancelled"') or (usage and not usage.output_tokens):
+            raise EngineFailure("aborted")
+
+    def begins(self, data: bytes) -> bool:
+        event = msgspec.json.decode(data, type=_Event)
+        _raise_if_error(event.error or (_Error() if event.type == "error" else None), data)
+        if event.type in ("response.completed", "response.incomplete"):
+            self.inspect(data)
+        return event.type not in ("response.created", "response.in_progress")
+
+    def ends(self, events: bytes) -> bool:
+        return bool(self.needs_a_look.search(events)) or b"event: error\n" in events
+
+    def inspect(self, data: bytes) -> tuple[Whole, bytes]:
+        event = Whole.parse(data).fields
+        self.check(answer := Whole.parse(event.get("response", b"")))
+        return answer, msgspec.json.encode(event | {"response": Raw(answer.for_client())})
+
+    def error_events(self, error: ApiError, sent: int) -> bytes:
+        """OpenAI's event for this API, with the field on which OpenAI's client raises."""
+        inner = msgspec.json.decode(error.body)["error"]
+        event = {"type": "error", "code": str(error.status), "message": inner["message"], "param": None}
+        return b"event: error\ndata: " + msgspec.json.encode(event | {"sequence_number": sent, "error": inner}) + END
+
+
+CHOICES, RESPONSES = _Choices(), _Responses()

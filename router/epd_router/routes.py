@@ -1,0 +1,90 @@
+"""What each route does. Nothing else of an engine can be reached."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from epd_router.cluster import Cluster
+from epd_router.encodings import Media
+from epd_router.engines.client import Call
+from epd_router.errors import ApiError, EngineFailure
+from epd_router.exchange import Exchange
+from epd_router.failures import Failures
+from epd_router.media.items import Identifier
+from epd_router.pipeline import Pipeline
+from epd_router.prompts.audio import Form
+from epd_router.prompts.base import CHAT_PATH, Prompt
+from epd_router.prompts.chat import Chat, Tokens
+from epd_router.prompts.completion import Completion
+from epd_router.prompts.responses import NO_STORE, Responses
+from epd_router.replies.streams import Stream
+from epd_router.replies.whole import Whole
+from epd_router.strings import Strings
+
+MODELS_PATH = "/v1/models"
+
+Serve = Callable[[Exchange], Awaitable[None]]
+
+_JSON: dict[str, type[Prompt]] = {
+    CHAT_PATH: Chat,
+    "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/tokenize": Tokens,
+    "/detokenize": Tokens,
+}
+_FORMS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_ONE_POD = "This would reach only one of the pods; list adapters in --lora-modules, in spec.engine.args"
+_CANNOT_WORK = {"/v1/responses/": NO_STORE, "/v1/load_lora_adapter": _ONE_POD, "/v1/unload_lora_adapter": _ONE_POD}
+
+
+class Routes:
+    def __init__(self, cluster: Cluster, identifier: Identifier) -> None:
+        self._cluster, self._identifier = cluster, identifier
+        self.served: dict[str, tuple[str, Serve]] = {
+            **{path: ("POST", partial(self._json, path, kind)) for path, kind in _JSON.items()},
+            **{path: ("POST", partial(self._form, path)) for path in _FORMS},
+            MODELS_PATH: ("GET", self._models),
+        }
+
+    async def refuse(self, exchange: Exchange) -> None:
+        path = exchange.request.path
+        reason = next((reason for start, reason in _CANNOT_WORK.items() if path.startswith(start)), None)
+        served = ", ".join(f"{method} {path}" for path, (method, _) in self.served.items())
+        raise ApiError.of(405 if path in self.served else 404, reason or f"This server has {served}")
+
+    async def _json(self, path: str, kind: type[Prompt], exchange: Exchange) -> None:
+        exchange.check_length()
+        strings = Strings()
+        await self._answer(kind(path, await strings.parse(await exchange.body()), strings), exchange)
+
+    async def _form(self, path: str, exchange: Exchange) -> None:
+        exchange.check_length()
+        form = Form(path)
+        await form.read(exchange.request, exchange.count)
+        await self._answer(form, exchange)
+
+    async def _answer(self, prompt: Prompt, exchange: Exchange) -> None:
+        headers, media = exchange.engine_headers(prompt.fields.get("request_id")), Media({})
+        if prompt.parts:
+            media = Media(
+                await self._identifier.identify(prompt.parts, prompt.media_scope, prompt.strings, exchange.share)
+            )
+
+        def deliver(reply: Whole | Stream) -> Awaitable[None]:
+            prompt.forget()
+            media.forget_items()
+            exchange.share.release()
+            return exchange.deliver(reply)
+
+        await Pipeline(self._cluster, prompt, media, headers, exchange.trace).run(deliver)
+
+    async def _models(self, exchange: Exchange) -> None:
+        failures = Failures(self._cluster.metrics)
+        servers = [engine for engine in self._cluster.roster.engines() if engine.role != "encoder" and not engine.rank]
+        for engine in sorted(servers, key=lambda one: (one.role != "decode", self._cluster.load.of(one))):
+            try:
+                reply = await self._cluster.client.ask(engine, Call(MODELS_PATH), exchange.engine_headers())
+            except EngineFailure as failure:
+                failures.add(engine, failure)
+            else:
+                return await exchange.deliver(reply)
+        raise failures.no_engine()

@@ -1,0 +1,65 @@
+"""Engines that hang while they look healthy, and those that are only slow."""
+
+import asyncio
+
+import pytest
+
+from rig.wait import eventually
+
+QUICK = {"stall_timeout": 0.4}
+
+
+@pytest.mark.parametrize("role", ["encoder", "prefill", "decode"])
+async def test_a_hung_engine_is_passed_over_and_left_out_until_it_runs_again(start, role):
+    stack = await start(limits=QUICK)
+    engine = getattr(stack, role)
+    engine.pause()
+    engine.loop_runs = False
+    for picture in b"A", b"B":
+        answer = await stack.ask(stack.image(picture))
+        assert (answer.status, "fallback" in answer.route, len(engine.calls)) == (200, True, 1)
+    await eventually(lambda: engine.aborted, "the engine to see the disconnect")
+    assert await stack.metric("epd_router_fallbacks_total", reason="stalled") == 1
+    assert await stack.metric("epd_router_pods_left_out") == 1
+
+    engine.loop_runs = True
+    async with asyncio.timeout(30):
+        while await stack.metric("epd_router_pods_left_out"):
+            pass
+    assert (await stack.ask(stack.image(b"C"))).route == "encode=remote,prefill=remote"
+
+
+async def test_a_stream_whose_engine_hangs_ends_in_an_error_event(start):
+    stack = await start("decode", limits=QUICK)
+    stack.decode.stream(stack.ROLE, stack.token("Once"), "wait")
+    stack.decode.loop_runs = False
+    assert "stalled" in (await stack.ask(stream=True)).events[-1]["error"]["message"]
+    refused = await stack.ask()
+    assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+
+
+async def test_a_long_silent_answer_from_an_engine_that_runs_is_waited_for(start):
+    stack = await start("decode", limits=QUICK)
+    stack.decode.pause()
+    asking = asyncio.create_task(stack.ask())
+    await eventually(lambda: stack.decode.probes > 2, "more than the stall timeout to pass")
+    stack.decode.resume.set()
+    assert ((await asking).text, len(stack.decode.calls)) == ("decode", 1)
+
+
+async def test_a_client_that_reads_slowly_slows_its_engine_and_is_no_stall(start):
+    stack, sent = await start("decode"), []
+
+    def endless():
+        while True:
+            sent.append(1)
+            yield stack.token("x" * 100_000)
+
+    stack.decode.faults.append(lambda request: stack.decode._stream(request, endless()))
+    async with stack.session.post(stack.url + "/v1/chat/completions", json=stack.chat(stream=True)) as response:
+        counts = [-1]
+        await eventually(lambda: counts.append(len(sent)) or counts[-5:] == [len(sent)] * 5, "the engine to be held up")
+        held_at = len(sent)
+        assert held_at < 1000
+        while len(sent) == held_at:
+            await response.content.readany()
