@@ -1,4 +1,4 @@
-# A private registry, tainted GPU nodes, cheaper nodes for encoders, and a proxy on the way to Hugging Face.
+# A private registry, tainted GPU nodes, cheaper nodes for encoders, API keys, and a proxy on the way out.
 apiVersion: epd.dev/v1alpha1
 kind: EPDCluster
 metadata: {name: qwen-private}
@@ -33,6 +33,9 @@ spec:
       limits: {memory: 64Gi}
   router:
     replicas: 2
+    apiKeySecretRef: {name: qwen-clients, key: keys}
+    env:
+      - {name: HTTPS_PROXY, value: "http://proxy.example:3128"}
     podTemplate:
       metadata:
         labels: {example.com/team: search}

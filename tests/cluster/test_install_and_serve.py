@@ -1,10 +1,11 @@
 """From `helm install` to an answer and back to nothing, on a real node. The tests share one set of engines."""
 
+import itertools
 import json
 
 import pytest
 
-from rig.asking import MODEL, question
+from rig.asking import MODEL, Endpoint, question
 from rig.engine import ENGINE_FLAGS, TINY_QWEN, TINY_QWEN_FLAGS, Forwards, count_forwards
 from rig.installed import OPERATOR_NAMESPACE, Applied, listed
 from rig.kube import ClusterError
@@ -110,6 +111,41 @@ def test_valid_names_a_field_that_only_the_operator_can_judge_and_no_pod_starts(
         assert {name for name in everything(cluster) if "invalid" in name} == {"epdcluster.epd.dev/invalid"}
     finally:
         applied.delete()
+
+
+def test_api_keys_come_from_a_secret_and_change_without_a_restart(cluster):
+    def set_keys(keys):
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "clients"}, "stringData": {"all": keys}}
+        cluster.kubectl("apply", "--filename=-", stdin=json.dumps(secret))
+
+    def is_let_in(key):
+        with cluster.network():
+            status = Endpoint(f"http://{pod['status']['podIP']}:8000").request("/v1/models", token=key).status
+        return {401: False, 503: True}[status]
+
+    set_keys("first\nsecond\n")
+    router = {"replicas": 1, "apiKeySecretRef": {"name": "clients", "key": "all"}}
+    applied = Applied(cluster, resource("keyed", router=router, **{pool: {"replicas": 0} for pool in POOLS}))
+    try:
+        until(applied.pods, "the router's pod")
+        cluster.kubectl("rollout", "status", "deployment/keyed-router", "--timeout=120s")
+        [pod] = applied.pods()
+        assert [is_let_in(key) for key in (None, "first", "second", "third")] == [False, True, True, False]
+        set_keys("second\nthird\n")
+        turns = itertools.count()
+
+        def has_new_keys():
+            """A change to its pod makes the kubelet refresh a volume now, and not within a minute."""
+            cluster.kubectl("annotate", "pod", pod["metadata"]["name"], f"turn={next(turns)}", "--overwrite")
+            return is_let_in("third")
+
+        until(has_new_keys, "the new key to work", 120)
+        assert [is_let_in(key) for key in ("first", "second")] == [False, True]
+        assert [each["status"]["containerStatuses"] for each in applied.pods()] == [pod["status"]["containerStatuses"]]
+    finally:
+        applied.delete()
+        cluster.kubectl("delete", "secret", "clients")
+        until(lambda: not any("keyed" in name for name in everything(cluster)), "the children to go", 120)
 
 
 @pytest.mark.parametrize("way", ["ask", "stream"])

@@ -34,6 +34,7 @@ def draft(revision):
         ({"model": {"name": "https://huggingface.co/org/m/tree/main"}}, "model.name", "such as org/m"),
         ({"decode": {"tolerations": []}}, "decode.tolerations", "spec.decode.podTemplate.spec.tolerations?"),
         ({"model": {"name": "models/org/m"}}, "model.name", "starts with /"),
+        ({"router": {"limits": {"maxBodySize": "1Gi"}}}, "router.limits.maxTotalSize", "at least maxBodySize"),
         ({"engine": {"image": "vllm/vllm-openai-rocm:v0.35.0"}}, "engine.image", "built for amd"),
         ({"prefill": {}, "decode": args(*TOOLS)}, "decode.args[1]", "move it to spec.engine.args"),
         ({"prefill": draft("a"), "decode": draft("b")}, "decode.args[1]", "same draft model"),
@@ -72,6 +73,8 @@ def test_a_certain_failure_is_refused(errors, spec, path, words):
     [
         ({"model": {"name": "/data/m", "volume": {"claimName": "m"}}}, "model.name", "none of the pods' volumes"),
         ({"model": {"name": "./m"}}, "model.name", "none of the pods' volumes"),
+        ({"router": {"limits": {"stallTimeout": "10m"}}}, "router.limits.stallTimeout", "has no effect"),
+        ({"router": {"resources": {"limits": {"memory": "512Mi"}}}}, "router.resources.limits.memory", "maxTotalSize"),
         ({"engine": env(HF_HUB_OFFLINE="1")}, "engine.env[0].value", "no volume can hold the model"),
         ({"engine": env(HF_HOME="/root/.cache")}, "engine.env[0].value", "read-only root"),
         ({"engine": args("--download-dir=/weights")}, "engine.args[0]", "read-only root"),

@@ -117,6 +117,12 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
     }
 
 
+def test_the_router_is_told_of_data_ranks_by_their_pods(children):
+    objects = children(prefill={}, decode={"parallelism": {"data": 2}})
+    annotations = [template(objects, role)["metadata"].get("annotations") for role in ("prefill", "decode")]
+    assert annotations == [None, {"epd.dev/data-ranks": "2"}]
+
+
 def test_the_models_fields_reach_vllm(children):
     token = {"name": "hf", "key": "token"}
     model = {"name": "org/m", "revision": "v1", "servedNames": ["a", "b"], "dtype": "float16", "maxModelLen": 99}
