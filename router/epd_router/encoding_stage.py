@@ -15,14 +15,11 @@ from epd_router.prompts.base import Prompt
 from epd_router.replies.whole import EC_PARAMS
 from epd_router.tasks import together
 
-_LONGEST_MODEL_NAME = 1024
-
 
 class EncodingStage:
     def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures, headers: str) -> None:
         self._cluster, self._prompt, self._media = cluster, prompt, media
         self._failures, self._headers = failures, headers
-        self._model = repr(prompt.fields.get("model"))[:_LONGEST_MODEL_NAME]
         self._trusts_known = True
         self._keys: list[Key] = []
         self.known = 0
@@ -45,7 +42,7 @@ class EncodingStage:
         if not delivery.serves_any_engine:
             await self._call(item_id, part, lineup.encoders, delivery)
             return
-        known, key = self._cluster.known, Key(lineup.server.fingerprint, self._model, item_id)
+        known, key = self._cluster.known, Key(lineup.server.fingerprint, item_id)
         self._keys.append(key)
         if self._trusts_known and (encoding := await known.find(key)):
             self._media.encodings[item_id] = encoding

@@ -17,6 +17,7 @@ LAST_WORD_TIMEOUT = 5.0
 REQUEST_ID = "X-Request-Id"
 _PASSED_ON = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority")
 _LONGEST_ID = 256
+_FITS_THE_SOCKET = 1 << 16
 
 
 class Exchange:
@@ -63,7 +64,10 @@ class Exchange:
 
     async def deliver(self, reply: Whole | Stream) -> None:
         if isinstance(reply, Whole):
-            self._answer(200, reply.for_client())
+            response = self._answer(200, body := reply.for_client())
+            if len(body) > _FITS_THE_SOCKET:  # or it would wait for a slow client outside the request's limits
+                await response.prepare(self.request)
+                await response.write_eof()
             return
         headers = {**self._headers(), "Content-Type": "text/event-stream; charset=utf-8"}
         self.response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -78,7 +82,7 @@ class Exchange:
         self.status = 200
 
     async def fail(self, error: ApiError) -> None:
-        if self._stream is None or self.response is None:
+        if self.response is None or not self.response.prepared:
             response = self._answer(error.status, error.body)
             if error.status in RETRY_LATER:
                 response.headers["Retry-After"] = str(RETRY_AFTER)
@@ -86,13 +90,13 @@ class Exchange:
                 response.headers["WWW-Authenticate"] = "Bearer"
             return
         self.status = error.status
-        try:
-            async with asyncio.timeout(LAST_WORD_TIMEOUT):
-                with suppress(ConnectionError):
+        if self._stream:
+            with suppress(TimeoutError, ConnectionError):
+                async with asyncio.timeout(LAST_WORD_TIMEOUT):
                     await self.response.write_eof(self._stream.error_events(error))
-        except TimeoutError:
-            if transport := self.request.transport:
-                transport.abort()
+                    return
+        if transport := self.request.transport:
+            transport.abort()
 
     def _headers(self) -> dict[str, str]:
         return {**self.trace.headers(), REQUEST_ID: self.id}

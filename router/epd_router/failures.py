@@ -29,11 +29,14 @@ class Failures:
         if engine.role == "decode":
             # So it was not prefill's fault, and prefill may be the only engine left to answer.
             self._failed = {one: earlier for one, earlier in self._failed.items() if earlier.reason != PAGES_LOST}
-        self._failed[engine] = failure
+        self._failed[engine] = EngineFailure(failure.reason, failure.answer)  # a traceback would keep the body alive
+
+    def has_twin(self, engine: Engine, engines: Iterable[Engine]) -> bool:
+        return _has_twin(engine, self.remaining(engines))
 
     def add_lost_pages(self, prefill: Engine, decode: Engine, engines: Iterable[Engine]) -> None:
         """Decode answers alike for a failed read and for its own fault, so a second decode pod gets a turn first."""
-        if self._doubted is None and _has_twin(decode, self.remaining(engines)):
+        if self._doubted is None and self.has_twin(decode, engines):
             log.warning("decode pod %s failed a call, or could not read from %s", decode.name, prefill.name)
             self._doubted = decode
         else:

@@ -22,8 +22,6 @@ _MOST_WAITS = 2
 
 class Key(NamedTuple):
     fingerprint: str
-    model: str
-    """An adapter can change the embeddings."""
     item_id: str
 
 

@@ -40,6 +40,7 @@ class Pipeline:
         self._stages = _stages(cluster.config, prompt)
         self._encoding = EncodingStage(cluster, prompt, media, self._failures, headers)
         self._items_lost = False
+        self._prefilled: Whole | None = None
         self._marks: list[int] | None = None
         if prompt.generates and prompt.parts and "encode" not in self._stages:
             trace.encode = "local"
@@ -140,15 +141,17 @@ class Pipeline:
             reply = await self._cluster.client.ask(engine, self._prompt.call(body), self._headers)
         delivery.answered(engine)
         pages = self._cluster.connectors.pages(reply.kv_params, decode)
-        self._trace.prefill = "remote"
+        self._trace.prefill, self._prefilled = "remote", reply
         self._note_reports(reply)
         return pages
 
     async def _decode(self, engine: Engine, delivery: Delivery, pages: Pages | None) -> Answer:
         params = _transfer_fields(delivery.for_consumer(engine), pages.for_decode() if pages else {})
-        call = self._prompt.call(self._prompt.for_decode(delivery.write) | params)
         # A stop string ends a request in the API server, where no connector can report.
         can_tell = self._prompt.dialect.hides_aborts and not self._prompt.fields.get("stop")
+        if can_tell and EC_PARAMS not in params and self._cluster.connectors.reports_on_embeddings(engine):
+            params[EC_PARAMS] = {REPORT_KEY: True}
+        call = self._prompt.call(self._prompt.for_decode(delivery.write) | params)
         reporters = [name for name, given in params.items() if can_tell and REPORT_KEY in given]
         on_answer = functools.partial(self._note_answer, reporters, pages)
         self._trace.engines["decode"] = engine.name
@@ -176,8 +179,10 @@ class Pipeline:
             self._failures.add(engine, failure)
             return
         if not self._encoding.distrust():
-            if self._items_lost:
-                raise unavailable("encode", "item_lost")
+            if self._items_lost:  # twice, so it may be the engine
+                if not self._failures.has_twin(engine, self._cluster.roster.engines()):
+                    raise unavailable("encode", "item_lost")
+                self._failures.add(engine, failure)
             self._items_lost = True
         delivery.release()
 
@@ -186,11 +191,13 @@ class Pipeline:
         if reporters and not (read_report(reply.ec_params) or read_report(reply.kv_params)):
             raise EngineFailure("aborted")
         self._note_reports(reply)
+        if pages and self._prefilled:
+            reply.take_cache_writes_of(self._prefilled)
         if pages and "prefill" in self._trace.fallbacks:
             pages.release(may_be_reading=False)
 
     def _note_reports(self, reply: Whole) -> None:
-        if reply.ec_params and (embeddings := read_report(reply.ec_params)):
+        if "encode" in self._stages and reply.ec_params and (embeddings := read_report(reply.ec_params)):
             # The first consumer is the one that waited for them.
             is_first = self._trace.transfers.setdefault("embeddings", embeddings) is embeddings
             if is_first and embeddings.complete and "encode" in self._trace.fallbacks:

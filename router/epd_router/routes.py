@@ -54,7 +54,9 @@ class Routes:
     async def _json(self, path: str, kind: type[Prompt], exchange: Exchange) -> None:
         exchange.check_length()
         strings = Strings()
-        await self._answer(kind(path, await strings.parse(await exchange.body()), strings), exchange)
+        prompt = kind(path, await strings.parse(await exchange.body()), strings)
+        exchange.share.take(strings.decoded_size)
+        await self._answer(prompt, exchange)
 
     async def _form(self, path: str, exchange: Exchange) -> None:
         exchange.check_length()

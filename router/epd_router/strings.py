@@ -1,6 +1,7 @@
 """A request's JSON, with its long strings set aside. They are never decoded or copied, and go out as they came in."""
 
 import asyncio
+import codecs
 import re
 import secrets
 from typing import Any, Literal
@@ -15,6 +16,8 @@ Piece = bytes | memoryview
 LONG = 4096
 MAX_DEPTH = 128
 MAX_VALUES = 1 << 20
+_SMALL = 1 << 16
+_VALUE_SIZE = 64
 _SLICE = 1 << 21
 # In valid JSON a letter, a quote and a colon can only be the end of a key, so the quote after them opens a string.
 _AFTER_A_KEY = re.compile(rb'[a-z]"\s{0,4}:\s{0,4}"\Z')
@@ -25,6 +28,8 @@ class Strings:
     def __init__(self) -> None:
         self._mark = ""
         self._held: list[Piece] = []
+        self.decoded_size = 0
+        """About how much memory a large body takes beside its own bytes."""
 
     def hold(self, escaped: Piece) -> str:
         """A stand-in for text that is fit to stand between quotes. It may become part of any string."""
@@ -50,8 +55,10 @@ class Strings:
     async def parse(self, body: bytearray) -> Json:
         """An engine checks what is set aside. The rest has bounds, because decoding it holds up every request."""
         rest = self._without_long_strings(body) if len(body) > 2 * LONG else body
-        if len(rest) > MAX_VALUES:
-            await _check_count(rest)
+        if rest.startswith(codecs.BOM_UTF8):
+            rest = rest[len(codecs.BOM_UTF8) :]
+        if len(rest) > _SMALL:
+            self.decoded_size = 2 * len(rest) + _VALUE_SIZE * await _count_values(rest)
         try:
             fields: Json = msgspec.json.decode(rest, type=dict)
         except ValueError as error:
@@ -74,13 +81,14 @@ class Strings:
         return b"".join([*rest, view[copied:]]) if rest else body
 
 
-async def _check_count(text: bytes | bytearray) -> None:
+async def _count_values(text: bytes | bytearray) -> int:
     values = 0
     for start in range(0, len(text), _SLICE):
         values += sum(text.count(sign, start, start + _SLICE) for sign in (b",", b"[", b"{"))
         if values > MAX_VALUES:
             raise ApiError.of(413, f"The body has more than {MAX_VALUES} JSON values")
         await asyncio.sleep(0)
+    return values
 
 
 async def _check_depth(fields: Json) -> None:

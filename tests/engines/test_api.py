@@ -48,7 +48,9 @@ SPLIT = {
     "schema": chat(response_format={"type": "json_schema", "json_schema": {"name": "w", "schema": SCHEMA}}),
     "choice": chat(structured_outputs={"choice": ["left", "right"]}),
     "completion": completion(logprobs=2),
-    "tokens": completion(lambda seed: list(seed.encode()), max_tokens=None, stop_token_ids=list(range(20_000))),
+    "tokens": completion(lambda seed: list(seed.encode()), stop_token_ids=[5]),
+    "long chat": lambda seed: (CHAT, question(picture(seed), "word " * 300)),
+    "long response": lambda seed: response(instructions=f"{seed} " + "word " * 300)(seed),
     "response": response(instructions="Be brief.", include=["message.output_text.logprobs"]),
 }
 WHOLE = {
@@ -102,7 +104,8 @@ def test_what_cannot_be_split_is_the_same_from_one_engine(stack, plain, name):
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refusal_is_the_same_as_from_a_plain_server(stack, plain, name, stream):
     path, body = made(REFUSED[name], name, stream)
-    ours, theirs = stack.request(path, body), plain.request(path, body)
+    # For some of these a plain server starts the stream, and puts the error into its first event.
+    ours, theirs = stack.request(path, body), plain.request(*made(REFUSED[name], name, stream=False))
     assert 400 <= ours.status == theirs.status < 500
     assert ours.json()["error"].keys() == theirs.json()["error"].keys()
     assert ours.json()["error"]["message"][:30] == theirs.json()["error"]["message"][:30]
@@ -121,10 +124,10 @@ def test_tokenizing_counts_a_picture_that_only_the_router_fetches(stack, plain):
 
 
 @pytest.mark.stacks("e-p-d")
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_openais_client_works_unchanged(stack, plain):
     said = []
     for server in stack, plain:
-        server.request("/health")
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0) as client:
             asked, responding = chat()("client")[1], response()("client")[1]
             with client.responses.stream(**responding) as events:

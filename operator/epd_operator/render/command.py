@@ -7,7 +7,10 @@ from epd_operator.render.environment import literal
 from epd_operator.spec import Spec
 from epd_operator.spec.engines import Role
 from epd_operator.spec.flags import OWNED_FLAGS
-from epd_operator.spec.vllm_parser import flags_of, read_flags
+from epd_operator.spec.vllm_parser import flags_of, read_flags, without
+
+# An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
+_NOT_FOR_ENCODERS = ("--enable-lora", "--lora-modules", "--default-mm-loras")
 
 
 def engine_args(spec: Spec, role: Role, fingerprint: str) -> list[str]:
@@ -19,7 +22,7 @@ def engine_args(spec: Spec, role: Role, fingerprint: str) -> list[str]:
         *map(literal, _from_fields(spec, role)),
         f"--middleware={PACKAGE}.RequireClusterKey",
         *connector_args(spec, role, fingerprint),
-        *map(literal, [*defaults, *spec.args_of(role)]),
+        *map(literal, [*defaults, *without(_NOT_FOR_ENCODERS if role == "encoder" else (), spec.args_of(role))]),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -116,6 +116,17 @@ def read_flags(args: Sequence[str], owner: str = "spec.engine") -> list[Flag]:
         _read_flag(f"{owner}.args[{start}]", args[start], tuple(args[start + 1 : end]))
         for start, end in zip(starts, [*starts[1:], len(args)], strict=False)
     ]
+
+
+def without(names: Collection[str], args: Sequence[str]) -> list[str]:
+    """Leaves out these flags, in any spelling, with their values."""
+    kept, is_unwanted = [], False
+    for arg in args:
+        if is_flag(arg):
+            is_unwanted = read_flags([arg])[0].name in names
+        if not is_unwanted:
+            kept.append(arg)
+    return kept
 
 
 def is_flag(arg: str) -> bool:

@@ -53,10 +53,12 @@ class EngineClient:
             raise EngineFailure("bad_answer")
         return reply
 
-    async def status_of(self, engine: Engine, path: str) -> int:
+    async def get(self, engine: Engine, path: str) -> tuple[int, bytes]:
         connection = await self._send(engine, Call(path), "")
-        self.release(connection)
-        return connection.status
+        try:
+            return connection.status, await connection.read_all()
+        finally:
+            self.release(connection)
 
     def release(self, connection: Connection) -> None:
         engine = self.busy.pop(connection)

@@ -24,7 +24,7 @@ class Connection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._chunks: list[bytes] = []
         self._unread = 0
-        self._complete = self._keep_alive = self._paused = False
+        self._complete = self._keep_alive = self._paused = self._said_nothing = False
         self._failure: str | None = None
         self.status = 0
         self.is_stream = False
@@ -37,11 +37,12 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_reusable(self) -> bool:
-        return self._complete and self._keep_alive and not self._failure and not self._transport.get_write_buffer_size()
+        is_at_rest = self._complete and not self._paused and not self._transport.get_write_buffer_size()
+        return is_at_rest and self._keep_alive and not self._failure
 
     async def ask(self, pieces: Sequence[Piece]) -> None:
         """Returns once the answer's head is here."""
-        self.status, self.is_stream, self._complete = 0, False, False
+        self.status, self.is_stream, self._complete, self._said_nothing = 0, False, False, False
         self._chunks, self._unread = [], 0
         if not self._transport.is_closing():
             self._transport.writelines(pieces)
@@ -52,6 +53,8 @@ class Connection(asyncio.Protocol):
         while not self._chunks and not self._complete:
             await self._wait()
         data, self._chunks, self._unread = b"".join(self._chunks), [], 0
+        # vLLM's API server can send comments to keep a stream open, also while its engine hangs.
+        self._said_nothing = data.startswith(b":") and b"data:" not in data
         if self._paused and not self._transport.is_closing():
             self._paused = False
             self._transport.resume_reading()
@@ -71,7 +74,9 @@ class Connection(asyncio.Protocol):
     async def _wait(self) -> None:
         if self._failure:
             raise EngineFailure(self._failure)
-        self._waiter, self.since = asyncio.get_running_loop().create_future(), time.monotonic()
+        self._waiter = asyncio.get_running_loop().create_future()
+        if not self._said_nothing:
+            self.since = time.monotonic()
         try:
             await self._waiter
         finally:

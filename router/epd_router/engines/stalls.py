@@ -33,7 +33,7 @@ class Stalls:
                 await asyncio.sleep(min(1.0, self._half / 5))
                 self._client.close_idle()
                 while self._client.silent:
-                    self._examine(engine := self._client.silent.pop(), self._leave_out(engine))
+                    self._examine(engine := self._client.silent.pop(), self._judge_unreachable(engine))
                 limit = time.monotonic() - self._half
                 for engine in {
                     one for call, one in self._client.busy.items() if call.is_waiting and call.since < limit
@@ -52,9 +52,21 @@ class Stalls:
 
     async def _judge(self, engine: Engine) -> None:
         start = time.monotonic()
-        status = await self._probe(engine)
+        status, body = await self._probe(engine)
         await asyncio.sleep(start + self._half - time.monotonic())
-        if status != HTTPStatus.OK and any(call.since < start for call in self._waiting_for(engine)):
+        # The loop of an engine that drains rejects the probe, and so shows that it runs.
+        runs = status == HTTPStatus.OK or b'"probe_failed"' in body
+        if not runs and any(call.since < start for call in self._waiting_for(engine)):
+            await self._leave_out(engine)
+
+    async def _judge_unreachable(self, engine: Engine) -> None:
+        """One lost connection keeps new requests away, but is too little to end the others for."""
+        self._roster.leave_out(engine.name)
+        try:
+            status, _ = await self._probe(engine)
+        finally:
+            self._roster.take_back(engine.name)
+        if status is None:
             await self._leave_out(engine)
 
     async def _leave_out(self, engine: Engine) -> None:
@@ -65,7 +77,7 @@ class Stalls:
                 self._end_silent_calls(engine)
                 await asyncio.sleep(min(LONGEST_PAUSE, 2 * self._half))
                 # A server without that route cannot prove itself, and gets another chance.
-                if await self._probe(engine) in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+                if (await self._probe(engine))[0] in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
                     log.info("%s pod %s is used again", engine.role, engine.name)
                     return
         finally:
@@ -81,8 +93,8 @@ class Stalls:
     def _waiting_for(self, engine: Engine) -> list[Connection]:
         return [call for call, one in self._client.busy.items() if one.name == engine.name and call.is_waiting]
 
-    async def _probe(self, engine: Engine) -> int | None:
+    async def _probe(self, engine: Engine) -> tuple[int | None, bytes]:
         with suppress(TimeoutError, EngineFailure):
             async with asyncio.timeout(self._half):
-                return await self._client.status_of(engine, f"/health_generate?timeout_s={self._half:f}")
-        return None
+                return await self._client.get(engine, f"/health_generate?timeout_s={self._half:f}")
+        return None, b""

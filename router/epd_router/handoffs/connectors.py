@@ -36,6 +36,10 @@ class Connectors:
             return Pushes(media, lineup, self.errands)
         return Pulls(media, lineup, self.config, self.release)
 
+    def reports_on_embeddings(self, engine: Engine) -> bool:
+        """Whether it has the bundled encoder connector, as the engines of a fingerprint have if its encoders do."""
+        return any(one.peer and one.fingerprint == engine.fingerprint for one in self.roster.engines())
+
     def pages(self, kv_params: Json, decode: Engine) -> Pages:
         """Read a prefill engine's answer."""
         if kv_params.get("do_remote_prefill"):

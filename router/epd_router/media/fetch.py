@@ -36,8 +36,12 @@ class Allowance:
             raise ApiError.of(413, message, "messages")
 
     def spend(self, size: int) -> None:
-        self.check(size)
+        self.repeat(size)
         self._share.take(size * 4 // 3)  # as base64
+
+    def repeat(self, size: int) -> None:
+        """A download that several parts name is held once, but an engine may get it for each."""
+        self.check(size)
         self._spent += size
 
 

@@ -1,6 +1,7 @@
 """Gives each distinct item its bytes and an id that no client can choose."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,19 +41,20 @@ class Identifier:
             message = f"The request has {len(parts)} media items; the most is {most} (router.limits.maxMediaItems)"
             raise ApiError.of(400, message, "messages")
         allowance = Allowance(self._limits.max_body_size, share)
-        urls = [url for url in dict.fromkeys(part.url for part in parts) if not _is_data(url, strings)]
-        downloads = await together(self._download(url, strings, allowance) for url in urls) if urls else []
+        urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
+        downloads = await together(self._download(url, urls[url], strings, allowance) for url in urls) if urls else []
         fetched = dict(zip(urls, downloads, strict=True))
         return {
             part: await self._item(part.modality, fetched.get(part.url, part.url), scope, strings) for part in parts
         }
 
-    async def _download(self, url: str, strings: Strings, allowance: Allowance) -> str:
+    async def _download(self, url: str, times: int, strings: Strings, allowance: Allowance) -> str:
         try:
             url = msgspec.json.decode(strings.start_of(url, 6 * MAX_URL_LENGTH), type=str)
         except ValueError:
             url = ""  # too long or not text, which the fetcher says
         content = await self._fetcher.fetch(url, allowance)
+        allowance.repeat(len(content) * (times - 1))
         encode = pybase64.b64encode
         encoded = await asyncio.to_thread(encode, content) if len(content) > _THREAD_SIZE else encode(content)
         # vLLM goes by the bytes of a download and not by its Content-Type, so the type is left out here too.

@@ -11,11 +11,14 @@ from epd_router.replies.whole import TRANSFER_FIELDS
 from epd_router.strings import Json, Strings
 
 CHAT_PATH = "/v1/chat/completions"
+MAX_ENTRIES = 1 << 13
+"""Messages and their parts. Reading them holds up every other request."""
 
 Write = Callable[[Part], Json]
 
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
-_ENCODER_FIELDS = ("model", "priority", "session_id", "cache_salt", *_MEDIA_OPTIONS)
+# Without `model`, which may name an adapter that encoders do not load, an engine uses its base model.
+_ENCODER_FIELDS = ("priority", "session_id", "cache_salt", *_MEDIA_OPTIONS)
 # These shape the output and never the prompt. Prefill's one token is thrown away, and some contradict its limit.
 _OUTPUT_FIELDS = frozenset(
     {
@@ -37,6 +40,7 @@ class Prompt:
         self.path, self.strings = path, strings
         self.fields = without_transfer_fields(fields)
         self.parts: list[Part] = []
+        self._entries = 0
 
     @property
     def indivisible(self) -> bool:
@@ -84,6 +88,9 @@ class Prompt:
     def read_content(self, holder: Json, key: str) -> Json:
         """The holder, with a Part for each item in its list under this key."""
         content = holder.get(key)
+        self._entries += 1 + (len(content) if isinstance(content, list) else 0)
+        if self._entries > MAX_ENTRIES:
+            raise ApiError.of(400, f"The request has more than {MAX_ENTRIES} messages and parts", "messages")
         if content is None or isinstance(content, str):
             return holder
         if not isinstance(content, list):

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from epd_router.errors import ApiError
 from epd_router.media.parts import embeddings_refused
-from epd_router.prompts.base import Prompt, Write, contents_of, written
+from epd_router.prompts.base import MAX_ENTRIES, Prompt, Write, contents_of, written
 from epd_router.strings import Json, Strings
 
 
 class Chat(Prompt):
     def __init__(self, path: str, fields: Json, strings: Strings) -> None:
         super().__init__(path, fields, strings)
-        if self.generates or "messages" in fields:
+        if self.generates or fields.get("messages") is not None:
             fields["messages"] = self._read_messages(fields.get("messages"))
 
     @property
@@ -29,7 +29,7 @@ class Chat(Prompt):
     def _read_messages(self, messages: object) -> list[Json]:
         if not isinstance(messages, list):
             raise ApiError.of(400, "messages must be a list", "messages")
-        for message in messages:
+        for message in messages[:MAX_ENTRIES]:
             if not isinstance(message, dict):
                 raise ApiError.of(400, "Each message must be an object", "messages")
             refuse_embedded_reasoning(message)

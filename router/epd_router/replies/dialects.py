@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw, Struct
@@ -33,8 +34,8 @@ class Dialect(ABC):
     def ends(self, events: bytes) -> bool: ...
 
     @abstractmethod
-    def inspect(self, data: bytes) -> tuple[Whole, bytes]:
-        """What an event says of the whole answer, and its data for the client."""
+    def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
+        """An event's data for the client. `on_answer` sees, and may change, what it says of the whole answer."""
 
     @abstractmethod
     def error_events(self, error: ApiError, sent: int) -> bytes:
@@ -72,7 +73,7 @@ class _Chunk(Struct):
 class _Choices(Dialect):
     """Chat, completions and transcriptions."""
 
-    needs_a_look = re.compile(rb'"(?:finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{)')
+    needs_a_look = re.compile(rb'"(?:finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")')
     _choices = msgspec.json.Decoder(list[_Choice])
 
     def check(self, answer: Whole) -> None:
@@ -87,9 +88,10 @@ class _Choices(Dialect):
     def ends(self, events: bytes) -> bool:
         return events == DONE or events.endswith(b"\n" + DONE)
 
-    def inspect(self, data: bytes) -> tuple[Whole, bytes]:
+    def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
         self.check(answer := Whole.parse(data))
-        return answer, answer.for_client()
+        on_answer(answer)
+        return answer.for_client()
 
     def error_events(self, error: ApiError, sent: int) -> bytes:
         return b"data: " + error.body + END + DONE
@@ -122,16 +124,17 @@ class _Responses(Dialect):
         event = msgspec.json.decode(data, type=_Event)
         _raise_if_error(event.error or (_Error() if event.type == "error" else None), data)
         if event.type in ("response.completed", "response.incomplete"):
-            self.inspect(data)
+            self.inspect(data, lambda _: None)
         return event.type not in ("response.created", "response.in_progress")
 
     def ends(self, events: bytes) -> bool:
         return bool(self.needs_a_look.search(events)) or b"event: error\n" in events
 
-    def inspect(self, data: bytes) -> tuple[Whole, bytes]:
+    def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
         event = Whole.parse(data).fields
         self.check(answer := Whole.parse(event.get("response", b"")))
-        return answer, msgspec.json.encode(event | {"response": Raw(answer.for_client())})
+        on_answer(answer)
+        return msgspec.json.encode(event | {"response": Raw(answer.for_client())})
 
     def error_events(self, error: ApiError, sent: int) -> bytes:
         """OpenAI's event for this API, with the field on which OpenAI's client raises."""

@@ -77,11 +77,9 @@ class Stream:
             return event
         name, _, data = _split(event)
         try:
-            answer, data = self._dialect.inspect(data)
+            return name + b"data: " + self._dialect.inspect(data, self.on_answer)
         except ValueError:
             raise EngineFailure("bad_answer") from None
-        self.on_answer(answer)
-        return name + b"data: " + data
 
 
 def _split(event: bytes) -> tuple[bytes, bytes, bytes]:

@@ -33,6 +33,7 @@ def draft(revision):
     [
         ({"model": {"name": "https://huggingface.co/org/m/tree/main"}}, "model.name", "such as org/m"),
         ({"decode": {"tolerations": []}}, "decode.tolerations", "spec.decode.podTemplate.spec.tolerations?"),
+        ({"encoder": {}, "engine": args("--enable-tower-connector-lora")}, "engine.args[0]", "load no adapters"),
         ({"model": {"name": "models/org/m"}}, "model.name", "starts with /"),
         ({"router": {"limits": {"maxBodySize": "1Gi"}}}, "router.limits.maxTotalSize", "at least maxBodySize"),
         ({"engine": {"image": "vllm/vllm-openai-rocm:v0.35.0"}}, "engine.image", "built for amd"),

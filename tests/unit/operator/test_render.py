@@ -117,6 +117,13 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
     }
 
 
+def test_encoders_get_no_adapters(children):
+    given = ["--enable_lora", "--lora-modules", "a=/a", "b=/b", "--max-num-seqs", "4"]
+    objects = children(encoder={}, engine={"args": given})
+    assert container(objects, "decode")["args"][-6:] == given
+    assert [arg for arg in container(objects, "encoder")["args"] if arg in given] == given[-2:]
+
+
 def test_the_router_is_told_of_data_ranks_by_their_pods(children):
     objects = children(prefill={}, decode={"parallelism": {"data": 2}})
     annotations = [template(objects, role)["metadata"].get("annotations") for role in ("prefill", "decode")]
@@ -226,7 +233,7 @@ def test_what_changes_a_cache_changes_the_fingerprint_of_every_pool(children, ch
 
 def test_scale_speed_and_our_own_version_leave_the_fingerprint_alone(children):
     tuned = children(**EPD, runtimeImage="new:2", engine={"args": ["--max-num-seqs=4"]}, decode={"replicas": 9})
-    assert fingerprint(tuned) == fingerprint(children())
+    assert fingerprint(tuned) == fingerprint(children(encoder={})) != fingerprint(children())
 
 
 def test_every_child_is_one_that_the_controller_looks_for(children):

@@ -42,7 +42,7 @@ class StandIn:
         self.recomputed = None
         self.speaks_nixl = False
         self.aborted = self.probes = 0
-        self.loop_runs = True
+        self.loop_runs, self.drains = True, False
         self.resume = asyncio.Event()
 
     @property
@@ -77,7 +77,8 @@ class StandIn:
             return web.json_response({"object": "list", "data": [{"id": "qwen"}]})
         if request.path == "/health_generate":
             self.probes += 1
-            return web.Response(status=200 if self.loop_runs else 503)
+            reason = "probe_failed" if self.drains else "probe_timeout"
+            return web.json_response({"reason": reason}, status=200 if self.loop_runs and not self.drains else 503)
         body = await (request.json() if request.content_type == "application/json" else request.post())
         self.calls.append(body)
         self.paths.append(request.path)

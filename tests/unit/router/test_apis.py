@@ -121,6 +121,17 @@ async def test_a_response_that_vllm_aborted_and_calls_completed_is_done_again(st
     assert await stack.metric("epd_router_fallbacks_total", stage="decode", reason="aborted") == 1
 
 
+async def test_an_aborted_response_is_told_without_media_and_without_a_prefill_pool(start):
+    stack = await start("encoder", "decode", "decode2")
+    stack.declare_ports("encoder", {"ec-ctl-0-0": 14579, "ec-data-0-0": 14580})
+    answer = await stack.request("POST", RESPONSES, json=asking())
+    assert (answer.status, "embeddings" in answer.headers["Server-Timing"]) == (200, False)
+    for engine in stack.decode, stack.decode2:
+        engine.answer(**stack.response("Hal"))
+    answer = await stack.request("POST", RESPONSES, json=asking())
+    assert (answer.status, "aborted" in answer.error) == (503, True)
+
+
 async def test_a_streamed_response_that_loses_an_item_is_retried_with_its_bytes(start):
     stack = await start("encoder", "decode")
     stack.decode.stream(*OPENING, "die")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import aiohttp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -63,6 +64,29 @@ async def test_all_requests_together_hold_a_bounded_size_until_their_answers_beg
 )
 async def test_json_has_bounds_of_its_own(stack, value, status):
     assert (await stack.request("POST", CHAT, data=b'{"messages":[],"mine":%b}' % value)).status == status
+
+
+async def test_what_a_small_body_costs_to_read_is_bounded(start):
+    stack = await start("decode", limits={"max_total_size": 2 << 20})
+    many = await stack.ask(*[{}] * 9000)
+    assert (many.status, "messages and parts" in many.error) == (400, True)
+    heavy = await stack.ask(mine=[[]] * 50_000)
+    assert (heavy.status, "maxTotalSize" in heavy.error) == (413, True)
+
+
+async def test_a_byte_order_mark_is_accepted_as_by_vllm(stack):
+    assert (await stack.request("POST", CHAT, data=json.dumps(stack.chat()).encode("utf-8-sig"))).text == "decode"
+
+
+async def test_a_large_answer_that_is_not_read_holds_its_place_only_until_the_deadline(start):
+    stack = await start("decode", limits={"request_timeout": 2})
+    stack.decode.answer(choices=[], large="x" * (16 << 20))
+    async with stack.session.post(stack.url + CHAT, json=stack.chat()) as response, asyncio.timeout(30):
+        while not await stack.metric("epd_router_requests_total"):
+            pass
+        assert await stack.metric("epd_router_requests_total", status="504") == 1
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
 
 
 TEXTS = st.lists(st.sampled_from([*'a"\\:,é/\n ', 'a":"', "a" * 12, "A=" * 9, "🙂" * 5]), min_size=2, max_size=6).map(

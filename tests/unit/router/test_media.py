@@ -172,6 +172,14 @@ async def test_a_failed_download_says_why_without_quoting_the_url(start, serve, 
     assert "signature" not in answer.error
 
 
+async def test_a_url_counts_for_each_part_that_names_it(start, serve):
+    async def picture(request):
+        return web.Response(body=bytes(4000))
+
+    host, stack = await serve(picture), await start(media=LOOPBACK, limits={"max_body_size": 10_000})
+    assert [(await stack.ask(*[stack.image(f"http://{host}/")] * times)).status for times in (2, 3)] == [200, 413]
+
+
 async def test_a_download_that_hangs_is_given_up(serve, exits):
     async def hang(request):
         await asyncio.Event().wait()

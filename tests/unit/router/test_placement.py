@@ -35,7 +35,7 @@ async def test_a_known_item_skips_the_encoder_and_brings_no_lease(stack):
     assert await stack.metric("epd_router_hits_total", stage="encode") == 2
 
 
-@pytest.mark.parametrize("cause", ["time", "traffic", "restart", "adapter", "recomputed"])
+@pytest.mark.parametrize("cause", ["time", "traffic", "restart", "recomputed"])
 async def test_an_item_is_no_longer_known(start, monkeypatch, cause):
     monkeypatch.setattr(known, "TRUSTED_FOR", 0 if cause == "time" else 60)
     stack = await start("encoder", "encoder2", "decode", encoder_buffer_size=4 * 64 * (1 if cause == "traffic" else 99))
@@ -46,7 +46,7 @@ async def test_an_item_is_no_longer_known(start, monkeypatch, cause):
         stack.remove("encoder2")
     for number in range(8 if cause == "traffic" else 0):
         await stack.ask(stack.image(b"%d" % number))
-    answer = await stack.ask(stack.image(), model="tuned" if cause == "adapter" else "qwen")
+    answer = await stack.ask(stack.image())
     assert answer.route == "encode=remote,prefill=local"
 
 
@@ -130,3 +130,13 @@ async def test_data_ranks_are_targets_and_fail_with_their_pod(start):
     for _ in range(20):
         stack.decode.refuse(500)
     assert {(await stack.ask()).text for _ in range(10)} == {"decode2"}
+
+
+async def test_a_pod_that_fails_on_every_item_is_passed_over_without_a_fallback(start):
+    stack = await start("encoder", "prefill", "prefill2", "decode", fallback={"encode": False})
+    await stack.ask(stack.image())
+    bad, good = sorted([stack.prefill, stack.prefill2], key=lambda engine: not engine.calls)
+    for _ in range(9):
+        bad.refuse(500)
+    answer = await stack.ask(stack.image())
+    assert (answer.status, answer.route, len(good.calls)) == (200, "encode=remote,prefill=remote", 1)

@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from epd_router.engines.client import Call, EngineClient
+from epd_router.engines.stalls import Stalls
 from rig.wait import eventually
 
 QUICK = {"stall_timeout": 0.4}
@@ -38,8 +40,51 @@ async def test_a_stream_whose_engine_hangs_ends_in_an_error_event(start):
     assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
 
 
-async def test_a_long_silent_answer_from_an_engine_that_runs_is_waited_for(start):
+async def test_keep_alive_comments_hide_no_stall(start):
     stack = await start("decode", limits=QUICK)
+
+    async def comments(request):
+        stream = await stack.decode._stream(request, [stack.ROLE, stack.token("Once")])
+        while True:
+            await stream.write(b": keep-alive\n\n")
+            await stack.request("GET", "/health")
+
+    stack.decode.faults.append(comments)
+    stack.decode.loop_runs = False
+    assert b"(stalled)" in (await stack.ask(stream=True)).body
+
+
+async def test_one_lost_connection_ends_no_call_to_an_engine_that_answers(stack):
+    client, roster = EngineClient(stack.settings.key), stack._roster
+    [decode] = [engine for engine in roster.engines() if engine.role == "decode"]
+    stack.decode.pause()
+    asking = asyncio.create_task(client.ask(decode, Call("/v1/completions", [b"{}"])))
+    await eventually(lambda: stack.decode.calls, "the call")
+    client.silent.add(decode)
+    watching = asyncio.create_task(Stalls(client, roster, 0.4).watch())
+    await eventually(lambda: stack.decode.probes and not roster.left_out, "the pod to be probed and taken back")
+    stack.decode.resume.set()
+    assert "choices" in (await asking).fields
+    watching.cancel()
+    client.close_idle(older_than=0)
+
+
+async def test_a_connection_that_was_left_with_much_unread_is_not_used_again(stack):
+    client = EngineClient(stack.settings.key)
+    [decode] = [engine for engine in stack._roster.engines() if engine.role == "decode"]
+    stack.decode.stream(stack.token("Once"), "wait")
+    _, connection = await client.open(decode, Call("/v1/completions", [b"{}"]))
+    connection.data_received(b"%x\r\n%b\r\n0\r\n\r\n" % (70_000, bytes(70_000)))
+    client.release(connection)
+    async with asyncio.timeout(30):
+        assert "choices" in (await client.ask(decode, Call("/v1/completions", [b"{}"]))).fields
+    client.close_idle(older_than=0)
+
+
+@pytest.mark.parametrize("drains", [False, True])
+async def test_a_long_silent_answer_from_an_engine_that_runs_is_waited_for(start, drains):
+    stack = await start("decode", limits=QUICK)
+    stack.decode.drains = drains
     stack.decode.pause()
     asking = asyncio.create_task(stack.ask())
     await eventually(lambda: stack.decode.probes > 2, "more than the stall timeout to pass")

@@ -50,6 +50,11 @@ def engines_serve_chat(spec: Spec) -> Iterator[Problem]:
             yield Problem(flag.path, "leaves the engine with no HTTP server; use 1 or more")
 
 
+def adapters_leave_the_embeddings_alone(spec: Spec) -> Iterator[Problem]:
+    if "encoder" in spec.pools and (flag := flags_of(spec, "decode").on("--enable-tower-connector-lora")):
+        yield Problem(flag.path, "encoders load no adapters; remove this flag or the encoder pool")
+
+
 def ranks_follow_the_parallelism(spec: Spec) -> Iterator[Problem]:
     for role, pool in spec.pools.items():
         flags, sizes = flags_of(spec, role), pool.parallelism
@@ -95,6 +100,7 @@ CHECKS = (
     flags_have_their_companions,
     limits_are_possible,
     engines_serve_chat,
+    adapters_leave_the_embeddings_alone,
     ranks_follow_the_parallelism,
     ranks_see_their_devices,
     ranks_are_processes_of_the_pod,

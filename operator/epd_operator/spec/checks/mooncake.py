@@ -87,8 +87,6 @@ def shared_embeddings_are_named_by_content(spec: Spec) -> Iterator[Problem]:
     if not joins_mooncake_store(spec, "encoder"):
         return
     flags = flags_of(spec, "encoder")
-    if flag := flags.on("--enable-lora"):
-        yield Problem(flag.path, f"vLLM cannot share an encoder's embeddings with LoRA; remove this or {SHARING}")
     if (flag := flags.last("--mm-processor-cache-gb")) and flag.number == 0:
         yield Problem(
             flag.path,
