@@ -89,5 +89,5 @@ def example(port: int) -> contextlib.AbstractContextManager[Entrant]:
 def rust(port: int) -> contextlib.AbstractContextManager[Entrant]:
     pools = [word for role in ("prefill", "decode") for word in (f"--{role}", f"http://{HOSTS[role]}:{PORT}")]
     argv = ["-m", "vllm_router.launch_router", "--host=127.0.0.1", f"--port={port}", "--vllm-pd-disaggregation", *pools]
-    argv += ["--policy=round_robin", "--log-level=warn", "--prometheus-host=127.0.0.1"]
+    argv += ["--policy=round_robin", "--log-level=warning", "--prometheus-host=127.0.0.1"]
     return _running(argv, {"PYTHONPATH": str(paths.RIVAL_PACKAGES)}, ("127.0.0.1", port, "/health"))

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from http import HTTPStatus
 
 from epd_router.engines.client import EngineClient
@@ -52,10 +51,8 @@ class Stalls:
 
     async def _judge(self, engine: Engine) -> None:
         start = time.monotonic()
-        status, body = await self._probe(engine)
+        runs = await self._runs(engine)
         await asyncio.sleep(start + self._half - time.monotonic())
-        # The loop of an engine that drains rejects the probe, and so shows that it runs.
-        runs = status == HTTPStatus.OK or b'"probe_failed"' in body
         if not runs and any(call.since < start for call in self._waiting_for(engine)):
             await self._leave_out(engine)
 
@@ -63,10 +60,10 @@ class Stalls:
         """One lost connection keeps new requests away, but is too little to end the others for."""
         self._roster.leave_out(engine.name)
         try:
-            status, _ = await self._probe(engine)
+            runs = await self._runs(engine)
         finally:
             self._roster.take_back(engine.name)
-        if status is None:
+        if runs is False:
             await self._leave_out(engine)
 
     async def _leave_out(self, engine: Engine) -> None:
@@ -77,7 +74,7 @@ class Stalls:
                 self._end_silent_calls(engine)
                 await asyncio.sleep(min(LONGEST_PAUSE, 2 * self._half))
                 # A server without that route cannot prove itself, and gets another chance.
-                if (await self._probe(engine))[0] in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+                if await self._runs(engine) is not False:
                     log.info("%s pod %s is used again", engine.role, engine.name)
                     return
         finally:
@@ -93,8 +90,12 @@ class Stalls:
     def _waiting_for(self, engine: Engine) -> list[Connection]:
         return [call for call, one in self._client.busy.items() if one.name == engine.name and call.is_waiting]
 
-    async def _probe(self, engine: Engine) -> tuple[int | None, bytes]:
-        with suppress(TimeoutError, EngineFailure):
+    async def _runs(self, engine: Engine) -> bool | None:
+        """None if the server lacks the route."""
+        try:
             async with asyncio.timeout(self._half):
-                return await self._client.get(engine, f"/health_generate?timeout_s={self._half:f}")
-        return None, b""
+                status, body = await self._client.get(engine, f"/health_generate?timeout_s={self._half:f}")
+        except (TimeoutError, EngineFailure):
+            return False
+        # A loop that rejects the probe, as it does while it drains, has answered too.
+        return None if status == HTTPStatus.NOT_FOUND else status == HTTPStatus.OK or b'"probe_failed"' in body
