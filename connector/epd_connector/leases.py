@@ -29,8 +29,9 @@ class _Kept:
 class LeaseKeeper:
     """Every method returns at once and may be called from any thread: the sockets belong to a thread of its own."""
 
-    def __init__(self, key: ClusterKey, control_timeout: float) -> None:
-        self._key, self._control_timeout = key, control_timeout
+    def __init__(self, key: ClusterKey, control_timeout: float, pause: float = 0) -> None:
+        """With a `pause` after each turn, a busy caller's messages go in batches, and share the thread's wake-ups."""
+        self._key, self._control_timeout, self._pause = key, control_timeout, pause
         self._changed = threading.Condition()
         self._kept: dict[str, _Kept] = {}
         self._unsent: deque[tuple[Peer, Renew | Release]] = deque(maxlen=MAX_UNSENT)
@@ -71,6 +72,8 @@ class LeaseKeeper:
             for peer, message in messages:
                 self._send(peer, message)
             self._close_idle_sockets()
+            if self._pause:
+                time.sleep(self._pause)
         self._context.destroy(linger=_LINGER_MS)
 
     def _time_to_next_duty(self) -> float | None:

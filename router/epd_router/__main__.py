@@ -1,6 +1,7 @@
 """`python3 -m epd_router`."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import resource
@@ -19,6 +20,8 @@ from epd_router.server import serving
 from epd_router.settings import Settings
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_RELEASE_PAUSE = 0.02
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = logging.getLogger("epd_router")
 
@@ -40,7 +43,7 @@ async def _run(settings: Settings) -> None:
     discovery = asyncio.create_task(_discovery(settings, roster))
     # A router that no longer follows its pods would look healthy while it goes stale, so it exits instead.
     discovery.add_done_callback(lambda _: stop.set())
-    with closing(LeaseKeeper(settings.key, settings.config.control_timeout)) as leases:
+    with closing(LeaseKeeper(settings.key, settings.config.control_timeout, _RELEASE_PAUSE)) as leases:
         async with serving(settings, roster, leases.release) as port:
             log.info("Listening on port %d", port)
             await stop.wait()
@@ -57,6 +60,13 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def _keep_freed_memory() -> None:
+    """glibc would give each body's pages back to the kernel, and fault them in again for the next."""
+    with suppress(AttributeError):
+        for option, size in (_M_MMAP_THRESHOLD, 4 << 20), (_M_TRIM_THRESHOLD, 32 << 20):
+            ctypes.CDLL(None).mallopt(option, size)
+
+
 def main() -> None:
     try:
         settings = Settings.from_environment(os.environ)
@@ -64,6 +74,7 @@ def main() -> None:
         sys.exit(f"epd_router: {error}")
     configure_logging()
     _allow_many_connections()
+    _keep_freed_memory()
     try:
         uvloop.run(_run(settings))
     except OSError as error:
