@@ -27,5 +27,5 @@ def configure_logging() -> None:
 
 
 def log_request(**fields: object) -> None:
-    """Past the logging module, which would take a tenth of the time that the router spends on a request."""
+    """Past the logging module, whose records cost more than the line itself."""
     sys.stderr.write(_line("info", "request", **fields) + "\n")

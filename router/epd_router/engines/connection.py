@@ -1,6 +1,6 @@
 """One HTTP/1.1 connection to an engine, on llhttp's parser.
 
-aiohttp's client would take most of the router's time for a request, and would copy a body that is in pieces.
+A request makes several calls, so their fixed cost decides the router's. This also writes a body's pieces unjoined.
 """
 
 import asyncio
