@@ -60,6 +60,8 @@ class EncodingStage:
                 continue
             params = delivery.for_encoder(part, [one for one in in_order if one != encoder and self._is_usable(one)])
             call = self._prompt.encoder_call(self._media.with_bytes(part), {EC_PARAMS: params} if params else {})
+            if delivery.serves_any_engine:
+                call = call._replace(on_late_answer=lambda late: delivery.give_back(late.ec_params))
             try:
                 with cluster.load.on(encoder):
                     reply = await cluster.client.ask(encoder, call, self._headers)

@@ -137,8 +137,13 @@ class Pipeline:
         body = self._prompt.for_prefill(delivery.write)
         body |= _transfer_fields(delivery.for_consumer(engine), {"do_remote_decode": True})
         self._trace.engines["prefill"] = engine.name
+
+        def give_back(reply: Whole) -> None:
+            self._cluster.connectors.pages(reply.kv_params, decode).release(may_be_reading=False)
+
         with self._trace.timing("prefill"):
-            reply = await self._cluster.client.ask(engine, self._prompt.call(body), self._headers)
+            call = self._prompt.call(body)._replace(on_late_answer=give_back)
+            reply = await self._cluster.client.ask(engine, call, self._headers)
         delivery.answered(engine)
         pages = self._cluster.connectors.pages(reply.kv_params, decode)
         self._trace.prefill, self._prefilled = "remote", reply

@@ -53,6 +53,9 @@ class Routes:
 
     async def _json(self, path: str, kind: type[Prompt], exchange: Exchange) -> None:
         exchange.check_length()
+        # As vLLM does. A web page can send other types to any server without asking it first.
+        if not exchange.request.headers.get("Content-Type", "").lower().startswith("application/json"):
+            raise ApiError.of(400, "The Content-Type must be application/json")
         strings = Strings()
         prompt = kind(path, await strings.parse(await exchange.body()), strings)
         exchange.share.take(strings.decoded_size)

@@ -62,7 +62,10 @@ class Strings:
         try:
             fields: Json = msgspec.json.decode(rest, type=dict)
         except ValueError as error:
-            raise ApiError.of(400, f"The body must be a JSON object: {str(error).partition(' (byte')[0]}") from None
+            why = (
+                str(error).partition(" (byte")[0].replace("was truncated", "is cut short, or has half a surrogate pair")
+            )
+            raise ApiError.of(400, f"The body must be a JSON object: {why}") from None
         except RecursionError:
             raise _too_deep() from None
         if len(rest) > _SLICE or rest.count(b"[") + rest.count(b"{") > MAX_DEPTH:

@@ -1,6 +1,7 @@
 """Each route and option gives the whole answer of one plain server, to any client."""
 
 import json
+import select
 import subprocess
 
 import openai
@@ -177,3 +178,11 @@ def test_a_client_that_leaves_stops_the_engines(stack, stream):
     stack.assert_nothing_held()
     assert tokens() - before < 1900
     assert stack.metric("epd_router_pool_in_flight") == stack.metric("epd_router_requests_in_flight") == 0
+
+
+@pytest.mark.stacks("e-p-d")
+def test_clients_that_leave_at_any_stage_leave_nothing_held(stack):
+    for number in range(20):
+        with stack.sending(CHAT, question(picture(f"impatient {number}"), max_tokens=500, ignore_eos=True)) as call:
+            select.select([call.sock], [], [], 0.01 + 0.004 * number)
+        stack.assert_nothing_held()

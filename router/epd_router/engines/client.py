@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from epd_connector.keys import ClusterKey
@@ -17,6 +18,8 @@ from epd_router.strings import Piece
 CONNECT_TIMEOUT = 5.0
 # vLLM closes a connection that has been idle for 5 s, and a request sent at that moment would be lost.
 KEEP_ALIVE = 3.0
+LINGER = 0.5
+MAX_LINGERING = 512
 
 
 class Call(NamedTuple):
@@ -25,6 +28,8 @@ class Call(NamedTuple):
     """Without one, the call is a GET."""
     dialect: Dialect = CHOICES
     content_type: str = "application/json"
+    on_late_answer: Callable[[Whole], None] | None = None
+    """Gets an answer that comes just after the caller was cancelled, and may hold a lease that nobody else knows of."""
 
 
 class EngineClient:
@@ -33,6 +38,7 @@ class EngineClient:
     def __init__(self, key: ClusterKey) -> None:
         self._authorization = f"Authorization: Bearer {key.engine_token()}\r\n"
         self._idle: dict[tuple[str, int], list[Connection]] = {}
+        self._lingering: set[asyncio.Task[None]] = set()
         self.busy: dict[Connection, Engine] = {}
         self.silent: set[Engine] = set()
         """Those that neither took nor refused a connection, since somebody last emptied this."""
@@ -42,8 +48,8 @@ class EngineClient:
         connection = await self._send(engine, call, headers)
         try:
             return await _read(connection, call.dialect), connection
-        except BaseException:
-            self.release(connection)
+        except BaseException as error:
+            self._give_up(connection, call, error)
             raise
 
     async def ask(self, engine: Engine, call: Call, headers: str = "") -> Whole:
@@ -87,10 +93,18 @@ class EngineClient:
         self.busy[connection] = engine
         try:
             await connection.ask([head.encode(), *(call.body or ())])
-        except BaseException:
-            self.release(connection)
+        except BaseException as error:
+            self._give_up(connection, call, error)
             raise
         return connection
+
+    def _give_up(self, connection: Connection, call: Call, error: BaseException) -> None:
+        if call.on_late_answer and isinstance(error, asyncio.CancelledError) and len(self._lingering) < MAX_LINGERING:
+            self._lingering.add(task := asyncio.create_task(_linger(connection, call.on_late_answer)))
+            task.add_done_callback(self._lingering.discard)
+            task.add_done_callback(lambda _: self.release(connection))
+        else:
+            self.release(connection)
 
     def _take_idle(self, engine: Engine) -> Connection | None:
         connections = self._idle.get((engine.host, engine.port))
@@ -109,6 +123,12 @@ class EngineClient:
             if isinstance(error, TimeoutError):
                 self.silent.add(engine)
             raise EngineFailure("unreachable") from None
+
+
+async def _linger(connection: Connection, on_answer: Callable[[Whole], None]) -> None:
+    with suppress(TimeoutError, EngineFailure, ValueError):
+        async with asyncio.timeout(LINGER):
+            on_answer(Whole.parse(await connection.read_all()))
 
 
 async def _read(connection: Connection, dialect: Dialect) -> Whole | Stream:

@@ -42,7 +42,10 @@ class Pulls(Delivery):
 
     def release(self) -> None:
         """Only the router knows when no consumer is still to come."""
-        for entry in self._media.entries().values():
+        self.give_back(self._media.entries())
+        self._media.encodings.clear()
+
+    def give_back(self, entries: Json) -> None:
+        for entry in entries.values():
             if (offer := read_offer(entry)) and offer.lease != NO_LEASE:
                 self._release(offer)
-        self._media.encodings.clear()

@@ -46,5 +46,8 @@ class Delivery(ABC):
     def write(self, part: Part) -> Json:
         return self._media.for_consumer(part)
 
+    def give_back(self, entries: Json) -> None:  # noqa: B027 (only some protocols have leases)
+        """End the leases in an encoder's answer."""
+
     def answered(self, engine: Engine) -> None:  # noqa: B027 (only some protocols care)
         """The engine has begun its answer."""

@@ -71,5 +71,5 @@ def _read_source(key: str, source: object) -> tuple[str, Json]:
         return source, {}
     elif isinstance(source, dict) and isinstance(url := source.get("url"), str) and url:
         return url, {name: value for name, value in source.items() if name != "url"}
-    needed = "data" if key == "input_audio" else "url"
-    raise ApiError.of(400, f"A media part needs {key}.{needed}; a uuid cannot stand in for it here", "messages")
+    needed = "data" if key == "input_audio" else "URL"
+    raise ApiError.of(400, f"A media part needs its {needed} in {key}; a uuid or file_id cannot stand in for it here")

@@ -267,6 +267,8 @@ class Stack:
         return await self.request("POST", "/v1/chat/completions", json=self.chat(*parts, **fields))
 
     async def request(self, method, path, **options):
+        if isinstance(options.get("data"), bytes | str):
+            options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
         async with self.session.request(method, self.url + path, **options) as response:
             return Answer(response.status, response.headers, await response.read())
 

@@ -184,6 +184,22 @@ async def test_a_client_that_leaves_stops_the_work(stack, role, stream):
     assert stack.released_by("prefill") == (["prefill/1"] if role == "decode" else [])
 
 
+@pytest.mark.parametrize("role", ["encoder", "prefill"])
+async def test_a_lease_that_is_granted_just_after_the_client_left_is_given_back(stack, role, monkeypatch):
+    monkeypatch.setattr("epd_router.engines.client.LINGER", 30)
+    engine = getattr(stack, role)
+    engine.pause()
+    asking = asyncio.create_task(stack.ask(stack.image()))
+    await eventually(lambda: engine.calls, "the call")
+    asking.cancel()
+    async with asyncio.timeout(30):
+        while await stack.metric("epd_router_requests_in_flight"):
+            pass
+    engine.resume.set()
+    await eventually(lambda: stack.released_by(role) == [f"{role}/1"], "the lease to be released")
+    assert not stack.decode.calls
+
+
 async def test_a_client_that_leaves_mid_stream_stops_decode(stack):
     stack.decode.stream(stack.ROLE, stack.token("Once"), "wait")
     response = await stack.session.post(stack.url + "/v1/chat/completions", json=stack.chat(stream=True))

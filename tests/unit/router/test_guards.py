@@ -74,6 +74,11 @@ async def test_what_a_small_body_costs_to_read_is_bounded(start):
     assert (heavy.status, "maxTotalSize" in heavy.error) == (413, True)
 
 
+async def test_json_under_another_type_is_refused_as_by_vllm(stack):
+    answer = await stack.request("POST", CHAT, data=json.dumps(stack.chat()), headers={"Content-Type": "text/plain"})
+    assert (answer.status, "Content-Type" in answer.error) == (400, True)
+
+
 async def test_a_byte_order_mark_is_accepted_as_by_vllm(stack):
     assert (await stack.request("POST", CHAT, data=json.dumps(stack.chat()).encode("utf-8-sig"))).text == "decode"
 
