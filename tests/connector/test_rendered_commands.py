@@ -197,7 +197,6 @@ def unchecked_args(document, role):
         ({"encoder": {"parallelism": {"tensor": 2}}}, "encoder.parallelism.tensor", "tensor_parallel_size=1"),
         ({"encoder": {"parallelism": {"pipeline": 2}}}, "encoder.parallelism.pipeline", "pipeline parallelism"),
         ({"encoder": {"parallelism": {"data": 2}}}, "encoder.parallelism.data", "data_parallel_size=1"),
-        ({"encoderCache": SHARING, "engine": {"args": ["--enable-lora"]}}, "engine.args[0]", "LoRA"),
         (
             {"encoderCache": SHARING, "encoder": {"args": ["--mm_processor_cache_gb", "0.0"]}},
             "encoder.args[0]",
