@@ -125,11 +125,16 @@ def test_api_keys_come_from_a_secret_and_change_without_a_restart(cluster):
 
     set_keys("first\nsecond\n")
     router = {"replicas": 1, "apiKeySecretRef": {"name": "clients", "key": "all"}}
-    applied = Applied(cluster, resource("keyed", router=router, **{pool: {"replicas": 0} for pool in POOLS}))
+    unscheduled = {"podTemplate": {"spec": {"nodeSelector": {"example.com/pool": "none"}}}}
+    applied = Applied(cluster, resource("keyed", router=router, **dict.fromkeys(POOLS, unscheduled)))
+
+    def routers():
+        return [each for each in applied.pods() if each["metadata"]["labels"]["epd.dev/role"] == "router"]
+
     try:
-        until(applied.pods, "the router's pod")
+        until(routers, "the router's pod")
         cluster.kubectl("rollout", "status", "deployment/keyed-router", "--timeout=120s")
-        [pod] = applied.pods()
+        [pod] = routers()
         assert [is_let_in(key) for key in (None, "first", "second", "third")] == [False, True, True, False]
         set_keys("second\nthird\n")
         turns = itertools.count()
@@ -141,7 +146,7 @@ def test_api_keys_come_from_a_secret_and_change_without_a_restart(cluster):
 
         until(has_new_keys, "the new key to work", 120)
         assert [is_let_in(key) for key in ("first", "second")] == [False, True]
-        assert [each["status"]["containerStatuses"] for each in applied.pods()] == [pod["status"]["containerStatuses"]]
+        assert [each["status"]["containerStatuses"] for each in routers()] == [pod["status"]["containerStatuses"]]
     finally:
         applied.delete()
         cluster.kubectl("delete", "secret", "clients")
