@@ -52,7 +52,7 @@ def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
 
     before = served()
     for index in range(20):
-        asked = question(noise("ranks", (112, 112)), f"Question {index}?")
+        asked = question(f"Question {index}:", noise("ranks", (112, 112)))  # prompts that start alike stay together
         with stack.counting_forwards() as ran:
             answer = stack.ask(asked)
         answer.assert_same_as(plain.ask(asked))
