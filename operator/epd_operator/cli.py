@@ -9,11 +9,12 @@ from typing import Annotated
 
 import typer
 
-from epd_operator.columns import columns
+from epd_operator.commands.columns import columns
+from epd_operator.commands.inputs import load, name_of
+from epd_operator.commands.terminal import BAD_RESOURCE, fail, say
 from epd_operator.documents import dump_documents
-from epd_operator.inputs import BAD_RESOURCE, fail, load, name_of, say
 from epd_operator.spec import KIND, EPDCluster
-from epd_operator.spec.ports import pod_ports
+from epd_operator.spec.plan.ports import pod_ports
 
 app = typer.Typer(
     help="Check, render, run and inspect EPDCluster resources.",
@@ -111,7 +112,7 @@ def run(
 @app.command()
 def status(name: Name, namespace: Namespace = None, context: Context = None) -> None:
     """Show a running EPDCluster's conditions, pools, pods and latest events."""
-    from epd_operator import overview
+    from epd_operator.commands import overview
 
     for line in overview.show(name, namespace, context):
         say(line, err=False)
@@ -134,7 +135,7 @@ def profile(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to make the traces' folder.")] = Path(),
 ) -> None:
     """Record one engine with vLLM's torch profiler, and save its traces here. Needs kubectl."""
-    from epd_operator.profile import take
+    from epd_operator.commands.profile import take
 
     for path in take(name, pool.value, seconds, namespace=namespace, context=context, pod=pod, output=output):
         say(str(path), err=False)

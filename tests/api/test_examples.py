@@ -10,7 +10,7 @@ import yaml
 
 from epd_operator.render import render
 from epd_operator.spec import review
-from epd_operator.spec.pod_merge import merge
+from epd_operator.spec.fields.pod_merge import merge
 from rig.paths import CHECKOUT
 from rig.wait import until
 

@@ -23,9 +23,9 @@ from epd_operator.local.variables import expand
 from epd_operator.render import render
 from epd_operator.render.command import engine_args
 from epd_operator.spec import Spec, review
-from epd_operator.spec.caches import MOONCAKE_LEASE
-from epd_operator.spec.flags import OWNED_ENGINE_VARIABLES
-from epd_operator.spec.ports import plan_ports
+from epd_operator.spec.fields.caches import MOONCAKE_LEASE
+from epd_operator.spec.plan.flags import OWNED_ENGINE_VARIABLES
+from epd_operator.spec.plan.ports import plan_ports
 from rig.paths import CHECKOUT
 from rig.resources import resources
 from rig.scripted_config import FULL, cache_config, engine_config, plain_attention

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 import typer
 
-from epd_operator.profile.command import record
+from epd_operator.commands.profile.command import record
 from rig.asking import question
 from rig.kubectl_exec import kubectl_for
 from rig.pictures import noise

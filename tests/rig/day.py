@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epd_operator.controller.scaling import History, decide
-from epd_operator.spec.engines import Autoscaling
+from epd_operator.controller.scaling.decision import History, decide
+from epd_operator.spec.fields.engines import Autoscaling
 
 HOUR = 3600
 DAY = 24 * HOUR

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from rig.paths import CHECKOUT
 
-FLAG_LIST = CHECKOUT / "operator/epd_operator/spec/vllm_flags.json"
+FLAG_LIST = CHECKOUT / "operator/epd_operator/spec/plan/vllm_flags.json"
 VARIABLE_LIST = FLAG_LIST.with_name("vllm_variables.json")
 
 _COUNTS = {0: "none", None: "one", "?": "optional", "+": "many"}

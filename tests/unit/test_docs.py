@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from epd_operator.spec import Spec, review
-from epd_operator.spec.outline import fields_of
+from epd_operator.spec.field_tree import fields_of
 from rig.paths import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

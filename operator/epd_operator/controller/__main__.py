@@ -12,13 +12,13 @@ from functools import partial
 import uvloop
 from aiohttp import web
 
-from epd_operator.controller.api import Api, NoCredentials
-from epd_operator.controller.election import Election
-from epd_operator.controller.mirror import Mirror
-from epd_operator.controller.queue import Key, WorkQueue
-from epd_operator.controller.reconcile import Installation
+from epd_operator.controller.loop.election import Election
+from epd_operator.controller.loop.mirror import Mirror
+from epd_operator.controller.loop.queue import Key, WorkQueue
+from epd_operator.controller.loop.watches import WATCHED, Watch
+from epd_operator.controller.one_pass import Installation
 from epd_operator.controller.reconciler import Reconciler
-from epd_operator.controller.watches import WATCHED, Watch
+from epd_operator.kube.api import Api, NoCredentials
 
 HEALTH_PORT = 8080
 

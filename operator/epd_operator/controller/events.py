@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterable
 from datetime import datetime
 
-from epd_operator.controller.api import FAILURES, Api, describe
-from epd_operator.controller.ownership import reference_to
+from epd_operator.controller.children.ownership import reference_to
+from epd_operator.kube.api import FAILURES, Api, describe
 from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 

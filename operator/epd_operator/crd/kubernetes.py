@@ -3,7 +3,7 @@
 from epd_operator.crd.rules import RULES
 from epd_operator.crd.schema import SECTION, UNIT, Schema, default_of, map_children, tree_of
 from epd_operator.spec import GROUP, KIND, PLURAL, VERSION, EPDCluster, Spec
-from epd_operator.spec.status import UNSEEN, Status
+from epd_operator.spec.fields.status import UNSEEN, Status
 
 _COLUMNS = [
     {"name": "Model", "type": "string", "jsonPath": ".spec.model.name"},

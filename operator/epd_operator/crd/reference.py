@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epd_operator.crd.schema import SECTION, UNIT, Schema, default_of, tree_of
 from epd_operator.spec import Spec
-from epd_operator.spec.status import Status
+from epd_operator.spec.fields.status import Status
 
 _INTRODUCTION = """\
 # Fields

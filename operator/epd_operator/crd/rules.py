@@ -13,11 +13,11 @@ from pydantic.alias_generators import to_snake
 
 from epd_connector.settings import MIN_BUFFER_SIZE, MIN_TIER_SIZE
 from epd_operator.spec import KIND, Spec
-from epd_operator.spec.accelerators import PROFILES
-from epd_operator.spec.flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
-from epd_operator.spec.metadata import NAME_PATTERN, NAME_RULE
-from epd_operator.spec.ports import DP_RPC_PORT, HTTP_PORT
-from epd_operator.spec.units import format_size
+from epd_operator.spec.fields.accelerators import PROFILES
+from epd_operator.spec.fields.metadata import NAME_PATTERN, NAME_RULE
+from epd_operator.spec.fields.units import format_size
+from epd_operator.spec.plan.flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.spec.plan.ports import DP_RPC_PORT, HTTP_PORT
 
 _DEFAULTS = Spec.model_validate({"model": {"name": "any"}, "encoder": {}, "prefill": {}, "decode": {}})
 _LAST_PORT = 65535

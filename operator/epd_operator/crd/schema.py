@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from epd_operator.spec.units import format_duration, format_size
+from epd_operator.spec.fields.units import format_duration, format_size
 
 Schema = dict[str, Any]
 

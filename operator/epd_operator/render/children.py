@@ -6,11 +6,12 @@ from epd_operator.render.names import Names, follower_role
 from epd_operator.render.pool import follower_values, pool_values
 from epd_operator.render.router import router_values
 from epd_operator.render.templating import Object, fill
-from epd_operator.spec import EPDCluster, pod_layout
-from epd_operator.spec.engines import Role
-from epd_operator.spec.pod_layout import PodRole, outlined_container, pod_roles
-from epd_operator.spec.pod_merge import PROBES, merge
-from epd_operator.spec.ports import HTTP_PORT
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.fields.pod_merge import PROBES, merge
+from epd_operator.spec.plan import pod_layout
+from epd_operator.spec.plan.pod_layout import PodRole, outlined_container, pod_roles
+from epd_operator.spec.plan.ports import HTTP_PORT
 
 
 def render(

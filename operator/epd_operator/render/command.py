@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from epd_operator.render.connectors import PACKAGE, POD_ADDRESS, connector_args
 from epd_operator.render.environment import literal
 from epd_operator.spec import Spec
-from epd_operator.spec.engines import Role
-from epd_operator.spec.flags import OWNED_FLAGS
-from epd_operator.spec.ports import MASTER_PORT
-from epd_operator.spec.vllm_parser import flags_of, read_flags, without
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.plan.flags import OWNED_FLAGS
+from epd_operator.spec.plan.ports import MASTER_PORT
+from epd_operator.spec.plan.vllm_parser import flags_of, read_flags, without
 
 # An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
 _NOT_FOR_ENCODERS = ("--enable-lora", "--lora-modules", "--default-mm-loras")

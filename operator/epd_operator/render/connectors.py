@@ -7,10 +7,10 @@ from epd_connector.settings import KVOffloadSettings
 from epd_operator.render.environment import compact_json, from_pod
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
-from epd_operator.spec.caches import EncoderCache, KVCache
-from epd_operator.spec.disks import encoder_cache_settings, kv_offload, kv_offload_settings
-from epd_operator.spec.engines import Role
-from epd_operator.spec.links import (
+from epd_operator.spec.fields.caches import EncoderCache, KVCache
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.plan.disks import encoder_cache_settings, kv_offload, kv_offload_settings
+from epd_operator.spec.plan.links import (
     joins_mooncake_store,
     mooncake_buffer_device,
     moves_embeddings,

@@ -9,9 +9,10 @@ from epd_connector.keys import KEY_VARIABLE
 from epd_operator.render.environment import literal
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object
-from epd_operator.spec import Spec, pod_layout
-from epd_operator.spec.pod_layout import PATHS, outlined_container
-from epd_operator.spec.vllm_parser import flags_of
+from epd_operator.spec import Spec
+from epd_operator.spec.plan import pod_layout
+from epd_operator.spec.plan.pod_layout import PATHS, outlined_container
+from epd_operator.spec.plan.vllm_parser import flags_of
 
 ROLE = "download"
 

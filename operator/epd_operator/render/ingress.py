@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from epd_operator.render.names import CLUSTER_LABEL, MANAGER, Names, follower_role
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
-from epd_operator.spec.engines import Role
-from epd_operator.spec.links import moves_embeddings, moves_kv_cache, uses_mooncake, uses_nixl
-from epd_operator.spec.pod_layout import PodRole
-from epd_operator.spec.ports import HTTP_PORT, plan_ports
-from epd_operator.spec.security import Peer
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.fields.security import Peer
+from epd_operator.spec.plan.links import moves_embeddings, moves_kv_cache, uses_mooncake, uses_nixl
+from epd_operator.spec.plan.pod_layout import PodRole
+from epd_operator.spec.plan.ports import HTTP_PORT, plan_ports
 
 
 def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | None) -> list[Object]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object, fill
 from epd_operator.spec import EPDCluster
-from epd_operator.spec.containers import KeyRef
+from epd_operator.spec.fields.containers import KeyRef
 
 KEY_FIELD = "key"
 

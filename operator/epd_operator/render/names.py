@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from epd_operator.spec import EPDCluster
-from epd_operator.spec.ports import HTTP_PORT
+from epd_operator.spec.plan.ports import HTTP_PORT
 
 CLUSTER_LABEL = "epd.dev/cluster"
 ROLE_LABEL = "epd.dev/role"

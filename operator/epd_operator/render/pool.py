@@ -10,11 +10,12 @@ from epd_operator.render.fingerprint import fingerprint
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import follower_role
 from epd_operator.render.templating import Object
-from epd_operator.spec import EPDCluster, Spec, pod_layout
-from epd_operator.spec.engines import Role
-from epd_operator.spec.pod_layout import PATHS
-from epd_operator.spec.ports import plan_ports
-from epd_operator.spec.stopping import engine_stopping, follower_stopping
+from epd_operator.spec import EPDCluster, Spec
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.plan import pod_layout
+from epd_operator.spec.plan.pod_layout import PATHS
+from epd_operator.spec.plan.ports import plan_ports
+from epd_operator.spec.plan.stopping import engine_stopping, follower_stopping
 
 _STARTUP_PROBE_PERIOD = 2
 IMAGE_PULL_ALLOWANCE = 600

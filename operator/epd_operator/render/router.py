@@ -5,11 +5,12 @@ from epd_operator.render.environment import compact_json, environment, from_pod,
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object
-from epd_operator.spec import EPDCluster, pod_layout
-from epd_operator.spec.disks import shared_storage
-from epd_operator.spec.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
-from epd_operator.spec.ports import HTTP_PORT
-from epd_operator.spec.stopping import router_stopping
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.plan import pod_layout
+from epd_operator.spec.plan.disks import shared_storage
+from epd_operator.spec.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
+from epd_operator.spec.plan.ports import HTTP_PORT
+from epd_operator.spec.plan.stopping import router_stopping
 
 _KEYRING_FOLDER = "/epd/keyring"
 

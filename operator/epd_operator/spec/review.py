@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from epd_operator.spec.checks import run_checks
-from epd_operator.spec.cluster import EPDCluster
-from epd_operator.spec.engines import ROLES
+from epd_operator.spec.fields.cluster import EPDCluster
+from epd_operator.spec.fields.engines import ROLES
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.salvage import check_the_rest
 from epd_operator.spec.wording import explain

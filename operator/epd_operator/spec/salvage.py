@@ -14,9 +14,9 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from epd_operator.spec.checks import CHECKS, pod_overrides
-from epd_operator.spec.cluster import EPDCluster, Spec
-from epd_operator.spec.engines import ROLES
-from epd_operator.spec.outline import meant_by
+from epd_operator.spec.field_tree import meant_by
+from epd_operator.spec.fields.cluster import EPDCluster, Spec
+from epd_operator.spec.fields.engines import ROLES
 from epd_operator.spec.problems import Location, Problem, path_of
 
 # For the fields that have no default, and for pools, which change the rules just by being there.

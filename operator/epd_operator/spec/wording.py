@@ -8,8 +8,8 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from epd_operator.spec.outline import closest, fields_at, meant_by
-from epd_operator.spec.pod_template import pod_schema
+from epd_operator.spec.field_tree import closest, fields_at, meant_by
+from epd_operator.spec.fields.pod_template import pod_schema
 from epd_operator.spec.problems import Location, Problem, path_of
 
 _MESSAGES = {

@@ -6,8 +6,8 @@ import pytest
 
 from epd_operator.render.fingerprint import fingerprint
 from epd_operator.spec import review
-from epd_operator.spec.buffers import host_buffers
-from epd_operator.spec.ports import pod_ports
+from epd_operator.spec.plan.buffers import host_buffers
+from epd_operator.spec.plan.ports import pod_ports
 
 MOONCAKE = {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}
 SHARING = {

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from epd_operator.controller.mirror import Mirror
-from epd_operator.controller.queue import Key
+from epd_operator.controller.loop.mirror import Mirror
+from epd_operator.controller.loop.queue import Key
 
 QWEN = Key("ns", "qwen")
 

@@ -14,9 +14,9 @@ import typer
 from epd_connector import traces
 from epd_connector.demand import ASLEEP_ANNOTATION
 from epd_connector.keys import ClusterKey
-from epd_operator.profile import command, saving
-from epd_operator.profile.choice import NoPod, choose
-from epd_operator.spec.pod_layout import TRACES_FOLDER
+from epd_operator.commands.profile import command, saving
+from epd_operator.commands.profile.choice import NoPod, choose
+from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
 from rig.kubectl_exec import kubectl_for
 from rig.wait import until
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from epd_operator.spec import review
-from epd_operator.spec.pod_layout import TRACES_FOLDER
+from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
 
 SLEEP, DEEP_SLEEP = {"sleep": {"enabled": True}}, {"sleep": {"enabled": True, "level": 2}}
 PROFILER = {"profiler": {"enabled": True}}

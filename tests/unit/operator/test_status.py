@@ -4,14 +4,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from epd_connector.verification import Verification
-from epd_operator.controller.conditions import conditions
-from epd_operator.controller.faults import first_fault, is_draining
-from epd_operator.controller.record import Record, record_of, with_record
-from epd_operator.controller.rollout import Outstanding
-from epd_operator.controller.status import build_status
-from epd_operator.controller.transfers import judge
+from epd_operator.controller.observe.faults import first_fault, is_draining
+from epd_operator.controller.observe.record import Record, record_of, with_record
+from epd_operator.controller.observe.transfers import judge
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.step import Outstanding
+from epd_operator.controller.status.building import build_status
+from epd_operator.controller.status.conditions import conditions
 from epd_operator.controller.verdicts import Verdict
-from epd_operator.controller.workloads import Workload
 from epd_operator.spec import Review
 
 DONE = {"observedGeneration": 2, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2}

@@ -25,7 +25,7 @@ from epd_operator.spec.checks import (
     sharing,
     spelling,
 )
-from epd_operator.spec.cluster import Spec
+from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.problems import Problem
 
 CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.flags import (
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.flags import (
     CACHE_VARIABLES,
     OWNED_ENGINE_VARIABLES,
     OWNED_FLAGS,
@@ -13,8 +13,8 @@ from epd_operator.spec.flags import (
     cache_setting,
     cache_settings,
 )
+from epd_operator.spec.plan.vllm_parser import all_args, flags_of, read_flags
 from epd_operator.spec.problems import Problem
-from epd_operator.spec.vllm_parser import all_args, flags_of, read_flags
 
 
 def owned_flags_are_left_alone(spec: Spec) -> Iterator[Problem]:

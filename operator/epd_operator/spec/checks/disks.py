@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from epd_connector.settings import MIN_BUFFER_SIZE
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.disks import disks_of, kv_offload, reuses_embeddings, shared_storage
-from epd_operator.spec.links import prefilling_role
-from epd_operator.spec.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.units import format_size, parse_quantity
+from epd_operator.spec.plan.disks import disks_of, kv_offload, reuses_embeddings, shared_storage
+from epd_operator.spec.plan.links import prefilling_role
+from epd_operator.spec.plan.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.units import format_size, parse_quantity
-from epd_operator.spec.vllm_parser import flags_of
 
 _KV = "spec.kvCache.offload"
 

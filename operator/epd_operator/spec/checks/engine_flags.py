@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.links import moves_embeddings, moves_kv_cache
-from epd_operator.spec.pod_layout import variables
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.links import moves_embeddings, moves_kv_cache
+from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import flags_of
 
 _COMPANIONS = {
     "--enable-auto-tool-choice": "--tool-call-parser",

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from epd_connector.versions import SUPPORTED, is_supported
-from epd_operator.spec.accelerators import PROFILES, VLLM_VERSION
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.links import uses_mooncake, uses_nixl
+from epd_operator.spec.fields.accelerators import PROFILES, VLLM_VERSION
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.links import uses_mooncake, uses_nixl
 from epd_operator.spec.problems import Problem, Risk
 
 

@@ -6,13 +6,13 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.disks import kv_offload
-from epd_operator.spec.flags import drafter
-from epd_operator.spec.links import moves_kv_cache, uses_mooncake, uses_nixl
-from epd_operator.spec.pod_layout import variables
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.disks import kv_offload
+from epd_operator.spec.plan.flags import drafter
+from epd_operator.spec.plan.links import moves_kv_cache, uses_mooncake, uses_nixl
+from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import flags_of
 from epd_operator.spec.wording import reword
 
 _BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}

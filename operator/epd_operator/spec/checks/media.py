@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.links import uses_mooncake
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.links import uses_mooncake
+from epd_operator.spec.plan.vllm_parser import Flag, Flags, flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import Flag, Flags, flags_of
 
 
 def engines_take_media(spec: Spec) -> Iterator[Problem]:

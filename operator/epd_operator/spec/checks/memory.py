@@ -4,14 +4,14 @@ import math
 import re
 from collections.abc import Iterator
 
-from epd_operator.spec.buffers import host_buffers
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.disks import kv_offload
-from epd_operator.spec.engines import Role
-from epd_operator.spec.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.fields.units import format_size, parse_quantity
+from epd_operator.spec.plan.buffers import host_buffers
+from epd_operator.spec.plan.disks import kv_offload
+from epd_operator.spec.plan.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
+from epd_operator.spec.plan.vllm_parser import flags_of, read_flags
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.units import format_size, parse_quantity
-from epd_operator.spec.vllm_parser import flags_of, read_flags
 
 _GIB = 1 << 30
 _PROCESSOR_CACHE_GIB = 4  # vLLM's default

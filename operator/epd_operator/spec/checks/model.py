@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.links import uses_mooncake, uses_nixl
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.links import uses_mooncake, uses_nixl
 from epd_operator.spec.problems import Problem, Risk
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from epd_operator.spec.accelerators import maker_of
-from epd_operator.spec.caches import MOONCAKE_LEASE
 from epd_operator.spec.checks.sharing import SHARING
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.engines import Role
-from epd_operator.spec.links import joins_mooncake_store, moves_embeddings, uses_mooncake
+from epd_operator.spec.fields.accelerators import maker_of
+from epd_operator.spec.fields.caches import MOONCAKE_LEASE
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.fields.units import format_duration
+from epd_operator.spec.plan.links import joins_mooncake_store, moves_embeddings, uses_mooncake
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.units import format_duration
-from epd_operator.spec.vllm_parser import flags_of
 
 _SETTINGS = "spec.encoderCache.mooncake"
 

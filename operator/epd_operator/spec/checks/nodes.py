@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.disks import kv_offload
-from epd_operator.spec.engines import Parallelism, Role
-from epd_operator.spec.links import receives_embeddings, uses_mooncake
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.engines import Parallelism, Role
+from epd_operator.spec.plan.disks import kv_offload
+from epd_operator.spec.plan.links import receives_embeddings, uses_mooncake
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import flags_of
 
 
 def _spanning(spec: Spec) -> Iterator[tuple[Role, Parallelism, str]]:

@@ -3,12 +3,12 @@
 import posixpath
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.disks import disks_of
-from epd_operator.spec.engines import Role
-from epd_operator.spec.pod_layout import PATHS, mounted_volumes, outline, outlined_container, variables
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.plan.disks import disks_of
+from epd_operator.spec.plan.pod_layout import PATHS, mounted_volumes, outline, outlined_container, variables
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import flags_of
 
 _CACHE_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 

@@ -3,12 +3,12 @@
 import posixpath
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.flags import CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
-from epd_operator.spec.place import Place
-from epd_operator.spec.pod_layout import PATHS, PodRole, containers, main_container, pod_roles, templates
-from epd_operator.spec.pod_merge import PROBES
-from epd_operator.spec.ports import HTTP_PORT, plan_ports
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.pod_merge import PROBES
+from epd_operator.spec.plan.flags import CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.spec.plan.place import Place
+from epd_operator.spec.plan.pod_layout import PATHS, PodRole, containers, main_container, pod_roles, templates
+from epd_operator.spec.plan.ports import HTTP_PORT, plan_ports
 from epd_operator.spec.problems import Problem, Risk
 
 _LABELS = {f"app.kubernetes.io/{name}" for name in ("name", "instance", "component", "managed-by")}

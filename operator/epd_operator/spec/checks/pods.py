@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.place import Place
-from epd_operator.spec.pod_layout import (
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.pod_merge import HANDLERS, PROBES, Template
+from epd_operator.spec.plan.place import Place
+from epd_operator.spec.plan.pod_layout import (
     PodRole,
     containers,
     main_container,
@@ -14,7 +15,6 @@ from epd_operator.spec.pod_layout import (
     pod_roles,
     templates,
 )
-from epd_operator.spec.pod_merge import HANDLERS, PROBES, Template
 from epd_operator.spec.problems import Problem, Risk
 
 

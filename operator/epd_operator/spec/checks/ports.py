@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.pod_layout import pod_roles
-from epd_operator.spec.ports import PlannedPort, plan_ports, pod_ports
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.pod_layout import pod_roles
+from epd_operator.spec.plan.ports import PlannedPort, plan_ports, pod_ports
+from epd_operator.spec.plan.user_ports import event_sockets
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.user_ports import event_sockets
-from epd_operator.spec.vllm_parser import flags_of
 
 _LAST_PORT = 65535
 _FIRST_UNPRIVILEGED_PORT = 1024

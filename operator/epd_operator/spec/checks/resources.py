@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from fractions import Fraction
 
-from epd_operator.spec.accelerators import PROFILES, maker_of
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.place import Place
-from epd_operator.spec.pod_layout import Side, amounts, containers, main_container, own_resources, pod_roles
+from epd_operator.spec.fields.accelerators import PROFILES, maker_of
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.units import parse_quantity
+from epd_operator.spec.plan.place import Place
+from epd_operator.spec.plan.pod_layout import Side, amounts, containers, main_container, own_resources, pod_roles
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.units import parse_quantity
 
 _RESOURCE_NAME = re.compile(r"cpu|memory|ephemeral-storage|hugepages-\d+[KMG]i|[-a-z0-9.]+/[A-Za-z0-9]([-\w.]*\w)?")
 _DEVICES = [profile.resource for profile in PROFILES.values() if profile.resource]

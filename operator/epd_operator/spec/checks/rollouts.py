@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.pod_layout import pod_roles, templates
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.pod_layout import pod_roles, templates
+from epd_operator.spec.plan.stopping import engine_stopping, router_stopping
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.stopping import engine_stopping, router_stopping
 
 
 def a_rollout_can_begin(spec: Spec) -> Iterator[Problem]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.pod_layout import amounts
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.fields.units import format_duration, format_size, parse_quantity
+from epd_operator.spec.plan.pod_layout import amounts
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.units import format_duration, format_size, parse_quantity
 
 _LIMITS = "spec.router.limits"
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.flags import drafter
-from epd_operator.spec.pod_layout import variables
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.flags import drafter
+from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import flags_of
 
 _LOADED_ONLY_ONCE = ("dummy", "ipc_cache", "runai_streamer_sharded", "sharded_state", "tensorizer")
 _ASCEND_CONFIG = "--additional-config"

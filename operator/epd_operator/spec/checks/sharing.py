@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pydantic.alias_generators import to_camel
 
 from epd_connector.settings import MIN_BUFFER_SIZE
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.disks import encoder_offload, shared_storage
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.disks import encoder_offload, shared_storage
 from epd_operator.spec.problems import Problem, Risk
 
 SHARING = "spec.encoderCache.crossEncoderCache"

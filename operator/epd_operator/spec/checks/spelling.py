@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from epd_operator.spec.accelerators import VLLM_VERSION
-from epd_operator.spec.cluster import Spec
-from epd_operator.spec.flags import OWNED_FLAGS
-from epd_operator.spec.pod_layout import variables
-from epd_operator.spec.problems import Problem, Risk
-from epd_operator.spec.vllm_parser import (
+from epd_operator.spec.fields.accelerators import VLLM_VERSION
+from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.flags import OWNED_FLAGS
+from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.plan.vllm_parser import (
     OPTIONS,
     SPELLINGS,
     VARIABLES,
@@ -23,6 +22,7 @@ from epd_operator.spec.vllm_parser import (
     read_flags,
     read_json,
 )
+from epd_operator.spec.problems import Problem, Risk
 
 _NUMBERS = {"integer": "a whole number", "number": "a number", "amount": "a whole number such as 8192, 8k or 4G"}
 _RELATIONS = {"gt": "more than", "ge": "at least", "le": "at most"}

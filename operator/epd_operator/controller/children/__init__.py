@@ -1,0 +1,1 @@
+"""Writes a cluster's children, and never an object or a field that is someone else's."""

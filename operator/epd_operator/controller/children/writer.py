@@ -1,0 +1,117 @@
+"""Brings one cluster's children to what is wanted, writing only those that differ."""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import msgspec
+from blake3 import blake3
+
+from epd_operator.controller.children.field_managers import gives_up_replicas, with_edits_adopted
+from epd_operator.controller.children.ownership import (
+    Address,
+    NameTaken,
+    address_of,
+    in_place_of,
+    is_owned,
+    owned_by,
+    reference_to,
+    with_metadata,
+)
+from epd_operator.controller.events import Events
+from epd_operator.controller.loop.mirror import Mirror
+from epd_operator.controller.loop.queue import Key
+from epd_operator.kube.api import Api
+from epd_operator.render import Object
+from epd_operator.render.names import MANAGER, ROLE_LABEL
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS
+
+
+class Settled(NamedTuple):
+    """Digests of an apply's input and outcome. While both stand, it need not be repeated."""
+
+    wanted: bytes
+    outcome: bytes
+
+
+class Children:
+    def __init__(
+        self, api: Api, mirror: Mirror, cluster: Object, settled: dict[Address, Settled], events: Events
+    ) -> None:
+        """`settled` outlives this object."""
+        self._api, self._mirror, self._cluster, self._settled, self._events = api, mirror, cluster, settled, events
+        self._key = Key(cluster["metadata"]["namespace"], cluster["metadata"]["name"])
+        found = mirror.of(self._key)
+        self.pods = [each for each in found if each["kind"] == "Pod"]
+        self.owned = {address_of(each): each for each in found if is_owned(each, cluster)}
+
+    def by_role(self, kinds: Collection[str]) -> dict[str, Object]:
+        """Of two, the newer."""
+        found = [live for live in self.owned.values() if live["kind"] in kinds]
+        return {role_of(live): live for live in sorted(found, key=lambda one: one["metadata"]["creationTimestamp"])}
+
+    async def read(self, addresses: Iterable[Address]) -> None:
+        """Asks the API server itself. The mirror may be behind, and has only what carries the cluster's label."""
+        asked = list(addresses)
+        found = await asyncio.gather(*(self._api.get(kind, self._key.namespace, name) for kind, name in asked))
+        taken = []
+        for address, live in zip(asked, found, strict=True):
+            self.owned.pop(address, None)
+            if live and is_owned(live, self._cluster):
+                self.owned[address] = live
+            elif live:
+                taken.append(address)
+        if taken:
+            raise NameTaken(taken)
+
+    async def apply(self, child: Object) -> None:
+        address, wanted = address_of(child), _digest(child)
+        live, settled = self.owned.get(address), self._settled.get(address)
+        if live and settled == Settled(wanted, _outcome(child, live)):
+            return
+        if live and (adopted := with_edits_adopted(live)):
+            live = await self._api.adopt(adopted)
+        if live and gives_up_replicas(child, live):
+            keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}
+            keep = with_metadata(
+                keep, resourceVersion=live["metadata"]["resourceVersion"]
+            )  # it may just have been scaled
+            await self._api.apply(keep, manager=f"{MANAGER}-handover")
+        applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
+        self._mirror.written(self._key, applied)
+        self._settled[address] = Settled(wanted, _outcome(child, applied))
+        if settled and settled.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
+            self._events.add("Repaired", f"{' '.join(address)} had been {'edited' if live else 'deleted'}")
+
+    async def annotate(self, pod: Object, name: str, value: str | None) -> None:
+        """Changes `pod` too. None removes the annotation."""
+        if pod["metadata"].get("annotations", {}).get(name) != value:
+            pod |= await self._api.annotate(pod, name, value)
+            self._mirror.written(self._key, pod)
+
+    async def delete(self, address: Address) -> None:
+        await self._api.delete(self.owned[address])
+        del self.owned[address]
+        self._settled.pop(address, None)
+        self._mirror.deleted(self._key, address)
+
+
+def role_of(child: Object) -> str:
+    """A workload's labels can be edited, and its name cannot."""
+    if child["kind"] in WORKLOAD_KINDS:
+        return str(child["metadata"]["name"].rpartition("-")[2])
+    return str(child["metadata"].get("labels", {}).get(ROLE_LABEL, ""))
+
+
+def _outcome(child: Object, live: Object) -> bytes:
+    """Of what applying `child` can change."""
+    metadata = {field: live["metadata"].get(field) for field in ("uid", "labels", "ownerReferences")}
+    notes = [live["metadata"].get("annotations", {}).get(name) for name in child["metadata"].get("annotations", {})]
+    content = {**live, "metadata": [metadata, notes], "status": None}
+    if live["kind"] in WORKLOAD_KINDS and "replicas" not in child["spec"]:
+        content["spec"] = live["spec"] | {"replicas": None}
+    return _digest(content)
+
+
+def _digest(content: Object) -> bytes:
+    return blake3(msgspec.json.encode(content, order="sorted")).digest(16)

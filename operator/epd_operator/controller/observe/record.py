@@ -1,0 +1,63 @@
+"""What a workload's template was made from, kept in an annotation of that Deployment or LeaderWorkerSet.
+
+With it a pool can wait for its turn, be repaired meanwhile, and outlast an operator that renders pods differently.
+Later releases must go on reading it.
+"""
+
+from datetime import datetime
+
+import msgspec
+
+from epd_operator.controller.children.ownership import with_metadata
+from epd_operator.render import Object
+from epd_operator.render.children import render_role, workload_in
+from epd_operator.render.workload_kinds import template_of, with_template
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.plan.pod_layout import PodRole, pod_roles
+from epd_operator.spec.review import parse_stored
+
+ANNOTATION = "epd.dev/record"
+
+
+class Record(msgspec.Struct, frozen=True, rename="camel"):
+    revision: int
+    since: datetime
+    spec: Object
+    default_image: str
+    """The operator's runtime image at the time."""
+
+    key_id: str
+    template: Object
+
+    @property
+    def runtime_image(self) -> str:
+        return str(self.spec.get("runtimeImage") or self.default_image)
+
+    def connector(self, cache: str) -> str:
+        return str((self.spec.get(cache) or {}).get("connector") or "bundled")
+
+    def cluster(self, live: Object) -> EPDCluster | None:
+        """The resource as it was then. It is not checked again, as a later release may have more checks."""
+        return parse_stored(live | {"spec": self.spec})
+
+
+def record_of(workload: Object) -> Record | None:
+    try:
+        return msgspec.json.decode(workload["metadata"].get("annotations", {}).get(ANNOTATION, ""), type=Record)
+    except msgspec.DecodeError:
+        return None
+
+
+def with_record(workload: Object, record: Record) -> Object:
+    annotations = {ANNOTATION: msgspec.json.encode(record, order="sorted").decode()}
+    return with_template(with_metadata(workload, annotations=annotations), record.template)
+
+
+def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, record: Record) -> bool:
+    """This operator renders both specs, with the old default image, so that only the user's changes can differ."""
+    if then is None or role not in pod_roles(then.spec):
+        return False
+    first, second = (
+        template_of(workload_in(render_role(each, role, record.default_image, record.key_id))) for each in (then, now)
+    )
+    return bool(first == second)

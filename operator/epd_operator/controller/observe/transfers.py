@@ -1,0 +1,96 @@
+"""Asks each router whether bytes have crossed between the pods that run now. The routers send the canaries."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NoReturn
+
+import aiohttp
+
+from epd_connector.verification import VERIFY_PATH, Verification
+from epd_operator.controller.children.writer import role_of
+from epd_operator.controller.observe.faults import is_ready
+from epd_operator.controller.observe.routers import KeyOf, Router, life_of, routers_among
+from epd_operator.controller.scaling.sleep import level_of
+from epd_operator.controller.verdicts import Verdict
+from epd_operator.render import Object
+from epd_operator.spec.fields.engines import ROLES
+from epd_operator.spec.plan.ports import HTTP_PORT
+
+_SOON, _LATER = 2, 10
+_MISSES_FORGIVEN = 2
+
+Answers = Mapping[str, Verification | None]
+"""By the router's name. None if it does not answer."""
+
+
+class Transfers:
+    """Of one cluster."""
+
+    def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
+        self._session, self._notify = session, notify
+        self._routers: list[Router] = []
+        self._engines: list[tuple[str, int]] = []
+        self._answers: dict[str, Verification | None] = {}
+        self._tasks: list[asyncio.Task[NoReturn]] = []
+
+    def verdict(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Verdict:
+        """From the answers so far, without waiting. `notify` is called when there are others."""
+        ready = sorted(filter(is_ready, pods), key=lambda pod: pod["metadata"]["name"])
+        engines = [pod for pod in ready if role_of(pod) in ROLES and not level_of(pod)]
+        has_links = set(pools) != {"decode"}
+        self._follow(routers_among(ready, key_of) if has_links and engines else [], list(map(life_of, engines)))
+        if not has_links:
+            return Verdict(True, "NothingToTransfer", "There is only a decode pool.")
+        found = judge(
+            [each.name for each in self._routers], [pod["metadata"]["name"] for pod in engines], self._answers
+        )
+        # A router from before a pool was added does not miss it.
+        if found.holds is not False and (empty := sorted(set(pools) - set(map(role_of, engines)))):
+            return Verdict(None, "Pending", f"The {empty[0]} pool has no pod that serves.")
+        return found
+
+    def stop(self) -> None:
+        while self._tasks:
+            self._tasks.pop().cancel()
+
+    def _follow(self, routers: list[Router], engines: list[tuple[str, int]]) -> None:
+        if (routers, engines) == (self._routers, self._engines):
+            return
+        self.stop()
+        # What was proven of other pods counts no more. A failure stands until its router takes it back.
+        self._answers = {
+            router.name: answer
+            for router in routers
+            if (answer := self._answers.get(router.name)) and (engines == self._engines or answer.state == "failing")
+        }
+        self._routers, self._engines = routers, engines
+        self._tasks = [asyncio.create_task(self._keep_asking(router)) for router in routers]
+
+    async def _keep_asking(self, router: Router) -> NoReturn:
+        misses = asked = 0
+        while True:
+            answer, asked = await router.ask(self._session, "POST", VERIFY_PATH, Verification), asked + 1
+            misses = 0 if answer else misses + 1
+            if (answer or misses > _MISSES_FORGIVEN) and (router.name, answer) not in self._answers.items():
+                self._answers[router.name] = answer
+                self._notify()
+            # At first the router may not have seen the pods that the operator has.
+            is_settled = (answer.state != "pending" if answer else misses > _MISSES_FORGIVEN) and asked > 1
+            await asyncio.sleep(_LATER if is_settled else _SOON)
+
+
+def judge(routers: Sequence[str], engines: Sequence[str], answers: Answers) -> Verdict:
+    """`routers` and `engines` are the names of the ready pods, sorted."""
+    given = [answer for name in routers if (answer := answers.get(name))]
+    if failing := [answer for answer in given if answer.state == "failing"]:
+        return Verdict(False, "TransfersFailing", failing[0].message)
+    if not routers:
+        return Verdict(None, "Pending", "No router is ready.")
+    current = [answer for answer in given if answer.pods == engines]
+    if verified := [answer for answer in current if answer.state == "verified"]:
+        return Verdict(True, "Verified", verified[0].message)  # the bytes cross between engines, whoever asked
+    if silent := [name for name in routers if name in answers and not answers[name]]:
+        return Verdict(None, "RouterUnreachable", f"The operator gets no answer from {silent[0]}, port {HTTP_PORT}.")
+    if current:
+        return Verdict(None, "Pending" if current[0].state == "pending" else "Unverifiable", current[0].message)
+    return Verdict(None, "Pending", "The routers have not yet reported on the pods that run now.")

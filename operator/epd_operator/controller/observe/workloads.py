@@ -1,0 +1,152 @@
+"""How one pool, or the router, stands: from its workload, its pods and what the status last said of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+
+from epd_operator.controller.observe.faults import Fault, first_fault, is_ending
+from epd_operator.controller.observe.record import Record, record_of
+from epd_operator.render import Object
+from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
+from epd_operator.render.workload_kinds import GROUPS, first_pod, template_of
+from epd_operator.spec.fields.units import parse_quantity
+from epd_operator.spec.plan.pod_layout import outlined_container
+
+_OLD_CONTROLLER_ACTS_WITHIN = timedelta(seconds=10)
+"""Early releases of LeaderWorkerSet do not say which generation they have seen."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    live: Object
+    """A Deployment or a LeaderWorkerSet. Of the latter, each group counts as one pod."""
+
+    pods: Sequence[Object] = ()
+    reported: Object | None = None
+    room_is_coming: bool = False
+    fewest: int | None = None
+    """How many ready pods are enough, if the operator chooses the number."""
+
+    now: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @cached_property
+    def record(self) -> Record | None:
+        return record_of(self.live)
+
+    @property
+    def replicas(self) -> int:
+        return int(self.live["spec"].get("replicas", 1))
+
+    @property
+    def ready(self) -> int:
+        return self._count("readyReplicas")
+
+    @property
+    def updated(self) -> int:
+        return self._count("updatedReplicas") if self._is_observed else 0
+
+    @property
+    def is_replacing_pods(self) -> bool:
+        return self._count("replicas") > self._count("updatedReplicas") or not self._is_observed
+
+    @property
+    def has_earlier_pods(self) -> bool:
+        return self.is_replacing_pods or any(map(is_ending, self.pods))
+
+    def growth_to(self, template: Object) -> int:
+        """How many more accelerators a pod of `template` needs than the largest that is still to be replaced."""
+        own = template_of(self.live)
+        # A webhook may add other resources to each pod.
+        named = _accelerators(first_pod(template)).keys() | _accelerators(first_pod(own)).keys()
+        running = [pod for pod in self.pods if not is_ending(pod) and pod.get("status", {}).get("phase") == "Running"]
+        engines = [(first_pod(each), each.get("size", 1)) for each in (template, own)]
+        engines += [(pod, own.get("size", 1)) for pod in running if self.is_replacing_pods]
+        wanted, *held = (
+            int(size * sum(count for name, count in _accelerators(pod).items() if name in named))
+            for pod, size in engines
+        )
+        return wanted - max(held)
+
+    @property
+    def is_rolled_out(self) -> bool:
+        return not self.is_replacing_pods and min(self.updated, self.ready) >= self.replicas
+
+    @property
+    def ready_revision(self) -> int | None:
+        if self.record and self.replicas and self.is_rolled_out:
+            return self.record.revision
+        return (self.reported or {}).get("readyRevision")
+
+    @property
+    def is_proven(self) -> bool:
+        """Later faults do not undo this, or one sick pod would stop every other pool's updates."""
+        return self.record.revision == self.ready_revision if self.record else self.is_rolled_out
+
+    @cached_property
+    def fault(self) -> Fault | None:
+        if self.is_rolled_out:
+            return None
+        if (failure := self._condition("ReplicaFailure")).get("status") == "True":
+            return Fault("PodsRefused", f"cannot make pods: {failure.get('message')}")
+        return first_fault(self.pods, self.now, room_is_coming=self.room_is_coming)
+
+    @property
+    def is_overdue(self) -> bool:
+        """After a revert, the Deployment goes on saying so of the template before, until a pod moves."""
+        if self.live["kind"] == GROUPS and self.record and self.replicas and not self.is_proven:
+            return self.now > self.record.since + self.replicas * _time_to_start(first_pod(self.record.template))
+        progress = self._condition("Progressing")
+        if self.is_proven or progress.get("reason") != "ProgressDeadlineExceeded":
+            return False
+        return not self.record or datetime.fromisoformat(progress["lastUpdateTime"]) > self.record.since
+
+    @property
+    def waiting_for(self) -> str | None:
+        if is_ending(self.live):
+            return f"its {self.live['kind']} is being deleted"
+        is_sound = self._count("replicas") <= self._count("updatedReplicas") and not self.fault
+        if self.fewest is not None and self.ready >= self.fewest and is_sound and (self.is_proven or not self.replicas):
+            return None
+        if not self._is_observed:
+            return "the rollout has not begun"
+        if not self.replicas:
+            return "scaled to zero"
+        if self.is_rolled_out:
+            return None
+        if self.is_replacing_pods:
+            state = f"rolling out, {self.updated} of {self.replicas} pods updated"
+        else:
+            state = f"{self.ready} of {self.replicas} pods ready"
+        return f"{state}: {self.fault.message}" if self.fault else state
+
+    @property
+    def _is_observed(self) -> bool:
+        status = self.live.get("status", {})
+        if self.live["kind"] == GROUPS and status.get("conditions") and "observedGeneration" not in status:
+            return not self.record or self.now > self.record.since + _OLD_CONTROLLER_ACTS_WITHIN
+        return bool(self._count("observedGeneration") >= self.live["metadata"]["generation"])
+
+    def _count(self, field: str) -> int:
+        return int(self.live.get("status", {}).get(field, 0))
+
+    def _condition(self, kind: str) -> Object:
+        conditions = self.live.get("status", {}).get("conditions", []) if self._is_observed else []
+        return next((each for each in conditions if each["type"] == kind), {})
+
+
+def _time_to_start(pod: Object) -> timedelta:
+    """A LeaderWorkerSet has no deadline of its own, and hides a crash loop by making the group anew each time."""
+    probe = outlined_container(pod["spec"], "vllm")["startupProbe"]
+    loading = probe.get("periodSeconds", 10) * probe.get("failureThreshold", 3)
+    return timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30) + loading + IMAGE_PULL_ALLOWANCE)
+
+
+def _accelerators(pod: Object) -> Counter[str]:
+    """Of a pod or a template: its extended resources, whatever their names."""
+    counts: Counter[str] = Counter()
+    for container in pod["spec"]["containers"]:
+        limits = container.get("resources", {}).get("limits", {})
+        counts.update({name: int(parse_quantity(amount)) for name, amount in limits.items() if "/" in name})
+    return counts

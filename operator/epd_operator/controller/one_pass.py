@@ -1,0 +1,189 @@
+"""The one idempotent pass over a cluster: read, check, render, apply, report. No event carries any state into it."""
+
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from epd_operator.controller.children.ownership import reference_to
+from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.events import Events
+from epd_operator.controller.loop.mirror import Mirror
+from epd_operator.controller.memory import Memory
+from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.faults import Fault, is_draining, is_ending
+from epd_operator.controller.observe.routers import key_id_of, routers_among
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.step import EVERY_ROLE, Outstanding, Rollout
+from epd_operator.controller.rollout.target import Target
+from epd_operator.controller.status.building import build_status, reported_pods
+from epd_operator.controller.status.conditions import INVALID, PAUSE_ANNOTATION, PAUSED, conditions
+from epd_operator.controller.verdicts import Obstacle, Verdict
+from epd_operator.kube.api import Api, Refused
+from epd_operator.render import Names, Object
+from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS
+from epd_operator.spec import EPDCluster, Problem, Review, Spec
+from epd_operator.spec.fields.status import UNSEEN
+
+# Refusals that only a person can lift, such as a quota or an admission policy. The rest pass, and are just retried.
+_LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY}
+
+_SCHEDULER_BACKOFF = 15
+"""Seconds after a pod has gone, in which the scheduler gives its place to one that waits."""
+
+_FIGURES_MISSED_AFTER = 30
+_NO_GROUPS = "needs the LeaderWorkerSet controller and its CRD; install it from lws.sigs.k8s.io, or use one node"
+
+
+@dataclass(frozen=True)
+class Installation:
+    runtime_image: str
+    namespace: str | None
+
+
+class Pass:
+    def __init__(self, api: Api, mirror: Mirror, installation: Installation, live: Object, memory: Memory) -> None:
+        memory.catch_up(live)
+        self._api, self._installation, self._live, self._memory = api, installation, live, memory
+        self._review = _with_what_is_missing(memory.review, mirror)
+        self._events, self._now = Events(live), datetime.now(UTC)
+        self._children = Children(api, mirror, live, memory.settled, self._events)
+        self._is_paused = live["metadata"].get("annotations", {}).get(PAUSE_ANNOTATION, "").lower() == "true"
+
+    async def run(self) -> None:
+        memory, earlier = self._memory, self._live.get("status", UNSEEN)
+        if any(is_draining(pod, self._now) for pod in self._children.pods if role_of(pod) != "router"):
+            memory.saw_a_pod_end = time.monotonic()
+        acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else memory.generation
+        try:
+            await memory.keys.recall()
+            if not self._review.cluster or self._is_paused:
+                memory.demand.stop()
+            if not (cluster := self._review.cluster):
+                await self._report(Outstanding(), INVALID, acted_on)
+            elif self._is_paused:
+                outstanding = self._held_back(cluster)
+                await self._report(
+                    outstanding, PAUSED if outstanding.changes or acted_on != memory.generation else None, acted_on
+                )
+            else:
+                await self._report(*await self._advance(cluster), acted_on)
+        finally:
+            await self._events.send(self._api, self._now)
+
+    async def _advance(self, cluster: EPDCluster) -> tuple[Outstanding, Verdict | None]:
+        """Also returns what stands in the way, if anything does."""
+        memory, children, spec = self._memory, self._children, cluster.spec
+        try:
+            target = self._target(cluster, await self._keep_keys(cluster))
+            reading = self._demand(spec)
+            await memory.sleep.tend(spec, children, reading, memory.keys.of)
+            self._demand(spec)  # a drain may just have begun
+            scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
+            outstanding = await Rollout(
+                *(target, children, Names.of(cluster), self._events, self._workloads),
+                *(reported_pods(self._live), memory.records, scaled, self._now),
+            ).advance()
+        except Obstacle as obstacle:
+            return Outstanding(), obstacle.verdict
+        except Refused as refusal:
+            if refusal.status not in _LASTING:
+                raise
+            return Outstanding(), Verdict(False, "ChildRefused", str(refusal))
+        return outstanding, None
+
+    async def _keep_keys(self, cluster: EPDCluster) -> str:
+        """Returns the id of the one that the spec asks for."""
+        keys, workloads = self._memory.keys, self._workloads().values()
+        key_id = await keys.current(cluster, self._live)
+        # An old ReplicaSet can still make a pod with a key that none has now.
+        if not any(each.is_replacing_pods for each in workloads):
+            records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
+            keys.forget_all_but({key_id, *(each.key_id for each in records), *map(key_id_of, self._children.pods)})
+        await keys.store(self._live)
+        return key_id
+
+    def _demand(self, spec: Spec) -> Reading:
+        memory = self._memory
+        if memory.sleep.is_draining or (
+            spec.state == "Running" and any(each.autoscaling for each in spec.pools.values())
+        ):
+            alive = [pod for pod in self._children.pods if not is_ending(pod) or is_draining(pod, self._now)]
+            return memory.demand.follow(routers_among(alive, memory.keys.of))
+        memory.demand.stop()
+        return Reading()
+
+    def _held_back(self, cluster: EPDCluster) -> Outstanding:
+        """By a pause. The router is the first to get each key."""
+        workloads = self._workloads()
+        record = workloads["router"].record if "router" in workloads else None
+        return Outstanding(self._target(cluster, record.key_id if record else "").changes(workloads))
+
+    def _target(self, cluster: EPDCluster, key_id: str) -> Target:
+        memory, installation = self._memory, self._installation
+        if memory.target is None or memory.target.key_id != key_id:
+            memory.target = Target(self._live, cluster, key_id, installation.runtime_image, installation.namespace)
+        return memory.target
+
+    def _workloads(self) -> dict[str, Workload]:
+        found, reported = self._children.by_role(WORKLOAD_KINDS), reported_pods(self._live)
+        room_is_coming = time.monotonic() < self._memory.saw_a_pod_end + _SCHEDULER_BACKOFF
+        spec = self._review.cluster.spec if self._review.cluster else None
+        return {
+            role: Workload(
+                found[role],
+                [pod for pod in self._children.pods if role_of(pod) in (role, f"{role}-follower")],
+                *(reported.get(role), room_is_coming, _fewest(spec, role) if spec else None, self._now),
+            )
+            for role in EVERY_ROLE
+            if role in found
+        }
+
+    async def _report(self, outstanding: Outstanding, obstacle: Verdict | None, acted_on: int) -> None:
+        memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()
+        state = live["spec"].get("state") or "Running"
+        rest, faults = _suspension(pods) if state == "Suspended" else memory.sleep.standing(state, pods)
+        ending = {pod["metadata"]["name"] for pod in pods if is_ending(pod)}
+        for name, since in sorted(memory.demand.silent.items()):
+            if name not in ending and time.monotonic() > since + _FIGURES_MISSED_AFTER:
+                faults.append(Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down"))
+        outstanding = replace(outstanding, state=rest, faults=faults)
+        transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
+        verdicts = conditions(self._review, workloads, outstanding, obstacle, transfers, is_paused=self._is_paused)
+        status = build_status(
+            *(live, verdicts, workloads, self._now),
+            acted_on=acted_on,
+            waiting=outstanding.changes,
+            default_image=self._installation.runtime_image,
+        )
+        earlier = live.get("status", UNSEEN)
+        if _in_any_order(status) != _in_any_order(earlier):
+            await self._api.apply({**reference_to(live), "status": status}, subresource="/status")
+            self._events.add_changes(earlier.get("conditions", []), status["conditions"])
+
+
+def _with_what_is_missing(review: Review, mirror: Mirror) -> Review:
+    """Of the Kubernetes cluster, which no check of the resource alone can know."""
+    pools = review.cluster.spec.pools if review.cluster and GROUPS in mirror.unknown_kinds else {}
+    errors = [
+        Problem(f"spec.{role}.parallelism.nodes", _NO_GROUPS) for role in pools if pools[role].parallelism.nodes > 1
+    ]
+    return Review(None, errors, review.warnings) if errors else review
+
+
+def _fewest(spec: Spec, role: str) -> int | None:
+    if spec.state == "Suspended":
+        return 0
+    return next(
+        (pool.autoscaling.min_replicas for name, pool in spec.pools.items() if name == role and pool.autoscaling), None
+    )
+
+
+def _suspension(pods: list[Object]) -> tuple[Verdict, list[Fault]]:
+    if running := sorted(pod["metadata"]["name"] for pod in pods if pod.get("status", {}).get("phase") == "Running"):
+        return Verdict(False, "Suspending", f"Still running: {', '.join(running)}"), []
+    return Verdict(True, "Suspended", "No pod runs. Volumes and keys are kept."), []
+
+
+def _in_any_order(status: Object) -> Object:
+    return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}

@@ -1,0 +1,1 @@
+"""Which pool gets the latest spec, and when."""

@@ -1,0 +1,82 @@
+"""Runs the download Job when no pool has the weights yet, and says how it stands."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+import msgspec
+from blake3 import blake3
+
+from epd_operator.controller.children.ownership import address_of, with_metadata
+from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.observe.faults import Fault, first_fault
+from epd_operator.render import Object
+from epd_operator.render.download import ROLE
+
+DOWNLOADING, FAILED = "Downloading", "DownloadFailed"
+
+_WEIGHTS, _POD = "epd.dev/weights", "epd.dev/pod-digest"
+_FIRST_POD_WITHIN = timedelta(seconds=30)
+_RETRY_AFTER = timedelta(minutes=5)
+"""No watch says when a token is put right or a licence is accepted."""
+
+
+async def tend_download(
+    children: Children, job: Object, weights: str, *, is_in_use: bool, now: datetime
+) -> Fault | None:
+    """Returns what engines must wait for. `is_in_use` says that a pool has been given these weights already."""
+    notes = {_WEIGHTS: weights, _POD: blake3(msgspec.json.encode(job["spec"], order="sorted")).hexdigest(8)}
+    address = address_of(job)
+    if address not in children.owned and not is_in_use:
+        await children.read([address])
+    if (live := children.owned.get(address)) and _is_outdated(live, notes, is_in_use, now):
+        await children.delete(address)  # a Job's pod cannot be changed
+    if is_in_use:
+        return None
+    if address not in children.owned:
+        await children.apply(with_metadata(job, annotations=notes))
+    live = children.owned[address]
+    pods = [pod for pod in children.pods if role_of(pod) == ROLE and _belongs_to(pod, live)]
+    return None if _ending(live, "Complete") else _standing(live, pods, now)
+
+
+def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: datetime) -> bool:
+    written = live["metadata"].get("annotations", {})
+    if written.get(_WEIGHTS) != notes[_WEIGHTS]:
+        return True
+    if _ending(live, "Complete"):
+        return False
+    failed = _ending(live, "Failed")
+    is_due = failed is not None and now > datetime.fromisoformat(failed["lastTransitionTime"]) + _RETRY_AFTER
+    return is_in_use or is_due or written.get(_POD) != notes[_POD]
+
+
+def _standing(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
+    name, words = job["metadata"]["name"], _last_words(pods)
+    if failed := _ending(job, "Failed"):
+        why = (words or failed.get("message", "")).rstrip(".")
+        return Fault(FAILED, f"Job {name} failed: {why}. It is tried again after 5 minutes, or when you delete it.")
+    if not pods and now > datetime.fromisoformat(job["metadata"]["creationTimestamp"]) + _FIRST_POD_WITHIN:
+        # Unlike a Deployment, a Job says why only in its Events.
+        return Fault("PodsRefused", f"Job {name} has no pod; kubectl describe job {name} shows why")
+    if (fault := first_fault(pods, now, room_is_coming=False)) and fault.reason != "CrashLoop":
+        return Fault(fault.reason, f"Job {name}: {fault.message}")
+    return Fault(DOWNLOADING, f"Job {name} is downloading the model{f'; its last try said: {words}' if words else ''}")
+
+
+def _last_words(pods: Sequence[Object]) -> str | None:
+    """The program's own report, which holds no secret."""
+    for pod in sorted(pods, key=lambda each: each["metadata"]["creationTimestamp"], reverse=True):
+        for container in pod.get("status", {}).get("containerStatuses", []):
+            ended = container.get("state", {}).get("terminated", {})
+            if ended.get("exitCode") and (words := ended.get("message", "").strip() or ended.get("reason")):
+                return f"pod {pod['metadata']['name']}: {words}"
+    return None
+
+
+def _ending(job: Object, kind: str) -> Object | None:
+    conditions = job.get("status", {}).get("conditions", [])
+    return next((each for each in conditions if (each["type"], each["status"]) == (kind, "True")), None)
+
+
+def _belongs_to(pod: Object, job: Object) -> bool:
+    return any(owner["uid"] == job["metadata"]["uid"] for owner in pod["metadata"].get("ownerReferences", []))

@@ -1,0 +1,166 @@
+"""Takes a cluster's children one step towards the target."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import cast
+
+from epd_operator.controller.children.ownership import address_of
+from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.events import Events
+from epd_operator.controller.observe.faults import Fault, is_ending
+from epd_operator.controller.observe.record import Record, with_record
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.download import tend_download
+from epd_operator.controller.rollout.order import Change, Standing, is_making_room, next_steps
+from epd_operator.controller.rollout.replicas import paced, resumed, suspended, with_replicas
+from epd_operator.controller.rollout.target import Target
+from epd_operator.controller.scaling.sleep import level_of
+from epd_operator.controller.verdicts import Verdict
+from epd_operator.render import Names, Object
+from epd_operator.render.ingress import own_pods
+from epd_operator.render.pool import rolling_update
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_down, template_of, with_pace
+from epd_operator.spec.fields.engines import ROLES, Role
+
+EVERY_ROLE = (*ROLES, "router")
+
+
+@dataclass(frozen=True)
+class Outstanding:
+    """What the latest spec asks for, and the workloads do not show."""
+
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    download: Fault | None = None
+
+    state: Verdict | None = None
+    """How far sleeping, waking or suspending has come."""
+
+    faults: Sequence[Fault] = ()
+
+
+@dataclass(frozen=True)
+class Rollout:
+    target: Target
+    children: Children
+    names: Names
+    events: Events
+    look: Callable[[], dict[str, Workload]]
+    reported: Mapping[str, Object]
+    """What the status last said of each role."""
+
+    remembered: dict[str, Record]
+    """Each role's last record. It outlives this object, and the role's workload."""
+
+    scaled: Mapping[str, int]
+    """The replicas of the pools that the operator scales."""
+
+    now: datetime
+
+    async def advance(self) -> Outstanding:
+        target, children = self.target, self.children
+        wanted = [address_of(each) for each in (*target.others, *target.workloads.values())]
+        await children.read(address for address in wanted if address not in children.owned)
+        if target.changes(workloads := self.look()):
+            # Pods are not stopped on the word of a mirror that may be behind.
+            await children.read(address_of(each.live) for each in workloads.values())
+        await self._restore_workloads()
+        changes = target.changes(workloads := self.look())
+        download = await self._download(workloads)
+        roles = [role for role in EVERY_ROLE if role in workloads or role in changes]
+        standings = [self._standing(role, changes.get(role), workloads.get(role)) for role in roles]
+        going = next_steps(standings) & ({"router"} if download else set(EVERY_ROLE))
+        waiting = {role: change for role, change in changes.items() if role not in going}
+
+        for child in target.others:
+            role = role_of(child)
+            has_earlier_pods = role in workloads and (role in changes or workloads[role].has_earlier_pods)
+            await children.apply(self._with_earlier_ports(child) if has_earlier_pods else child)
+        for role in sorted(target.workloads, key=lambda each: each != "router"):
+            may_grow = role == "router" or not is_making_room(standings)
+            await self._deploy(role, workloads.get(role), is_its_turn=role in going, may_grow=may_grow)
+        await self._prune({*wanted, *([address_of(target.job)] if target.job else [])}, waiting)
+        return Outstanding(waiting, download)
+
+    async def _restore_workloads(self) -> None:
+        """As they were, since the latest spec may be bad, or its weights not there."""
+        for role in self.remembered.keys() - self.target.workloads.keys():
+            del self.remembered[role]
+        for role in self.remembered.keys() - self.look().keys():
+            if kind_for(self.remembered[role].template) == self.target.workloads[role]["kind"]:
+                await self.children.apply(with_record(self._wanted(role), self.remembered[role]))
+
+    def _wanted(self, role: str) -> Object:
+        wanted = self.target.workloads[role]
+        return with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
+
+    async def _download(self, workloads: Mapping[str, Workload]) -> Fault | None:
+        target = self.target
+        if not (target.job and target.weights):
+            return None
+        is_in_use = any(target.has_weights_of(each.record) for role, each in workloads.items() if role != "router")
+        return await tend_download(self.children, target.job, target.weights, is_in_use=is_in_use, now=self.now)
+
+    def _standing(self, role: str, change: Change | None, workload: Workload | None) -> Standing:
+        if workload is None:
+            return Standing(role, change, has_served="readyRevision" in self.reported.get(role, {}))
+        wanted = self._wanted(role) if role in self.target.workloads else None
+        replicas = wanted["spec"].get("replicas", workload.replicas) if wanted else workload.replicas
+        is_same_kind = wanted is not None and wanted["kind"] == workload.live["kind"]
+        return Standing(
+            role,
+            change,
+            ready=workload.ready,
+            wants_pods=bool(replicas),
+            is_proven=workload.is_proven,
+            has_served=workload.ready_revision is not None,
+            is_replacing_pods=workload.is_replacing_pods,
+            keeps_a_pod=bool(wanted and is_same_kind and most_down(wanted) < min(replicas, workload.replicas)),
+            growth=workload.growth_to(template_of(wanted)) if wanted and role != "router" else 0,
+            is_starved=bool(workload.fault and workload.fault.wants_accelerators),
+        )
+
+    async def _deploy(self, role: str, workload: Workload | None, *, is_its_turn: bool, may_grow: bool) -> None:
+        record, wanted, spec = workload.record if workload else None, self._wanted(role), self.target.cluster.spec
+        if is_its_turn:
+            last = max(record.revision if record else 0, self.reported.get(role, {}).get("revision", 0))
+            record = self.target.record(role, last + 1, self.now)
+        if record is None or kind_for(record.template) != wanted["kind"]:
+            return
+        wanted = with_record(wanted, record)
+        if spec.state == "Suspended":
+            wanted = suspended(wanted, workload)
+        elif workload and workload.live["kind"] != wanted["kind"]:
+            wanted = with_replicas(wanted, resumed(wanted, workload)["spec"].get("replicas", workload.replicas))
+        elif workload:
+            wanted = paced(resumed(wanted, workload), workload, is_its_turn=is_its_turn, may_grow=may_grow)
+        if workload and role != "router":
+            replicas = wanted["spec"].get("replicas", workload.replicas)
+            wanted = with_pace(wanted, rolling_update(spec, cast(Role, role), replicas))
+        await self.children.apply(wanted)
+        self.remembered[role] = record
+        if is_its_turn and workload:
+            self.events.add("Updating", f"{role} takes revision {record.revision}")
+
+    def _with_earlier_ports(self, child: Object) -> Object:
+        """Pods that have not been replaced listen where they always did."""
+        live = self.children.owned.get(address_of(child))
+        if child["kind"] != "NetworkPolicy" or not live:
+            return child
+        rules, peers = child["spec"]["ingress"], own_pods(self.names)
+        # The operator must still reach those that sleep, though the spec has no more sleep.
+        sleepers = [pod for pod in self.children.pods if role_of(pod) == role_of(child) and level_of(pod)]
+        keeps_all = sleepers and not self.target.cluster.spec.engine.sleep.enabled
+        found = [rule for rule in live["spec"].get("ingress", []) if keeps_all or rule.get("from") == peers]
+        earlier = [rule for rule in found if rule not in rules]
+        return child | {"spec": child["spec"] | {"ingress": [*rules, *earlier]}}
+
+    async def _prune(self, wanted: set[tuple[str, str]], waiting: Mapping[str, Change]) -> None:
+        inhabited = {role_of(pod) for pod in self.children.pods} - self.target.workloads.keys()
+        for address, live in sorted(self.children.owned.items()):
+            role = role_of(live)
+            is_needed = waiting.get(role) == "remove" or (live["kind"] == "NetworkPolicy" and role in inhabited)
+            is_needed |= live["kind"] in WORKLOAD_KINDS and role in waiting  # to be replaced by the other kind
+            if address not in wanted and not is_needed and not is_ending(live):
+                await self.children.delete(address)
+                self.events.add("Pruned", f"{' '.join(address)} is no longer in the spec")

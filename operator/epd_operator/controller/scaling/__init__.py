@@ -1,0 +1,1 @@
+"""How many engines run, and whether they are awake."""

@@ -1,0 +1,1 @@
+"""What a pass reports in the resource's status. Pure."""

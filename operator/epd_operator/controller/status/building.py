@@ -1,0 +1,81 @@
+"""Puts a cluster's status together. Pure: nothing in it moves unless something has changed."""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Literal
+
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.verdicts import Verdict
+from epd_operator.render import Names, Object
+from epd_operator.spec.fields.cluster import topology
+from epd_operator.spec.fields.status import Condition, Connectors, Pods, Status
+
+_MAX_MESSAGE = 8000
+_STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
+
+
+def reported_pods(cluster: Object) -> dict[str, Object]:
+    """What the status says of each role."""
+    status = cluster.get("status", {})
+    return {**status.get("pools", {}), **({"router": status["router"]} if "router" in status else {})}
+
+
+def build_status(
+    cluster: Object,
+    verdicts: Mapping[str, Verdict],
+    workloads: Mapping[str, Workload],
+    now: datetime,
+    *,
+    acted_on: int,
+    waiting: Collection[str] = (),
+    default_image: str = "",
+) -> Object:
+    """`acted_on` is a generation of the spec, and `waiting` the roles that have not been given it yet."""
+    metadata = cluster["metadata"]
+    pods = {role: _pods(each, role in waiting, default_image) for role, each in workloads.items()}
+    pools = {role: counts for role, counts in pods.items() if role != "router"}
+    summary = " ".join(f"{role[0].upper()}:{counts.ready_replicas}/{counts.replicas}" for role, counts in pods.items())
+    connectors = {
+        cache: record.connector(cache)
+        for role, cache in (("encoder", "encoderCache"), ("prefill", "kvCache"))
+        if role in workloads and (record := workloads[role].record)
+    }
+    status = Status(
+        observed_generation=acted_on,
+        conditions=[_condition(cluster, name, verdict, now) for name, verdict in verdicts.items()],
+        topology=topology(pools) if pools else None,
+        connectors=Connectors.model_validate(connectors) if connectors else None,
+        pools=pools or None,
+        router=pods.get("router"),
+        pods=summary or None,
+        endpoint=Names(metadata["name"], metadata["namespace"]).endpoint if "router" in pods else None,
+    )
+    return status.model_dump(by_alias=True, exclude_none=True)
+
+
+def _condition(cluster: Object, name: str, verdict: Verdict, now: datetime) -> Condition:
+    state = _STATES[verdict.holds]
+    earlier = cluster.get("status", {}).get("conditions", [])
+    since = [old["lastTransitionTime"] for old in earlier if (old["type"], old["status"]) == (name, state)]
+    return Condition(
+        type=name,
+        status=state,
+        reason=verdict.reason,
+        message=verdict.message[:_MAX_MESSAGE],
+        observed_generation=cluster["metadata"]["generation"],
+        last_transition_time=since[0] if since else now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    )
+
+
+def _pods(workload: Workload, is_waiting: bool, default_image: str) -> Pods:
+    record = workload.record
+    is_older = record and not record.spec.get("runtimeImage") and record.default_image != default_image
+    return Pods(
+        replicas=workload.replicas,
+        ready_replicas=workload.ready,
+        updated_replicas=0 if is_waiting else workload.updated,
+        revision=record.revision if record else None,
+        ready_revision=workload.ready_revision,
+        runtime_image=record.runtime_image if record else None,
+        older_runtime=True if is_older else None,
+    )

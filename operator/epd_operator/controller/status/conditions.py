@@ -1,0 +1,121 @@
+"""Valid, Ready, Progressing, Degraded and Stalled, from what one pass saw. Pure."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from epd_operator.controller.observe.faults import Fault
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
+from epd_operator.controller.rollout.step import EVERY_ROLE, Outstanding
+from epd_operator.controller.verdicts import Verdict
+from epd_operator.spec import Problem, Review
+
+PAUSE_ANNOTATION = "epd.dev/paused"
+PAUSED = Verdict(False, "Paused", f"The annotation {PAUSE_ANNOTATION} keeps the operator from changing anything.")
+INVALID = Verdict(
+    False, "InvalidSpec", "The spec was not applied, and pools are left as they are, unscaled; see Valid."
+)
+
+_AWAITED = {"add": "added", "update": "updated", "remove": "removed"}
+_OVERDUE = "ProgressDeadlineExceeded"
+_STALLING = {INVALID.reason, FAILED, _OVERDUE}
+"""Flux gives up on these at once. The other obstacles often pass as the rest of a repository is applied."""
+
+
+def conditions(
+    review: Review,
+    workloads: Mapping[str, Workload],
+    outstanding: Outstanding,
+    obstacle: Verdict | None,
+    transfers: Verdict,
+    *,
+    is_paused: bool,
+) -> dict[str, Verdict]:
+    """`obstacle` is what kept the latest spec from being applied."""
+    ready = obstacle or _readiness(workloads, outstanding)
+    # The first gives the reason, and a wait for a node is the fault that most often ends by itself.
+    faults = sorted(_faults(workloads, outstanding, obstacle, transfers), key=lambda one: one.reason == "Unschedulable")
+    stalls = [fault for fault in faults if fault.reason in _STALLING]
+    if is_paused:
+        progressing = PAUSED
+    elif obstacle or stalls:
+        progressing = Verdict(False, "Blocked", ready.message)
+    else:
+        progressing = _progress(ready, workloads, outstanding)
+    verdicts = {
+        "Valid": _validity(review),
+        "Ready": ready,
+        "Progressing": progressing,
+        "Degraded": _summed_up(faults) if faults else Verdict(False, "NoFault", "No fault is known."),
+        "TransfersVerified": transfers,
+    }
+    return verdicts | ({"Stalled": _summed_up(stalls)} if stalls else {})
+
+
+def _validity(review: Review) -> Verdict:
+    if review.errors:
+        return Verdict(False, "InvalidSpec", _lines(review.errors))
+    if review.warnings:
+        return Verdict(True, "ValidWithWarnings", _lines(review.warnings))
+    return Verdict(True, "Valid", "The spec passed every check.")
+
+
+def _readiness(workloads: Mapping[str, Workload], outstanding: Outstanding) -> Verdict:
+    if download := outstanding.download:
+        return Verdict(False, FAILED if download.reason == FAILED else DOWNLOADING, download.message)
+    waits = []
+    is_short_of_room = any(each.fault and each.fault.wants_accelerators for each in workloads.values())
+    for role in EVERY_ROLE:
+        wait = workloads[role].waiting_for if role in workloads else None
+        if role in outstanding.changes and not wait:
+            wait = f"waits for its turn to be {_AWAITED[outstanding.changes[role]]}"
+            if outstanding.changes[role] == "remove" and is_short_of_room:
+                wait += "; deleting its Deployment would free its accelerators, but may stop the last engine"
+        waits += [f"{role}: {wait}"] if wait else []
+    if waits:
+        return Verdict(False, "PodsNotReady", "; ".join(waits))
+    return outstanding.state or Verdict(
+        True, "PodsReady", "Every pool and the router are rolled out, with the ready pods that they must have."
+    )
+
+
+def _progress(ready: Verdict, workloads: Mapping[str, Workload], outstanding: Outstanding) -> Verdict:
+    if outstanding.download:
+        return ready._replace(holds=True)
+    if outstanding.changes or any(
+        each.replicas and each.ready_revision and not each.is_proven for each in workloads.values()
+    ):
+        return Verdict(True, "RollingOut", ready.message)
+    if short := [
+        f"{role}: {each.ready} of {each.replicas} pods ready"
+        for role, each in workloads.items()
+        if not each.is_rolled_out
+    ]:
+        return Verdict(True, "Starting", "; ".join(short) if ready.holds else ready.message)
+    if outstanding.state and not outstanding.state.holds:
+        return outstanding.state._replace(holds=True)
+    return Verdict(False, "Complete", "The latest spec is rolled out.")
+
+
+def _faults(
+    workloads: Mapping[str, Workload], outstanding: Outstanding, obstacle: Verdict | None, transfers: Verdict
+) -> Iterator[Fault]:
+    if obstacle and obstacle != PAUSED:
+        yield Fault(obstacle.reason, obstacle.message)
+    if outstanding.download and outstanding.download.reason != DOWNLOADING:
+        yield outstanding.download
+    for role, workload in workloads.items():
+        if workload.fault:
+            yield Fault(workload.fault.reason, f"{role}: {workload.fault.message}")
+        if workload.is_overdue and role not in outstanding.changes:
+            yield Fault(_OVERDUE, f"{role}: no new pod became ready in the time that startupTimeout allows")
+    yield from outstanding.faults
+    if transfers.holds is False:
+        yield Fault(transfers.reason, transfers.message)
+
+
+def _summed_up(faults: Sequence[Fault]) -> Verdict:
+    return Verdict(True, faults[0].reason, "; ".join(fault.message for fault in faults))
+
+
+def _lines(problems: Sequence[Problem]) -> str:
+    return "\n".join(map(str, problems))
