@@ -7,6 +7,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
 COPY constraints.txt pyproject.toml README.md LICENSE ./
 COPY connector connector
+COPY crds crds
 COPY operator operator
 COPY router router
 # The first venv's pip fills the second, so the image carries neither pip nor the build backend.

@@ -22,7 +22,7 @@ BASE_PACKAGES = "python3,python3-venv,ca-certificates,libstdc++6,libgomp1,libnum
 BASE_LAYER = IMAGES / "python.layer"
 IMAGE_SOURCES = [
     *("Containerfile", ".containerignore", "hack/kube/build-image.sh"),
-    *("constraints.txt", "pyproject.toml", "connector", "operator", "router"),
+    *("constraints.txt", "pyproject.toml", "connector", "crds", "operator", "router"),
 ]
 
 
