@@ -13,12 +13,12 @@ from contextlib import closing, suppress
 import uvloop
 
 from epd_router.discovery.file import follow_file
+from epd_router.discovery.roster import Roster
+from epd_router.engines.keyring import Keyring
 from epd_router.handoffs.leases import Leases
-from epd_router.keyring import Keyring
-from epd_router.logs import configure_logging
-from epd_router.pods import Roster
 from epd_router.server import serving
 from epd_router.settings import Settings
+from epd_router.telemetry.logs import configure_logging
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -7,26 +7,26 @@ from pathlib import Path
 
 from aiohttp import web
 
-from epd_router.affinity import Prefixes
-from epd_router.api_keys import ApiKeys
+from epd_router.clients.api_keys import ApiKeys
+from epd_router.clients.endpoint import QUIET, Endpoint
+from epd_router.clients.routes import Routes
 from epd_router.cluster import Cluster
-from epd_router.endpoint import QUIET, Endpoint
+from epd_router.discovery.roster import Roster
 from epd_router.engines.client import EngineClient
 from epd_router.engines.stalls import Stalls
 from epd_router.handoffs.connectors import Connectors
 from epd_router.handoffs.errands import Errands
 from epd_router.handoffs.leases import Release
-from epd_router.known import KnownItems
 from epd_router.media.fetch import Fetcher
 from epd_router.media.items import Identifier
-from epd_router.metrics import Metrics
-from epd_router.placement import Load
-from epd_router.pods import Roster
-from epd_router.routes import Routes
+from epd_router.pipeline.known_items import KnownItems
+from epd_router.placement.load import Load
+from epd_router.placement.prefixes import Prefixes
+from epd_router.scaling.work import Work
 from epd_router.settings import Settings
+from epd_router.telemetry.metrics import Metrics
 from epd_router.verification.evidence import Evidence
 from epd_router.verification.verifier import Verifier
-from epd_router.work import Work
 
 BACKLOG = 2048
 FLUSH_TIMEOUT = 5.0

@@ -11,7 +11,8 @@ import aiohttp
 import msgspec
 from kubernetes.aio import client, config
 
-from epd_router.pods import CLUSTER_LABEL, Metadata, Pod, Roster
+from epd_router.discovery.pods import CLUSTER_LABEL, Metadata, Pod
+from epd_router.discovery.roster import Roster
 
 WATCH_SECONDS = 30
 CALL_SECONDS = 10

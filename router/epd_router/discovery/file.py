@@ -4,7 +4,7 @@ import asyncio
 import logging
 from pathlib import Path
 
-from epd_router.pods import Roster
+from epd_router.discovery.roster import Roster
 
 POLL_INTERVAL = 0.1
 

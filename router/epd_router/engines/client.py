@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from epd_router.engines.connection import Connection
+from epd_router.engines.engine import Engine
 from epd_router.errors import ASLEEP, EngineFailure, engine_error
-from epd_router.pods import Engine
 from epd_router.replies.dialects import CHOICES, Dialect
 from epd_router.replies.streams import Stream
 from epd_router.replies.whole import Whole
-from epd_router.strings import Piece
+from epd_router.request_json import Piece
 
 MODELS_PATH = "/v1/models"
 CONNECT_TIMEOUT = 5.0

@@ -11,7 +11,7 @@ from typing import cast
 import httptools
 
 from epd_router.errors import EngineFailure
-from epd_router.strings import Piece
+from epd_router.request_json import Piece
 
 MAX_ANSWER_SIZE = 256 << 20
 _MOST_UNREAD = 1 << 16

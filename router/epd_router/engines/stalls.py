@@ -10,10 +10,11 @@ import time
 from collections.abc import Coroutine
 from http import HTTPStatus
 
+from epd_router.discovery.roster import Roster
 from epd_router.engines.client import EngineClient
 from epd_router.engines.connection import Connection
+from epd_router.engines.engine import Engine
 from epd_router.errors import EngineFailure
-from epd_router.pods import Engine, Roster
 
 LONGEST_PAUSE = 10.0
 
@@ -34,9 +35,8 @@ class Stalls:
                 while self._client.silent:
                     self._examine(engine := self._client.silent.pop(), self._judge_unreachable(engine))
                 limit = time.monotonic() - self._half
-                for engine in {
-                    one for call, one in self._client.busy.items() if call.is_waiting and call.since < limit
-                }:
+                quiet = {one for call, one in self._client.busy.items() if call.is_waiting and call.since < limit}
+                for engine in quiet:
                     self._examine(engine, self._judge(engine))
         finally:
             for task in self._examining.values():
@@ -72,7 +72,7 @@ class Stalls:
         log.warning("%s pod %s has stalled, and is left out", engine.role, engine.name)
         self._roster.leave_out(engine.name)
         try:
-            while self._roster.is_listed(engine.name) or self._waiting_for(engine):
+            while self._roster.has_pod(engine.name) or self._waiting_for(engine):
                 self._end_silent_calls(engine)
                 await asyncio.sleep(min(LONGEST_PAUSE, 2 * self._half))
                 # A server without that route cannot prove itself, and gets another chance.

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import msgspec
 
 from epd_connector.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, read_offer
-from epd_router.encodings import NO_LEASE, Media
+from epd_router.engines.client import Call
+from epd_router.engines.engine import Engine
 from epd_router.handoffs.delivery import Delivery
 from epd_router.handoffs.leases import Release
+from epd_router.media.encoded import NO_LEASE, Media
 from epd_router.media.parts import Part
-from epd_router.placement import Lineup
-from epd_router.pods import Engine
+from epd_router.placement.lineups import Lineup
+from epd_router.request_json import Json
 from epd_router.settings import Config
-from epd_router.strings import Json
 
 
 class Pulls(Delivery):
@@ -30,7 +31,7 @@ class Pulls(Delivery):
         peers = [other.peer for other in others if other.peer][:MAX_PEERS_ASKED]
         return {PEERS_KEY: msgspec.to_builtins(peers)} if peers and self._config.cross_encoder_cache else {}
 
-    def is_handed_over(self, entry: object) -> bool:
+    def _is_handed_over(self, entry: object) -> bool:
         return read_offer(entry) is not None
 
     def for_consumer(self, engine: Engine) -> Json:
@@ -43,10 +44,13 @@ class Pulls(Delivery):
 
     def release(self) -> None:
         """Only the router knows when no consumer is still to come."""
-        self.give_back(self._media.entries())
+        self._give_back(self._media.entries())
         self._media.encodings.clear()
 
-    def give_back(self, entries: Json) -> None:
+    def with_late_release(self, call: Call) -> Call:
+        return call._replace(on_late_answer=lambda late: self._give_back(late.ec_params))
+
+    def _give_back(self, entries: Json) -> None:
         for entry in entries.values():
             if (offer := read_offer(entry)) and offer.lease != NO_LEASE:
                 self._release(self._key, offer)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from epd_connector.handoff import read_ticket
-from epd_router.encodings import Media
-from epd_router.engines.client import EngineClient
+from epd_router.discovery.roster import Roster
+from epd_router.engines.client import Call, EngineClient
+from epd_router.engines.engine import Engine
 from epd_router.errors import EngineFailure
 from epd_router.handoffs.bundled import Pulls
 from epd_router.handoffs.delivery import Delivery
@@ -13,10 +14,10 @@ from epd_router.handoffs.errands import Errands
 from epd_router.handoffs.leases import Release
 from epd_router.handoffs.mooncake import Pushes
 from epd_router.handoffs.pages import NIXL_FIELDS, LeasedPages, NixlPages, Pages
-from epd_router.placement import Lineup
-from epd_router.pods import Engine, Roster
+from epd_router.media.encoded import Media
+from epd_router.placement.lineups import Lineup
+from epd_router.request_json import Json
 from epd_router.settings import Config
-from epd_router.strings import Json
 
 MAX_MESSENGERS = 3
 
@@ -38,6 +39,12 @@ class Connectors:
     def reports_on_embeddings(self, engine: Engine) -> bool:
         """Whether it has the bundled encoder connector, as the engines of a fingerprint have if its encoders do."""
         return any(one.peer and one.fingerprint == engine.fingerprint for one in self.roster.engines())
+
+    def with_late_release(self, call: Call, decode: Engine) -> Call:
+        """The call, set to give back the pages of an answer that comes too late."""
+        return call._replace(
+            on_late_answer=lambda late: self.pages(late.kv_params, decode).release(may_be_reading=False)
+        )
 
     def pages(self, kv_params: Json, decode: Engine) -> Pages:
         """Read a prefill engine's answer. `decode` has the same key."""

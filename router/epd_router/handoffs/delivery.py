@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from epd_router.encodings import Media
+from epd_router.engines.client import Call
+from epd_router.engines.engine import Engine
+from epd_router.errors import EngineFailure
+from epd_router.media.encoded import Encoding, Media
 from epd_router.media.parts import Part
-from epd_router.placement import Lineup
-from epd_router.pods import Engine
-from epd_router.strings import Json
+from epd_router.placement.lineups import Lineup
+from epd_router.request_json import Json
 
 
 class Delivery(ABC):
@@ -28,7 +30,7 @@ class Delivery(ABC):
         """The `ec_transfer_params` for one call to an encoder. Of the others, the first most likely has the item."""
 
     @abstractmethod
-    def is_handed_over(self, entry: object) -> bool:
+    def _is_handed_over(self, entry: object) -> bool:
         """Whether an entry of an encoder's answer says that the item can be had."""
 
     @abstractmethod
@@ -50,8 +52,15 @@ class Delivery(ABC):
     def write(self, part: Part) -> Json:
         return self._media.for_consumer(part)
 
-    def give_back(self, entries: Json) -> None:  # noqa: B027 (only some protocols have leases)
-        """End the leases in an encoder's answer."""
+    def with_late_release(self, call: Call) -> Call:
+        """A call to an encoder, set to end the leases of an answer that comes too late."""
+        return call
+
+    def accept(self, encoder: Engine, part: Part, entries: Json) -> None:
+        """Keep the `ec_transfer_params` of an encoder's answer, or raise EngineFailure."""
+        if not entries or not all(map(self._is_handed_over, entries.values())):
+            raise EngineFailure("no_handoff")
+        self._media.encodings[self._media.id_of(part)] = Encoding.read(encoder, part.modality, entries)
 
     def answered(self, engine: Engine) -> None:  # noqa: B027 (only some protocols care)
         """The engine has begun its answer."""

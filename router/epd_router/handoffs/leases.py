@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from epd_connector.handoff import Offer, Ticket
 from epd_connector.leases import LeaseKeeper
-from epd_router.keyring import HeldKey
+from epd_router.engines.keyring import HeldKey
 
 MAX_KEEPERS = 4
 _PAUSE = 0.02

@@ -7,13 +7,13 @@ from functools import partial
 import zmq
 import zmq.asyncio
 
-from epd_router.encodings import Media
+from epd_router.engines.engine import Engine
 from epd_router.handoffs.delivery import Delivery
 from epd_router.handoffs.errands import Errands
+from epd_router.media.encoded import Media
 from epd_router.media.parts import Part
-from epd_router.placement import Lineup
-from epd_router.pods import Engine
-from epd_router.strings import Json
+from epd_router.placement.lineups import Lineup
+from epd_router.request_json import Json
 
 _ID = "transfer_id"
 
@@ -37,7 +37,7 @@ class Pushes(Delivery):
         self._unclaimed.update(ids)
         return {"consumer_zmq": self._inbox[0], "ec_items": [{_ID: one} for one in ids]}
 
-    def is_handed_over(self, entry: object) -> bool:
+    def _is_handed_over(self, entry: object) -> bool:
         return isinstance(entry, dict) and isinstance(one := entry.get(_ID), str) and one in self._unclaimed
 
     def for_consumer(self, engine: Engine) -> Json:

@@ -8,13 +8,15 @@ import msgspec
 
 from epd_connector.handoff import REPORT_KEY, Ticket
 from epd_router.engines.client import Call, EngineClient
+from epd_router.engines.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
 from epd_router.handoffs.errands import Errands
-from epd_router.pods import Engine
 from epd_router.prompts.base import CHAT_PATH
 from epd_router.replies.whole import KV_PARAMS
-from epd_router.strings import Json
+from epd_router.request_json import Json
 
+HOLD_PAGES: Json = {"do_remote_decode": True}
+"""The `kv_transfer_params` for a prefill engine."""
 # Without these, NixlConnector fails an assertion and takes its engine down.
 NIXL_FIELDS = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port", "remote_block_ids")
 _NO_SUCH_MODEL = "epd-router is releasing KV pages"

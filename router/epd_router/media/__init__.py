@@ -1,1 +1,1 @@
-"""The images, video and audio of a request: finding them, fetching them and naming them."""
+"""The images, video and audio of a request: finding, fetching and naming them, and what encoders made of them."""

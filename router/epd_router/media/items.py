@@ -14,8 +14,8 @@ from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
+from epd_router.request_json import Strings
 from epd_router.settings import Limits
-from epd_router.strings import Strings
 from epd_router.tasks import together
 
 # Above this, hashing or encoding would hold up other requests for longer than a thread takes to wake.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from epd_router.errors import ApiError
-from epd_router.strings import Json
+from epd_router.request_json import Json
 
 Modality = Literal["image", "video", "audio"]
 

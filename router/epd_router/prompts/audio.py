@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 from epd_router.engines.client import Call
 from epd_router.errors import ApiError
 from epd_router.prompts.base import Prompt, without_transfer_fields
-from epd_router.strings import Json, Piece, Strings
+from epd_router.request_json import Json, Piece, Strings
 
 MAX_FIELDS = 256
 MAX_OPTIONS_SIZE = 1 << 16

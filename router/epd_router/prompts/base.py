@@ -8,7 +8,7 @@ from epd_router.errors import ApiError
 from epd_router.media.parts import Part, read_part
 from epd_router.replies.dialects import CHOICES, Dialect
 from epd_router.replies.whole import TRANSFER_FIELDS
-from epd_router.strings import Json, Strings
+from epd_router.request_json import Json, Strings
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"

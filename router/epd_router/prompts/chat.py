@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from epd_router.errors import ApiError
 from epd_router.media.parts import embeddings_refused
 from epd_router.prompts.base import MAX_ENTRIES, Prompt, Write, contents_of, written
-from epd_router.strings import Json, Strings
+from epd_router.request_json import Json, Strings
 
 
 class Chat(Prompt):

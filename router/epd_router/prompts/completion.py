@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epd_router.media.parts import embeddings_refused
 from epd_router.prompts.base import Prompt
-from epd_router.strings import Json, Strings
+from epd_router.request_json import Json, Strings
 
 _TOKENS_A_STEP = 64
 _TOKENS_COMPARED = 4096

@@ -8,7 +8,7 @@ from epd_router.media.parts import Part
 from epd_router.prompts.base import Prompt, Write, contents_of, written
 from epd_router.prompts.chat import refuse_embedded_reasoning
 from epd_router.replies.dialects import RESPONSES
-from epd_router.strings import Json, Strings
+from epd_router.request_json import Json, Strings
 
 NO_STORE = "A response is not stored here, because the next request may reach another pod; send the whole conversation"
 _CLIENTS_TOOLS = ("function", "custom", "namespace", "tool_search")

@@ -14,17 +14,18 @@ import msgspec
 
 from epd_connector.handoff import read_report
 from epd_router.cluster import Cluster
-from epd_router.encodings import Encoding, Media
 from epd_router.engines.client import MODELS_PATH, Call
+from epd_router.engines.engine import Engine
 from epd_router.errors import ApiError, EngineFailure, is_over
-from epd_router.failures import ITEM_LOST, PAGES_LOST
+from epd_router.handoffs.pages import HOLD_PAGES
+from epd_router.media.encoded import Media
 from epd_router.media.items import Item
 from epd_router.media.parts import Part
-from epd_router.placement import Lineup
-from epd_router.pods import Engine
+from epd_router.pipeline.failures import ITEM_LOST, PAGES_LOST
+from epd_router.placement.lineups import Lineup
 from epd_router.prompts.base import CHAT_PATH, COMPLETIONS_PATH
-from epd_router.replies.whole import EC_PARAMS, KV_PARAMS, Whole
-from epd_router.strings import Json
+from epd_router.replies.whole import EC_PARAMS, KV_PARAMS
+from epd_router.request_json import Json
 from epd_router.verification import samples
 from epd_router.verification.evidence import Link, as_label
 
@@ -77,12 +78,8 @@ class Canaries:
         """Both connectors move a block that is partly full, and such a block stays in no prefix cache."""
         client, connectors = self._cluster.client, self._cluster.connectors
         fields = {**fields, "prompt": secrets.token_hex(12)}
-
-        def give_back(late: Whole) -> None:
-            connectors.pages(late.kv_params, decode).release(may_be_reading=False)
-
-        call = await self._call(prefill, COMPLETIONS_PATH, fields | {KV_PARAMS: {"do_remote_decode": True}})
-        prefilled = await client.ask(prefill, call._replace(on_late_answer=give_back))
+        call = await self._call(prefill, COMPLETIONS_PATH, fields | {KV_PARAMS: HOLD_PAGES})
+        prefilled = await client.ask(prefill, connectors.with_late_release(call, decode))
         pages = connectors.pages(prefilled.kv_params, decode)
         try:
             call = await self._call(decode, COMPLETIONS_PATH, fields | {KV_PARAMS: pages.for_decode()})
@@ -103,12 +100,7 @@ class Canaries:
         try:
             params = delivery.for_encoder(part, ())
             call = await self._call(encoder, CHAT_PATH, fields | ({EC_PARAMS: params} if params else {}))
-            if delivery.serves_any_engine:
-                call = call._replace(on_late_answer=lambda late: delivery.give_back(late.ec_params))
-            entries = (await client.ask(encoder, call)).ec_params
-            if not entries or not all(map(delivery.is_handed_over, entries.values())):
-                raise EngineFailure("no_handoff")
-            media.encodings[item.id] = Encoding.read(encoder, part.modality, entries)
+            delivery.accept(encoder, part, (await client.ask(encoder, delivery.with_late_release(call))).ec_params)
             call = await self._call(consumer, CHAT_PATH, fields | {EC_PARAMS: delivery.for_consumer(consumer)})
             if not delivery.is_pushed_to(consumer):
                 return await self._pull(consumer, call)

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Literal
 
 from epd_connector.handoff import Report
-from epd_router.pods import Engine, Roster
+from epd_router.discovery.roster import Roster
+from epd_router.engines.engine import Engine
 from epd_router.verification.pair import Pair
 
 Link = Literal["embeddings", "kv"]

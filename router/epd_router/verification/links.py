@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, get_args
 
-from epd_router.pods import Engine
+from epd_router.engines.engine import Engine
 from epd_router.settings import Role
 from epd_router.verification.evidence import Link
 

@@ -7,7 +7,7 @@ is *strained* when most real transfers fail, whatever canaries do, and only a ti
 import math
 
 from epd_connector.failures import Reason
-from epd_router.pods import Engine
+from epd_router.engines.engine import Engine
 
 IN_A_ROW = 3
 WINDOW = 20

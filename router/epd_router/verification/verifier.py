@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from epd_connector.verification import Verification
 from epd_router.cluster import Cluster
-from epd_router.pods import Engine
+from epd_router.engines.engine import Engine
 from epd_router.verification.canaries import Canaries, Result
 from epd_router.verification.evidence import Link, PairName
 from epd_router.verification.links import Span, by_fingerprint, gap, spans
@@ -76,7 +76,7 @@ class Verifier:
         return f"Transfers of {_describe(name)} keep failing ({reason})"
 
     def _gap(self) -> str | None:
-        if not self._roster.listed:
+        if not self._roster.is_listed:
             return "The router has not listed the pods yet"
         if self._roster.keyless:
             return f"The router cannot read the cache key of {min(self._roster.keyless)} yet"

@@ -13,8 +13,8 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from epd_connector.keys import ClusterKey
-from epd_router.keyring import Keyring
-from epd_router.pods import Roster
+from epd_router.discovery.roster import Roster
+from epd_router.engines.keyring import Keyring
 from epd_router.server import serving
 from epd_router.settings import Settings
 
@@ -340,6 +340,12 @@ async def listen(exits, handler, address="127.0.0.1", port=0, tls=None):
     site = web.TCPSite(runner, address, port, ssl_context=tls)
     await site.start()
     return site, runner.addresses[0][1]
+
+
+@pytest.fixture(autouse=True)
+def no_system_certificates(monkeypatch):
+    """Loading them would take a third of most tests' time."""
+    monkeypatch.setenv("SSL_CERT_FILE", "")
 
 
 @pytest.fixture

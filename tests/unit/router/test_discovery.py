@@ -8,8 +8,8 @@ from kubernetes.aio import client
 from epd_connector.keys import ClusterKey
 from epd_router.discovery.api import PodWatch
 from epd_router.discovery.file import follow_file
-from epd_router.keyring import Keyring
-from epd_router.pods import Roster
+from epd_router.discovery.roster import Roster
+from epd_router.engines.keyring import Keyring
 from epd_router.settings import Config
 from rig.wait import eventually
 
@@ -93,7 +93,7 @@ def watch(serve, exits, roster, pod):
         connection = await exits.enter_async_context(client.ApiClient(configuration))
         in_background(exits, PodWatch(client.CoreV1Api(connection), "ns", "qwen", roster, **options).run())
         assert await api.called() is None
-        assert not roster.listed
+        assert not roster.is_listed
         api.answer(pod_list(pod("a"), pod("b"), version="5"))
         assert await api.called() == "5"
         return api

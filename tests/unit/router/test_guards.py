@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epd_router import api_keys, strings
+from epd_router import request_json
+from epd_router.clients import api_keys
 from epd_router.errors import ApiError
 from rig.wait import eventually
 
@@ -105,13 +106,13 @@ VALUES = st.recursive(
 
 
 def test_setting_long_strings_aside_never_changes_a_body(monkeypatch):
-    monkeypatch.setattr(strings, "LONG", 8)
+    monkeypatch.setattr(request_json, "LONG", 8)
     set_aside = []
 
     @settings(max_examples=100, derandomize=True, deadline=None)
     @given(VALUES, st.sampled_from([None, 1]), st.booleans())
     def check(value, indent, ascii_only):
-        held, body = strings.Strings(), json.dumps({"field": value}, indent=indent, ensure_ascii=ascii_only)
+        held, body = request_json.Strings(), json.dumps({"field": value}, indent=indent, ensure_ascii=ascii_only)
         fields = asyncio.run(held.parse(bytearray(body.encode())))
         assert json.loads(b"".join(held.pieces(fields))) == {"field": value}
         set_aside.append(fields != {"field": value})
@@ -121,11 +122,11 @@ def test_setting_long_strings_aside_never_changes_a_body(monkeypatch):
 
 
 async def test_a_long_string_reaches_the_engine_byte_for_byte():
-    url, held = b"data:image\\/png;base64," + b"QUJD\\/\\u0041" * 2000, strings.Strings()
+    url, held = b"data:image\\/png;base64," + b"QUJD\\/\\u0041" * 2000, request_json.Strings()
     fields = await held.parse(bytearray(b'{"url" : "%b"}' % url))
     assert (len(fields["url"]) < 100, b"".join(held.pieces(fields))) == (True, b'{"url":"%b"}' % url)
     with pytest.raises(ApiError):
-        await strings.Strings().parse(bytearray(b'{"url" : "%b" "x"}' % url))
+        await request_json.Strings().parse(bytearray(b'{"url" : "%b" "x"}' % url))
 
 
 async def test_an_items_id_is_the_one_that_users_disks_know_it_by(start):

@@ -6,9 +6,8 @@ import pytest
 
 from epd_connector.handoff import Offer, Peer
 from epd_connector.keys import ClusterKey
-from epd_router import pods
+from epd_router.engines.keyring import HeldKey, Keyring
 from epd_router.handoffs import leases
-from epd_router.keyring import HeldKey, Keyring
 from rig.wait import eventually
 
 OLD_SECRET = "the key from before the change"
@@ -17,7 +16,7 @@ OLD = ClusterKey(OLD_SECRET)
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(pods, "KEYS_REREAD_AFTER", 0.01)
+    monkeypatch.setattr("epd_router.discovery.roster.KEYS_REREAD_AFTER", 0.01)
     (tmp_path / OLD.id()).write_text(OLD_SECRET + "\n")
     return tmp_path
 

@@ -10,8 +10,8 @@ import zmq.asyncio
 from epd_connector.keys import ClusterKey
 from epd_operator.render import render
 from epd_operator.spec import EPDCluster
-from epd_router.keyring import Keyring
-from epd_router.pods import Roster
+from epd_router.discovery.roster import Roster
+from epd_router.engines.keyring import Keyring
 from epd_router.settings import Config
 from rig.wait import eventually
 
@@ -20,7 +20,7 @@ DECODE = ("Deployment", "qwen-decode")
 
 
 @pytest.fixture
-async def mooncake(start):
+async def mooncake(start, monkeypatch):
     """Gives each engine that reads prompts a control socket for each rank. `cancels` has what they were sent."""
     context, servers = zmq.asyncio.Context(), []
 
@@ -45,6 +45,7 @@ async def mooncake(start):
         return stack
 
     yield mooncake
+    monkeypatch.setattr("epd_router.handoffs.errands.LAST_CHANCE", 0)  # nobody is left to answer
     for server in servers:
         server.cancel()
     await asyncio.gather(*servers, return_exceptions=True)

@@ -12,14 +12,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from epd_connector.demand import DEMAND_PATH
 from epd_connector.verification import VERIFY_PATH
-from epd_router.api_keys import ApiKeys
 from epd_router.budget import Budget, Share
+from epd_router.clients.api_keys import ApiKeys
+from epd_router.clients.exchange import Exchange
+from epd_router.clients.routes import Routes, Serve
 from epd_router.cluster import Cluster
-from epd_router.demand import demand_of
 from epd_router.errors import ApiError
-from epd_router.exchange import Exchange
-from epd_router.logs import log_request
-from epd_router.routes import Routes, Serve
+from epd_router.scaling.demand import demand_of
+from epd_router.telemetry.logs import log_request
 from epd_router.verification.verifier import Verifier
 
 QUIET = 2.0
@@ -67,7 +67,7 @@ class Endpoint:
         return web.Response()
 
     async def _ready(self, _: web.Request) -> web.Response:
-        return web.Response(status=200 if self._cluster.roster.listed and not self._stopping.is_set() else 503)
+        return web.Response(status=200 if self._cluster.roster.is_listed and not self._stopping.is_set() else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=self._cluster.metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})

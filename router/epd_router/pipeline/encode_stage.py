@@ -3,20 +3,21 @@
 from collections.abc import Sequence
 
 from epd_router.cluster import Cluster
-from epd_router.encodings import Encoding, Media
+from epd_router.engines.engine import Engine
 from epd_router.errors import EngineFailure
-from epd_router.failures import Failures
 from epd_router.handoffs.delivery import Delivery
-from epd_router.known import Key
+from epd_router.media.encoded import Media
 from epd_router.media.parts import Part
-from epd_router.placement import Lineup, encoders_for
-from epd_router.pods import Engine
+from epd_router.pipeline.failures import Failures
+from epd_router.pipeline.known_items import Key
+from epd_router.placement.lineups import Lineup
+from epd_router.placement.owners import encoders_for
 from epd_router.prompts.base import Prompt
 from epd_router.replies.whole import EC_PARAMS
 from epd_router.tasks import together
 
 
-class EncodingStage:
+class EncodeStage:
     def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures, headers: str) -> None:
         self._cluster, self._prompt, self._media = cluster, prompt, media
         self._failures, self._headers = failures, headers
@@ -60,18 +61,14 @@ class EncodingStage:
                 continue
             params = delivery.for_encoder(part, [one for one in in_order if one != encoder and self._is_usable(one)])
             call = self._prompt.encoder_call(self._media.with_bytes(part), {EC_PARAMS: params} if params else {})
-            if delivery.serves_any_engine:
-                call = call._replace(on_late_answer=lambda late: delivery.give_back(late.ec_params))
             cluster.work.meters["encoder"].add(1)
             try:
                 with cluster.load.on(encoder):
-                    reply = await cluster.client.ask(encoder, call, self._headers)
-                if not reply.ec_params or not all(map(delivery.is_handed_over, reply.ec_params.values())):
-                    raise EngineFailure("no_handoff")
+                    reply = await cluster.client.ask(encoder, delivery.with_late_release(call), self._headers)
+                delivery.accept(encoder, part, reply.ec_params)
             except EngineFailure as failure:
                 self._failures.add(encoder, failure)
             else:
-                self._media.encodings[item_id] = Encoding.read(encoder, part.modality, reply.ec_params)
                 return True
             finally:
                 cluster.work.meters["encoder"].add(-1)

@@ -4,8 +4,9 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from epd_router.placement import Load, by_affinity
-from epd_router.pods import Engine
+from epd_router.engines.engine import Engine
+from epd_router.placement.load import Load
+from epd_router.placement.owners import by_affinity
 
 SHORTEST = 256
 """Characters. A shorter start saves less than waiting behind another request costs."""

@@ -10,7 +10,7 @@ from epd_router.budget import Share
 from epd_router.errors import RETRY_LATER, ApiError, EngineFailure
 from epd_router.replies.streams import Stream
 from epd_router.replies.whole import Whole
-from epd_router.trace import Trace
+from epd_router.telemetry.trace import Trace
 
 RETRY_AFTER = 1
 LAST_WORD_TIMEOUT = 5.0

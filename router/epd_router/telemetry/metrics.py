@@ -5,10 +5,10 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from epd_router.pods import Roster
+from epd_router.discovery.roster import Roster
+from epd_router.scaling.work import Work
 from epd_router.settings import Role
-from epd_router.trace import Trace
-from epd_router.work import Work
+from epd_router.telemetry.trace import Trace
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from epd_router.encodings import Encoding
-from epd_router.pods import Roster
+from epd_router.discovery.roster import Roster
+from epd_router.media.encoded import Encoding
 
 TRUSTED_FOR = 30.0
 MAX_ITEMS = 4096

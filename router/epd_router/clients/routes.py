@@ -3,15 +3,15 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from epd_router import holding
+from epd_router.clients.exchange import Exchange
 from epd_router.cluster import Cluster
-from epd_router.encodings import Media
 from epd_router.engines.client import MODELS_PATH, Call
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.exchange import Exchange
-from epd_router.failures import Failures
+from epd_router.media.encoded import Media
 from epd_router.media.items import Identifier
-from epd_router.pipeline import Pipeline
+from epd_router.pipeline import holding
+from epd_router.pipeline.attempts import Pipeline
+from epd_router.pipeline.failures import Failures
 from epd_router.prompts.audio import Form
 from epd_router.prompts.base import CHAT_PATH, COMPLETIONS_PATH, Prompt
 from epd_router.prompts.chat import Chat, Tokens
@@ -19,8 +19,8 @@ from epd_router.prompts.completion import Completion
 from epd_router.prompts.responses import NO_STORE, Responses
 from epd_router.replies.streams import Stream
 from epd_router.replies.whole import Whole
+from epd_router.request_json import Strings
 from epd_router.settings import Fallback
-from epd_router.strings import Strings
 
 Serve = Callable[[Exchange], Awaitable[None]]
 

@@ -4,10 +4,10 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from epd_router.cluster import Cluster
-from epd_router.failures import Failures
+from epd_router.pipeline.failures import Failures
+from epd_router.scaling.work import Claim
 from epd_router.settings import ROLE_OF, Fallback, Role, Stage
-from epd_router.trace import Trace
-from epd_router.work import Claim
+from epd_router.telemetry.trace import Trace
 
 
 class Hold(NamedTuple):

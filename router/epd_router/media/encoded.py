@@ -7,10 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from epd_connector.handoff import HANDLE_KEY, read_offer
+from epd_router.engines.engine import Engine
 from epd_router.media.items import Item
 from epd_router.media.parts import Modality, Part
-from epd_router.pods import Engine
-from epd_router.strings import Json
+from epd_router.request_json import Json
 
 NO_LEASE = "none"
 

@@ -1,61 +1,16 @@
-"""Which engines serve a request."""
+"""The sets of engines that could serve a request together, best first."""
 
-import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from blake3 import blake3
-
-from epd_router.pods import Engine
+from epd_router.engines.engine import Engine
+from epd_router.placement.load import Load
 from epd_router.settings import Fallback, Role, Stage
 
-ENCODER_LOAD_MARGIN = 16
 SPILL_MARGINS: dict[Stage, int] = {"encode": 4, "prefill": 4, "decode": 12}
 """How many requests fewer a fingerprint must have on its engines, to be chosen although it lacks the stage."""
 
 Choose = Callable[[Sequence[Engine]], Engine | None]
-
-
-class Load:
-    """This router's requests in flight on each engine."""
-
-    def __init__(self) -> None:
-        self.counts: dict[Engine, int] = {}
-
-    def of(self, engine: Engine) -> int:
-        return self.counts.get(engine, 0)
-
-    def lightest(self, engines: Sequence[Engine]) -> Engine | None:
-        if len(engines) < 2:
-            return engines[0] if engines else None
-        return random.choice(self.within(0, engines))  # by chance, or idle routers would all pick the same pod
-
-    def within(self, margin: int, engines: Sequence[Engine]) -> list[Engine]:
-        """Those with at most this many more than the lightest."""
-        most = min(map(self.of, engines)) + margin
-        return [engine for engine in engines if self.of(engine) <= most]
-
-    def on(self, engine: Engine | None) -> "Counted":
-        return Counted(self.counts, engine)
-
-
-@dataclass(slots=True)
-class Counted:
-    counts: dict[Engine, int]
-    engine: Engine | None
-
-    def __enter__(self) -> None:
-        if self.engine:
-            self.counts[self.engine] = self.counts.get(self.engine, 0) + 1
-
-    def __exit__(self, *_: object) -> None:
-        if self.engine and (left := self.counts.pop(self.engine) - 1):
-            self.counts[self.engine] = left
-
-    def move_to(self, engine: Engine) -> None:
-        self.__exit__()
-        self.engine = engine
-        self.__enter__()
 
 
 @dataclass(slots=True)
@@ -112,18 +67,3 @@ def _lineup(pools: dict[Role, list[Engine]], wanted: frozenset[Stage], load: Loa
 def forbidden(lineup: Lineup, fallback: Fallback) -> Stage | None:
     """A missing stage whose work no other engine may do."""
     return next((stage for stage in lineup.missing if not fallback.allows(stage)), None)
-
-
-def by_affinity(key: str, engines: Iterable[Engine]) -> list[Engine]:
-    """Rendezvous order: every router gets the same one, and a pod that leaves moves only its own keys."""
-    return sorted(
-        engines, key=lambda one: blake3(f"{key} {one.name}{f' {one.rank}' if one.rank else ''}".encode()).digest()
-    )
-
-
-def encoders_for(item_id: str, encoders: Sequence[Engine], load: Load) -> list[Engine]:
-    """The item's owner first, unless it is far busier than another."""
-    if len(encoders) < 2:
-        return list(encoders)
-    free = load.within(ENCODER_LOAD_MARGIN, encoders)
-    return sorted(by_affinity(item_id, encoders), key=lambda engine: engine not in free)

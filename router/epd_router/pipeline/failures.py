@@ -2,10 +2,11 @@
 
 import logging
 
+from epd_router.discovery.roster import Roster
+from epd_router.engines.engine import Engine
 from epd_router.errors import ASLEEP, ApiError, EngineFailure
-from epd_router.metrics import Metrics
-from epd_router.pods import Engine, Roster
 from epd_router.settings import ROLE_OF, Stage
+from epd_router.telemetry.metrics import Metrics
 
 # If it is the request that breaks engines, it must not get to visit the whole pool.
 PODS_TRIED = 2

@@ -1,0 +1,70 @@
+"""Picks the engines for a request's next attempt, from those that its failures have left."""
+
+from collections.abc import Iterator, Sequence
+
+from epd_router.cluster import Cluster
+from epd_router.engines.engine import Engine
+from epd_router.media.encoded import Media
+from epd_router.media.parts import Part
+from epd_router.pipeline.failures import Failures
+from epd_router.pipeline.holding import Hold, hold_for
+from epd_router.placement import prefixes
+from epd_router.placement.lineups import Lineup, forbidden, lineups
+from epd_router.prompts.base import Prompt
+from epd_router.settings import Stage
+
+_WHOLE: frozenset[Stage] = frozenset({"decode"})
+_WITHOUT_MEDIA: frozenset[Stage] = frozenset({"prefill", "decode"})
+_WITH_MEDIA: frozenset[Stage] = frozenset({"encode", "prefill", "decode"})
+
+
+class Chooser:
+    def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures) -> None:
+        self._cluster, self._prompt, self._media, self._failures = cluster, prompt, media, failures
+        self._wanted = _wanted_stages(prompt)
+        self._marks: list[int] | None = None
+
+    def choose(self) -> Lineup | Hold:
+        cluster = self._cluster
+        fallback = cluster.config.fallback
+        choices = lineups(self._failures.remaining(), self._wanted, cluster.load, self._choose_reader)
+        for lineup in choices:
+            if not (lineup.missing and forbidden(lineup, fallback)):
+                if self._marks and cluster.prefixes.note(self._marks, lineup.reader):
+                    cluster.metrics.hits["prefill"].inc()
+                return lineup
+        if hold := hold_for(cluster, self._failures, self._wanted, fallback):
+            return hold
+        if choices and (stage := forbidden(choices[0], fallback)):
+            raise self._failures.no_fallback(stage)
+        raise self._failures.no_engine() if fallback.decode else self._failures.no_fallback("decode")
+
+    def must_replace(self, *engines: Engine | None) -> bool:
+        """A pod that has begun to terminate still serves for a moment, which beats refusing the request."""
+        cluster = self._cluster
+        if not (gone := [engine.name for engine in engines if engine and not cluster.roster.has(engine)]):
+            return False
+        if not cluster.roster.asleep.isdisjoint(gone):
+            return True
+        choices = lineups(self._failures.remaining(), self._wanted, cluster.load, cluster.load.lightest)
+        return any(not forbidden(lineup, cluster.config.fallback) for lineup in choices)
+
+    def _choose_reader(self, engines: Sequence[Engine]) -> Engine | None:
+        if len(engines) > 1 and self._marks is None and self._prompt.generates:
+            seed = self._prompt.strings.start_of(repr(self._prompt.fields.get("cache_salt")), prefixes.SHORTEST)
+            self._marks = prefixes.marks_of(self._texts(), seed)
+        return self._cluster.prefixes.choose(engines, self._marks or ())
+
+    def _texts(self) -> Iterator[bytes]:
+        for content in self._prompt.contents():
+            if isinstance(content, Part):
+                yield self._media.id_of(content).encode().ljust(prefixes.SHORTEST)  # an item is many tokens
+            elif isinstance(content, str):
+                yield self._prompt.strings.start_of(content, prefixes.LONGEST)[:-1]
+
+
+def _wanted_stages(prompt: Prompt) -> frozenset[Stage]:
+    """Those that the request can be split into."""
+    if not prompt.generates or prompt.indivisible:
+        return _WHOLE
+    return _WITH_MEDIA if prompt.parts else _WITHOUT_MEDIA

@@ -1,0 +1,1 @@
+"""The work in flight, by which the operator scales the pools."""
