@@ -9,7 +9,8 @@ import torch
 from benchmarks.pairs import bundled
 from benchmarks.pairs import work as bytes_of
 from benchmarks.pairs.work import Work
-from epd_connector.encoder.ledger import Claim, Ledger
+from epd_connector.encoder.claims import Claim
+from epd_connector.encoder.ledger import Ledger
 from epd_connector.encoder.orders import ProducerOrders, Promise
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender

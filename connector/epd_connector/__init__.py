@@ -12,7 +12,7 @@ _PUBLIC = {
     "EPDEncoderConnector": "epd_connector.adapters.encoder_connector",
     "EPDKVConnector": "epd_connector.adapters.kv_connector",
     "EPDOffloadingConnector": "epd_connector.adapters.offloading_connector",
-    "RequireClusterKey": "epd_connector.middleware",
+    "RequireClusterKey": "epd_connector.adapters.middleware",
 }
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,6 +62,10 @@ class Outcome:
     bytes: int = 0
     seconds: float = 0.0
     failure: Reason | None = None
+
+
+def first_failure(outcomes: Iterable[Outcome]) -> Reason | None:
+    return next((each.failure for each in outcomes if each.failure), None)
 
 
 class Stats:

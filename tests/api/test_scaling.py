@@ -5,7 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from epd_connector.demand import ASLEEP_ANNOTATION
+from epd_connector.router_api import ASLEEP_ANNOTATION
 from rig.wait import until
 
 # Stands in for a router, on the loopback of the control plane's own network.

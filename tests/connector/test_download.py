@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from epd_connector import download
+from epd_connector.download.__main__ import main
+from epd_connector.download.files import NOT_WITH_TOKENIZER
 from rig import requirements
 from rig.hub import SIGNATURE, Hub
 from rig.wait import until
@@ -60,7 +61,7 @@ class Job:
         self.patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
 
     def run(self, *options, name=NAME):
-        return download.main([name, f"--report={self.report}", *options])
+        return main([name, f"--report={self.report}", *options])
 
     def load_in_vllm(self, load_format, revision=None):
         """Fetch as an engine does, and return the names of the weights that it would read."""
@@ -125,7 +126,7 @@ def test_at_a_commit_it_also_fetches_the_unlisted_weights_that_vllm_asks_for(job
 def test_the_files_that_come_with_the_tokenizer_are_vllms():
     from vllm.transformers_utils.repo_utils import _WEIGHT_FILE_PATTERNS
 
-    assert set(download.NOT_WITH_TOKENIZER) == set(_WEIGHT_FILE_PATTERNS)
+    assert set(NOT_WITH_TOKENIZER) == set(_WEIGHT_FILE_PATTERNS)
 
 
 @pytest.mark.parametrize(

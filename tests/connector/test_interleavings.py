@@ -21,7 +21,7 @@ from vllm.v1.engine import FinishReason
 
 from epd_connector.handoff import read_offer, read_report, read_ticket
 from epd_connector.keys import ClusterKey
-from epd_connector.leases import LeaseKeeper
+from epd_connector.wire.leases import LeaseKeeper
 from rig.scripted_cluster import Picture, ScriptedCluster
 from rig.scripted_config import CHUNKED, FULL, SLIDING
 

@@ -13,7 +13,7 @@ from vllm.v1.request import RequestStatus
 from epd_connector.handoff import read_report, read_ticket
 from epd_connector.keys import ClusterKey
 from epd_connector.kv import receiver
-from epd_connector.leases import LeaseKeeper
+from epd_connector.wire.leases import LeaseKeeper
 from rig.relay import Relay
 from rig.scripted_cluster import Picture
 from rig.scripted_config import CHUNKED, FULL, SLIDING
@@ -162,7 +162,7 @@ def test_the_scheduler_hooks_do_no_io(cluster):
         offers = cluster.encode(encoder, picture)
         cluster.ask(decoder, picture, PROMPT, ec=offers, kv=cluster.prefill(prefill, picture, PROMPT, ec=offers))
 
-    assert "epd_connector.leases" in modules
+    assert "epd_connector.wire.leases" in modules
     assert not {name.partition(".")[0] for name in modules} & {"zmq", "socket", "_socket", "ssl", "io", "_io", "select"}
 
 

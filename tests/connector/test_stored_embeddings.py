@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from epd_connector.encoder import peers, tensors
-from epd_connector.encoder.store import Output
+from epd_connector.encoder import peers, stored_file, tensors
+from epd_connector.encoder.tensors import Output
 from epd_connector.memory.region import memory_of
 from epd_connector.wire.messages import Item
 from rig.disks import MIB, bytes_in, entries_in, small_disk
@@ -224,12 +224,12 @@ def test_bad_settings_stop_an_engine_at_start_up(synchronous_cluster, role, sett
         synchronous_cluster.start(role, ec=settings)
 
 
-@pytest.mark.parametrize("name", tensors._CODES)
+@pytest.mark.parametrize("name", stored_file._CODES)
 def test_an_entry_is_a_file_that_safetensors_reads(name):
     values = torch.arange(24).view(4, 6).to(getattr(torch, name))
-    file = b"".join(tensors.as_safetensors(Output(Item(4, 6, name), memory_of(values))))
+    file = b"".join(stored_file.as_safetensors(Output(Item(4, 6, name), memory_of(values))))
     for read in (
         safetensors.torch.load(file)["embeddings"],
-        tensors.as_tensor(tensors.from_safetensors(memoryview(bytearray(file)))),
+        tensors.as_tensor(stored_file.from_safetensors(memoryview(bytearray(file)))),
     ):
         assert (read.dtype, read.float().tolist()) == (values.dtype, values.float().tolist())

@@ -6,7 +6,7 @@ import shutil
 import vllm
 
 from epd_connector import disk
-from epd_connector.adapters import kv_tier
+from epd_connector.adapters import offloading_tier
 from epd_connector.encoder import archive, tensors
 from epd_connector.identity import digest_model_files
 from epd_connector.keys import ClusterKey
@@ -29,7 +29,7 @@ def test_the_identities_are_those_of_format_1(synchronous_cluster, tmp_path, mon
         identities.append(dict(identity))
         return disk.open_store(disks, key, identity, stats)
 
-    for module in archive, kv_tier:
+    for module in archive, offloading_tier:
         monkeypatch.setattr(module, "open_store", open_store)
     tiers = {"ssd": {"folder": str(tmp_path), "size": MIB}}
     synchronous_cluster.start("encoder", ec={"offload": tiers, "fingerprint": "f"})

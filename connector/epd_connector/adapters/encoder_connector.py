@@ -18,6 +18,7 @@ from vllm.v1.request import Request
 
 from epd_connector.adapters import engine
 from epd_connector.adapters.encoder_schedulers import ConsumerScheduler, ProducerScheduler
+from epd_connector.adapters.leftovers import noting_segments
 from epd_connector.adapters.metrics import EncoderCacheExporter, EncoderCacheFigures
 from epd_connector.encoder.archive import NO_ARCHIVES, open_archives
 from epd_connector.encoder.orders import ConsumerOrders, ProducerOrders
@@ -26,7 +27,6 @@ from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
 from epd_connector.encoder.sources import for_a_consumer, for_an_encoder
 from epd_connector.handoff import Peer
-from epd_connector.leftovers import noting_segments
 from epd_connector.ports import encoder_rank_ports
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Figures, Outcome, Stats

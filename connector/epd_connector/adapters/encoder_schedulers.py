@@ -8,18 +8,18 @@ from vllm.config import VllmConfig
 from vllm.distributed.ec_transfer.ec_connector.encoder_output_width import get_encoder_output_width
 from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver, collect_ec_item_metadata
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
-from epd_connector.adapters.admission import Admission, Needs
-from epd_connector.encoder.ledger import Claim, Ledger, Search
+from epd_connector.adapters.encoder_admission import Admission, Needs
+from epd_connector.adapters.requests import ran_to_its_end, report_on
+from epd_connector.encoder.claims import Claim, Search
+from epd_connector.encoder.ledger import Ledger
 from epd_connector.encoder.orders import ProducerOrders, Promise
 from epd_connector.failures import Reason
 from epd_connector.handoff import (
     HANDLE_KEY,
-    REPORT_KEY,
     Offer,
     Peer,
-    Report,
     is_for_decode,
     is_prefilled,
     read_offer,
@@ -27,9 +27,9 @@ from epd_connector.handoff import (
     wants_report,
 )
 from epd_connector.keys import ClusterKey
-from epd_connector.leases import LeaseKeeper
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Stats
+from epd_connector.wire.leases import LeaseKeeper
 
 
 class ProducerScheduler:
@@ -78,7 +78,7 @@ class ProducerScheduler:
     def finish(self, request: Request) -> dict[str, Any] | None:
         self.admission.finish(request)
         leases = self._leases.pop(request.request_id, {})
-        if not leases or request.status not in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
+        if not leases or not ran_to_its_end(request):
             self._withdrawn += leases.values()
             return None
         entries: dict[str, Any] = collect_ec_item_metadata(request.mm_features, self._resolver)
@@ -128,10 +128,8 @@ class ConsumerScheduler:
         if not wants_report(request.ec_transfer_params):
             return None
         received = [claim.received for claim in needs.claims.values() if claim.received]
-        seconds = max((each.seconds for each in received), default=0.0)
         complete = not needs.recomputed and all(map(self.admission.ledger.has, needs.claims))
-        report = Report(sum(each.bytes for each in received), seconds, needs.recomputed, complete)
-        return {REPORT_KEY: msgspec.to_builtins(report)}
+        return report_on(received, needs.recomputed, complete)
 
     def close(self) -> None:
         self._keeper.close()

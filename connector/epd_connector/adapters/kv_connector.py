@@ -24,12 +24,13 @@ from vllm.v1.request import Request
 
 from epd_connector.adapters import engine, kv_layout
 from epd_connector.adapters.kv_schedulers import DecodeScheduler, PrefillScheduler
+from epd_connector.adapters.leftovers import noting_segments
 from epd_connector.adapters.metrics import KVCacheExporter, KVCacheFigures, known_by_name
+from epd_connector.adapters.requests import drop_malformed_kv_params
 from epd_connector.handoff import Peer
 from epd_connector.kv.orders import Orders
 from epd_connector.kv.receiver import PageReceiver
 from epd_connector.kv.sender import PageSender
-from epd_connector.leftovers import noting_segments
 from epd_connector.ports import rank_ports
 from epd_connector.settings import KVCacheSettings
 from epd_connector.stats import Figures, Outcome, Stats
@@ -99,8 +100,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._prefill.peers = tuple(metadata[rank].peer for rank in sorted(metadata))
 
     def on_new_request(self, request: Request) -> None:
-        if not isinstance(request.kv_transfer_params, dict):
-            request.kv_transfer_params = None  # vLLM's scheduler is about to call `.get` on it
+        drop_malformed_kv_params(request)
         if part := self._prefill or self._decode:
             part.add(request)
 

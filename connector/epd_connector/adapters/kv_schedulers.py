@@ -11,15 +11,14 @@ from blake3 import blake3
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
-from epd_connector.adapters.window_edges import WindowEdges
+from epd_connector.adapters.kv_window_edges import WindowEdges
+from epd_connector.adapters.requests import ran_to_its_end, report_on
 from epd_connector.failures import Reason, logger
 from epd_connector.handoff import (
     HANDLE_KEY,
-    REPORT_KEY,
     Peer,
-    Report,
     Ticket,
     is_for_decode,
     is_prefilled,
@@ -28,9 +27,9 @@ from epd_connector.handoff import (
 )
 from epd_connector.keys import ClusterKey
 from epd_connector.kv.orders import Blocks, Hold, Load, Orders, lease_name
-from epd_connector.leases import LeaseKeeper
 from epd_connector.settings import KVCacheSettings
-from epd_connector.stats import Outcome, Stats
+from epd_connector.stats import Outcome, Stats, first_failure
+from epd_connector.wire.leases import LeaseKeeper
 
 _NULL_BLOCK = 0
 
@@ -82,9 +81,8 @@ class PrefillScheduler:
 
     def finish(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """The parameters for a decode engine, if the blocks are now held for one."""
-        whole = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
         last_step = self._last_steps.pop(request.request_id, None)
-        ticket = self._hold(request, block_ids, last_step) if whole and last_step else None
+        ticket = self._hold(request, block_ids, last_step) if last_step and ran_to_its_end(request) else None
         self._edges.forget(request.request_id)
         return {"do_remote_prefill": True, HANDLE_KEY: msgspec.to_builtins(ticket)} if ticket else None
 
@@ -170,7 +168,7 @@ class DecodeScheduler:
         for request_id in finished:
             if (pull := self._pulls.get(request_id)) and pull.loading:
                 pull.loading = False
-                if failure := next((each.failure for each in pull.outcomes if each.failure), None):
+                if failure := first_failure(pull.outcomes):
                     self._recompute(request_id, pull, failure)
                 self._release(pull)
 
@@ -179,12 +177,7 @@ class DecodeScheduler:
         if pull is None:
             return None
         self._release(pull)
-        if not wants_report(request.kv_transfer_params):
-            return None
-        seconds = max((each.seconds for each in pull.outcomes), default=0.0)
-        return {
-            REPORT_KEY: msgspec.to_builtins(Report(sum(each.bytes for each in pull.outcomes), seconds, pull.failure))
-        }
+        return report_on(pull.outcomes, pull.failure) if wants_report(request.kv_transfer_params) else None
 
     def take_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders(self._orders.run)

@@ -16,10 +16,11 @@ from vllm.v1.kv_offload.cpu.shared_offload_region import REGION_SEGMENTS
 from vllm.v1.request import Request
 
 from epd_connector.adapters import engine
-from epd_connector.adapters.kv_tier import EPDDiskTier
+from epd_connector.adapters.leftovers import noting_segments
 from epd_connector.adapters.metrics import known_by_name
+from epd_connector.adapters.offloading_tier import EPDDiskTier
+from epd_connector.adapters.requests import drop_malformed_kv_params
 from epd_connector.identity import Identity
-from epd_connector.leftovers import noting_segments
 from epd_connector.settings import KVOffloadSettings
 
 
@@ -62,8 +63,7 @@ class EPDOffloadingConnector(OffloadingConnector):
         return super().build_prom_metrics(_in_vllms_terms(vllm_config), *args)
 
     def on_new_request(self, request: Request) -> None:
-        if not isinstance(request.kv_transfer_params, dict):
-            request.kv_transfer_params = None  # vLLM is about to call `.get` on it
+        drop_malformed_kv_params(request)
         super().on_new_request(request)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata:

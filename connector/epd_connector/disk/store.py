@@ -1,18 +1,14 @@
 """Entries by key on a fast disk over a slow one. Only the constructor, `drain` and `close` ever wait."""
 
-import contextlib
-import functools
-import shutil
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from epd_connector.disk.entry import Namespace, file_size
 from epd_connector.disk.faults import DiskError, Fault, fault_of
-from epd_connector.disk.folder import CappedFolder, Draft
+from epd_connector.disk.shelving import Shelving
 from epd_connector.disk.tier import Tier
 from epd_connector.disk.workers import Task
 from epd_connector.failures import logger
@@ -22,9 +18,6 @@ from epd_connector.stats import Stats
 Done = Callable[[bool], object]
 """Told once, on any thread, whether the call succeeded. From then on the store leaves the caller's memory alone."""
 
-_TRIES_AT_MOVING_DOWN = 3
-_COPY_PIECE = 1 << 20
-
 
 class DiskStore:
     def __init__(self, disks: Disks, namespace: Namespace, stats: Stats) -> None:
@@ -33,11 +26,11 @@ class DiskStore:
         self._pins: Counter[str] = Counter()
         self._writing: set[str] = set()
         self._calls = 0
-        self._moving_down = threading.Lock()
         self._tiers = [
             Tier(label, Path(tier.folder), tier.size, namespace.prefix, self._pins, disks.timeout, stats)
             for label, tier in disks.tiers().items()
         ]
+        self._shelving = Shelving(self._tiers, self._timeout)
         self._asks_the_disk = "shared" in disks.tiers()  # another pod may have written the entry a moment ago
         deadline = time.monotonic() + self._timeout
         for tier in self._tiers:
@@ -94,7 +87,7 @@ class DiskStore:
         target = next((each for each in self._tiers if each.takes(size)), self._tiers[0])
 
         def work(task: Task) -> None:
-            self._place(target, name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
+            self._shelving.place(target, name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
 
         self._write_once(target, name, work, done)
 
@@ -181,7 +174,7 @@ class DiskStore:
             top.count("misses")
 
             def move_up(_: Task) -> None:
-                if not top.index.has(name) and self._copy(name, tier, top):
+                if not top.index.has(name) and self._shelving.copy(name, tier, top):
                     tier.index.condemn(name)
 
             if top.takes(tier.index.size_of(name)):
@@ -204,66 +197,3 @@ class DiskStore:
 
         self._begin()
         tier.workers.submit(Task(work, ended, time.monotonic() + self._timeout), write=True)
-
-    def _place(self, tier: Tier, name: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
-        folder = tier.folder
-        assert isinstance(folder, CappedFolder)
-        try:
-            draft = folder.reserve(size) if tier is self._tiers[-1] else self._reserve_above(folder, size)
-            assert isinstance(draft, Draft)
-            folder.publish(draft, name, fill)
-            tier.count("writes")
-        except OSError as error:
-            if fault_of(error) is Fault.DISK_FULL:
-                with contextlib.suppress(OSError):
-                    folder.shed(size)
-            raise
-        finally:
-            tier.measure()
-
-    def _reserve_above(self, folder: CappedFolder, size: int) -> Draft | list[str]:
-        """What must leave is copied down first. A slow disk that fails or hangs loses those entries, and no others."""
-        top, bottom = self._tiers
-        tried: set[str] = set()
-        deadline = time.monotonic() + self._timeout / 2
-
-        def may_leave(name: str) -> bool:
-            return name in tried or not top.index.has(name) or bottom.index.has(name)
-
-        with self._moving_down:
-            for _ in range(_TRIES_AT_MOVING_DOWN):  # more than one, because other processes change what is oldest
-                if isinstance(found := folder.reserve(size, may_leave), Draft):
-                    return found
-                self._move_down(found, deadline)
-                tried.update(found)
-            return folder.reserve(size)
-
-    def _move_down(self, names: Sequence[str], deadline: float) -> None:
-        top, bottom = self._tiers
-        over = threading.Event()
-
-        def work(task: Task) -> None:
-            for name in names:
-                if not task.over:
-                    self._copy(name, top, bottom)
-
-        def ended(error: Exception | None) -> None:
-            if error:
-                bottom.report(error)
-            over.set()
-
-        bottom.workers.submit(task := Task(work, ended, deadline), write=True)
-        if not over.wait(max(0, deadline - time.monotonic())):
-            task.end(DiskError(Fault.TIMEOUT, "entries could not move down in time, and were dropped"))
-
-    def _copy(self, name: str, source: Tier, target: Tier) -> bool:
-        """The file stays as it is, so nothing is decrypted."""
-        try:
-            file = source.folder.open(name)
-        except OSError:  # another process was faster, or the next read will report it
-            return False
-        with file:
-            size = file.seek(0, 2)
-            file.seek(0)
-            self._place(target, name, size, functools.partial(shutil.copyfileobj, file, length=_COPY_PIECE))
-        return True

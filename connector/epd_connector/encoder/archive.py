@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
-from epd_connector.encoder import tensors
-from epd_connector.encoder.store import Output
+from epd_connector.encoder import stored_file
+from epd_connector.encoder.tensors import Output
 from epd_connector.identity import Identity
 from epd_connector.keys import ClusterKey
 from epd_connector.memory.host import HostMemory
@@ -31,7 +31,7 @@ class Archive:
         key, size = _key(identifier), len(output.memory)
         if self.store.touch(key):
             return
-        if (file := tensors.as_safetensors(output)) is None:
+        if (file := stored_file.as_safetensors(output)) is None:
             self.store.skip_write(DiskError(Fault.INTERNAL, f"embeddings of {output.shape.dtype} are not stored"))
         elif self._add_pending(1, size):
             self.store.write(key, file, lambda _: self._add_pending(-1, -size))
@@ -43,14 +43,14 @@ class Archive:
         files: list[memoryview] = []
 
         def allocate(size: int) -> memoryview:
-            if size > limit + tensors.HEADER_SIZE:
+            if size > limit + stored_file.HEADER_SIZE:
                 raise DiskError(Fault.TOO_LARGE, f"an item has {size} bytes, and the buffer {limit}")
             files.append(self._memory.take(size))
             return files[-1]
 
         found: Future[bool] = Future()
         self.store.read(_key(identifier), allocate, found.set_result)
-        return tensors.from_safetensors(files[-1]) if found.result() else None
+        return stored_file.from_safetensors(files[-1]) if found.result() else None
 
     def _add_pending(self, items: int, size: int) -> bool:
         with self._lock:

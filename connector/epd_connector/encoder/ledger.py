@@ -8,39 +8,15 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
+from epd_connector.encoder.claims import Claim, Search
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
 from epd_connector.failures import Reason
 from epd_connector.handoff import Offer, Peer
 from epd_connector.settings import EncoderCacheSettings
-from epd_connector.stats import Outcome, Stats
+from epd_connector.stats import Outcome, Stats, first_failure
 
 _ABOUT_THE_PEER = frozenset({Reason.PEER_LOST, Reason.TIMEOUT})
-
-
-class Search(NamedTuple):
-    """For an item that nobody offered, and that a disk or another encoder may have."""
-
-    size: int
-    peers: tuple[Peer, ...] = ()
-
-
-@dataclass(eq=False)
-class Claim:
-    """One request's need of one item. It pins the item until the request ends."""
-
-    identifier: str
-    rows: int
-    offer: Offer | Search | None
-    ends_lease: bool = True
-    """False on prefill: decode has still to fetch the item under the same lease."""
-    prefetch: bool = False
-    """True on decode, which gets the item's pages and needs the item itself only if it loses them."""
-    pending: bool = False
-    failure: Reason | None = None
-    received: Outcome | None = None
-    blocked_since: float | None = None
 
 
 class _State(Enum):
@@ -157,7 +133,7 @@ class Ledger:
         if len(item.outcomes) < self._ranks:
             return
         self._fetching -= 1
-        if failure := next((each.failure for each in item.outcomes if each.failure), None):
+        if failure := first_failure(item.outcomes):
             self._fail(outcome.name, failure)
             return
         self.used += outcome.bytes - item.size  # the size was a forecast

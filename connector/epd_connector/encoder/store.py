@@ -6,19 +6,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
+from epd_connector.encoder.tensors import Output
 from epd_connector.failures import Reason
 from epd_connector.stats import Stats
-from epd_connector.wire.messages import Item
 from epd_connector.wire.server import RefusedError
-
-
-class Output(NamedTuple):
-    """Ready to send: each call into torch would give up the GIL, and wait for the engine loop to give it back."""
-
-    shape: Item
-    memory: memoryview
 
 
 class _State(Enum):

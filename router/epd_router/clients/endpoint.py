@@ -10,8 +10,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from epd_connector.demand import DEMAND_PATH
-from epd_connector.verification import VERIFY_PATH
+from epd_connector.router_api import DEMAND_PATH, VERIFY_PATH
 from epd_router.budget import Budget, Share
 from epd_router.clients.api_keys import ApiKeys
 from epd_router.clients.exchange import Exchange

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from epd_connector.demand import ASLEEP_ANNOTATION, DRAINING
+from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_router.discovery.pods import KEY_ID_ANNOTATION, Pod, PodList, engines_of
 from epd_router.engines.engine import Engine
 from epd_router.engines.keyring import HeldKey, Keyring

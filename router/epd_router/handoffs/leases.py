@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from epd_connector.handoff import Offer, Ticket
-from epd_connector.leases import LeaseKeeper
+from epd_connector.wire.leases import LeaseKeeper
 from epd_router.engines.keyring import HeldKey
 
 MAX_KEEPERS = 4

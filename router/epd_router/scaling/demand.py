@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from epd_connector.demand import Demand
+from epd_connector.router_api import Demand
 from epd_router.cluster import Cluster
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from epd_connector.verification import Verification
+from epd_connector.router_api import Verification
 from epd_router.cluster import Cluster
 from epd_router.engines.engine import Engine
 from epd_router.verification.canaries import Canaries, Result

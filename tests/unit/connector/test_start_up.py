@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from epd_connector.adapters.middleware import RequireClusterKey
 from epd_connector.identity import digest_model_files
 from epd_connector.install import install
 from epd_connector.keys import ClusterKey
-from epd_connector.middleware import RequireClusterKey
 
 SECRET = "the key of the cluster under test"
 

@@ -16,13 +16,13 @@ import zmq
 from epd_connector.failures import Reason, TransferError
 from epd_connector.handoff import Offer, Peer
 from epd_connector.keys import ClusterKey
-from epd_connector.leases import LeaseKeeper
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Stats
 from epd_connector.wire import control, handshake, messages, server
 from epd_connector.wire.certificates import tls_context
 from epd_connector.wire.dialer import Dialer
 from epd_connector.wire.handshake import Credentials
+from epd_connector.wire.leases import LeaseKeeper
 from epd_connector.wire.link import FRAME_UNIT
 from epd_connector.wire.listener import listen
 from epd_connector.wire.messages import Pages, ReadItem, Release, Welcome

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import typer
 
-from epd_connector import traces
-from epd_connector.demand import ASLEEP_ANNOTATION
 from epd_connector.keys import ClusterKey
+from epd_connector.profiler import traces
+from epd_connector.router_api import ASLEEP_ANNOTATION
 from epd_operator.commands.profile import command, saving
 from epd_operator.commands.profile.choice import NoPod, choose
 from epd_operator.spec.plan.pod_layout import TRACES_FOLDER

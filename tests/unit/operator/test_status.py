@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from epd_connector.verification import Verification
+from epd_connector.router_api import Verification
 from epd_operator.controller.observe.faults import first_fault, is_draining
 from epd_operator.controller.observe.record import Record, record_of, with_record
 from epd_operator.controller.observe.transfers import judge

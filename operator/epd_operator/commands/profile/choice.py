@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from epd_connector.demand import ASLEEP_ANNOTATION
+from epd_connector.router_api import ASLEEP_ANNOTATION
 from epd_operator.render import Object
 from epd_operator.render.names import ROLE_LABEL
 

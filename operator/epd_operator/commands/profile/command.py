@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
-from epd_connector import profiler, traces
+from epd_connector import profiler
+from epd_connector.profiler import traces
 from epd_operator.commands.lookup import check_names, look_up
 from epd_operator.commands.profile import saving
 from epd_operator.commands.profile.choice import NoPod, choose

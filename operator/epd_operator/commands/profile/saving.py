@@ -8,7 +8,7 @@ from typing import IO
 
 import msgspec
 
-from epd_connector import traces
+from epd_connector.profiler import traces
 
 _LONGEST_LINE = 1 << 14
 _CHUNK = 1 << 20

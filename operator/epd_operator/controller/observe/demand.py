@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import aiohttp
 
-from epd_connector.demand import DEMAND_PATH, Demand
+from epd_connector.router_api import DEMAND_PATH, Demand
 from epd_operator.controller.observe.routers import Router
 
 _PERIOD = 2

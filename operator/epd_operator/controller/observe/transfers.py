@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import aiohttp
 
-from epd_connector.verification import VERIFY_PATH, Verification
+from epd_connector.router_api import VERIFY_PATH, Verification
 from epd_operator.controller.children.writer import role_of
 from epd_operator.controller.observe.faults import is_ready
 from epd_operator.controller.observe.routers import KeyOf, Router, life_of, routers_among

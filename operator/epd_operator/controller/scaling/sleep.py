@@ -13,7 +13,7 @@ from typing import Literal
 
 import aiohttp
 
-from epd_connector.demand import ASLEEP_ANNOTATION, DRAINING
+from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.controller.children.writer import Children, role_of
 from epd_operator.controller.observe.demand import Reading
 from epd_operator.controller.observe.faults import Fault, is_ending, is_over, is_ready

@@ -17,11 +17,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO
 
-from epd_connector import traces
 from epd_connector.keys import ClusterKey
-
-STARTING, STOPPING, SENDING = 60, 900, 1800
-"""The most seconds for each."""
+from epd_connector.profiler import SENDING, STARTING, STOPPING, traces
 
 # A worker spins in Python between steps. With stacks, three seconds of that took minutes and gigabytes to write.
 _WITHOUT_STACKS = {"with_stack": False}

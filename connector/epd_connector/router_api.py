@@ -1,8 +1,11 @@
-"""What a router tells the operator about the work that it has."""
+"""What a router and the operator tell each other: of the work, of sleeping pods and of transfers."""
+
+from typing import Literal
 
 import msgspec
 
 DEMAND_PATH = "/epd/demand"
+VERIFY_PATH = "/epd/verify"
 
 ASLEEP_ANNOTATION = "epd.dev/asleep"
 """On an engine's pod from before it is put to sleep until it is wholly awake. Its value is the level."""
@@ -17,3 +20,11 @@ class Demand(msgspec.Struct):
 
     pods: dict[str, int]
     """By name: the calls that are on a pod or due to it now. A pod with none may be left out."""
+
+
+class Verification(msgspec.Struct):
+    state: Literal["verified", "failing", "pending", "unverifiable"]
+    message: str
+    """Changes only when the cause does, as each change is a write to the resource's status."""
+    pods: list[str]
+    """The engine pods that the router lists as ready and not terminating, sorted by name."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from vllm.v1.request import Request
 
-from epd_connector.encoder.ledger import Claim, Ledger
+from epd_connector.encoder.claims import Claim
+from epd_connector.encoder.ledger import Ledger
 from epd_connector.failures import Reason, logger
 
 
