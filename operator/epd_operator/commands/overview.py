@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 
 from epd_operator.commands.columns import columns
 from epd_operator.commands.lookup import look_up
-from epd_operator.controller.rollout.step import EVERY_ROLE
-from epd_operator.controller.status.building import reported_pods
 from epd_operator.kube.api import Api, Refused
 from epd_operator.render import Object
+from epd_operator.spec.fields.status import reported_pods
+from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
 _EVENTS_SHOWN = 6
 _NARROWEST_MESSAGE = 40

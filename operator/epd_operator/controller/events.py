@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterable
 from datetime import datetime
 
-from epd_operator.controller.children.ownership import reference_to
 from epd_operator.kube.api import FAILURES, Api, describe
+from epd_operator.kube.objects import reference_to, timestamp
 from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 
@@ -36,14 +36,14 @@ class Events:
             old, state = earlier.get(new["type"], {}), (new["type"], new["status"])
             is_mended = state == ("TransfersVerified", "True") and old.get("status") == "False"
             is_news = state in _BAD_NEWS or state == ("Ready", "True") or is_mended or new["reason"] in _MILESTONES
-            if is_news and (old.get("status"), old.get("reason")) != (new["status"], new["reason"]):
-                if new["reason"] not in told:
-                    self.add(new["reason"], new["message"], is_bad=state in _BAD_NEWS)
+            has_changed = (old.get("status"), old.get("reason")) != (new["status"], new["reason"])
+            if is_news and has_changed and new["reason"] not in told:
+                self.add(new["reason"], new["message"], is_bad=state in _BAD_NEWS)
                 told.add(new["reason"])
 
     async def send(self, api: Api, now: datetime) -> None:
         """An Event that is lost is not worth another pass."""
-        subject, when = reference_to(self._cluster), now.strftime("%Y-%m-%dT%H:%M:%SZ")
+        subject, when = reference_to(self._cluster), timestamp(now)
         metadata = subject.pop("metadata")
         for kind, reason, message in self._unsent:
             event = {
@@ -52,8 +52,12 @@ class Events:
                 "metadata": {"name": f"{metadata['name']}.{secrets.token_hex(8)}", "namespace": metadata["namespace"]},
                 "involvedObject": subject | metadata,
                 "source": {"component": MANAGER},
-                **{"type": kind, "reason": reason, "message": message},
-                **{"count": 1, "firstTimestamp": when, "lastTimestamp": when},
+                "type": kind,
+                "reason": reason,
+                "message": message,
+                "count": 1,
+                "firstTimestamp": when,
+                "lastTimestamp": when,
             }
             try:
                 await api.create(event)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import aiohttp
 
 from epd_operator.controller.children.keys import Keys
-from epd_operator.controller.children.ownership import Address
 from epd_operator.controller.children.writer import Settled
 from epd_operator.controller.observe.demand import DemandWatch
 from epd_operator.controller.observe.record import Record
@@ -15,6 +14,7 @@ from epd_operator.controller.rollout.target import Target
 from epd_operator.controller.scaling.autoscaler import Autoscaler
 from epd_operator.controller.scaling.sleep import Sleep
 from epd_operator.kube.api import Api
+from epd_operator.kube.objects import Address
 from epd_operator.render import Names, Object
 from epd_operator.spec.review import review_stored
 

@@ -5,25 +5,28 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from epd_operator.controller.children.ownership import reference_to
-from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
 from epd_operator.controller.loop.mirror import Mirror
 from epd_operator.controller.memory import Memory
 from epd_operator.controller.observe.demand import Reading
-from epd_operator.controller.observe.faults import Fault, is_draining, is_ending
-from epd_operator.controller.observe.routers import key_id_of, routers_among
+from epd_operator.controller.observe.routers import routers_among
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.rollout.step import EVERY_ROLE, Outstanding, Rollout
+from epd_operator.controller.rollout.step import Outstanding, Rollout
+from epd_operator.controller.rollout.suspension import suspension
 from epd_operator.controller.rollout.target import Target
-from epd_operator.controller.status.building import build_status, reported_pods
+from epd_operator.controller.status.building import build_status, differs
 from epd_operator.controller.status.conditions import INVALID, PAUSE_ANNOTATION, PAUSED, conditions
 from epd_operator.controller.verdicts import Obstacle, Verdict
 from epd_operator.kube.api import Api, Refused
-from epd_operator.render import Names, Object
+from epd_operator.kube.objects import annotations_of, is_ending, reference_to, role_of
+from epd_operator.kube.pods import is_draining, key_id_of
+from epd_operator.render import Object
+from epd_operator.render.names import follower_role
 from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS
 from epd_operator.spec import EPDCluster, Problem, Review, Spec
-from epd_operator.spec.fields.status import UNSEEN
+from epd_operator.spec.fields.status import UNSEEN, reported_pods
+from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
 # Refusals that only a person can lift, such as a quota or an admission policy. The rest pass, and are just retried.
 _LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY}
@@ -31,7 +34,6 @@ _LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSAB
 _SCHEDULER_BACKOFF = 15
 """Seconds after a pod has gone, in which the scheduler gives its place to one that waits."""
 
-_FIGURES_MISSED_AFTER = 30
 _NO_GROUPS = "needs the LeaderWorkerSet controller and its CRD; install it from lws.sigs.k8s.io, or use one node"
 
 
@@ -48,7 +50,7 @@ class Pass:
         self._review = _with_what_is_missing(memory.review, mirror)
         self._events, self._now = Events(live), datetime.now(UTC)
         self._children = Children(api, mirror, live, memory.settled, self._events)
-        self._is_paused = live["metadata"].get("annotations", {}).get(PAUSE_ANNOTATION, "").lower() == "true"
+        self._is_paused = annotations_of(live).get(PAUSE_ANNOTATION, "").lower() == "true"
 
     async def run(self) -> None:
         memory, earlier = self._memory, self._live.get("status", UNSEEN)
@@ -57,22 +59,23 @@ class Pass:
         acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else memory.generation
         try:
             await memory.keys.recall()
-            if not self._review.cluster or self._is_paused:
-                memory.demand.stop()
-            if not (cluster := self._review.cluster):
-                await self._report(Outstanding(), INVALID, acted_on)
-            elif self._is_paused:
-                outstanding = self._held_back(cluster)
-                await self._report(
-                    outstanding, PAUSED if outstanding.changes or acted_on != memory.generation else None, acted_on
-                )
-            else:
-                await self._report(*await self._advance(cluster), acted_on)
+            outstanding, obstacle = await self._act(is_edited=acted_on != memory.generation)
+            await self._report(outstanding, obstacle, acted_on)
         finally:
             await self._events.send(self._api, self._now)
 
+    async def _act(self, *, is_edited: bool) -> tuple[Outstanding, Verdict | None]:
+        """Returns what is left to do, and what stands in the way, if anything does."""
+        cluster = self._review.cluster
+        if cluster and not self._is_paused:
+            return await self._advance(cluster)
+        self._memory.demand.stop()
+        if not cluster:
+            return Outstanding(), INVALID
+        outstanding = self._held_back(cluster)
+        return outstanding, PAUSED if outstanding.changes or is_edited else None
+
     async def _advance(self, cluster: EPDCluster) -> tuple[Outstanding, Verdict | None]:
-        """Also returns what stands in the way, if anything does."""
         memory, children, spec = self._memory, self._children, cluster.spec
         try:
             target = self._target(cluster, await self._keep_keys(cluster))
@@ -81,8 +84,14 @@ class Pass:
             self._demand(spec)  # a drain may just have begun
             scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
             outstanding = await Rollout(
-                *(target, children, Names.of(cluster), self._events, self._workloads),
-                *(reported_pods(self._live), memory.records, scaled, self._now),
+                target=target,
+                children=children,
+                events=self._events,
+                look=self._workloads,
+                reported=reported_pods(self._live),
+                remembered=memory.records,
+                scaled=scaled,
+                now=self._now,
             ).advance()
         except Obstacle as obstacle:
             return Outstanding(), obstacle.verdict
@@ -131,9 +140,12 @@ class Pass:
         spec = self._review.cluster.spec if self._review.cluster else None
         return {
             role: Workload(
-                found[role],
-                [pod for pod in self._children.pods if role_of(pod) in (role, f"{role}-follower")],
-                *(reported.get(role), room_is_coming, _fewest(spec, role) if spec else None, self._now),
+                live=found[role],
+                pods=[pod for pod in self._children.pods if role_of(pod) in (role, follower_role(role))],
+                reported=reported.get(role),
+                room_is_coming=room_is_coming,
+                fewest=_fewest(spec, role) if spec else None,
+                now=self._now,
             )
             for role in EVERY_ROLE
             if role in found
@@ -142,22 +154,24 @@ class Pass:
     async def _report(self, outstanding: Outstanding, obstacle: Verdict | None, acted_on: int) -> None:
         memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()
         state = live["spec"].get("state") or "Running"
-        rest, faults = _suspension(pods) if state == "Suspended" else memory.sleep.standing(state, pods)
-        ending = {pod["metadata"]["name"] for pod in pods if is_ending(pod)}
-        for name, since in sorted(memory.demand.silent.items()):
-            if name not in ending and time.monotonic() > since + _FIGURES_MISSED_AFTER:
-                faults.append(Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down"))
-        outstanding = replace(outstanding, state=rest, faults=faults)
+        if state == "Suspended":
+            outstanding = replace(outstanding, state=suspension(pods), faults=memory.demand.faults(pods))
+        else:
+            faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods)]
+            outstanding = replace(outstanding, state=memory.sleep.verdict(state, pods), faults=faults)
         transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
         verdicts = conditions(self._review, workloads, outstanding, obstacle, transfers, is_paused=self._is_paused)
         status = build_status(
-            *(live, verdicts, workloads, self._now),
+            live,
+            verdicts,
+            workloads,
+            self._now,
             acted_on=acted_on,
             waiting=outstanding.changes,
             default_image=self._installation.runtime_image,
         )
         earlier = live.get("status", UNSEEN)
-        if _in_any_order(status) != _in_any_order(earlier):
+        if differs(status, earlier):
             await self._api.apply({**reference_to(live), "status": status}, subresource="/status")
             self._events.add_changes(earlier.get("conditions", []), status["conditions"])
 
@@ -177,13 +191,3 @@ def _fewest(spec: Spec, role: str) -> int | None:
     return next(
         (pool.autoscaling.min_replicas for name, pool in spec.pools.items() if name == role and pool.autoscaling), None
     )
-
-
-def _suspension(pods: list[Object]) -> tuple[Verdict, list[Fault]]:
-    if running := sorted(pod["metadata"]["name"] for pod in pods if pod.get("status", {}).get("phase") == "Running"):
-        return Verdict(False, "Suspending", f"Still running: {', '.join(running)}"), []
-    return Verdict(True, "Suspended", "No pod runs. Volumes and keys are kept."), []
-
-
-def _in_any_order(status: Object) -> Object:
-    return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}

@@ -6,10 +6,10 @@ from functools import partial
 from epd_operator.controller.loop.mirror import Mirror
 from epd_operator.controller.loop.queue import Key, Retry
 from epd_operator.controller.memory import Memory
-from epd_operator.controller.observe.faults import is_ending
 from epd_operator.controller.observe.routers import pod_session
 from epd_operator.controller.one_pass import Installation, Pass
 from epd_operator.kube.api import FAILURES, Api, describe
+from epd_operator.kube.objects import is_ending
 from epd_operator.spec import KIND
 
 

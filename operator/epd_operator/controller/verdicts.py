@@ -1,5 +1,6 @@
-"""A condition's content, before it has a time and a generation."""
+"""What the parts of a pass find, before it becomes a condition with a time and a generation."""
 
+import re
 from typing import NamedTuple
 
 
@@ -9,6 +10,15 @@ class Verdict(NamedTuple):
 
     reason: str
     message: str
+
+
+class Fault(NamedTuple):
+    reason: str
+    message: str
+
+    @property
+    def wants_accelerators(self) -> bool:
+        return self.reason == "Unschedulable" and bool(re.search(r"Insufficient \S+/", self.message))
 
 
 class Obstacle(Exception):

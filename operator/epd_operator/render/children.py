@@ -6,6 +6,7 @@ from epd_operator.render.names import Names, follower_role
 from epd_operator.render.pool import follower_values, pool_values
 from epd_operator.render.router import router_values
 from epd_operator.render.templating import Object, fill
+from epd_operator.render.workload_kinds import first_pod, template_of, workload_in
 from epd_operator.spec import EPDCluster
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.fields.pod_merge import PROBES, merge
@@ -31,7 +32,7 @@ def render(
         if rules := follower_ingress(spec, role, names):
             children += fill("policy.yaml.j2", names=names, role=follower_role(role), ingress=rules)
         if role == "decode" and weights(spec):
-            values = download_values(spec, names, serving_template(workload_in(objects)))
+            values = download_values(spec, names, first_pod(template_of(workload_in(objects))))
             children += fill("download.yaml.j2", names=names, **values)
     return children
 
@@ -53,17 +54,6 @@ def render_role(cluster: EPDCluster, role: PodRole, runtime_image: str, key_id: 
     deployment = workload_in(objects)["spec"]
     deployment["template"] = merge(deployment["template"], *spec.pod_templates_of(role).values())
     return objects
-
-
-def workload_in(objects: list[Object]) -> Object:
-    return next(each for each in objects if each["kind"] in ("Deployment", "LeaderWorkerSet"))
-
-
-def serving_template(workload: Object) -> Object:
-    """That of the pods that answer requests."""
-    spec = workload["spec"]
-    template: Object = spec["template"] if "template" in spec else spec["leaderWorkerTemplate"]["leaderTemplate"]
-    return template
 
 
 def _pool(cluster: EPDCluster, role: Role, values: dict[str, object]) -> list[Object]:

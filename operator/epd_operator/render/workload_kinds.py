@@ -3,13 +3,17 @@
 A *template* is a Deployment's pod template, or a LeaderWorkerSet's template for a whole group.
 """
 
-from epd_operator.render import Object
+from epd_operator.render.templating import Object
 
 GROUPS = "LeaderWorkerSet"
 WORKLOAD_KINDS = ("Deployment", GROUPS)
 
 _TEMPLATE = {"Deployment": "template", GROUPS: "leaderWorkerTemplate"}
 _PACE = {"Deployment": ("strategy", "rollingUpdate"), GROUPS: ("rolloutStrategy", "rollingUpdateConfiguration")}
+
+
+def workload_in(objects: list[Object]) -> Object:
+    return next(each for each in objects if each["kind"] in WORKLOAD_KINDS)
 
 
 def template_of(workload: Object) -> Object:
@@ -28,6 +32,7 @@ def kind_for(template: Object) -> str:
 
 
 def first_pod(template: Object) -> Object:
+    """The template of the pods that answer requests."""
     pod: Object = template.get("leaderTemplate") or template.get("workerTemplate") or template
     return pod
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from epd_connector.router_api import Verification
-from epd_operator.controller.observe.faults import first_fault, is_draining
+from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.record import Record, record_of, with_record
 from epd_operator.controller.observe.transfers import judge
 from epd_operator.controller.observe.workloads import Workload
@@ -12,6 +12,7 @@ from epd_operator.controller.rollout.step import Outstanding
 from epd_operator.controller.status.building import build_status
 from epd_operator.controller.status.conditions import conditions
 from epd_operator.controller.verdicts import Verdict
+from epd_operator.kube.pods import is_draining
 from epd_operator.spec import Review
 
 DONE = {"observedGeneration": 2, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2}

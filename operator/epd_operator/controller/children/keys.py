@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from epd_connector.keys import MIN_KEY_LENGTH, ClusterKey
 from epd_operator.controller.children.ownership import NameTaken, in_place_of, is_owned, owned_by
-from epd_operator.controller.observe.routers import key_id_of
 from epd_operator.controller.verdicts import Obstacle
 from epd_operator.kube.api import Api
+from epd_operator.kube.pods import key_id_of
 from epd_operator.render import Names, Object, key_secret
 from epd_operator.render.key import key_ref, keyring_secret
 from epd_operator.spec import EPDCluster

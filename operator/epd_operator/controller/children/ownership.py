@@ -1,10 +1,8 @@
 """Who an object belongs to. Owner references also let the garbage collector clean up, so there is no finalizer."""
 
 from epd_operator.controller.verdicts import Obstacle
+from epd_operator.kube.objects import Address, with_metadata
 from epd_operator.render import Object
-
-Address = tuple[str, str]
-"""A kind and a name."""
 
 # Apply ignores a version when it creates an object, and no object that exists has this one.
 _ONLY_IF_ABSENT = "1"
@@ -17,10 +15,6 @@ class NameTaken(Obstacle):
             f"{', '.join(f'{kind} {name}' for kind, name in addresses)}: already there, and not this EPDCluster's; "
             "delete what is in the way, or give the EPDCluster another name",
         )
-
-
-def address_of(child: Object) -> Address:
-    return child["kind"], child["metadata"]["name"]
 
 
 def in_place_of(live: Object | None, child: Object) -> Object:
@@ -43,13 +37,3 @@ def owned_by(child: Object, cluster: Object) -> Object:
         "blockOwnerDeletion": True,
     }
     return with_metadata(child, ownerReferences=[owner])
-
-
-def with_metadata(body: Object, **fields: object) -> Object:
-    return {**body, "metadata": {**body["metadata"], **fields}}
-
-
-def reference_to(live: Object) -> Object:
-    """The start of a patch that can reach only this very object, and not a later one of the same name."""
-    metadata = {field: live["metadata"][field] for field in ("name", "namespace", "uid")}
-    return {"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata}

@@ -8,22 +8,14 @@ import msgspec
 from blake3 import blake3
 
 from epd_operator.controller.children.field_managers import gives_up_replicas, with_edits_adopted
-from epd_operator.controller.children.ownership import (
-    Address,
-    NameTaken,
-    address_of,
-    in_place_of,
-    is_owned,
-    owned_by,
-    reference_to,
-    with_metadata,
-)
+from epd_operator.controller.children.ownership import NameTaken, in_place_of, is_owned, owned_by
 from epd_operator.controller.events import Events
 from epd_operator.controller.loop.mirror import Mirror
 from epd_operator.controller.loop.queue import Key
 from epd_operator.kube.api import Api
+from epd_operator.kube.objects import Address, address_of, annotations_of, reference_to, role_of, with_metadata
 from epd_operator.render import Object
-from epd_operator.render.names import MANAGER, ROLE_LABEL
+from epd_operator.render.names import MANAGER
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS
 
 
@@ -72,11 +64,7 @@ class Children:
         if live and (adopted := with_edits_adopted(live)):
             live = await self._api.adopt(adopted)
         if live and gives_up_replicas(child, live):
-            keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}
-            keep = with_metadata(
-                keep, resourceVersion=live["metadata"]["resourceVersion"]
-            )  # it may just have been scaled
-            await self._api.apply(keep, manager=f"{MANAGER}-handover")
+            await self._hand_over_replicas(live)
         applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
         self._mirror.written(self._key, applied)
         self._settled[address] = Settled(wanted, _outcome(child, applied))
@@ -85,7 +73,7 @@ class Children:
 
     async def annotate(self, pod: Object, name: str, value: str | None) -> None:
         """Changes `pod` too. None removes the annotation."""
-        if pod["metadata"].get("annotations", {}).get(name) != value:
+        if annotations_of(pod).get(name) != value:
             pod |= await self._api.annotate(pod, name, value)
             self._mirror.written(self._key, pod)
 
@@ -95,18 +83,16 @@ class Children:
         self._settled.pop(address, None)
         self._mirror.deleted(self._key, address)
 
-
-def role_of(child: Object) -> str:
-    """A workload's labels can be edited, and its name cannot."""
-    if child["kind"] in WORKLOAD_KINDS:
-        return str(child["metadata"]["name"].rpartition("-")[2])
-    return str(child["metadata"].get("labels", {}).get(ROLE_LABEL, ""))
+    async def _hand_over_replicas(self, live: Object) -> None:
+        keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}
+        version = live["metadata"]["resourceVersion"]  # it may just have been scaled
+        await self._api.apply(with_metadata(keep, resourceVersion=version), manager=f"{MANAGER}-handover")
 
 
 def _outcome(child: Object, live: Object) -> bytes:
     """Of what applying `child` can change."""
     metadata = {field: live["metadata"].get(field) for field in ("uid", "labels", "ownerReferences")}
-    notes = [live["metadata"].get("annotations", {}).get(name) for name in child["metadata"].get("annotations", {})]
+    notes = [annotations_of(live).get(name) for name in annotations_of(child)]
     content = {**live, "metadata": [metadata, notes], "status": None}
     if live["kind"] in WORKLOAD_KINDS and "replicas" not in child["spec"]:
         content["spec"] = live["spec"] | {"replicas": None}

@@ -16,15 +16,17 @@ from typing import NoReturn
 from epd_operator.kube.api import FAILURES, RESOURCES, Api, Refused, describe
 from epd_operator.render import Object
 
+_DURATION, _PAUSE = 15, 2
+_TENURE = 10
+"""A leader stops well before another may start."""
+
 log = logging.getLogger(__name__)
 
 
 class Election:
-    def __init__(self, api: Api, namespace: str, name: str, duration: int = 15) -> None:
-        self._api, self._namespace, self._name, self._duration = api, namespace, name, duration
+    def __init__(self, api: Api, namespace: str, name: str) -> None:
+        self._api, self._namespace, self._name = api, namespace, name
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        self._pause = duration / 7.5
-        self._tenure = duration * 2 / 3  # a leader stops well before another may start
         self._seen: tuple[Object, float] = ({}, 0.0)
 
     async def lead(self, work: Callable[[], Coroutine[None, None, None]]) -> NoReturn:
@@ -38,17 +40,17 @@ class Election:
                         await self._hold(since)
                         working.cancel()
                     log.warning("could not renew the Lease, and stands by")
-                await asyncio.sleep(self._pause)
+                await asyncio.sleep(_PAUSE)
         finally:
             await self._resign()
 
     async def _hold(self, since: float) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout_at(since + self._tenure) as term:
+            async with asyncio.timeout_at(since + _TENURE) as term:
                 while True:
-                    await asyncio.sleep(self._pause)
+                    await asyncio.sleep(_PAUSE)
                     if renewed := await self._claim():
-                        term.reschedule(renewed + self._tenure)
+                        term.reschedule(renewed + _TENURE)
                     elif self._seen[0].get("holderIdentity") not in (None, self._identity):
                         return
 
@@ -56,7 +58,7 @@ class Election:
         """Takes or renews the Lease, and returns the time from which that counts."""
         start = asyncio.get_running_loop().time()
         try:
-            async with asyncio.timeout(self._tenure / 2):
+            async with asyncio.timeout(_TENURE / 2):
                 lease = await self._api.get("Lease", self._namespace, self._name)
                 if lease is None:
                     metadata = {"name": self._name, "namespace": self._namespace}
@@ -77,18 +79,18 @@ class Election:
         now = asyncio.get_running_loop().time()
         if spec != self._seen[0]:
             self._seen = spec, now
-        has_run_out = now > self._seen[1] + spec.get("leaseDurationSeconds", self._duration)
+        has_run_out = now > self._seen[1] + spec.get("leaseDurationSeconds", _DURATION)
         return bool(has_run_out) or spec.get("holderIdentity") in (None, "", self._identity)
 
     def _held(self, spec: Object) -> Object:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         if spec.get("holderIdentity") != self._identity:
-            spec = {"holderIdentity": self._identity, "acquireTime": now, "leaseDurationSeconds": self._duration}
+            spec = {"holderIdentity": self._identity, "acquireTime": now, "leaseDurationSeconds": _DURATION}
         return spec | {"renewTime": now}
 
     async def _resign(self) -> None:
         with suppress(*FAILURES):
-            async with asyncio.timeout(self._pause):
+            async with asyncio.timeout(_PAUSE):
                 lease = await self._api.get("Lease", self._namespace, self._name)
                 if lease and lease.get("spec", {}).get("holderIdentity") == self._identity:
                     await self._api.replace(lease | {"spec": {}})

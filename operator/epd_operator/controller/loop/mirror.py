@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from epd_operator.controller.children.ownership import Address, address_of
 from epd_operator.controller.loop.queue import Key
 from epd_operator.kube.api import RESOURCES
+from epd_operator.kube.objects import Address, address_of
 from epd_operator.render import Object
 from epd_operator.render.names import CLUSTER_LABEL
 from epd_operator.spec import KIND

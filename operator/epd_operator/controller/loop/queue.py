@@ -6,6 +6,9 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+_CONCURRENCY = 8
+_LONGEST_RETRY = 10
+
 log = logging.getLogger(__name__)
 
 
@@ -25,19 +28,13 @@ class WorkQueue:
     """Holds one task and one flag for each cluster, however many events arrive."""
 
     def __init__(
-        self,
-        reconcile: Callable[[Key], Awaitable[bool]],
-        *,
-        concurrency: int = 8,
-        first_retry: float = 0.25,
-        longest_retry: float = 10,
-        resync: float = 10,
+        self, reconcile: Callable[[Key], Awaitable[bool]], *, first_retry: float = 0.25, resync: float = 10
     ) -> None:
         """`reconcile` returns whether the cluster still exists. `resync` catches what no event announces."""
         self._reconcile = reconcile
-        self._slots = asyncio.Semaphore(concurrency)
+        self._slots = asyncio.Semaphore(_CONCURRENCY)
         self._last_turn = 0.0
-        self._first_retry, self._longest_retry, self._resync = first_retry, longest_retry, resync
+        self._first_retry, self._resync = first_retry, resync
         self._changed: dict[Key, asyncio.Event] = {}
         self._tasks: dict[Key, asyncio.Task[None]] = {}
 
@@ -61,7 +58,7 @@ class WorkQueue:
                     exists = await self._reconcile(key)
             except Exception as error:
                 log.warning("%s: %s; trying again in %gs", key, error, retry, exc_info=not isinstance(error, Retry))
-                pause, retry = retry, min(2 * retry, self._longest_retry)
+                pause, retry = retry, min(2 * retry, _LONGEST_RETRY)
             else:
                 if not exists and not changed.is_set():
                     del self._tasks[key], self._changed[key]

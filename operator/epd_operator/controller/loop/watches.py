@@ -22,6 +22,7 @@ WATCHED = (
 )
 
 _WATCH_SECONDS = 20
+"""The server ends each watch after this. One that lasts much longer has died without closing."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,8 @@ class _Status(msgspec.Struct):
 
 
 class Watch:
-    def __init__(self, api: Api, mirror: Mirror, kind: str, scope: str | None, seconds: int = _WATCH_SECONDS) -> None:
-        """The server ends each watch after `seconds`. One that lasts much longer has died without closing."""
-        self._api, self._mirror, self._kind, self.scope, self._seconds = api, mirror, kind, scope, seconds
+    def __init__(self, api: Api, mirror: Mirror, kind: str, scope: str | None) -> None:
+        self._api, self._mirror, self._kind, self.scope = api, mirror, kind, scope
         self._query = {} if kind == KIND else {"labelSelector": CLUSTER_LABEL}
         self._version = ""
         self.listed = asyncio.Event()
@@ -84,9 +84,9 @@ class Watch:
         self.listed.set()
 
     async def _watch(self) -> None:
-        query = {"resourceVersion": self._version, "allowWatchBookmarks": "true", "timeoutSeconds": str(self._seconds)}
+        query = {"resourceVersion": self._version, "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         async with aclosing(
-            self._api.watch(self._kind, self.scope, 1.5 * self._seconds, **self._query, **query)
+            self._api.watch(self._kind, self.scope, 1.5 * _WATCH_SECONDS, **self._query, **query)
         ) as lines:
             async for line in lines:
                 event = msgspec.json.decode(line, type=_Event)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -11,9 +11,13 @@ import aiohttp
 
 from epd_connector.router_api import DEMAND_PATH, Demand
 from epd_operator.controller.observe.routers import Router
+from epd_operator.controller.verdicts import Fault
+from epd_operator.kube.objects import is_ending, name_of
+from epd_operator.render import Object
 
 _PERIOD = 2
 _STALE_AFTER = 10
+_MISSED_AFTER = 30
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class DemandWatch:
         self._routers: list[Router] = []
         self._task: asyncio.Task[NoReturn] | None = None
         self._reading = Reading()
-        self.silent: dict[str, float] = {}
+        self._silent: dict[str, float] = {}
         """The routers that do not answer, and since when."""
 
     def follow(self, routers: list[Router]) -> Reading:
@@ -41,10 +45,18 @@ class DemandWatch:
         self._task = self._task or asyncio.create_task(self._keep_asking())
         return self._reading if time.monotonic() < self._reading.taken + _STALE_AFTER else Reading()
 
+    def faults(self, pods: Iterable[Object]) -> list[Fault]:
+        ending = {name_of(pod) for pod in pods if is_ending(pod)}
+        return [
+            Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down")
+            for name, since in sorted(self._silent.items())
+            if name not in ending and time.monotonic() > since + _MISSED_AFTER
+        ]
+
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self._task, self._reading, self.silent = None, Reading(), {}
+        self._task, self._reading, self._silent = None, Reading(), {}
 
     async def _keep_asking(self) -> NoReturn:
         while True:
@@ -58,7 +70,7 @@ class DemandWatch:
                 for name, calls in answer.pods.items():
                     pods[name] += calls
             missing = [router.name for router, answer in zip(routers, answers, strict=True) if not answer]
-            self.silent = {name: self.silent.get(name, start) for name in missing}
+            self._silent = {name: self._silent.get(name, start) for name in missing}
             self._reading = Reading(dict(pools), dict(pods), bool(routers) and not missing, start)
             self._notify()
             await asyncio.sleep(_PERIOD)

@@ -6,8 +6,10 @@ A container's last words are left out, since a log may hold anything.
 import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
+from epd_operator.controller.verdicts import Fault
+from epd_operator.kube.objects import condition_of, name_of
+from epd_operator.kube.pods import is_over, is_ready
 from epd_operator.render import Object
 
 _NO_IMAGE = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError"}
@@ -17,52 +19,26 @@ _SET_UP_WITHIN = timedelta(seconds=90)
 """Only the pod's Events would say that a volume, or its Secret, is missing."""
 
 
-class Fault(NamedTuple):
-    reason: str
-    message: str
-
-    @property
-    def wants_accelerators(self) -> bool:
-        return self.reason == "Unschedulable" and bool(re.search(r"Insufficient \S+/", self.message))
-
-
-def is_ready(pod: Object) -> bool:
-    return not is_ending(pod) and _condition(pod, "Ready").get("status") == "True"
-
-
-def is_ending(pod: Object) -> bool:
-    return "deletionTimestamp" in pod["metadata"]
-
-
-def is_over(pod: Object) -> bool:
-    """An evicted pod stays until someone deletes it."""
-    return is_ending(pod) or pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
-
-
-def is_draining(pod: Object, now: datetime) -> bool:
-    """The timestamp is the end of its grace period. On a node that is lost, a pod stays long after that."""
-    return is_ending(pod) and now < datetime.fromisoformat(pod["metadata"]["deletionTimestamp"])
-
-
 def first_fault(pods: Iterable[Object], now: datetime, *, room_is_coming: bool) -> Fault | None:
     """`room_is_coming` excuses a pod that waits for the place of one that is stopping."""
-    for pod in sorted(pods, key=lambda each: each["metadata"]["name"]):
+    for pod in sorted(pods, key=name_of):
         if is_ready(pod) or is_over(pod):
             continue
         if (fault := _fault(pod, now)) and not (room_is_coming and fault.reason == "Unschedulable"):
-            return Fault(fault.reason, f"pod {pod['metadata']['name']} {fault.message}")
+            return Fault(fault.reason, f"pod {name_of(pod)} {fault.message}")
     return None
 
 
 def _fault(pod: Object, now: datetime) -> Fault | None:
-    containers = (each for field in ("initContainerStatuses", "containerStatuses") for each in _status(pod, field))
-    where = f"--namespace={pod['metadata'].get('namespace')} {pod['metadata']['name']}"
+    status = pod.get("status", {})
+    containers = (each for field in ("initContainerStatuses", "containerStatuses") for each in status.get(field) or [])
+    where = f"--namespace={pod['metadata'].get('namespace')} {name_of(pod)}"
     if fault := next(filter(None, (_in_container(container, where) for container in containers)), None):
         return fault
-    if (scheduling := _condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+    if (scheduling := condition_of(pod, "PodScheduled")).get("reason") == "Unschedulable":
         why = re.sub(r"\s*(no new claims to deallocate,)?\s*preemption:.*", "", scheduling.get("message", ""))
         return Fault("Unschedulable", f"is unschedulable: {why.rstrip('.')}")
-    sandbox = _condition(pod, "PodReadyToStartContainers")
+    sandbox = condition_of(pod, "PodReadyToStartContainers")
     if (
         sandbox.get("status") == "False"
         and now > datetime.fromisoformat(sandbox["lastTransitionTime"]) + _SET_UP_WITHIN
@@ -87,12 +63,3 @@ def _in_container(container: Object, where: str) -> Fault | None:
     probe = ", as when a probe kills it after startupTimeout" if ended.get("exitCode") == _KILLED else ""
     ending = f"{name} exited with status {ended.get('exitCode')}{probe}"
     return Fault("CrashLoop", f"is in a crash loop: {ending}; see kubectl logs --previous {where} -c {name}")
-
-
-def _condition(pod: Object, kind: str) -> Object:
-    return next((each for each in _status(pod, "conditions") if each["type"] == kind), {})
-
-
-def _status(pod: Object, field: str) -> list[Object]:
-    found: list[Object] = pod.get("status", {}).get(field) or []
-    return found

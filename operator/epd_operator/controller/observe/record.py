@@ -8,10 +8,10 @@ from datetime import datetime
 
 import msgspec
 
-from epd_operator.controller.children.ownership import with_metadata
+from epd_operator.kube.objects import annotations_of, with_metadata
 from epd_operator.render import Object
-from epd_operator.render.children import render_role, workload_in
-from epd_operator.render.workload_kinds import template_of, with_template
+from epd_operator.render.children import render_role
+from epd_operator.render.workload_kinds import template_of, with_template, workload_in
 from epd_operator.spec import EPDCluster
 from epd_operator.spec.plan.pod_layout import PodRole, pod_roles
 from epd_operator.spec.review import parse_stored
@@ -43,7 +43,7 @@ class Record(msgspec.Struct, frozen=True, rename="camel"):
 
 def record_of(workload: Object) -> Record | None:
     try:
-        return msgspec.json.decode(workload["metadata"].get("annotations", {}).get(ANNOTATION, ""), type=Record)
+        return msgspec.json.decode(annotations_of(workload).get(ANNOTATION, ""), type=Record)
     except msgspec.DecodeError:
         return None
 

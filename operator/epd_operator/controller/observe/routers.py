@@ -7,10 +7,9 @@ import aiohttp
 import msgspec
 
 from epd_connector.keys import ClusterKey
-from epd_operator.controller.children.writer import role_of
+from epd_operator.kube.objects import name_of, role_of
+from epd_operator.kube.pods import url_of
 from epd_operator.render import Object
-from epd_operator.render.names import KEY_ID_ANNOTATION
-from epd_operator.spec.plan.ports import HTTP_PORT
 
 _TIMEOUT = aiohttp.ClientTimeout(5)
 _LONGEST_ANSWER = 1 << 20
@@ -44,23 +43,7 @@ def pod_session() -> aiohttp.ClientSession:
 
 def routers_among(pods: Iterable[Object], key_of: KeyOf) -> list[Router]:
     return sorted(
-        Router(pod["metadata"]["name"], url, key.operator_token() if (key := key_of(pod)) else "")
+        Router(name_of(pod), url, key.operator_token() if (key := key_of(pod)) else "")
         for pod in pods
         if role_of(pod) == "router" and (url := url_of(pod))
     )
-
-
-def url_of(pod: Object) -> str | None:
-    status = pod.get("status", {})
-    if status.get("phase") != "Running" or not (address := status.get("podIP")):
-        return None
-    return f"http://{f'[{address}]' if ':' in address else address}:{HTTP_PORT}"
-
-
-def key_id_of(pod: Object) -> str:
-    return str(pod["metadata"].get("annotations", {}).get(KEY_ID_ANNOTATION, ""))
-
-
-def life_of(pod: Object) -> tuple[str, int]:
-    """Changes with every restart."""
-    return pod["metadata"]["uid"], sum(each["restartCount"] for each in pod["status"].get("containerStatuses", []))

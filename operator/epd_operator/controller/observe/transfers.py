@@ -7,11 +7,10 @@ from typing import NoReturn
 import aiohttp
 
 from epd_connector.router_api import VERIFY_PATH, Verification
-from epd_operator.controller.children.writer import role_of
-from epd_operator.controller.observe.faults import is_ready
-from epd_operator.controller.observe.routers import KeyOf, Router, life_of, routers_among
-from epd_operator.controller.scaling.sleep import level_of
+from epd_operator.controller.observe.routers import KeyOf, Router, routers_among
 from epd_operator.controller.verdicts import Verdict
+from epd_operator.kube.objects import name_of, role_of
+from epd_operator.kube.pods import is_ready, life_of, sleep_level_of
 from epd_operator.render import Object
 from epd_operator.spec.fields.engines import ROLES
 from epd_operator.spec.plan.ports import HTTP_PORT
@@ -35,15 +34,13 @@ class Transfers:
 
     def verdict(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Verdict:
         """From the answers so far, without waiting. `notify` is called when there are others."""
-        ready = sorted(filter(is_ready, pods), key=lambda pod: pod["metadata"]["name"])
-        engines = [pod for pod in ready if role_of(pod) in ROLES and not level_of(pod)]
+        ready = sorted(filter(is_ready, pods), key=name_of)
+        engines = [pod for pod in ready if role_of(pod) in ROLES and not sleep_level_of(pod)]
         has_links = set(pools) != {"decode"}
         self._follow(routers_among(ready, key_of) if has_links and engines else [], list(map(life_of, engines)))
         if not has_links:
             return Verdict(True, "NothingToTransfer", "There is only a decode pool.")
-        found = judge(
-            [each.name for each in self._routers], [pod["metadata"]["name"] for pod in engines], self._answers
-        )
+        found = judge([each.name for each in self._routers], [name_of(pod) for pod in engines], self._answers)
         # A router from before a pool was added does not miss it.
         if found.holds is not False and (empty := sorted(set(pools) - set(map(role_of, engines)))):
             return Verdict(None, "Pending", f"The {empty[0]} pool has no pod that serves.")

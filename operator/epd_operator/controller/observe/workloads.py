@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
-from epd_operator.controller.observe.faults import Fault, first_fault, is_ending
+from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.record import Record, record_of
+from epd_operator.controller.verdicts import Fault
+from epd_operator.kube.objects import condition_of, is_ending
 from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
 from epd_operator.render.workload_kinds import GROUPS, first_pod, template_of
@@ -132,8 +134,7 @@ class Workload:
         return int(self.live.get("status", {}).get(field, 0))
 
     def _condition(self, kind: str) -> Object:
-        conditions = self.live.get("status", {}).get("conditions", []) if self._is_observed else []
-        return next((each for each in conditions if each["type"] == kind), {})
+        return condition_of(self.live, kind) if self._is_observed else {}
 
 
 def _time_to_start(pod: Object) -> timedelta:

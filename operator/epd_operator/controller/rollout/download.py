@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 import msgspec
 from blake3 import blake3
 
-from epd_operator.controller.children.ownership import address_of, with_metadata
-from epd_operator.controller.children.writer import Children, role_of
-from epd_operator.controller.observe.faults import Fault, first_fault
+from epd_operator.controller.children.writer import Children
+from epd_operator.controller.observe.faults import first_fault
+from epd_operator.controller.verdicts import Fault
+from epd_operator.kube.objects import address_of, annotations_of, condition_of, name_of, role_of, with_metadata
 from epd_operator.render import Object
 from epd_operator.render.download import ROLE
 
@@ -40,7 +41,7 @@ async def tend_download(
 
 
 def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: datetime) -> bool:
-    written = live["metadata"].get("annotations", {})
+    written = annotations_of(live)
     if written.get(_WEIGHTS) != notes[_WEIGHTS]:
         return True
     if _ending(live, "Complete"):
@@ -51,7 +52,7 @@ def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: date
 
 
 def _standing(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
-    name, words = job["metadata"]["name"], _last_words(pods)
+    name, words = name_of(job), _last_words(pods)
     if failed := _ending(job, "Failed"):
         why = (words or failed.get("message", "")).rstrip(".")
         return Fault(FAILED, f"Job {name} failed: {why}. It is tried again after 5 minutes, or when you delete it.")
@@ -69,13 +70,13 @@ def _last_words(pods: Sequence[Object]) -> str | None:
         for container in pod.get("status", {}).get("containerStatuses", []):
             ended = container.get("state", {}).get("terminated", {})
             if ended.get("exitCode") and (words := ended.get("message", "").strip() or ended.get("reason")):
-                return f"pod {pod['metadata']['name']}: {words}"
+                return f"pod {name_of(pod)}: {words}"
     return None
 
 
 def _ending(job: Object, kind: str) -> Object | None:
-    conditions = job.get("status", {}).get("conditions", [])
-    return next((each for each in conditions if (each["type"], each["status"]) == (kind, "True")), None)
+    condition = condition_of(job, kind)
+    return condition if condition.get("status") == "True" else None
 
 
 def _belongs_to(pod: Object, job: Object) -> bool:

@@ -5,25 +5,24 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import cast
 
-from epd_operator.controller.children.ownership import address_of
-from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
-from epd_operator.controller.observe.faults import Fault, is_ending
 from epd_operator.controller.observe.record import Record, with_record
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import tend_download
 from epd_operator.controller.rollout.order import Change, Standing, is_making_room, next_steps
-from epd_operator.controller.rollout.replicas import paced, resumed, suspended, with_replicas
+from epd_operator.controller.rollout.replicas import paced, with_replicas
+from epd_operator.controller.rollout.suspension import resumed, suspended
 from epd_operator.controller.rollout.target import Target
-from epd_operator.controller.scaling.sleep import level_of
-from epd_operator.controller.verdicts import Verdict
+from epd_operator.controller.verdicts import Fault, Verdict
+from epd_operator.kube.objects import Address, address_of, is_ending, role_of
+from epd_operator.kube.pods import sleep_level_of
 from epd_operator.render import Names, Object
 from epd_operator.render.ingress import own_pods
 from epd_operator.render.pool import rolling_update
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_down, template_of, with_pace
-from epd_operator.spec.fields.engines import ROLES, Role
-
-EVERY_ROLE = (*ROLES, "router")
+from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,6 @@ class Outstanding:
 class Rollout:
     target: Target
     children: Children
-    names: Names
     events: Events
     look: Callable[[], dict[str, Workload]]
     reported: Mapping[str, Object]
@@ -147,15 +145,15 @@ class Rollout:
         live = self.children.owned.get(address_of(child))
         if child["kind"] != "NetworkPolicy" or not live:
             return child
-        rules, peers = child["spec"]["ingress"], own_pods(self.names)
+        rules, peers = child["spec"]["ingress"], own_pods(Names.of(self.target.cluster))
         # The operator must still reach those that sleep, though the spec has no more sleep.
-        sleepers = [pod for pod in self.children.pods if role_of(pod) == role_of(child) and level_of(pod)]
+        sleepers = [pod for pod in self.children.pods if role_of(pod) == role_of(child) and sleep_level_of(pod)]
         keeps_all = sleepers and not self.target.cluster.spec.engine.sleep.enabled
         found = [rule for rule in live["spec"].get("ingress", []) if keeps_all or rule.get("from") == peers]
         earlier = [rule for rule in found if rule not in rules]
         return child | {"spec": child["spec"] | {"ingress": [*rules, *earlier]}}
 
-    async def _prune(self, wanted: set[tuple[str, str]], waiting: Mapping[str, Change]) -> None:
+    async def _prune(self, wanted: set[Address], waiting: Mapping[str, Change]) -> None:
         inhabited = {role_of(pod) for pod in self.children.pods} - self.target.workloads.keys()
         for address, live in sorted(self.children.owned.items()):
             role = role_of(live)

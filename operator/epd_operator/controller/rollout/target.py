@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import cast
 
-from epd_operator.controller.children.writer import role_of
 from epd_operator.controller.observe.record import Record, has_same_inputs
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.order import Change
+from epd_operator.kube.objects import role_of
 from epd_operator.render import Object, render
 from epd_operator.render.download import weights
 from epd_operator.render.names import FINGERPRINT_LABEL

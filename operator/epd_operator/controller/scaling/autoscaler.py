@@ -3,17 +3,20 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
 from epd_operator.controller.observe.demand import Reading
-from epd_operator.controller.observe.faults import is_ready
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.scaling.decision import History, decide
-from epd_operator.controller.scaling.sleep import level_of
+from epd_operator.kube.objects import name_of, role_of
+from epd_operator.kube.pods import is_ready, sleep_level_of
+from epd_operator.render import Object
 from epd_operator.render.workload_kinds import GROUPS
 from epd_operator.spec import Spec
+from epd_operator.spec.fields.engines import Autoscaling
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
@@ -28,39 +31,53 @@ class Autoscaler:
     ) -> dict[str, int]:
         """For each pool that the operator scales."""
         counts: dict[str, int] = {}
-        is_awake, is_waking = spec.state == "Running", any(level_of(pod) for pod in children.pods if is_ready(pod))
+        work = _work(spec, reading, children.pods)
         for role, pool in spec.pools.items():
             if not (policy := pool.autoscaling) or spec.state == "Suspended":
                 self._histories.pop(role, None)
             elif not (workload := workloads.get(role)):
                 counts[role] = max(1, policy.min_replicas)  # even a pool that may rest at zero first proves its spec
             else:
-                # By the status, since a pool at zero could not show it any more.
-                reported = workload.reported or {}
-                is_proven = workload.is_proven and reported.get("readyRevision") == workload.ready_revision
-                work = reading.pools.get(role, 0) if is_awake else 0
-                counts[role], self._histories[role] = decide(
-                    *(policy, self._histories[role], time.monotonic()),
-                    replicas=workload.replicas,
-                    ready=workload.ready,
-                    work=work,
-                    # That a pool has no work means nothing while it sleeps or loads a new spec.
-                    is_whole=reading.is_whole and is_awake and not is_waking and is_proven,
-                )
-                if is_awake and not is_proven:
-                    counts[role] = max(1, counts[role])  # or a bad spec would pass through it to the next pool
-                if counts[role] < workload.replicas and workload.live["kind"] != GROUPS:
+                count = counts[role] = self._decide(role, policy, workload, work, is_awake=spec.state == "Running")
+                if count < workload.replicas:
                     await _mark_the_idlest(role, workload, reading, children)
-                if workload.replicas != counts[role] != self._announced.get(role):
-                    events.add(
-                        "Scaled", f"{role} from {workload.replicas} to {counts[role]}, with {math.ceil(work)} in flight"
-                    )
-                self._announced[role] = counts[role]
+                self._announce(role, workload.replicas, count, work, events)
         return counts
+
+    def _decide(self, role: str, policy: Autoscaling, workload: Workload, work: Reading, *, is_awake: bool) -> int:
+        # By the status, since a pool at zero could not show it any more.
+        is_proven = workload.is_proven and (workload.reported or {}).get("readyRevision") == workload.ready_revision
+        count, self._histories[role] = decide(
+            policy,
+            self._histories[role],
+            time.monotonic(),
+            replicas=workload.replicas,
+            ready=workload.ready,
+            work=work.pools.get(role, 0),
+            is_whole=work.is_whole and is_proven,  # that a pool has no work means nothing while it loads a new spec
+        )
+        # Without a pod, a bad spec would pass through it to the next pool.
+        return max(1, count) if is_awake and not is_proven else count
+
+    def _announce(self, role: str, before: int, count: int, work: Reading, events: Events) -> None:
+        if count not in (before, self._announced.get(role)):
+            events.add(
+                "Scaled", f"{role} from {before} to {count}, with {math.ceil(work.pools.get(role, 0))} in flight"
+            )
+        self._announced[role] = count
+
+
+def _work(spec: Spec, reading: Reading, pods: Sequence[Object]) -> Reading:
+    """That a pool has no work means nothing while engines sleep or wake."""
+    if spec.state != "Running":
+        return Reading()
+    return replace(reading, is_whole=False) if any(sleep_level_of(pod) for pod in pods if is_ready(pod)) else reading
 
 
 async def _mark_the_idlest(role: str, workload: Workload, reading: Reading, children: Children) -> None:
     """A ReplicaSet stops pods that are not ready first, and then the cheapest."""
     ready = [pod for pod in workload.pods if role_of(pod) == role and is_ready(pod)]
-    for pod in ready if len(ready) > 1 else ():
-        await children.annotate(pod, _DELETION_COST, str(reading.pods.get(pod["metadata"]["name"], 0)))
+    if workload.live["kind"] == GROUPS or len(ready) < 2:
+        return
+    for pod in ready:
+        await children.annotate(pod, _DELETION_COST, str(reading.pods.get(name_of(pod), 0)))

@@ -7,19 +7,20 @@ not wholly awake, and a new leader knows which engines to wake, and from which l
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import aiohttp
 
 from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
-from epd_operator.controller.children.writer import Children, role_of
+from epd_operator.controller.children.writer import Children
 from epd_operator.controller.observe.demand import Reading
-from epd_operator.controller.observe.faults import Fault, is_ending, is_over, is_ready
-from epd_operator.controller.observe.routers import KeyOf, life_of, url_of
+from epd_operator.controller.observe.routers import KeyOf
 from epd_operator.controller.scaling.sleep_calls import SleepFailed, put_to_sleep, wake
-from epd_operator.controller.verdicts import Verdict
+from epd_operator.controller.verdicts import Fault, Verdict
+from epd_operator.kube.objects import is_ending, name_of, role_of
+from epd_operator.kube.pods import is_over, is_ready, life_of, sleep_level_of, url_of
 from epd_operator.render import Object
 from epd_operator.spec import Spec
 from epd_operator.spec.fields.engines import ROLES
@@ -55,42 +56,45 @@ class Sleep:
     async def tend(self, spec: Spec, children: Children, reading: Reading, key_of: KeyOf) -> None:
         """Never waits for an engine. `notify` is called when one has answered."""
         pods = [pod for pod in children.pods if role_of(pod) in ROLES and not is_over(pod)]
-        for pod in pods if spec.state == "Sleeping" else ():
-            if _can_sleep(pod) and not level_of(pod):
+        goal: State = "asleep" if spec.state == "Sleeping" else "awake"
+        for pod in pods:
+            if goal == "asleep" and _can_sleep(pod) and not sleep_level_of(pod):
                 await children.annotate(pod, ASLEEP_ANNOTATION, f"{DRAINING}{spec.engine.sleep.level}")
-        marked = {life_of(pod): pod for pod in pods if level_of(pod)}
+        marked = {life_of(pod): pod for pod in pods if sleep_level_of(pod)}
         self._keep_only(set(marked))
         for life, pod in marked.items():
             engine = self._engines.setdefault(life, _Engine())
-            goal: State = "asleep" if spec.state == "Sleeping" else "awake"
             engine.has_drained |= goal == "awake" or _has_drained(spec, engine, reading)
             if engine.call and not engine.call.done():
                 continue  # vLLM would finish the call even if it were given up
             if engine.state == goal == "awake":
                 await children.annotate(pod, ASLEEP_ANNOTATION, None)
             elif engine.has_drained and is_ready(pod) and _is_due(engine, goal):
-                await children.annotate(pod, ASLEEP_ANNOTATION, str(level_of(pod)))
+                await children.annotate(pod, ASLEEP_ANNOTATION, str(sleep_level_of(pod)))
                 self._begin(spec, pod, engine, goal, key_of)
 
-    def standing(self, state: str, pods: list[Object]) -> tuple[Verdict | None, list[Fault]]:
-        """What Ready is to say once the pods are ready, if the state has anything to add; and what has failed."""
-        faults, pending = [], []
-        for pod in sorted(pods, key=lambda each: each["metadata"]["name"]):
-            if role_of(pod) not in ROLES or is_ending(pod) or not url_of(pod):
-                continue
-            name, engine = pod["metadata"]["name"], self._engines.get(life_of(pod))
-            if level_of(pod) and engine and engine.failure:
-                faults.append(Fault("SleepFailed", f"pod {name}: {engine.failure}"))
-            if not (engine and engine.state == "asleep") if state == "Sleeping" else level_of(pod):
-                pending.append(name)
+    def verdict(self, state: str, pods: Sequence[Object]) -> Verdict | None:
+        """What Ready is to say once the pods are ready, if the state has anything to add."""
+        engines = _running_engines(pods)
         if state != "Sleeping":
-            return Verdict(False, "Waking", f"Not yet awake: {', '.join(pending)}") if pending else None, faults
-        if pending:
-            return Verdict(False, "FallingAsleep", f"Not yet asleep: {', '.join(pending)}"), faults
-        return Verdict(True, "Asleep", "Every engine sleeps, and requests are refused."), faults
+            marked = [name_of(pod) for pod in engines if sleep_level_of(pod)]
+            return Verdict(False, "Waking", f"Not yet awake: {', '.join(marked)}") if marked else None
+        if pending := [name_of(pod) for pod in engines if self._known_of(pod).state != "asleep"]:
+            return Verdict(False, "FallingAsleep", f"Not yet asleep: {', '.join(pending)}")
+        return Verdict(True, "Asleep", "Every engine sleeps, and requests are refused.")
+
+    def faults(self, pods: Sequence[Object]) -> list[Fault]:
+        return [
+            Fault("SleepFailed", f"pod {name_of(pod)}: {failure}")
+            for pod in _running_engines(pods)
+            if sleep_level_of(pod) and (failure := self._known_of(pod).failure)
+        ]
 
     def stop(self) -> None:
         self._keep_only(set())
+
+    def _known_of(self, pod: Object) -> _Engine:
+        return self._engines.get(life_of(pod), _Engine())
 
     def _keep_only(self, lives: set[tuple[str, int]]) -> None:
         for life in self._engines.keys() - lives:
@@ -101,7 +105,7 @@ class Sleep:
         if (url := url_of(pod)) and (key := key_of(pod)):
             patience = engine_stopping(spec).pre_stop if goal == "asleep" else spec.engine.startup_timeout
             how = put_to_sleep if goal == "asleep" else wake
-            call = how(self._session, url, key.engine_token(), level_of(pod), patience=patience)
+            call = how(self._session, url, key.engine_token(), sleep_level_of(pod), patience=patience)
             engine.state = engine.state if engine.state == goal else None
             engine.call = asyncio.create_task(self._finish(engine, call, goal))
 
@@ -117,10 +121,8 @@ class Sleep:
             self._notify()
 
 
-def level_of(pod: Object) -> int:
-    """Zero if it is not marked."""
-    mark = pod["metadata"].get("annotations", {}).get(ASLEEP_ANNOTATION)
-    return 0 if mark is None else 1 if mark.removeprefix(DRAINING) == "1" else 2
+def _running_engines(pods: Sequence[Object]) -> list[Object]:
+    return sorted((pod for pod in pods if role_of(pod) in ROLES and not is_ending(pod) and url_of(pod)), key=name_of)
 
 
 def _can_sleep(pod: Object) -> bool:

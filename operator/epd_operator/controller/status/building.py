@@ -6,18 +6,13 @@ from typing import Literal
 
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.verdicts import Verdict
+from epd_operator.kube.objects import timestamp
 from epd_operator.render import Names, Object
 from epd_operator.spec.fields.cluster import topology
 from epd_operator.spec.fields.status import Condition, Connectors, Pods, Status
 
 _MAX_MESSAGE = 8000
 _STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
-
-
-def reported_pods(cluster: Object) -> dict[str, Object]:
-    """What the status says of each role."""
-    status = cluster.get("status", {})
-    return {**status.get("pools", {}), **({"router": status["router"]} if "router" in status else {})}
 
 
 def build_status(
@@ -53,6 +48,14 @@ def build_status(
     return status.model_dump(by_alias=True, exclude_none=True)
 
 
+def differs(status: Object, earlier: Object) -> bool:
+    return _in_any_order(status) != _in_any_order(earlier)
+
+
+def _in_any_order(status: Object) -> Object:
+    return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}
+
+
 def _condition(cluster: Object, name: str, verdict: Verdict, now: datetime) -> Condition:
     state = _STATES[verdict.holds]
     earlier = cluster.get("status", {}).get("conditions", [])
@@ -63,7 +66,7 @@ def _condition(cluster: Object, name: str, verdict: Verdict, now: datetime) -> C
         reason=verdict.reason,
         message=verdict.message[:_MAX_MESSAGE],
         observed_generation=cluster["metadata"]["generation"],
-        last_transition_time=since[0] if since else now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        last_transition_time=since[0] if since else timestamp(now),
     )
 
 

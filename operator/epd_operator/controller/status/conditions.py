@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from epd_operator.controller.observe.faults import Fault
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
-from epd_operator.controller.rollout.step import EVERY_ROLE, Outstanding
-from epd_operator.controller.verdicts import Verdict
+from epd_operator.controller.rollout.step import Outstanding
+from epd_operator.controller.verdicts import Fault, Verdict
 from epd_operator.spec import Problem, Review
+from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
 PAUSE_ANNOTATION = "epd.dev/paused"
 PAUSED = Verdict(False, "Paused", f"The annotation {PAUSE_ANNOTATION} keeps the operator from changing anything.")

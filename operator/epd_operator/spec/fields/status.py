@@ -1,6 +1,6 @@
 """What the operator reports about a resource."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -91,3 +91,9 @@ class Status(_Reported):
 
     endpoint: str | None = None
     """The base URL for OpenAI clients inside the Kubernetes cluster."""
+
+
+def reported_pods(cluster: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What the status says of each role."""
+    status = cluster.get("status", {})
+    return {**status.get("pools", {}), **({"router": status["router"]} if "router" in status else {})}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.containers import Resources
-from epd_operator.spec.fields.engines import Role
+from epd_operator.spec.fields.engines import ROLES, Role
 from epd_operator.spec.fields.pod_merge import Template, merge
 from epd_operator.spec.fields.storage import ModelVolume, SharedStorage, Tier
 from epd_operator.spec.fields.units import format_size, parse_quantity
@@ -14,6 +14,7 @@ from epd_operator.spec.plan.disks import Disk, disks_of, kv_offload
 from epd_operator.spec.plan.place import Place
 
 PodRole = Role | Literal["router"]
+EVERY_ROLE: tuple[PodRole, ...] = (*ROLES, "router")
 Side = Literal["requests", "limits"]
 SIDES: tuple[Side, ...] = ("requests", "limits")
 
