@@ -2,7 +2,7 @@
 # It needs LeaderWorkerSet in the cluster.
 apiVersion: epd.dev/v1alpha1
 kind: EPDCluster
-metadata: {name: qwen}
+metadata: {name: qwen-two-nodes}
 spec:
   model: {name: Qwen/Qwen3-VL-235B-A22B-Instruct}
   encoder: {replicas: 2}
