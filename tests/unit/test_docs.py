@@ -210,7 +210,7 @@ def test_field_paths_exist(page):
     assert [
         path[0]
         for path in paths
-        if path and path[1] in sections and not path[2].endswith((".py", ".yaml", ".json", ".md"))
+        if path and path[1] in sections and not path[2].endswith((".py", ".yaml", ".json", ".md", ".txt"))
         if not any(is_field(root, path[2].replace("POOL", "decode").split(".")[1:]) for root in sections[path[1]])
     ] == []
 
