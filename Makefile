@@ -3,10 +3,18 @@
 IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
-INSTALL = PYTHONPATH=tests "$(PYTHON)" -m hack.install
-DEMO = PYTHONPATH=tests exec .venv/bin/python -m hack.demo
+HELM ?= $(shell command -v helm)
 
-.PHONY: help setup demo serve demo-cluster test test-fast lint bench soak image crd kustomize constraints engine connectors kube node python
+# The sources are UTF-8, and a path may be, whatever the locale says.
+export PYTHONUTF8 := 1
+
+BARE = PYTHONPATH=tests "$(PYTHON)"
+RUN = PYTHONPATH=tests exec .venv/bin/python -m
+INSTALL = $(BARE) -m hack.install
+RIG_HELM = "$$($(BARE) -c 'from rig.kube_programs import CONDA; print(CONDA / "bin/helm")')"
+RIG_UV = "$$($(BARE) -c 'from hack.install.project import UV; print(UV)')"
+
+.PHONY: help setup demo serve demo-cluster test test-fast lint bench soak wheel image charts crd kustomize constraints engine connectors kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -17,13 +25,13 @@ setup: python ## Install the project and its tools into .venv; the command is .v
 	@$(INSTALL) project
 
 demo: engine ## Ask about a picture through real encoder, prefill and decode engines; no root, cluster or GPU
-	@$(DEMO) local
+	@$(RUN) hack.demo local
 
 serve: engine ## Keep the demo's engines serving on 127.0.0.1:8000; FILE and PORT change what and where
-	@PYTHONPATH=tests exec .venv/bin/python -m hack.demo.serve "$(or $(FILE),examples/smolvlm-cpu.yaml)" --port "$(or $(PORT),8000)"
+	@$(RUN) hack.demo.serve "$(or $(FILE),examples/smolvlm-cpu.yaml)" --port "$(or $(PORT),8000)"
 
 demo-cluster: node ## The same by helm install and kubectl apply, on a throw-away Kubernetes node; needs root
-	@$(DEMO) cluster
+	@$(RUN) hack.demo cluster
 
 test: python ## Every check and every suite
 	@$(INSTALL) tests
@@ -41,27 +49,34 @@ lint: setup ## ruff alone
 
 bench: python ## Measure, beside each figure's peer and target; ONLY=NAME picks one benchmark
 	@$(INSTALL) bench
-	PYTHONPATH=tests .venv/bin/python -m benchmarks $(ONLY)
+	$(RUN) benchmarks $(ONLY)
 
 soak: engine ## Send 1,000 mixed requests to real engines while some are killed; REQUESTS changes the number
-	PYTHONPATH=tests .venv/bin/python -m hack.soak $(or $(REQUESTS),1000)
+	$(RUN) hack.soak $(or $(REQUESTS),1000)
+
+wheel: setup ## Build the wheel and the source archive into build/
+	.venv/bin/hatchling build --directory build
 
 image: python ## Build the Containerfile into build/epd-operator.tar, without a daemon or a registry; needs root
 	@$(INSTALL) image
+	@echo 'build/epd-operator.tar holds the image localhost/epd-operator:dev'
+
+charts: $(if $(HELM),,kube) ## Package both Helm charts into build/, with the helm on PATH or else the rig's
+	@$(if $(HELM),"$(HELM)",$(RIG_HELM)) package charts/epd-operator charts/epd-cluster --destination build
 
 crd: setup ## Generate the CRD, the JSON Schema and the field reference from the models
 	.venv/bin/python -m epd_operator.crd
 	cp crds/epdclusters.epd.dev.yaml deploy/kustomize/crd.yaml
 
 kustomize: kube ## Generate the Kustomize base from the operator's chart
-	helm="$$(PYTHONPATH=tests "$(PYTHON)" -c 'from rig.kube_programs import CONDA; print(CONDA / "bin/helm")')" && \
-	objects="$$("$$helm" template epd-operator charts/epd-operator --namespace epd-system --set crd.install=false)" && \
+	objects="$$($(RIG_HELM) template epd-operator charts/epd-operator --namespace epd-system \
+		--set crd.install=false,image.repository=build-your-own.invalid/epd-operator)" && \
 	printf '%s\n' '# Made by `make kustomize` from charts/epd-operator. Do not edit.' "$$objects" | \
 		sed '/^# Source: /d; /managed-by: Helm$$/d; /^$$/d' > deploy/kustomize/operator.yaml
 
 constraints: python ## Pin what pyproject.toml and the rig ask for; UPGRADE=1 also moves the existing pins
 	@$(INSTALL) uv
-	"$$(PYTHONPATH=tests "$(PYTHON)" -c 'from hack.install.project import UV; print(UV)')" pip compile --quiet \
+	$(RIG_UV) pip compile --quiet \
 		--universal --python-version 3.11 --no-annotate --custom-compile-command 'make constraints' \
 		$(if $(UPGRADE),--upgrade) --group dev --excludes hack/engine/excludes.txt --output-file constraints.txt \
 		pyproject.toml hack/tools.in hack/engine/requirements.in hack/engine/connectors.in

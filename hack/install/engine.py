@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from hack.install import machine
-from hack.install.project import CONSTRAINTS, INSTALLER, PROJECT, pin, uv, uv_install
+from hack.install.project import CONSTRAINTS, INSTALLER, PROJECT, path_line, pin, uv, uv_install
 from hack.install.steps import InstallError, Step
 
 from rig import paths
@@ -102,7 +102,7 @@ def make_tiny_models(shell):
 
 
 def link_engine(shell):
-    LINK.write_text(f"import site; site.addsitedir({str(paths.ENGINE_PACKAGES)!r})\n")
+    LINK.write_text(path_line(paths.ENGINE_PACKAGES))
 
 
 VLLM = Step(

@@ -42,6 +42,11 @@ def uv_install(shell, venv, *args):
     uv(shell, "pip", "install", "--python", venv / "bin" / "python", *pins, *args)
 
 
+def path_line(folder):
+    """For a .pth file, in ASCII: Python 3.11 reads one in the locale's encoding, and does not start if it cannot."""
+    return f"import site; site.addsitedir({str(folder)!a})\n"
+
+
 def install_uv(shell):
     shell(sys.executable, "-m", "venv", "--clear", TOOLS)
     shell(TOOLS / "bin" / "python", "-m", "pip", "install", pin("uv"))
@@ -52,6 +57,9 @@ def install_project(shell):
     if not same_python:
         uv(shell, "venv", "--clear", "--python", sys.executable, VENV)
     uv_install(shell, VENV, "--editable", ".", "--group", "dev")
+    for file in VENV_PACKAGES.glob("*epd_operator.pth"):
+        folders = file.read_text(encoding="utf-8").splitlines()
+        file.write_text("".join(f"{folder}\n" if folder.isascii() else path_line(folder) for folder in folders))
 
 
 INSTALLER = Step("Installing uv", install_uv, UV, [pin("uv")], needs=[machine.venv_module])
