@@ -1,7 +1,7 @@
 # The image built from the project's Containerfile. None is published: build it, and push it where your nodes can pull.
 # It runs the operator, and is the router and connector image of every EPDCluster that sets no runtimeImage.
 image:
-  repository: epd-operator
+  repository: ""  # required, as registry.example/epd-operator
   tag: ""  # empty: the chart's appVersion
   digest: ""  # sha256:..., which pins the tag
   pullPolicy: IfNotPresent

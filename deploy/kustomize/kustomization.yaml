@@ -1,4 +1,5 @@
-# The operator as its chart installs it by default. Name your image in an overlay, with `images`.
+# The operator as its chart installs it by default. No image is published, so the one here is a placeholder that no
+# node can pull: replace it in an overlay, with `images`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -22,7 +23,7 @@ patches:
     patch: |
       - op: add
         path: /spec/template/metadata/annotations
-        value: {epd.dev/runtime-image: epd-operator}
+        value: {}
       - op: copy
         from: /spec/template/spec/containers/0/image
         path: /spec/template/metadata/annotations/epd.dev~1runtime-image

@@ -163,11 +163,11 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
-          image: "epd-operator:0.1.0"
+          image: "build-your-own.invalid/epd-operator:0.1.0"
           imagePullPolicy: IfNotPresent
           command: [python3, -m, epd_operator.controller]
           args:
-            - "--runtime-image=epd-operator:0.1.0"
+            - "--runtime-image=build-your-own.invalid/epd-operator:0.1.0"
             - --health-address=$(POD_IP)
             - --own-namespace=$(POD_NAMESPACE)
             - --lease=epd-operator

@@ -1,7 +1,9 @@
 """The operator's chart and its Kustomize base. The control plane has no kubelet, so a second release runs nothing."""
 
 import json
+import shutil
 import subprocess
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -13,7 +15,10 @@ from rig.wait import until
 
 CHART = CHECKOUT / "charts/epd-operator"
 BASE = CHECKOUT / "deploy/kustomize"
+VERSION = version("epd-operator")
 CRD = "crd/epdclusters.epd.dev"
+PLACEHOLDER = "build-your-own.invalid/epd-operator"
+IMAGE = f"--set=image.repository={PLACEHOLDER}"
 HOME, WATCHED = "scoped-home", ["scoped-a", "scoped-b"]
 SCOPED = {
     "crd": {"install": False},
@@ -28,10 +33,18 @@ SCOPED = {
     "tolerations": [{"key": "system", "operator": "Exists"}],
     "monitoring": {"dashboard": {"enabled": True}},
 }
+EVERY_OPERATOR_PART = SCOPED | {
+    "crd": {"install": True},
+    "monitoring": {part: {"enabled": True} for part in ("podMonitor", "alerts", "dashboard")},
+}
+EVERY_CLUSTER_PART = {
+    "spec": {"model": {"name": "/models/qwen"}, "decode": {}},
+    "httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}]},
+}
 
 
-def template(*options, values=None):
-    command = [CONDA / "bin/helm", "template", "epd-operator", CHART, "--namespace=epd-system", "--values=-", *options]
+def template(*options, values=None, chart=CHART):
+    command = [CONDA / "bin/helm", "template", "epd-operator", chart, "--namespace=epd-system", "--values=-", *options]
     return subprocess.run(command, input=json.dumps(values or {}), capture_output=True, text=True, timeout=60)
 
 
@@ -69,7 +82,34 @@ def scoped(plane):
     plane.helm("uninstall", "scoped", "-n", HOME)
 
 
-def test_the_crd_is_installed_upgraded_and_left_behind_and_kustomize_can_take_over(tmp_path):
+@pytest.fixture(scope="module")
+def packaged(tmp_path_factory):
+    """The folder that `make charts` fills."""
+    checkout = tmp_path_factory.mktemp("checkout") / "with a space"
+    shutil.copytree(CHECKOUT / "charts", checkout / "charts")
+    make = ["make", "--file", CHECKOUT / "Makefile", "charts", f"HELM={CONDA / 'bin/helm'}"]
+    subprocess.run(make, cwd=checkout, check=True, timeout=60)
+    return checkout / "build"
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("epd-operator", EVERY_OPERATOR_PART), ("epd-cluster", EVERY_CLUSTER_PART)]
+)
+def test_a_packaged_chart_has_the_projects_version_and_renders_as_its_folder_does(packaged, name, values):
+    archive = packaged / f"{name}-{VERSION}.tgz"
+    folder, package = (template(values=values, chart=chart) for chart in (CHECKOUT / "charts" / name, archive))
+    assert (package.returncode, package.stdout) == (0, folder.stdout), package.stderr
+    shown = subprocess.check_output([CONDA / "bin/helm", "show", "chart", archive], timeout=60)
+    assert yaml.safe_load(shown)["appVersion"] == VERSION
+
+
+def test_a_packaged_chart_installs_a_cluster_that_the_operator_takes(plane, namespace, packaged):
+    archive, values = packaged / f"epd-cluster-{VERSION}.tgz", json.dumps({"spec": EVERY_CLUSTER_PART["spec"]})
+    plane.helm("install", "qwen", archive, "-n", namespace.name, "--values=-", stdin=values)
+    assert namespace.condition("Valid", status="True")
+
+
+def test_the_crd_is_installed_upgraded_and_left_behind_and_kustomize_can_take_over(tmp_path, packaged):
     older = tmp_path / "chart"
     for source in filter(lambda path: path.is_file(), CHART.rglob("*")):
         target = older / source.relative_to(CHART)
@@ -77,12 +117,12 @@ def test_the_crd_is_installed_upgraded_and_left_behind_and_kustomize_can_take_ov
         target.write_text(source.read_text().replace("name: Topology", "name: Shape"))
 
     with Cluster(nodes=0) as cluster:
-        cluster.helm("install", "epd-operator", older)
+        cluster.helm("install", "epd-operator", older, IMAGE)
         cluster.kubectl("wait", "--for=condition=Established", CRD)
         cluster.kubectl("apply", "-f", CHECKOUT / "examples/e-p-d.yaml")
         assert "SHAPE" in cluster.kubectl("get", "epd").stdout
 
-        cluster.helm("upgrade", "epd-operator", CHART)
+        cluster.helm("upgrade", "epd-operator", packaged / f"epd-operator-{VERSION}.tgz", IMAGE)
         assert "name: Topology" in cluster.kubectl("get", CRD, "-o", "yaml").stdout
 
         cluster.helm("uninstall", "epd-operator")
@@ -154,6 +194,7 @@ def test_nothing_that_the_chart_installs_drifts(scoped, release, home):
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
+        ({}, "No image of epd-operator is published"),
         ({"replicaCount": 2}, "replicaCount"),
         ({"image": {"repo": "a"}}, "repo"),
         ({"image": {"repository": "registry.example/epd:7"}}, "/image/repository"),
@@ -178,21 +219,22 @@ def test_it_works_as_a_subchart_under_an_alias(tmp_path):
     dependency = {"name": "epd-operator", "alias": "serving", "version": "*"}
     chart = {"apiVersion": "v2", "name": "platform", "version": "1.0.0", "dependencies": [dependency]}
     (tmp_path / "Chart.yaml").write_text(json.dumps(chart))
-    command = [CONDA / "bin/helm", "template", "all", tmp_path, "--set=global.team=ml,serving.crd.install=false"]
+    values = f"--set=global.team=ml,serving.crd.install=false,serving.image.repository={PLACEHOLDER}"
+    command = [CONDA / "bin/helm", "template", "all", tmp_path, values]
     objects = {each["kind"]: each for each in yaml.safe_load_all(subprocess.check_output(command, timeout=60))}
     assert objects["Deployment"]["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/name"] == "epd-operator"
 
 
 def test_the_kustomize_base_is_not_stale():
     assert (BASE / "crd.yaml").read_text() == (CHECKOUT / "crds/epdclusters.epd.dev.yaml").read_text(), "run `make crd`"
-    lines = template("--set=crd.install=false").stdout.splitlines()
+    lines = template("--set=crd.install=false", IMAGE).stdout.splitlines()
     chart = yaml.safe_load_all("\n".join(line for line in lines if not line.endswith("managed-by: Helm")))
     assert list(yaml.safe_load_all((BASE / "operator.yaml").read_text())) == list(chart), "run `make kustomize`"
 
 
 def test_an_overlay_moves_the_base_and_changes_the_runtime_image_with_the_operators(tmp_path):
     (tmp_path / "base").symlink_to(BASE)
-    image = {"name": "epd-operator", "newName": "registry.example/epd", "newTag": "9"}
+    image = {"name": PLACEHOLDER, "newName": "registry.example/epd", "newTag": "9"}
     (tmp_path / "kustomization.yaml").write_text(
         json.dumps({"resources": ["base"], "namespace": "ml", "images": [image]})
     )

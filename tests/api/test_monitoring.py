@@ -120,7 +120,8 @@ def written(path, content):
 
 def template(*options):
     command = [CONDA / "bin/helm", "template", "epd-operator", CHECKOUT / "charts/epd-operator", *options]
-    return subprocess.run([*command, "--set=crd.install=false"], capture_output=True, text=True, timeout=60)
+    values = "--set=crd.install=false,image.repository=registry.example/epd"
+    return subprocess.run([*command, values], capture_output=True, text=True, timeout=60)
 
 
 def rendered(*options):

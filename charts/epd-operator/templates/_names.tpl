@@ -4,7 +4,8 @@
 
 {{- define "epd-operator.image" -}}
 {{- if kindIs "float64" .Values.image.tag }}{{ fail "image.tag must be text; put it in quotes" }}{{ end -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $hint := "No image of epd-operator is published. Build its Containerfile, push it, and add --set image.repository=REGISTRY/epd-operator" -}}
+{{ required $hint .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
