@@ -24,7 +24,7 @@ from epd_operator.render import render
 from epd_operator.render.command import engine_args
 from epd_operator.spec import Spec, review
 from epd_operator.spec.fields.caches import MOONCAKE_LEASE
-from epd_operator.spec.plan.flags import OWNED_ENGINE_VARIABLES
+from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES
 from epd_operator.spec.plan.ports import plan_ports
 from rig.paths import CHECKOUT
 from rig.resources import resources

@@ -8,7 +8,8 @@ from vllm import envs
 from epd_operator.spec import Spec
 from epd_operator.spec.checks.arguments import owned_flags_are_left_alone
 from epd_operator.spec.checks.spelling import vllm_takes_each_flag
-from epd_operator.spec.plan.flags import CACHE_FLAGS, CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_FLAGS
+from epd_operator.spec.plan.cache_flags import CACHE_FLAGS, CACHE_VARIABLES
+from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS
 from epd_operator.spec.plan.vllm_parser import OPTIONS, flags_of, read_flags
 from rig.vllm_parser import FLAG_LIST, VARIABLE_LIST, flag_list, parse, parsers, spellings, variable_list
 

@@ -9,18 +9,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from pydantic.alias_generators import to_snake
+from pydantic.alias_generators import to_camel, to_snake
 
 from epd_connector.settings import MIN_BUFFER_SIZE, MIN_TIER_SIZE
 from epd_operator.spec import KIND, Spec
 from epd_operator.spec.fields.accelerators import PROFILES
+from epd_operator.spec.fields.base import LAST_PORT
+from epd_operator.spec.fields.containers import EnvSource
 from epd_operator.spec.fields.metadata import NAME_PATTERN, NAME_RULE
+from epd_operator.spec.fields.storage import ModelVolume, SharedStorage
 from epd_operator.spec.fields.units import format_size
-from epd_operator.spec.plan.flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.spec.plan.ports import DP_RPC_PORT, HTTP_PORT
 
 _DEFAULTS = Spec.model_validate({"model": {"name": "any"}, "encoder": {}, "prefill": {}, "decode": {}})
-_LAST_PORT = 65535
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,10 @@ _ACCELERATOR = _get("engine.accelerator")
 def _sections() -> Iterator[Rule]:
     yield Rule(KIND, "", f"self.metadata.name.matches('^{NAME_PATTERN}$')", f"metadata.name must be {NAME_RULE}")
     yield Rule("size", "", "type(self) == int || self.matches('^[+]?[0.]*[1-9]')", "must be a positive size, like 1Gi")
-    for subject, names in (
-        ("ModelVolume", ("claimName", "hostPath")),
-        ("SharedStorage", ("claimName", "hostPath")),
-        ("EnvSource", ("secretKeyRef", "configMapKeyRef", "fieldRef")),
-    ):
+    for section in ModelVolume, SharedStorage, EnvSource:
+        names = list(map(to_camel, section.alternatives))
         count = " + ".join(f"(has(self.{name}) ? 1 : 0)" for name in names)
-        yield Rule(subject, "", f"{count} == 1", f"needs exactly one of {', '.join(names)}")
+        yield Rule(section.__name__, "", f"{count} == 1", f"needs exactly one of {', '.join(names)}")
     yield Rule("EnvVar", "", "!(has(self.value) && has(self.valueFrom))", "has both value and valueFrom; keep one")
     for subject in "Engine", "Pool", "Router":
         owned = _among("each.name", OWNED_ROUTER_VARIABLES if subject == "Router" else OWNED_ENGINE_VARIABLES)
@@ -205,11 +204,11 @@ def _ports() -> Iterator[Rule]:
     for cache, lengths in runs.items():
         port = _get(f"{cache}.port")
         for role, length in lengths:
-            taken = f"[{HTTP_PORT}, {_LAST_PORT + 1}, {_size(role, 'data')} > 1 ? {DP_RPC_PORT} : 0]"
+            taken = f"[{HTTP_PORT}, {LAST_PORT + 1}, {_size(role, 'data')} > 1 ? {DP_RPC_PORT} : 0]"
             yield _refuse(
                 f"{cache}.port",
                 f"{taken}.exists(p, {port} <= p && p < {port} + ({length}))",
-                f"puts a port of {role} pods past {_LAST_PORT}, on HTTP's {HTTP_PORT} or on data parallelism's "
+                f"puts a port of {role} pods past {LAST_PORT}, on HTTP's {HTTP_PORT} or on data parallelism's "
                 f"{DP_RPC_PORT}; choose a port further away",
             )
     first, second = _get("encoderCache.port"), _get("kvCache.port")

@@ -11,7 +11,7 @@ from epd_operator.spec import EPDCluster
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.fields.pod_merge import PROBES, merge
 from epd_operator.spec.plan import pod_layout
-from epd_operator.spec.plan.pod_layout import PodRole, outlined_container, pod_roles
+from epd_operator.spec.plan.pod_layout import PodRole, container_in, pod_roles
 from epd_operator.spec.plan.ports import HTTP_PORT
 
 
@@ -64,5 +64,5 @@ def _pool(cluster: EPDCluster, role: Role, values: dict[str, object]) -> list[Ob
     if cluster.spec.pools[role].parallelism.nodes > 1:
         follower = pod(values | follower_values(cluster, role))
         for probe in PROBES:  # only now, as the user's templates may have tuned them
-            outlined_container(follower["spec"], "vllm").pop(probe, None)
+            container_in(follower["spec"], "vllm").pop(probe, None)
     return fill("pool.yaml.j2", **values, pod=pod(values), follower=follower)

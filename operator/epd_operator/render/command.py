@@ -6,7 +6,7 @@ from epd_operator.render.connectors import PACKAGE, POD_ADDRESS, connector_args
 from epd_operator.render.environment import literal
 from epd_operator.spec import Spec
 from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.plan.flags import OWNED_FLAGS
+from epd_operator.spec.plan.owned_flags import OWNED_FLAGS
 from epd_operator.spec.plan.ports import MASTER_PORT
 from epd_operator.spec.plan.vllm_parser import flags_of, read_flags, without
 

@@ -3,13 +3,27 @@
 import math
 from collections.abc import Iterator
 
-from epd_connector.settings import KVOffloadSettings
+from epd_connector.settings import (
+    CrossEncoderSettings,
+    KVOffloadSettings,
+    OffloadSettings,
+    SharedStorageSettings,
+    TierSettings,
+)
 from epd_operator.render.environment import compact_json, from_pod
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
 from epd_operator.spec.fields.caches import EncoderCache, KVCache
 from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.plan.disks import encoder_cache_settings, kv_offload, kv_offload_settings
+from epd_operator.spec.fields.storage import KVOffload, Offload
+from epd_operator.spec.plan.disks import (
+    encoder_offload,
+    kv_offload,
+    reuses_embeddings,
+    shared_disk,
+    shared_storage,
+    tier_disks,
+)
 from epd_operator.spec.plan.links import (
     joins_mooncake_store,
     mooncake_buffer_device,
@@ -42,7 +56,7 @@ def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
         side = {"kv_role": "kv_producer" if role == "prefill" else "kv_consumer"}
         connectors.append(side | (_nixl(spec) if uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)))
     if offload := kv_offload(spec, role):
-        connectors.append(_offloading(kv_offload_settings(spec, role, offload, fingerprint)))
+        connectors.append(_offloading(_kv_offload_settings(spec, role, offload, fingerprint)))
     if connectors:
         yield f"--kv-transfer-config={compact_json(_side_by_side(connectors))}"
 
@@ -71,7 +85,7 @@ def _extra_config(spec: Spec, cache: EncoderCache | KVCache, fingerprint: str, *
 
 
 def _bundled_encoder_cache(spec: Spec, role: Role, fingerprint: str) -> Object:
-    disks = encoder_cache_settings(spec, role)
+    disks = _encoder_disk_settings(spec, role)
     return {
         "ec_connector": "EPDEncoderConnector",
         "ec_connector_module_path": PACKAGE,
@@ -143,4 +157,34 @@ def _nixl(spec: Spec) -> Object:
         "kv_load_failure_policy": "fail",
         "kv_buffer_device": spec.engine.profile.buffer_device,
         "kv_connector_extra_config": {"kv_lease_duration": math.ceil(spec.kv_cache.lease_timeout)},
+    }
+
+
+def _encoder_disk_settings(spec: Spec, role: Role) -> dict[str, object]:
+    """Only what this pool acts on, so that the other pools do not restart for a change to it."""
+    settings: dict[str, object] = {}
+    if offload := encoder_offload(spec, role):
+        settings["offload"] = OffloadSettings.model_validate(_offload_settings("encoder", offload))
+    if shared := shared_storage(spec):
+        settings["shared_storage"] = SharedStorageSettings(
+            folder=shared_disk(shared).folder,
+            size=shared.size if role == "encoder" else None,
+            timeout=shared.timeout,
+        )
+    if role == "encoder" and (settings or reuses_embeddings(spec)):
+        settings["cross_encoder_cache"] = CrossEncoderSettings(**spec.encoder_cache.cross_encoder_cache.model_dump())
+    return settings
+
+
+def _kv_offload_settings(spec: Spec, role: Role, offload: KVOffload, fingerprint: str) -> KVOffloadSettings:
+    """Each data rank has a region of memory of its own, and all share the disks' folders."""
+    own = {"memory": offload.memory // spec.pools[role].parallelism.data, "fingerprint": fingerprint}
+    return KVOffloadSettings.model_validate(_offload_settings("kv", offload) | own)
+
+
+def _offload_settings(cache: str, offload: Offload) -> dict[str, object]:
+    disks = tier_disks(cache, offload).items()
+    return {
+        **{label: TierSettings(folder=disk.folder, size=disk.source.size) for label, disk in disks},
+        "timeout": offload.timeout,
     }

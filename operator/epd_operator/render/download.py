@@ -10,8 +10,8 @@ from epd_operator.render.environment import literal
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
-from epd_operator.spec.plan import pod_layout
-from epd_operator.spec.plan.pod_layout import PATHS, outlined_container
+from epd_operator.spec.plan import user_pods
+from epd_operator.spec.plan.pod_layout import PATHS, container_in
 from epd_operator.spec.plan.vllm_parser import flags_of
 
 ROLE = "download"
@@ -27,7 +27,7 @@ _WITHOUT_THE_HUB = ("HF_HUB_OFFLINE", "VLLM_USE_MODELSCOPE")
 
 def weights(spec: Spec) -> str | None:
     """A name for what the Job fetches and where it puts it. None if there is no Job."""
-    model, variables = spec.model, pod_layout.variables(spec, "decode")
+    model, variables = spec.model, user_pods.variables(spec, "decode")
     switches = (variables[name].value.lower() for name in _WITHOUT_THE_HUB if name in variables)
     if not model.volume or not model.is_on_hub or any(switch not in ("0", "false") for switch in switches):
         return None
@@ -37,9 +37,9 @@ def weights(spec: Spec) -> str | None:
 def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, object]:
     """`decode` is that pool's finished pod template."""
     pod, users = decode["spec"], spec.pod_template_of("decode")
-    engine, connector = outlined_container(pod, "vllm"), outlined_container(pod, "connector")
+    engine, connector = container_in(pod, "vllm"), container_in(pod, "connector")
     paths = {PATHS[name] for name in ("connector", "home", "tmp", "models")}
-    paths |= {each["mountPath"] for each in outlined_container(users.get("spec", {}), "vllm").get("volumeMounts", [])}
+    paths |= {each["mountPath"] for each in container_in(users.get("spec", {}), "vllm").get("volumeMounts", [])}
     mounts = [mount for mount in engine["volumeMounts"] if mount["mountPath"] in paths]
     mounted = {mount["name"] for mount in (*mounts, *connector["volumeMounts"])}
     of_pod = {field: pod[field] for field in _OF_POD if field in pod}

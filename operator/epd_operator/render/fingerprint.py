@@ -5,7 +5,7 @@ import json
 
 from epd_operator.render.key import key_ref
 from epd_operator.spec import EPDCluster
-from epd_operator.spec.plan.flags import cache_settings, drafter
+from epd_operator.spec.plan.cache_flags import cache_settings, drafter
 from epd_operator.spec.plan.links import uses_mooncake
 from epd_operator.spec.plan.vllm_parser import flags_of
 

@@ -14,6 +14,7 @@ from epd_operator.spec import EPDCluster, Spec
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.plan import pod_layout
 from epd_operator.spec.plan.pod_layout import PATHS
+from epd_operator.spec.plan.pod_resources import resources
 from epd_operator.spec.plan.ports import plan_ports
 from epd_operator.spec.plan.stopping import engine_stopping, follower_stopping
 
@@ -45,7 +46,7 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
         "args": engine_args(spec, role, digest),
         "env": environment(_variables(cluster, role, key_id), [*spec.engine.env, *pool.env]),
         "ports": plan_ports(spec, role),
-        "resources": pod_layout.resources(spec, role),
+        "resources": resources(spec, role),
         "paths": PATHS,
         "has_claims": any("persistentVolumeClaim" in volume for volume in volumes),
         "groups": spec.engine.profile.groups,

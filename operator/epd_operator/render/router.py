@@ -9,6 +9,7 @@ from epd_operator.spec import EPDCluster
 from epd_operator.spec.plan import pod_layout
 from epd_operator.spec.plan.disks import shared_storage
 from epd_operator.spec.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
+from epd_operator.spec.plan.pod_resources import resources
 from epd_operator.spec.plan.ports import HTTP_PORT
 from epd_operator.spec.plan.stopping import router_stopping
 
@@ -34,7 +35,7 @@ def router_values(cluster: EPDCluster, key_id: str | None) -> dict[str, object]:
         "role": "router",
         "replicas": 0 if cluster.spec.state == "Suspended" else router.replicas,
         "env": environment(variables, router.env),
-        "resources": pod_layout.resources(cluster.spec, "router"),
+        "resources": resources(cluster.spec, "router"),
         "stopping": router_stopping(cluster.spec),
         **storage,
     }

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from epd_operator.spec.nearest import loosely, nearest
 from epd_operator.spec.problems import Location
 
 
@@ -30,24 +30,18 @@ def fields_at(root: type[BaseModel], location: Location) -> dict[str, FieldInfo]
     return fields
 
 
-def closest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
-    """Case, dashes and underscores cost nothing."""
-    folded = {_fold(choice): choice for choice in choices}
-    return next((folded[match] for match in get_close_matches(_fold(word[:100]), folded, 1, cutoff)), None)
-
-
 def meant_by(root: type[BaseModel], location: Location) -> list[Location]:
     """The fields that an unknown one may stand for: a neighbour of nearly its name, or its namesakes elsewhere."""
     parent, name = location[:-1], str(location[-1])
     neighbours = fields_at(root, parent)
-    if typo := closest(name, neighbours, 0.85):
+    if typo := nearest(name, neighbours, 0.85, loosely):
         return [(*parent, typo)]
-    namesakes = [other for other in _locations(root) if _fold(str(other[-1])) == _fold(name)]
+    namesakes = [other for other in _locations(root) if loosely(str(other[-1])) == loosely(name)]
     if namesakes:
         least = min(_distance(parent, other) for other in namesakes)
         return [other for other in namesakes if _distance(parent, other) == least]
-    longer = [other for other in neighbours if len(other) > 3 and _fold(name).startswith(_fold(other))]
-    guess = closest(name, neighbours) or (longer[0] if longer else None)
+    longer = [other for other in neighbours if len(other) > 3 and loosely(name).startswith(loosely(other))]
+    guess = nearest(name, neighbours, 0.7, loosely) or (longer[0] if longer else None)
     return [(*parent, guess)] if guess else []
 
 
@@ -67,10 +61,6 @@ def _locations(section: type[BaseModel]) -> list[Location]:
         if (inner := section_in(field)) and all(get_origin(part) is not list for part in _parts([field.annotation])):
             found += [(name, *location) for location in _locations(inner)]
     return found
-
-
-def _fold(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
 
 
 def _is_section(annotation: Any) -> bool:

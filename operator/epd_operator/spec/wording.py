@@ -8,8 +8,9 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from epd_operator.spec.field_tree import closest, fields_at, meant_by
+from epd_operator.spec.field_tree import fields_at, meant_by
 from epd_operator.spec.fields.pod_template import pod_schema
+from epd_operator.spec.nearest import did_you_mean, loosely
 from epd_operator.spec.problems import Location, Problem, path_of
 
 _MESSAGES = {
@@ -57,8 +58,9 @@ def reword(error: ErrorDetails) -> str:
             fix = "; put it in quotes" if isinstance(value, int | float) or is_one_pair else ""
             return f"must be text, not {_shown(value)}{fix}"
         case "literal_error":
-            guess = isinstance(value, str) and closest(value, re.findall("'([^']*)'", context["expected"]), 0.6)
-            return f"must be {context['expected']}" + (f"; did you mean {guess}?" if guess else "")
+            choices = re.findall("'([^']*)'", context["expected"])
+            hint = isinstance(value, str) and did_you_mean(value, choices, fold=loosely)
+            return f"must be {context['expected']}" + (f"; {hint}" if hint else "")
     template = _MESSAGES.get(error["type"])
     return template.format_map(context) if template else error["msg"]
 

@@ -14,7 +14,7 @@ from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
 from epd_operator.render.workload_kinds import GROUPS, first_pod, template_of
 from epd_operator.spec.fields.units import parse_quantity
-from epd_operator.spec.plan.pod_layout import outlined_container
+from epd_operator.spec.plan.pod_layout import container_in
 
 _OLD_CONTROLLER_ACTS_WITHIN = timedelta(seconds=10)
 """Early releases of LeaderWorkerSet do not say which generation they have seen."""
@@ -139,7 +139,7 @@ class Workload:
 
 def _time_to_start(pod: Object) -> timedelta:
     """A LeaderWorkerSet has no deadline of its own, and hides a crash loop by making the group anew each time."""
-    probe = outlined_container(pod["spec"], "vllm")["startupProbe"]
+    probe = container_in(pod["spec"], "vllm")["startupProbe"]
     loading = probe.get("periodSeconds", 10) * probe.get("failureThreshold", 3)
     return timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30) + loading + IMAGE_PULL_ALLOWANCE)
 

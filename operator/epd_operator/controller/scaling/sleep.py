@@ -24,7 +24,7 @@ from epd_operator.kube.pods import is_over, is_ready, life_of, sleep_level_of, u
 from epd_operator.render import Object
 from epd_operator.spec import Spec
 from epd_operator.spec.fields.engines import ROLES
-from epd_operator.spec.plan.pod_layout import outlined_container
+from epd_operator.spec.plan.pod_layout import container_in
 from epd_operator.spec.plan.stopping import engine_stopping
 
 _AGAIN_AFTER = 8
@@ -127,7 +127,7 @@ def _running_engines(pods: Sequence[Object]) -> list[Object]:
 
 def _can_sleep(pod: Object) -> bool:
     """A pod from before sleep was enabled waits to be replaced."""
-    return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in outlined_container(pod["spec"], "vllm").get("env", [])
+    return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in container_in(pod["spec"], "vllm").get("env", [])
 
 
 def _has_drained(spec: Spec, engine: _Engine, reading: Reading) -> bool:

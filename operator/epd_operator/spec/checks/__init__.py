@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from epd_operator.spec.checks import (
     arguments,
+    ascend,
     disks,
     engine_flags,
     images,
@@ -23,6 +24,7 @@ from epd_operator.spec.checks import (
     router,
     scaling,
     sharing,
+    sleep,
     spelling,
 )
 from epd_operator.spec.fields.cluster import Spec
@@ -50,6 +52,8 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *router.CHECKS,
     *rollouts.CHECKS,
     *scaling.CHECKS,
+    *sleep.CHECKS,
+    *ascend.CHECKS,
 )
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 
 from epd_operator.spec.fields.cluster import Spec
-from epd_operator.spec.plan.flags import (
+from epd_operator.spec.plan.cache_flags import (
     CACHE_VARIABLES,
-    OWNED_ENGINE_VARIABLES,
-    OWNED_FLAGS,
-    OWNED_ROUTER_VARIABLES,
     PAGE_FLAGS,
     PAGE_VARIABLES,
     cache_setting,
     cache_settings,
 )
+from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS, OWNED_ROUTER_VARIABLES
 from epd_operator.spec.plan.vllm_parser import all_args, flags_of, read_flags
 from epd_operator.spec.problems import Problem
 

@@ -7,7 +7,10 @@ from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.units import format_size, parse_quantity
 from epd_operator.spec.plan.disks import disks_of, kv_offload, reuses_embeddings, shared_storage
 from epd_operator.spec.plan.links import prefilling_role
-from epd_operator.spec.plan.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
+from epd_operator.spec.plan.pod_layout import PATHS
+from epd_operator.spec.plan.pod_outline import mounted_volumes
+from epd_operator.spec.plan.pod_resources import amounts
+from epd_operator.spec.plan.user_pods import templates, variables
 from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
 

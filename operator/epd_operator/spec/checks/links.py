@@ -7,10 +7,10 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.kv.sharding import can_join
 from epd_operator.spec.fields.cluster import Spec
+from epd_operator.spec.plan.cache_flags import drafter
 from epd_operator.spec.plan.disks import kv_offload
-from epd_operator.spec.plan.flags import drafter
 from epd_operator.spec.plan.links import moves_kv_cache, uses_mooncake, uses_nixl
-from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.plan.user_pods import variables
 from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
 from epd_operator.spec.wording import reword

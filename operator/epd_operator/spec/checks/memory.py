@@ -9,7 +9,10 @@ from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.fields.units import format_size, parse_quantity
 from epd_operator.spec.plan.buffers import host_buffers
 from epd_operator.spec.plan.disks import kv_offload
-from epd_operator.spec.plan.pod_layout import PATHS, amounts, mounted_volumes, templates, variables
+from epd_operator.spec.plan.pod_layout import PATHS
+from epd_operator.spec.plan.pod_outline import mounted_volumes
+from epd_operator.spec.plan.pod_resources import amounts
+from epd_operator.spec.plan.user_pods import templates, variables
 from epd_operator.spec.plan.vllm_parser import flags_of, read_flags
 from epd_operator.spec.problems import Problem, Risk
 

@@ -1,7 +1,6 @@
 """Rules about vLLM's Mooncake encoder connector and the store that it can share embeddings through."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from epd_operator.spec.checks.sharing import SHARING
 from epd_operator.spec.fields.accelerators import maker_of
@@ -10,6 +9,7 @@ from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.fields.units import format_duration
 from epd_operator.spec.plan.links import joins_mooncake_store, moves_embeddings, uses_mooncake
+from epd_operator.spec.plan.pod_layout import container_in
 from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
 
@@ -64,7 +64,7 @@ def _may_have_rdma(spec: Spec, role: Role) -> bool:
     """Clusters name the resource as they like, and some hand devices over in other ways."""
     resources, template = spec.pools[role].resources, spec.pod_template_of(role)
     pod = template.get("spec", {})
-    engine: dict[str, Any] = next((each for each in pod.get("containers", []) if each["name"] == "vllm"), {})
+    engine = container_in(pod, "vllm")
     names = {*resources.limits, *resources.requests, *engine.get("resources", {}).get("limits", {})}
     return bool(
         any("/" in name and not maker_of(name) for name in names)

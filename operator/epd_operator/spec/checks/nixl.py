@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.plan.links import moves_kv_cache, uses_nixl
-from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.plan.user_pods import variables
 from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.plan.disks import disks_of
-from epd_operator.spec.plan.pod_layout import PATHS, mounted_volumes, outline, outlined_container, variables
+from epd_operator.spec.plan.pod_layout import PATHS, container_in
+from epd_operator.spec.plan.pod_outline import mounted_volumes, outline
+from epd_operator.spec.plan.user_pods import variables
 from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
 
@@ -35,7 +37,7 @@ def the_model_is_within_reach(spec: Spec) -> Iterator[Problem]:
 
 def cache_folders_are_writable(spec: Spec) -> Iterator[Problem]:
     for role in spec.pools:
-        security = outlined_container(outline(spec, role), "vllm").get("securityContext", {})
+        security = container_in(outline(spec, role), "vllm").get("securityContext", {})
         if security.get("readOnlyRootFilesystem") is False:
             continue
         folders = [*map(variables(spec, role).get, _CACHE_FOLDERS), flags_of(spec, role).last("--download-dir")]

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.pod_merge import PROBES
-from epd_operator.spec.plan.flags import CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.spec.plan.cache_flags import CACHE_VARIABLES
+from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.spec.plan.place import Place
-from epd_operator.spec.plan.pod_layout import PATHS, PodRole, containers, main_container, pod_roles, templates
+from epd_operator.spec.plan.pod_layout import PATHS, PodRole, main_container, pod_roles
 from epd_operator.spec.plan.ports import HTTP_PORT, plan_ports
+from epd_operator.spec.plan.user_pods import containers, templates
 from epd_operator.spec.problems import Problem, Risk
 
 _LABELS = {f"app.kubernetes.io/{name}" for name in ("name", "instance", "component", "managed-by")}

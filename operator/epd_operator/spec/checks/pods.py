@@ -1,25 +1,15 @@
 """Rules about the pod that results once the user's templates are merged in."""
 
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.pod_merge import HANDLERS, PROBES, Template
+from epd_operator.spec.nearest import did_you_mean
 from epd_operator.spec.plan.place import Place
-from epd_operator.spec.plan.pod_layout import (
-    PodRole,
-    containers,
-    main_container,
-    outline,
-    outlined_container,
-    pod_roles,
-    templates,
-)
+from epd_operator.spec.plan.pod_layout import PodRole, container_in, main_container, pod_roles
+from epd_operator.spec.plan.pod_outline import outline
+from epd_operator.spec.plan.user_pods import containers, templates
 from epd_operator.spec.problems import Problem, Risk
-
-
-def _did_you_mean(name: str, known: Iterable[str]) -> str:
-    return "".join(f"did you mean {close}? If not, " for close in get_close_matches(name, list(known), n=1))
 
 
 def _last(places: Iterable[Place]) -> Place | None:
@@ -27,7 +17,7 @@ def _last(places: Iterable[Place]) -> Place | None:
 
 
 def _security(pod: Template, name: str) -> Template:
-    return {**pod.get("securityContext", {}), **outlined_container(pod, name).get("securityContext", {})}
+    return {**pod.get("securityContext", {}), **container_in(pod, name).get("securityContext", {})}
 
 
 def _security_field(spec: Spec, role: PodRole, container: str, key: str) -> Place | None:
@@ -41,7 +31,7 @@ def added_containers_are_complete(spec: Spec) -> Iterator[Problem]:
         ours = {main} if role == "router" else {main, "connector"}
         for container in containers(spec, role):
             name = container["name"]
-            merged = outlined_container(pod, name.value)
+            merged = container_in(pod, name.value)
             if name.value in ours or not merged:
                 continue
             if not merged.get("image"):
@@ -72,11 +62,9 @@ def mounts_and_claims_exist(spec: Spec) -> Iterator[Problem]:
             for used, field in uses:
                 known = [each["name"] for each in pod.get(field, [])]
                 for name in (each["name"] for each in used.items() if each["name"].value not in known):
-                    yield Problem(
-                        name.path,
-                        f"{name.value} is not among the pod's {field}; "
-                        f"{_did_you_mean(name.value, known)}add it to podTemplate.spec.{field}",
-                    )
+                    hint, fix = did_you_mean(name.value, known), f"add it to podTemplate.spec.{field}"
+                    advice = f"{hint} If not, {fix}" if hint else fix
+                    yield Problem(name.path, f"{name.value} is not among the pod's {field}; {advice}")
 
 
 def deployments_take_the_pod(spec: Spec) -> Iterator[Problem]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from epd_operator.spec.fields.base import LAST_PORT
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.plan.pod_layout import pod_roles
 from epd_operator.spec.plan.ports import PlannedPort, plan_ports, pod_ports
@@ -9,7 +10,6 @@ from epd_operator.spec.plan.user_ports import event_sockets
 from epd_operator.spec.plan.vllm_parser import flags_of
 from epd_operator.spec.problems import Problem, Risk
 
-_LAST_PORT = 65535
 _FIRST_UNPRIVILEGED_PORT = 1024
 _EPHEMERAL = range(32768, 61000)
 
@@ -19,8 +19,8 @@ def ports_are_in_range(spec: Spec) -> Iterator[Problem]:
         plan = plan_ports(spec, role)
         for field in dict.fromkeys(planned.field for planned in plan if planned.field):
             ports = [planned.port for planned in plan if planned.field == field]
-            if max(ports) > _LAST_PORT:
-                highest = _LAST_PORT - (max(ports) - min(ports))
+            if max(ports) > LAST_PORT:
+                highest = LAST_PORT - (max(ports) - min(ports))
                 fix = f"use {highest} or less" if highest > 0 else "use fewer ranks"
                 yield Problem(field, f"{role} pods need ports {min(ports)} to {max(ports)}; {fix}")
             elif min(ports) < _FIRST_UNPRIVILEGED_PORT:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 from fractions import Fraction
 
 from epd_operator.spec.fields.accelerators import PROFILES, maker_of
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.units import parse_quantity
+from epd_operator.spec.nearest import did_you_mean
 from epd_operator.spec.plan.place import Place
-from epd_operator.spec.plan.pod_layout import Side, amounts, containers, main_container, own_resources, pod_roles
+from epd_operator.spec.plan.pod_layout import main_container, pod_roles
+from epd_operator.spec.plan.pod_resources import Side, amounts, own_resources
+from epd_operator.spec.plan.user_pods import containers
 from epd_operator.spec.problems import Problem, Risk
 
 _RESOURCE_NAME = re.compile(r"cpu|memory|ephemeral-storage|hugepages-\d+[KMG]i|[-a-z0-9.]+/[A-Za-z0-9]([-\w.]*\w)?")
@@ -34,10 +36,8 @@ def names_are_known(spec: Spec) -> Iterator[Problem]:
                     amount.path,
                     "unknown resource; use cpu, memory, ephemeral-storage, hugepages-SIZE or a name like vendor/device",
                 )
-            elif not maker_of(name) and (close := get_close_matches(name, _DEVICES, n=1, cutoff=0.91)):
-                yield Risk(
-                    amount.path, f"a pod waits for ever for a resource that no node has; did you mean {close[0]}?"
-                )
+            elif not maker_of(name) and (hint := did_you_mean(name, _DEVICES, 0.91)):
+                yield Risk(amount.path, f"a pod waits for ever for a resource that no node has; {hint}")
 
 
 def requests_fit_limits(spec: Spec) -> Iterator[Problem]:

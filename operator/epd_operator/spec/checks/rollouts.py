@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from epd_operator.spec.fields.cluster import Spec
-from epd_operator.spec.plan.pod_layout import pod_roles, templates
+from epd_operator.spec.plan.pod_layout import pod_roles
 from epd_operator.spec.plan.stopping import engine_stopping, router_stopping
+from epd_operator.spec.plan.user_pods import templates
 from epd_operator.spec.problems import Problem, Risk
 
 

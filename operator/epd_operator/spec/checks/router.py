@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.units import format_duration, format_size, parse_quantity
-from epd_operator.spec.plan.pod_layout import amounts
+from epd_operator.spec.plan.pod_resources import amounts
 from epd_operator.spec.problems import Problem, Risk
 
 _LIMITS = "spec.router.limits"

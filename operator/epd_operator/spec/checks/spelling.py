@@ -2,13 +2,13 @@
 
 import operator
 import re
-from collections.abc import Iterator
-from difflib import get_close_matches
+from collections.abc import Callable, Iterator
 
 from epd_operator.spec.fields.accelerators import VLLM_VERSION
 from epd_operator.spec.fields.cluster import Spec
-from epd_operator.spec.plan.flags import OWNED_FLAGS
-from epd_operator.spec.plan.pod_layout import variables
+from epd_operator.spec.nearest import did_you_mean
+from epd_operator.spec.plan.owned_flags import OWNED_FLAGS
+from epd_operator.spec.plan.user_pods import variables
 from epd_operator.spec.plan.vllm_parser import (
     OPTIONS,
     SPELLINGS,
@@ -66,10 +66,9 @@ def vllm_knows_each_variable(spec: Spec) -> Iterator[Problem]:
         elif choices and value.value and value.value.lower() not in map(str.lower, choices):
             yield (Problem if stock else Risk)(value.path, f"{name} must be one of {', '.join(choices)}")
         elif name.startswith("VLLM_") and name not in VARIABLES:
-            close = get_close_matches(name[:100], VARIABLES, n=1, cutoff=0.9)
-            if close or stock:
-                hint = f"did you mean {close[0]}?" if close else "remove it"
-                yield Risk(path, f"vLLM {VLLM_VERSION} does not read {name}; {hint}")
+            hint = did_you_mean(name, VARIABLES, 0.9)
+            if hint or stock:
+                yield Risk(path, f"vLLM {VLLM_VERSION} does not read {name}; {hint or 'remove it'}")
 
 
 def _loads_plugins(spec: Spec) -> bool:
@@ -79,8 +78,7 @@ def _loads_plugins(spec: Spec) -> bool:
 def _not_a_flag(name: str) -> str:
     if several := completions(name):
         return f"{name} is short for several flags, such as {several[0]} and {several[1]}; write one in full"
-    close = get_close_matches(f"--{name[:100].lstrip('-')}", SPELLINGS, n=1, cutoff=0.7)
-    hint = f"did you mean {close[0]}?" if close else "vllm serve --help=all lists them"
+    hint = did_you_mean(f"--{name.lstrip('-')}", SPELLINGS, 0.7) or "vllm serve --help=all lists them"
     return f"vLLM {VLLM_VERSION} has no flag {name}; {hint}"
 
 
@@ -138,21 +136,18 @@ def _out_of_bounds(flag: Flag, option: Option) -> str | None:
 
 
 def _not_registered(flag: Flag, option: Option) -> str | None:
-    is_backend = flag.name == "--attention-backend"  # the one whose case vLLM folds
-    known = {name.upper() if is_backend else name: name for name in option.registered}
-    value = flag.value.upper() if is_backend else flag.value
-    if not known or value in known or flag.value in _NOTHING:
+    fold: Callable[[str], str] = str.upper if flag.name == "--attention-backend" else str  # as vLLM does
+    known = option.registered
+    if not known or fold(flag.value) in map(fold, known) or flag.value in _NOTHING:
         return None
-    close = get_close_matches(value[:100], known, n=1)
-    hint = f"did you mean {known[close[0]]}?" if close else f"use one of {', '.join(option.registered)}"
+    hint = did_you_mean(flag.value, known, fold=fold) or f"use one of {', '.join(known)}"
     return f"cannot be {flag.value!r}; {hint}"
 
 
 def _wrong_key(flag: Flag, option: Option) -> str | None:
     for key in Flags([flag]).mapping(flag.name) if option.keys else ():
         if key not in option.keys:
-            close = get_close_matches(key[:100], option.keys, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"its keys are {', '.join(option.keys)}"
+            hint = did_you_mean(key, option.keys) or f"its keys are {', '.join(option.keys)}"
             return f"has no key {key}; {hint}"
     return None
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetJsonSchemaHandler, model_validator
 from pydantic.alias_generators import to_camel
@@ -25,9 +25,17 @@ class Section(BaseModel):
         droppable = {field.alias for field in cls.model_fields.values() if field.json_schema_extra != KEEP_NULL}
         return {key: value for key, value in data.items() if value is not None or key not in droppable}
 
-    def require_one_of(self, *names: str) -> None:
-        if sum(getattr(self, name) is not None for name in names) != 1:
-            raise ValueError(f"needs exactly one of {', '.join(map(to_camel, names))}")
+
+class OneOf(Section):
+    """A section that needs exactly one of its `alternatives`."""
+
+    alternatives: ClassVar[tuple[str, ...]]
+
+    @model_validator(mode="after")
+    def _has_one_alternative(self) -> Self:
+        if sum(getattr(self, name) is not None for name in self.alternatives) != 1:
+            raise ValueError(f"needs exactly one of {', '.join(map(to_camel, self.alternatives))}")
+        return self
 
 
 KEEP_NULL: dict[str, Any] = {"nullable": True}
@@ -60,16 +68,18 @@ LABEL_WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 """A label's value, or its key without the prefix."""
 LABEL_WORD_RULE = "at most 63 letters, digits, dashes, underscores and dots, with a letter or digit at each end"
 
-_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+LAST_PORT = 65535
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-Port = Annotated[int, Field(ge=1, le=65535)]
+Port = Annotated[int, Field(ge=1, le=LAST_PORT)]
 Text = Annotated[str, matching(r"[^\x00]*", "text without a NUL character")]
 Word = Annotated[str, matching(r"[^-\s\x00]([^\x00\n]*[^\s\x00])?", "a name with no leading dash or outer spaces")]
 Image = Annotated[str, matching(r"\w[-\w.:/@\[\]]*", "an image reference such as registry.example/name:tag")]
-Namespace = Annotated[str, Field(max_length=63), matching(_LABEL, "lower-case letters, digits and dashes")]
+Namespace = Annotated[str, Field(max_length=63), matching(DNS_LABEL, "lower-case letters, digits and dashes")]
 ObjectName = Annotated[
     str,
     Field(max_length=253),
-    matching(rf"{_LABEL}(\.{_LABEL})*", "a Kubernetes name (lower-case letters, digits, dashes and dots)"),
+    matching(rf"{DNS_LABEL}(\.{DNS_LABEL})*", "a Kubernetes name (lower-case letters, digits, dashes and dots)"),
 ]

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from epd_operator.spec.fields.base import ObjectName, Section, Text, matching
+from epd_operator.spec.fields.base import ObjectName, OneOf, Section, Text, matching
 from epd_operator.spec.fields.pod_values import POD_FIELD
 from epd_operator.spec.fields.units import Quantity
 
@@ -37,7 +37,9 @@ class FieldRef(Section):
     """The version of the schema that the path is written for."""
 
 
-class EnvSource(Section):
+class EnvSource(OneOf):
+    alternatives = "secret_key_ref", "config_map_key_ref", "field_ref"
+
     secret_key_ref: OptionalKeyRef | None = None
     """A key of a Secret."""
 
@@ -46,11 +48,6 @@ class EnvSource(Section):
 
     field_ref: FieldRef | None = None
     """A field of the pod."""
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        self.require_one_of("secret_key_ref", "config_map_key_ref", "field_ref")
-        return self
 
 
 class EnvVar(Section):

@@ -4,15 +4,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from epd_operator.spec.fields.base import LABEL_WORD, LABEL_WORD_RULE, Namespace, Section, matching
+from epd_operator.spec.fields.base import DNS_LABEL, LABEL_WORD, LABEL_WORD_RULE, Namespace, Section, matching
 
 # The name is also a Service's, so it starts with a letter, and it leaves room for the suffixes of pods.
 NAME_PATTERN = "[a-z]([-a-z0-9]{0,38}[a-z0-9])?"
 NAME_RULE = "at most 40 lower-case letters, digits and dashes, starting with a letter and not ending in a dash"
 
 _MAX_ANNOTATIONS = 256 << 10
-_PART = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY = rf"((?=[^/]{{1,253}}/){_PART}(\.{_PART})*/)?{LABEL_WORD}"
+_KEY = rf"((?=[^/]{{1,253}}/){DNS_LABEL}(\.{DNS_LABEL})*/)?{LABEL_WORD}"
 _KEY_RULE = f"{LABEL_WORD_RULE}, after an optional prefix such as example.com/"
 
 LabelKey = Annotated[str, matching(_KEY, _KEY_RULE)]

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Iterator
-from difflib import get_close_matches
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -11,8 +10,10 @@ from pydantic import AfterValidator, ValidationError, WithJsonSchema
 from pydantic_core import InitErrorDetails
 
 from epd_operator.spec.fields.pod_merge import LIST_KEYS, Template, identity
-from epd_operator.spec.fields.pod_values import Location, Mistake, contradictions, mistakes_in_value
+from epd_operator.spec.fields.pod_values import Mistake, contradictions, mistakes_in_value
 from epd_operator.spec.fields.units import parse_quantity
+from epd_operator.spec.nearest import nearest
+from epd_operator.spec.problems import Location
 
 _SCALARS: dict[str, tuple[tuple[type, ...], str]] = {
     "str": ((str,), "must be text; put it in quotes"),
@@ -103,8 +104,8 @@ def _hint(key: str, kind: str) -> str:
         for inner in pod_schema().get(field.strip("[]!"), ()):
             below.setdefault(inner.lower(), f"{name}[].{inner}" if field.startswith("[") else f"{name}.{inner}")
     for names, cutoff in (here, 0.85), (below, 0.9), (here, 0.6):
-        if close := get_close_matches(key.lower(), names, n=1, cutoff=cutoff):
-            return f"did you mean {names[close[0]]}?"
+        if close := nearest(key.lower(), names, cutoff):
+            return f"did you mean {names[close]}?"
     if len(fields) > _MOST_FIELDS_LISTED:
         return f"a Kubernetes {kind} has none like it"
     return f"the fields here are {', '.join(fields)}"

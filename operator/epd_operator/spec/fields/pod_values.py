@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 from typing import Any
 
 from epd_operator.spec.fields.base import LABEL_WORD, LABEL_WORD_RULE
 from epd_operator.spec.fields.pod_merge import Template
+from epd_operator.spec.nearest import did_you_mean
+from epd_operator.spec.problems import Location
 
-Location = tuple[str | int, ...]
 Mistake = tuple[Location, str]
 
 _DNS = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -78,8 +78,8 @@ def mistakes_in_value(kind: str, field: str, value: Any, at: Location) -> Iterat
     if form := _FORMS.get((kind, field)):
         yield from _unless_it_has(form, value, at)
     if (choices := _CHOICES.get((kind, field))) and value not in (*choices, ""):
-        close = get_close_matches(value.title(), choices, n=1)
-        yield at, f"must be {' or '.join(choices)}" + (f"; did you mean {close[0]}?" if close else "")
+        hint = did_you_mean(value.title(), choices)
+        yield at, f"must be {' or '.join(choices)}" + (f"; {hint}" if hint else "")
     if (bounds := _RANGES.get((kind, field))) and not bounds[0] <= value <= bounds[1]:
         yield at, f"must be from {bounds[0]} to {bounds[1]}"
     if (kind, field) in _LABELS or field == "annotations":

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from epd_connector.settings import DISK_TIMEOUT, MIN_TIER_SIZE
-from epd_operator.spec.fields.base import ObjectName, Section, matching
+from epd_operator.spec.fields.base import ObjectName, OneOf, Section, matching
 from epd_operator.spec.fields.units import Duration, Size, format_size
 
 
@@ -19,20 +19,19 @@ HostPath = Annotated[str, matching(r"(/(?!\.\.(/|$))[^/\x00]*)+", "an absolute p
 Capacity = Annotated[Size, AfterValidator(_holds_entries)]
 
 
-class ModelVolume(Section):
+class ModelVolume(OneOf):
+    alternatives = "claim_name", "host_path"
+
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim that every engine pod can mount at once."""
 
     host_path: HostPath | None = None
     """A folder that exists on every node. The restricted Pod Security Standard forbids this."""
 
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        self.require_one_of("claim_name", "host_path")
-        return self
 
+class SharedStorage(OneOf):
+    alternatives = "claim_name", "host_path"
 
-class SharedStorage(Section):
     size: Capacity
     """The most that all encoders together keep there."""
 
@@ -44,11 +43,6 @@ class SharedStorage(Section):
 
     timeout: Duration = DISK_TIMEOUT
     """How long one read or write may take before the engine does without it."""
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        self.require_one_of("claim_name", "host_path")
-        return self
 
 
 class Tier(Section):

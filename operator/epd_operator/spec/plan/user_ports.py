@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.plan.pod_layout import PodRole
+from epd_operator.spec.plan.user_pods import containers
 from epd_operator.spec.plan.vllm_parser import Flags
 
 _DEFAULT_ENDPOINTS = {"kv": "tcp://*:5557", "ec": "tcp://*:6558"}
@@ -60,12 +61,5 @@ def declared_ports(spec: Spec, role: PodRole) -> Iterator[DeclaredPort]:
 
 
 def _field_of(spec: Spec, role: PodRole, name: str, number: int) -> str:
-    fields = [
-        f"{path}.spec.{kind}[{outer}].ports[{inner}].containerPort"
-        for path, template in spec.pod_templates_of(role).items()
-        for kind in ("containers", "initContainers")
-        for outer, container in enumerate((template.get("spec") or {}).get(kind) or [])
-        for inner, port in enumerate(container.get("ports") or [])
-        if container["name"] == name and port.get("containerPort") == number
-    ]
-    return fields[-1]
+    ports = [port["containerPort"] for container in containers(spec, role, name) for port in container["ports"].items()]
+    return [port.path for port in ports if port.value == number][-1]
