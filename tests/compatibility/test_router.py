@@ -1,0 +1,111 @@
+"""A real router, as clients, Prometheus, the operator and the first release's engines see it."""
+
+import json
+import re
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from compatibility.old_engines import serving
+from compatibility.pins import assert_pinned, leaves, old_key
+
+PASSED_ON = {"traceparent": "00-1-2-01", "tracestate": "a=b", "X-Session-ID": "s", "X-Vllm-Priority": "1"}
+OF_HTTP = {"content-length", "content-type", "date", "server"}
+
+
+@pytest.fixture(scope="module")
+def stack(left_behind, tmp_path_factory):
+    with serving(left_behind, tmp_path_factory.mktemp("router")) as stack:
+        yield stack
+
+
+def ask_with_broken(stack, *roles):
+    stack.broken = set(roles)
+    try:
+        return stack.ask(" ".join(roles).encode())
+    finally:
+        stack.broken = set()
+
+
+def test_the_router_has_its_routes_headers_and_errors(stack):
+    answers = {
+        "an answer": stack.ask(b"headers"),
+        "a wrong key": stack.request("GET", "/v1/models", key="wrong"),
+        "an unknown route": stack.request("GET", "/sleep"),
+        "a wrong method": stack.request("GET", "/tokenize"),
+        "a bad request": stack.request("POST", "/v1/chat/completions", ["no object"]),
+    }
+    facts = [f"route {route}" for route in stack.routes if not route.startswith(("HEAD", "*"))]
+    for case, answer in answers.items():
+        facts += [f"{case}: status {answer.status}"]
+        facts += [f"{case}: header {name}" for name in map(str.lower, answer.headers) if name not in OF_HTTP]
+        for name, value in json.loads(answer.body).get("error", {}).items():
+            facts += [f"{case}: error.{name}" + (f" {value}" if name in ("type", "code") else "")]
+    assert_pinned("router", facts)
+
+
+def test_an_answer_says_who_did_the_work(stack):
+    first, again = stack.ask(b"twice"), stack.ask(b"twice")
+    whole = stack.ask(b"whole", n=2)
+    text = stack.request("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": "hello"}]})
+    assert [each.headers["x-epd-route"] for each in (first, again, whole, text, ask_with_broken(stack, "encoder"))] == [
+        "encode=remote,prefill=remote",
+        "encode=cached,prefill=remote",
+        "encode=local,prefill=local",
+        "encode=none,prefill=remote",
+        "encode=fallback,prefill=remote",
+    ]
+    assert re.sub(r"dur=[\d.]+", "dur=MS", first.headers["Server-Timing"]) == (
+        'encode;dur=MS, prefill;dur=MS, decode;dur=MS, embeddings;dur=MS;desc="64 bytes", kv;dur=MS;desc="64 bytes"'
+    )
+
+
+def test_a_clients_headers_reach_the_engines(stack):
+    given = PASSED_ON | {"X-Request-Id": "mine"}
+    assert stack.ask(b"passed on", given).headers["X-Request-Id"] == "mine"
+    assert [{name: headers[name] for name in given} for _, headers, _ in stack.calls] == [given] * 3
+
+
+def test_the_router_has_its_metrics(stack):
+    ask_with_broken(stack, "encoder")
+    facts = []
+    for family in text_string_to_metric_families(stack.request("GET", "/metrics").body.decode()):
+        if family.name.startswith("epd_") and not family.name.endswith("_created"):
+            name = f"{family.name}_total" if family.type == "counter" else family.name
+            labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+            facts += [" ".join([name, family.type, *sorted(labels)])]
+            facts += [f"{name} le={each.labels['le']}" for each in family.samples if "le" in each.labels]
+            if family.name in ("epd_router_hits", "epd_router_pool_in_flight", "epd_router_stage_seconds"):
+                facts += [f"{name} {key}={each.labels[key]}" for each in family.samples for key in labels]
+    assert_pinned("router-metrics", facts)
+
+
+def test_old_engines_are_called_as_they_expect(stack):
+    stack.ask(b"a picture", cache_salt="tenant", mm_processor_kwargs={"b": 1, "a": 2}, media_io_kwargs={"image": {}})
+    facts = []
+    for role, headers, body in stack.calls:
+        assert headers["Authorization"] == f"Bearer {old_key('engine token')}"
+        facts += [f"{role} header {name}" for name in map(str.lower, headers) if name.startswith("x-")]
+        (part,) = body["messages"][0]["content"]
+        facts += [f"{role} uuid {part['uuid']}"]
+        params = {name: value for name, value in body.items() if name.endswith("_transfer_params")}
+        for path, value in leaves(params):
+            is_of_this_run = path.endswith(".host") or value == stack.peer["control"]
+            facts += [f"{role} {path.replace(part['uuid'], 'UUID')} {'*' if is_of_this_run else json.dumps(value)}"]
+    assert_pinned("handoff", facts)
+
+
+def test_a_lease_is_released_as_an_old_engine_expects(stack):
+    ask_with_broken(stack, "decode")
+    assert any(message == b"\x92\xa7Release\xa5pages" for message in iter(stack.control.recv, None))
+
+
+def test_an_operator_of_another_release_is_answered(stack):
+    """With spec.runtimeImage, the router stays behind."""
+    stack.ask(b"work")
+    demand = json.loads(stack.request("GET", "/epd/demand", key=old_key("operator token")).body)
+    verification = json.loads(stack.request("POST", "/epd/verify", key=old_key("operator token")).body)
+    assert (sorted(demand), sorted(demand["pools"])) == (["pods", "pools"], ["decode", "encoder", "prefill"])
+    assert sorted(verification) == ["message", "pods", "state"]
+    assert verification["state"] in ("verified", "failing", "pending", "unverifiable")
+    assert verification["pods"] == ["decode-127.0.0.5", "encoder-127.0.0.2", "encoder-127.0.0.3", "prefill-127.0.0.4"]
