@@ -68,6 +68,7 @@ class Sleep:
             if engine.call and not engine.call.done():
                 continue  # vLLM would finish the call even if it were given up
             if engine.state == goal == "awake":
+                del self._engines[life]  # it gets requests again, so its next sleep needs a drain of its own
                 await children.annotate(pod, ASLEEP_ANNOTATION, None)
             elif engine.has_drained and is_ready(pod) and _is_due(engine, goal):
                 await children.annotate(pod, ASLEEP_ANNOTATION, str(sleep_level_of(pod)))

@@ -1,0 +1,56 @@
+"""When engines are put to sleep and woken, pass by pass. The calls themselves are in test_sleep_calls.py."""
+
+import pytest
+
+from epd_connector.keys import ClusterKey
+from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
+from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.scaling import sleep as sleeping
+from epd_operator.spec import review
+from rig.wait import eventually
+
+ENGINE = {"sleep": {"enabled": True}}
+
+
+class OnePod:
+    """The children of a cluster whose only engine is ready, and marked as asleep."""
+
+    def __init__(self, template):
+        self.annotations = {ASLEEP_ANNOTATION: "1"}
+        metadata = template["metadata"] | {"name": "p", "uid": "u", "annotations": self.annotations}
+        status = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+        self.pods = [{"kind": "Pod", "metadata": metadata, "spec": template["spec"], "status": status}]
+
+    async def annotate(self, pod, name, value):
+        self.annotations[name] = value
+        if value is None:
+            del self.annotations[name]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made = []
+    for name in "put_to_sleep", "wake":
+
+        async def call(*_, name=name, patience):
+            made.append(name)
+
+        monkeypatch.setattr(sleeping, name, call)
+    return made
+
+
+async def test_an_engine_that_has_just_woken_is_drained_again_before_it_sleeps(resource, children, calls):
+    cluster = OnePod(children(engine=ENGINE)["Deployment/qwen-decode"]["spec"]["template"])
+    sleep = sleeping.Sleep(None, lambda: None)
+
+    async def tend(state):
+        spec = review(resource(engine=ENGINE, state=state)).cluster.spec
+        await sleep.tend(spec, cluster, Reading(pods={"p": 1}), lambda pod: ClusterKey("a key of some length"))
+
+    await tend("Running")
+    await eventually(lambda: calls == ["wake"], "the engine to wake")
+    await tend("Running")
+    assert cluster.annotations == {}
+
+    await tend("Sleeping")
+    assert (cluster.annotations, sleep.is_draining) == ({ASLEEP_ANNOTATION: f"{DRAINING}1"}, True)
