@@ -28,7 +28,7 @@ async def test_events_during_a_pass_cause_one_more_and_hold_up_no_other_cluster(
     assert passes == [A, B, A]
 
 
-async def test_a_failed_pass_is_repeated_without_an_event(caplog):
+async def test_a_failed_pass_is_repeated_without_an_event_and_waits_for_no_turn(caplog):
     failures = [Retry("the API server is away"), KeyError("a bug")]
 
     async def reconcile(key):
@@ -38,9 +38,9 @@ async def test_a_failed_pass_is_repeated_without_an_event(caplog):
         return True
 
     done = asyncio.Event()
-    async with contextlib.aclosing(WorkQueue(reconcile, first_retry=0.001)) as queue:
+    async with contextlib.aclosing(WorkQueue(reconcile, first_retry=0.001, resync=600)) as queue:
         queue.add(A)
-        await eventually(done.is_set, "a pass that succeeds")
+        await eventually(done.is_set, "a pass that succeeds", 10)
     assert [bool(record.exc_info) for record in caplog.records] == [False, True]
 
 

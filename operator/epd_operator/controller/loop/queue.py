@@ -67,7 +67,7 @@ class WorkQueue:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await changed.wait()
-            if not changed.is_set():
+            if not changed.is_set() and pause >= self._resync:  # an earlier retry is as urgent as its event was
                 await self._wait_for_a_turn(changed)
 
     async def _wait_for_a_turn(self, changed: asyncio.Event) -> None:
