@@ -16,10 +16,10 @@ from epd_operator.controller.rollout.step import Outstanding, Rollout
 from epd_operator.controller.rollout.suspension import suspension
 from epd_operator.controller.rollout.target import Target
 from epd_operator.controller.status.building import build_status, differs
-from epd_operator.controller.status.conditions import INVALID, PAUSE_ANNOTATION, PAUSED, conditions
+from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, is_paused
 from epd_operator.controller.verdicts import Obstacle, Verdict
 from epd_operator.kube.api import Api, Refused
-from epd_operator.kube.objects import annotations_of, is_ending, reference_to, role_of
+from epd_operator.kube.objects import is_ending, reference_to, role_of
 from epd_operator.kube.pods import is_draining, key_id_of
 from epd_operator.render import Object
 from epd_operator.render.names import follower_role
@@ -50,7 +50,7 @@ class Pass:
         self._review = _with_what_is_missing(memory.review, mirror)
         self._events, self._now = Events(live), datetime.now(UTC)
         self._children = Children(api, mirror, live, memory.settled, self._events)
-        self._is_paused = annotations_of(live).get(PAUSE_ANNOTATION, "").lower() == "true"
+        self._is_paused = is_paused(live)
 
     async def run(self) -> None:
         memory, earlier = self._memory, self._live.get("status", UNSEEN)
@@ -160,7 +160,7 @@ class Pass:
             faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods)]
             outstanding = replace(outstanding, state=memory.sleep.verdict(state, pods), faults=faults)
         transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
-        verdicts = conditions(self._review, workloads, outstanding, obstacle, transfers, is_paused=self._is_paused)
+        verdicts = conditions(self._review, workloads, outstanding, obstacle, transfers, paused=self._is_paused)
         status = build_status(
             live,
             verdicts,

@@ -10,7 +10,7 @@ from epd_operator.controller.observe.transfers import judge
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.step import Outstanding
 from epd_operator.controller.status.building import build_status
-from epd_operator.controller.status.conditions import conditions
+from epd_operator.controller.status.conditions import conditions, is_paused
 from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.pods import is_draining
 from epd_operator.spec import Review
@@ -29,7 +29,7 @@ def workload(wanted=2, pods=(), **seen):
 
 def verdicts(decode, transfers=VERIFIED):
     workloads = {"decode": decode, "router": workload()}
-    return conditions(Review(None, [], []), workloads, Outstanding(), None, transfers, is_paused=False)
+    return conditions(Review(None, [], []), workloads, Outstanding(), None, transfers, paused=False)
 
 
 def pod(field="containerStatuses", **container):
@@ -190,6 +190,11 @@ def test_a_record_of_the_first_format_is_read_and_its_spec_is_not_checked_again(
         "metadata": {"name": "a", "namespace": "b", "uid": "c"},
     }
     assert (record.revision, record.runtime_image, record.cluster(live).spec.model.name) == (3, "i:1", "a/b")
+
+
+@pytest.mark.parametrize(("value", "pauses"), [("true", True), ("True", True), ("false", False), ("yes", False)])
+def test_only_a_spelling_of_true_pauses(value, pauses):
+    assert is_paused({"metadata": {"annotations": {"epd.dev/paused": value}}}) == pauses
 
 
 def test_failing_transfers_degrade_a_cluster_that_stays_ready():

@@ -6,11 +6,16 @@ from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
 from epd_operator.controller.rollout.step import Outstanding
 from epd_operator.controller.verdicts import Fault, Verdict
+from epd_operator.kube.objects import annotations_of
+from epd_operator.render import Object
 from epd_operator.spec import Problem, Review
 from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
-PAUSE_ANNOTATION = "epd.dev/paused"
-PAUSED = Verdict(False, "Paused", f"The annotation {PAUSE_ANNOTATION} keeps the operator from changing anything.")
+_PAUSE_ANNOTATION = "epd.dev/paused"
+_TRUE = ("true", "True", "TRUE")
+"""YAML's spellings, which templates write for a boolean. deploy/argocd/health.yaml must know the same ones."""
+
+PAUSED = Verdict(False, "Paused", f"The annotation {_PAUSE_ANNOTATION} keeps the operator from changing anything.")
 INVALID = Verdict(
     False, "InvalidSpec", "The spec was not applied, and pools are left as they are, unscaled; see Valid."
 )
@@ -21,6 +26,10 @@ _STALLING = {INVALID.reason, FAILED, _OVERDUE}
 """Flux gives up on these at once. The other obstacles often pass as the rest of a repository is applied."""
 
 
+def is_paused(cluster: Object) -> bool:
+    return annotations_of(cluster).get(_PAUSE_ANNOTATION) in _TRUE
+
+
 def conditions(
     review: Review,
     workloads: Mapping[str, Workload],
@@ -28,14 +37,14 @@ def conditions(
     obstacle: Verdict | None,
     transfers: Verdict,
     *,
-    is_paused: bool,
+    paused: bool,
 ) -> dict[str, Verdict]:
     """`obstacle` is what kept the latest spec from being applied."""
     ready = obstacle or _readiness(workloads, outstanding)
     # The first gives the reason, and a wait for a node is the fault that most often ends by itself.
     faults = sorted(_faults(workloads, outstanding, obstacle, transfers), key=lambda one: one.reason == "Unschedulable")
     stalls = [fault for fault in faults if fault.reason in _STALLING]
-    if is_paused:
+    if paused:
         progressing = PAUSED
     elif obstacle or stalls:
         progressing = Verdict(False, "Blocked", ready.message)
