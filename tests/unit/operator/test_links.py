@@ -191,7 +191,7 @@ def test_the_plan_has_users_containers(resource):
 @pytest.mark.parametrize(
     ("spec", "encoder", "prefill", "decode"),
     [
-        ({}, GIB, 4 * GIB + 4 * 128 * MIB, GIB + 128 * MIB),
+        ({}, GIB + 160 * MIB, 4 * (GIB + 160 * MIB + 128 * MIB), GIB + 160 * MIB + 128 * MIB),
         ({"encoderCache": SHARING, "kvCache": NIXL}, 128 * MIB, 0, 0),
         ({"encoderCache": MOONCAKE, "kvCache": NIXL, "engine": {"accelerator": "cpu"}}, GIB, 4 * GIB, 0),
     ],

@@ -8,9 +8,12 @@ from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.plan.disks import encoder_offload, reuses_embeddings, shared_storage
 from epd_operator.spec.plan.links import joins_mooncake_store, mooncake_buffer_device, moves_embeddings, moves_kv_cache
 
+BEYOND_THE_BUFFER = 160 << 20
+"""What a rank of the bundled encoder connector may take besides: pages kept for reuse, staging, and its threads."""
+
 
 def host_buffers(spec: Spec, role: Role) -> dict[str, int]:
-    """Bytes for the whole pod, by the field that sets them. Memory on an accelerator is left out."""
+    """Bytes for the whole pod, by the field that sets them, or by their use. An accelerator's memory is left out."""
     return dict([*_encoder_cache(spec, role), *_reuse(spec, role), *_kv_cache(spec, role)])
 
 
@@ -22,6 +25,8 @@ def _encoder_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
     device = spec.engine.profile.buffer_device if role == "encoder" else mooncake_buffer_device(spec)
     if moves_embeddings(spec, role) and (cache.connector == "bundled" or device == "cpu"):
         yield "spec.encoderCache.bufferSize", holders * cache.buffer_size
+    if moves_embeddings(spec, role) and cache.connector == "bundled":
+        yield "the encoder connector's own use", holders * BEYOND_THE_BUFFER
     if joins_mooncake_store(spec, role):
         yield "spec.encoderCache.crossEncoderCache.readBufferSize", cache.cross_encoder_cache.read_buffer_size
         if device == "cpu":
