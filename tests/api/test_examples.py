@@ -1,13 +1,12 @@
 """What the API server makes of the examples, and of pod templates."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from epd_operator.cli import app
 from epd_operator.render import render
 from epd_operator.spec import review
 from epd_operator.spec.fields.pod_merge import merge
@@ -44,9 +43,9 @@ def try_out(namespace, objects, **options):
 
 @pytest.mark.parametrize("example", sorted((CHECKOUT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_object_of_every_example_is_admitted_down_to_its_pods(namespace, example):
-    epd = Path(sys.executable).with_name("epd")
-    rendered = subprocess.run([epd, "render", example], capture_output=True, text=True, check=True).stdout
-    objects = [*yaml.safe_load_all(example.read_text()), *yaml.safe_load_all(rendered)]
+    rendered = CliRunner().invoke(app, ["render", str(example)])
+    assert rendered.exit_code == 0, rendered.stderr
+    objects = [*yaml.safe_load_all(example.read_text()), *yaml.safe_load_all(rendered.stdout)]
     objects += [pod_of(each) for each in objects if each["kind"] in ("Deployment", "Job")]
     # This API server has no LeaderWorkerSet, so their pods stand for them.
     groups = [each for each in objects if each["kind"] == "LeaderWorkerSet"]

@@ -126,6 +126,11 @@ class _Watcher:
         self._section, self._location, self._read = section, location, read
 
     def __getattr__(self, name: str) -> Any:
+        """Only the first time. The checks read the same few fields thousands of times."""
+        value = self.__dict__[name] = self._look_up(name)
+        return value
+
+    def _look_up(self, name: str) -> Any:
         kind = type(self._section)
         if name not in kind.model_fields:
             member = None if hasattr(BaseModel, name) else inspect.getattr_static(kind, name, None)

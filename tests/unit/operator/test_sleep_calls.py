@@ -90,13 +90,25 @@ async def cut_short(engine, call, level, calls):
 @pytest.mark.parametrize(("first", "second"), list(itertools.product([1, 2], repeat=2)))
 async def test_whatever_was_cut_short_an_engine_is_never_awake_without_weights(served, first, second):
     engine, sleep, rouse = served
-    for cuts in itertools.product(range(1, 8), range(1, 10), (0, 3, 5, 99)):
+    steps = (sleep, first), (rouse, second), (sleep, second)
+
+    async def were_cut(*cuts):
         engine.__init__()
-        for call, level, calls in zip((sleep, rouse, sleep), (first, second, second), cuts, strict=True):
-            was_cut = await cut_short(engine, call, level, calls)
-        assert was_cut or engine.asleep == {"weights", "kv_cache"}, cuts
+        found = [await cut_short(engine, *step, calls) for step, calls in zip(steps, cuts, strict=True)]
+        assert found[-1] or engine.asleep == {"weights", "kv_cache"}, cuts
         await rouse(second)
         assert (engine.faults, engine.paused, engine.has_weights, engine.version) == ([], False, True, "default"), cuts
+        return found
+
+    # Once a step has enough calls to end, more would only repeat the case.
+    for sleeping in range(1, 99):
+        for waking in range(1, 99):
+            for again in 0, 3, 5, 99:
+                sleep_was_cut, wake_was_cut, _ = await were_cut(sleeping, waking, again)
+            if not wake_was_cut:
+                break
+        if not sleep_was_cut:
+            break
 
 
 async def test_an_engine_that_is_asleep_costs_one_get_and_one_that_restarted_sleeps_again(served):
