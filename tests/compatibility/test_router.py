@@ -101,7 +101,7 @@ def test_a_lease_is_released_as_an_old_engine_expects(stack):
 
 
 def test_an_operator_of_another_release_is_answered(stack):
-    """With spec.runtimeImage, the router stays behind."""
+    """This comes last, as the canaries that it starts would be among the next test's calls."""
     stack.ask(b"work")
     demand = json.loads(stack.request("GET", "/epd/demand", key=old_key("operator token")).body)
     verification = json.loads(stack.request("POST", "/epd/verify", key=old_key("operator token")).body)
