@@ -7,10 +7,11 @@ import random
 import re
 
 import pytest
+from pydantic import ValidationError
 
 from epd_operator.crd.rules import RULES
 from epd_operator.documents import read_source
-from epd_operator.spec import review
+from epd_operator.spec import EPDCluster, review
 
 REF = {"name": "a", "key": "b"}
 MOONCAKE, NIXL = {"encoderCache.connector": "mooncake"}, {"kvCache.connector": "nixl"}
@@ -145,6 +146,15 @@ def test_no_rule_lacks_a_case(server, rule):
     assert any(map(blamed.search, server.values()))
 
 
+def is_valid(document):
+    """Most mutants cannot be parsed, and `review` would spend long on finding their other mistakes."""
+    try:
+        EPDCluster.model_validate(document)
+    except ValidationError:
+        return False
+    return bool(review(document).cluster)
+
+
 def test_the_server_never_refuses_what_validate_accepts(plane):
     choices = {}
     for others, field, *values in EDGES:
@@ -158,7 +168,7 @@ def test_the_server_never_refuses_what_validate_accepts(plane):
         fields = {**others, field: dice.choice(values)}
         fields |= {path: dice.choice(choices[path]) for path in dice.sample(sorted(choices), 4)}
         fields = {path: fields[path] for path in sorted(fields) if dice.random() > 0.15}
-        if review(candidate := resource(f"mutant-{len(valid)}", fields)).cluster:
+        if is_valid(candidate := resource(f"mutant-{len(valid)}", fields)):
             valid.append(candidate)
 
     assert {name: words for name, words in refusals(plane, valid).items() if words} == {}
