@@ -44,7 +44,7 @@ def uv_install(shell, venv, *args):
 
 def path_line(folder):
     """For a .pth file, in ASCII: Python 3.11 reads one in the locale's encoding, and does not start if it cannot."""
-    return f"import site; site.addsitedir({str(folder)!a})\n"
+    return f"import os, site; site.addsitedir(os.fsdecode({os.fsencode(folder)!r}))\n"
 
 
 def install_uv(shell):
