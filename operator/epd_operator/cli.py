@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -48,7 +49,7 @@ def render(
     from epd_operator import render as rendering
 
     clusters = load([file]).clusters
-    image = runtime_image or _default_image()
+    image = runtime_image or _placeholder_image()
     for cluster in clusters:
         if not cluster.spec.security.cache_key_secret_ref:
             secret = rendering.Names.of(cluster).key_secret
@@ -58,7 +59,7 @@ def render(
                 f'kubectl create secret generic {secret}{place} --from-literal=key="$(openssl rand -hex 32)"'
             )
         if not runtime_image and not cluster.spec.runtime_image:
-            say(f"note: no registry has the image {image}; name yours with --runtime-image or spec.runtimeImage")
+            say(f"note: {image} is a placeholder; name your image with --runtime-image or spec.runtimeImage")
     children = [child for cluster in clusters for child in rendering.render(cluster, image)]
     typer.echo(dump_documents(children), nl=False)
 
@@ -98,7 +99,7 @@ def run(
 
     inputs = load([file])
     cluster = _only(inputs.clusters, file, "epd run serves one")
-    objects = rendering.render(cluster, _default_image())
+    objects = rendering.render(cluster, _placeholder_image())
     if not cluster.spec.security.cache_key_secret_ref:
         names = rendering.Names.of(cluster)
         objects.append(rendering.key_secret(names, secrets.token_hex(32)))
@@ -147,14 +148,22 @@ def _only(clusters: list[EPDCluster], file: str, reason: str) -> EPDCluster:
     return clusters[0]
 
 
-def _default_image() -> str:
-    """The chart's default too."""
+def _placeholder_image() -> str:
+    """None is published. No registry can have this one, so no node pulls a stranger's image in its place."""
     from importlib.metadata import version
 
-    return f"epd-operator:{version('epd-operator')}"
+    return f"build-your-own.invalid/epd-operator:{version('epd-operator')}"
+
+
+def _leave_ascii() -> None:
+    """Under an ASCII locale Python cannot put a resource's other letters in a path, an argument or a variable."""
+    if sys.getfilesystemencoding() == "ascii":
+        # The flag is for this interpreter, which may ignore variables, and the variable is for the pods of `epd run`.
+        os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
 
 
 def main() -> None:
+    _leave_ascii()
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

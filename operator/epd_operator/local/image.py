@@ -12,11 +12,12 @@ from epd_operator.local.objects import CannotRun
 _HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE")
 
 
-def find_program(name: str) -> str:
+def command_line(name: str, arguments: list[str]) -> list[str]:
     if name == "python3":
-        return sys.executable
+        # Without -P, a module in the caller's working directory would replace the installed one.
+        return [sys.executable, *(["-P"] if arguments[:1] == ["-m"] else []), *arguments]
     if found := shutil.which(name):
-        return found
+        return [found, *arguments]
     raise CannotRun(f"there is no `{name}` on PATH; install it, or activate the environment that has it")
 
 

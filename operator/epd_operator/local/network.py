@@ -44,8 +44,6 @@ def unused_port() -> int:
 @contextmanager
 def reserve(service_port: int) -> Iterator[None]:
     """Keep other runs off the port, and so off the pods' addresses, though the router binds it only later."""
-    if not 0 < service_port < 1 << 16:
-        raise CannotRun(f"the port must be from 1 to 65535, not {service_port}")
     taken = CannotRun(f"port {service_port} of {SERVICE_HOST} is in use; choose another with --port")
     if is_taken(SERVICE_HOST, service_port):
         raise taken

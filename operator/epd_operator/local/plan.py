@@ -8,7 +8,7 @@ from pathlib import Path
 
 from epd_operator.local.devices import Devices
 from epd_operator.local.groups import replica_templates
-from epd_operator.local.image import find_program, process_environment
+from epd_operator.local.image import command_line, process_environment
 from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address
 from epd_operator.local.objects import CannotRun, Manifest, Objects
 from epd_operator.local.probes import Probe, read_probe
@@ -61,8 +61,10 @@ class Planner:
                     first = pod_address(self._service_port, len(pods))
                     for name, template in replica_templates(workload, replica, first).items():
                         pods.append(self._pod(workload, template, name, replica, len(pods)))
-                except (CannotRun, OSError) as error:
+                except CannotRun as error:
                     raise CannotRun(f"{name}: {error}") from None
+                except OSError as error:
+                    raise CannotRun(f"{name}: cannot use {error.filename or 'a file'}: {error.strerror}") from None
         return pods
 
     def claims(self) -> list[str]:
@@ -113,7 +115,7 @@ class Planner:
         address = pod["status"]["podIP"]
         port = self._service_port if address == SERVICE_HOST else None
         probes = (read_probe(container, f"{kind}Probe", address, port) for kind in ("startup", "readiness", "liveness"))
-        return Container(container["name"], [find_program(program), *arguments], environment, *probes)
+        return Container(container["name"], command_line(program, arguments), environment, *probes)
 
 
 def _is_router(workload: Manifest) -> bool:

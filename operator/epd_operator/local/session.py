@@ -36,8 +36,13 @@ def run(objects: list[Manifest], port: int) -> int:
 
 
 def _temporary_folder() -> Path:
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_ROOT
-    return Path(tempfile.mkdtemp(prefix="epd-", dir=None if is_short else "/tmp"))
+    try:
+        root = tempfile.gettempdir()
+        # The connector's folder goes on PYTHONPATH, which cannot hold a colon.
+        is_fit = len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT and os.pathsep not in root
+        return Path(tempfile.mkdtemp(prefix="epd-", dir=root if is_fit else "/tmp"))
+    except OSError as error:
+        raise CannotRun(f"cannot make a temporary folder for the pods: {error}") from None
 
 
 def _run_in(folder: Path, objects: Objects, port: int) -> None:
