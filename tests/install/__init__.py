@@ -1,0 +1,1 @@
+"""Installs the project as a stranger would, and uses it from there."""
