@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.table import show
 
-BENCHMARKS = ("transfer", "staging", "disk", "router", "operator")
+BENCHMARKS = ("transfer", "staging", "disk", "router", "operator", "serving")
 
 
 def main(names: list[str]) -> int:

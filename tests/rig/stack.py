@@ -74,6 +74,11 @@ class Recipe:
             *([mooncake_store.CONFIG_MAP] if self.uses_a_store else []),
         ]
 
+    def write(self, folder):
+        file = folder / "cluster.yaml"
+        file.write_text("\n---\n".join(map(json.dumps, self.documents())))
+        return file
+
 
 class Engine(Endpoint):
     """One pod. It keeps its name and address when it restarts."""
@@ -229,8 +234,7 @@ def _members_of(groups):
 
 @contextmanager
 def running_stack(recipe, folder):
-    file = folder / "cluster.yaml"
-    file.write_text("\n---\n".join(map(json.dumps, recipe.documents())))
+    file = recipe.write(folder)
     argv = [Path(sys.executable).with_name("epd"), "run", file, "--port", str(free_port())]
     environment, network = engine.engine_environment(), Machine()
     with ExitStack() as running:

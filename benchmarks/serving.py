@@ -1,0 +1,68 @@
+"""Time to first token and throughput on real engines, beside vLLM's own E/P/D and one plain vLLM."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.stacks.servers import EXAMPLE, OURS
+from benchmarks.stacks.workloads import FOUR_NEW, ONE_NEW, REPEATED
+from benchmarks.table import Row, Share
+from rig import engine, paths
+from rig.namespace import private_network
+from rig.stack import Model, Recipe
+
+NO_SLOWER = 1.0
+_FOUR_PICTURES = '--limit-mm-per-prompt={"image":4,"video":0}'
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    model: Model
+    options: tuple[str, ...]
+    targets: Mapping[str, float]
+    """For the time to first token, as a share of that of vLLM's own stack."""
+
+
+TRIALS = (
+    Trial(
+        "tiny-qwen",
+        Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, _FOUR_PICTURES)),
+        ("--together", "--rounds=5", "--alone=10", "--load=10"),
+        {ONE_NEW.name: 0.9, FOUR_NEW.name: 0.9, REPEATED.name: 0.7},
+    ),
+    Trial(
+        "smolvlm",
+        Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS, _FOUR_PICTURES)),
+        ("--together", "--no-rewrite", "--rounds=3", "--alone=3", "--load=4"),
+        {},
+    ),
+)
+
+
+def _measure(trial: Trial) -> dict[str, dict[str, dict[str, list[float]]]]:
+    folder = paths.CHECKOUT / "build" / "serving" / trial.name
+    folder.mkdir(parents=True, exist_ok=True)
+    file = Recipe(trial.model, ("encoder", "prefill", "decode")).write(folder)
+    argv = [sys.executable, "-m", "benchmarks.stacks", file, f"--proxy={paths.EXAMPLE_PROXY}", f"--output={folder}"]
+    environment = engine.engine_environment() | engine.CONNECTOR_VARIABLES
+    environment["PYTHONPATH"] += f":{paths.CHECKOUT / 'tests'}"
+    with private_network() as network:
+        subprocess.run(network.inside([*argv, "--clients=4", *trial.options]), env=environment, check=True)
+    return json.loads((folder / "results.json").read_text())
+
+
+def _rows(trial: Trial) -> Iterator[Share | Row]:
+    results = _measure(trial)
+    for work, of in results["first_token_ms"].items():
+        target = trial.targets.get(work, NO_SLOWER)
+        yield Share(f"{trial.name}, first token: {work}", "ms", median(of[OURS]), EXAMPLE, median(of[EXAMPLE]), target)
+    for work, of in results["requests_a_second"].items():
+        yield Row(f"{trial.name}, load: {work}", "req/s", median(of[OURS]), EXAMPLE, median(of[EXAMPLE]), NO_SLOWER)
+
+
+def run() -> list[Share | Row]:
+    return [row for trial in TRIALS for row in _rows(trial)]

@@ -1,0 +1,62 @@
+"""The requests. Each begins with words of its own, so that no engine finds it in its prefix cache."""
+
+import base64
+import io
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+
+from PIL import Image
+
+Question = list[dict[str, object]]
+"""The parts of one user message."""
+
+PICTURE_SIZE = (512, 512)
+USES_OF_A_REPEATED_PICTURE = 5
+_WORDS = ("red", "green", "house", "tree", "river", "small", "large", "near", "under", "over", "light", "dark")
+
+
+def _text(dice: random.Random, words: int) -> dict[str, object]:
+    return {"type": "text", "text": " ".join([str(dice.randrange(10**5, 10**6)), *dice.choices(_WORDS, k=words)])}
+
+
+def _picture(dice: random.Random) -> dict[str, object]:
+    """Noise, as `vllm bench serve` makes it."""
+    file = io.BytesIO()
+    Image.frombytes("RGB", PICTURE_SIZE, dice.randbytes(PICTURE_SIZE[0] * PICTURE_SIZE[1] * 3)).save(file, "JPEG")
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _only_text(dice: random.Random) -> Iterator[Question]:
+    return ([_text(dice, 350)] for _ in count())
+
+
+def _new_pictures(number: int) -> Callable[[random.Random], Iterator[Question]]:
+    return lambda dice: ([_text(dice, 20), *(_picture(dice) for _ in range(number))] for _ in count())
+
+
+def _repeated_pictures(dice: random.Random) -> Iterator[Question]:
+    while True:
+        picture = _picture(dice)
+        yield from ([_text(dice, 20), picture] for _ in range(USES_OF_A_REPEATED_PICTURE))
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    make: Callable[[random.Random], Iterator[Question]]
+    period: int = 1
+    """A sample is a multiple of this, or it would have another share of repeats."""
+
+    def sample(self, at_least: int, seed: str) -> list[Question]:
+        size = -(-at_least // self.period) * self.period
+        return list(islice(self.make(random.Random(f"{self.name} {seed}")), size))
+
+
+TEXT = Workload("Text", _only_text)
+ONE_NEW = Workload("One new picture", _new_pictures(1))
+FOUR_NEW = Workload("Four new pictures", _new_pictures(4))
+REPEATED = Workload("80% repeated pictures", _repeated_pictures, USES_OF_A_REPEATED_PICTURE)
+WORKLOADS = (TEXT, ONE_NEW, FOUR_NEW, REPEATED)
