@@ -20,6 +20,7 @@ from epd_connector.adapters import engine
 from epd_connector.adapters.encoder_schedulers import ConsumerScheduler, ProducerScheduler
 from epd_connector.adapters.leftovers import noting_segments
 from epd_connector.adapters.metrics import EncoderCacheExporter, EncoderCacheFigures
+from epd_connector.adapters.pace import Pace
 from epd_connector.encoder.archive import NO_ARCHIVES, open_archives
 from epd_connector.encoder.orders import ConsumerOrders, ProducerOrders
 from epd_connector.encoder.peers import Peers
@@ -76,7 +77,7 @@ class EPDEncoderConnector(ECConnectorBase):
             self._open.callback(self._consumer.close)
         part = self._producer or self._consumer
         assert part
-        self._part, self._admission = part, part.admission
+        self._part, self._admission, self._pace = part, part.admission, Pace(vllm_config)
 
     def _check_settings(self) -> None:
         settings, shared = self._settings, self._settings.shared_storage
@@ -117,9 +118,12 @@ class EPDEncoderConnector(ECConnectorBase):
         self._part.allocated(request, index)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ECConnectorMetadata:
-        if self._producer:
-            return _Orders(self._producer.take_orders(scheduler_output))
-        return _Orders(self._admission.ledger.take_orders())
+        if self._consumer:
+            return _Orders(self._admission.ledger.take_orders(self._pace.patience(scheduler_output)))
+        assert self._producer
+        if self._producer.busy:
+            self._pace.rest(scheduler_output)
+        return _Orders(self._producer.take_orders(scheduler_output))
 
     def update_connector_output(self, connector_output: ECConnectorOutput) -> None:
         if not (news := connector_output.ec_connector_worker_meta):

@@ -27,6 +27,7 @@ from epd_connector.adapters.kv_schedulers import DecodeScheduler, PrefillSchedul
 from epd_connector.adapters.leftovers import noting_segments
 from epd_connector.adapters.metrics import KVCacheExporter, KVCacheFigures, known_by_name
 from epd_connector.adapters.requests import drop_malformed_kv_params
+from epd_connector.adapters.pace import Pace
 from epd_connector.handoff import Peer
 from epd_connector.kv.orders import Orders
 from epd_connector.kv.receiver import PageReceiver
@@ -88,6 +89,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self._pace = Pace(self._vllm_config)
         self._open.enter_context(noting_segments())
         if self._kv_transfer_config.is_kv_producer:
             self._prefill = PrefillScheduler(kv_cache_manager, self._settings)
@@ -119,10 +121,12 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._decode.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        if self._prefill:
-            return _Orders(self._prefill.take_orders(scheduler_output))
-        assert self._decode
-        return _Orders(self._decode.take_orders())
+        if self._decode:
+            return _Orders(self._decode.take_orders(self._pace.patience(scheduler_output)))
+        assert self._prefill
+        if self._prefill.held:
+            self._pace.rest(scheduler_output)
+        return _Orders(self._prefill.take_orders(scheduler_output))
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if self._prefill:

@@ -179,8 +179,9 @@ class DecodeScheduler:
         self._release(pull)
         return report_on(pull.outcomes, pull.failure) if wants_report(request.kv_transfer_params) else None
 
-    def take_orders(self) -> Orders:
+    def take_orders(self, patience: float) -> Orders:
         orders, self._orders = self._orders, Orders(self._orders.run)
+        orders.patience = patience
         return orders
 
     def close(self) -> None:

@@ -108,7 +108,7 @@ class Ledger:
     def load(self, identifier: str) -> None:
         self._orders.load.append(identifier)
 
-    def take_orders(self) -> ConsumerOrders:
+    def take_orders(self, patience: float = 0.0) -> ConsumerOrders:
         """Items leave only here, so that an answer of `has` holds for the whole of a scheduling pass."""
         # A request that is held up goes before a decode engine's prefetches.
         for identifier, item in sorted(self._queued.items(), key=lambda pair: not _holds_up_a_request(pair[1])):
@@ -119,6 +119,8 @@ class Ledger:
             self.used += item.size
             self._fetching += 1
             self._orders.fetch.append(_fetch(identifier, item))
+            if _holds_up_a_request(item):
+                self._orders.patience = patience
         # Room may not come until long answers end, and meanwhile these leases would fill the encoder for everyone.
         for item in self._queued.values():
             for claim in item.claims:

@@ -29,6 +29,8 @@ class ConsumerOrders:
     load: list[str] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
     fetch: list[Fetch] = field(default_factory=list)
+    patience: float = 0.0
+    """For how many seconds the step may wait for its fetches."""
 
 
 @dataclass

@@ -64,6 +64,8 @@ class EmbeddingReceiver:
                 self._puller.start(fetch.identifier, fetch.peer, [part])
             else:
                 self._start_search(fetch, Reason.NOT_OFFERED)
+        if orders.fetch and orders.patience:
+            self._puller.wait(orders.patience)
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes = [self._searched.popleft() for _ in range(len(self._searched))]

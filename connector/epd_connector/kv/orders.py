@@ -32,6 +32,8 @@ class Orders:
     """On a prefill engine, the number of a step that computes pages for a decode engine. Else zero."""
     holds: list[Hold] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
+    patience: float = 0.0
+    """For how many seconds the step may wait for its loads."""
     last_ended: int = 0
     """The leases up to this number end now, as if they had been released."""
 

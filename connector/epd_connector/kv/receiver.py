@@ -42,6 +42,8 @@ class PageReceiver:
         self._run = orders.run
         for load in orders.loads:
             self._puller.start(load.request_id, load.ticket.peers[0], self._parts(load, self.copier.mark()))
+        if orders.loads and orders.patience:
+            self._puller.wait(orders.patience)
 
     def take_outcomes(self) -> list[Outcome]:
         return self._puller.take_outcomes()

@@ -45,7 +45,7 @@ class Puller:
     def __init__(self, timeout: float, stats: Stats) -> None:
         self._timeout, self._stats = timeout, stats
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="epd-pull")
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._lines: dict[Peer, _Line] = {}
         self._outcomes: deque[Outcome] = deque()
 
@@ -59,6 +59,11 @@ class Puller:
             for part in parts:
                 self._lines.setdefault(engine, _Line()).waiting.append((job, part))
                 self._advance(engine)
+
+    def wait(self, seconds: float) -> None:
+        """Until no transfer is left, or for so long."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self._lines, seconds)
 
     def take_outcomes(self) -> list[Outcome]:
         return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
@@ -78,6 +83,7 @@ class Puller:
                 self._threads.submit(self._run, *line.waiting.popleft())
         elif not line.running:
             del self._lines[engine]
+            self._lock.notify_all()
 
     def _run(self, job: _Job, part: Part) -> None:
         size = 0 if job.failure else self._transfer(job, part)
