@@ -15,6 +15,9 @@ from rig.namespace import private_network
 from rig.stack import Model, Recipe
 
 NO_SLOWER = 1.0
+# By default glibc returns large blocks to the kernel in some processes and not in others, by luck. Faulting them in
+# again makes the same forward a quarter slower.
+_STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _FOUR_PICTURES = '--limit-mm-per-prompt={"image":4,"video":0}'
 
 
@@ -31,7 +34,7 @@ TRIALS = (
     Trial(
         "tiny-qwen",
         Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, _FOUR_PICTURES)),
-        ("--together", "--rounds=5", "--alone=10", "--load=10"),
+        ("--together", "--rounds=7", "--alone=10", "--load=10"),
         {ONE_NEW.name: 0.9, FOUR_NEW.name: 0.9, REPEATED.name: 0.7},
     ),
     Trial(
@@ -48,7 +51,7 @@ def _measure(trial: Trial) -> dict[str, dict[str, dict[str, list[float]]]]:
     folder.mkdir(parents=True, exist_ok=True)
     file = Recipe(trial.model, ("encoder", "prefill", "decode")).write(folder)
     argv = [sys.executable, "-m", "benchmarks.stacks", file, f"--proxy={paths.EXAMPLE_PROXY}", f"--output={folder}"]
-    environment = engine.engine_environment() | engine.CONNECTOR_VARIABLES
+    environment = engine.engine_environment() | engine.CONNECTOR_VARIABLES | _STEADY_MALLOC
     environment["PYTHONPATH"] += f":{paths.CHECKOUT / 'tests'}"
     with private_network() as network:
         subprocess.run(network.inside([*argv, "--clients=4", *trial.options]), env=environment, check=True)
