@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
+from benchmarks.stacks.results import ratio
 from benchmarks.stacks.servers import EXAMPLE, OURS
 from benchmarks.stacks.workloads import FOUR_NEW, ONE_NEW, REPEATED
-from benchmarks.table import Row, Share
+from benchmarks.table import Paired
 from rig import engine, paths
 from rig.namespace import private_network
 from rig.stack import Model, Recipe
@@ -34,13 +35,13 @@ TRIALS = (
     Trial(
         "tiny-qwen",
         Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, _FOUR_PICTURES)),
-        ("--together", "--rounds=7", "--alone=10", "--load=10"),
+        ("--rounds=7", "--alone=10", "--load=12", "--clients=4"),
         {ONE_NEW.name: 0.9, FOUR_NEW.name: 0.9, REPEATED.name: 0.7},
     ),
     Trial(
         "smolvlm",
         Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS, _FOUR_PICTURES)),
-        ("--together", "--no-rewrite", "--rounds=3", "--alone=3", "--load=4"),
+        ("--rounds=3", "--alone=3", "--load=4", "--clients=2", "--no-rewrite"),
         {},
     ),
 )
@@ -54,18 +55,21 @@ def _measure(trial: Trial) -> dict[str, dict[str, dict[str, list[float]]]]:
     environment = engine.engine_environment() | engine.CONNECTOR_VARIABLES | _STEADY_MALLOC
     environment["PYTHONPATH"] += f":{paths.CHECKOUT / 'tests'}"
     with private_network() as network:
-        subprocess.run(network.inside([*argv, "--clients=4", *trial.options]), env=environment, check=True)
+        subprocess.run(network.inside([*argv, "--together", *trial.options]), env=environment, check=True)
     return json.loads((folder / "results.json").read_text())
 
 
-def _rows(trial: Trial) -> Iterator[Share | Row]:
+def _rows(trial: Trial) -> Iterator[Paired]:
+    def row(work: str, of: dict[str, list[float]], unit: str, **target: float) -> Paired:
+        ours, peer = (f"{median(of[stack]):.4g} {unit}" for stack in (OURS, EXAMPLE))
+        return Paired(f"{trial.name}, {work}", ours, f"{EXAMPLE}, {peer}", ratio(of), **target)
+
     results = _measure(trial)
     for work, of in results["first_token_ms"].items():
-        target = trial.targets.get(work, NO_SLOWER)
-        yield Share(f"{trial.name}, first token: {work}", "ms", median(of[OURS]), EXAMPLE, median(of[EXAMPLE]), target)
+        yield row(f"first token: {work}", of, "ms", at_most=trial.targets.get(work, NO_SLOWER))
     for work, of in results["requests_a_second"].items():
-        yield Row(f"{trial.name}, load: {work}", "req/s", median(of[OURS]), EXAMPLE, median(of[EXAMPLE]), NO_SLOWER)
+        yield row(f"load: {work}", of, "req/s", at_least=NO_SLOWER)
 
 
-def run() -> list[Share | Row]:
+def run() -> list[Paired]:
     return [row for trial in TRIALS for row in _rows(trial)]

@@ -75,11 +75,31 @@ class Share:
         return [self.work, f"{self.ours:.2f} {self.unit}", peer, f"{self.ours / self.peer:.2f}", target]
 
 
+@dataclass(frozen=True)
+class Paired:
+    """The ratio is measured in pairs, so it need not be that of the two medians."""
+
+    work: str
+    ours: str
+    peer: str
+    ratio: float
+    at_least: float = 0
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return self.at_least <= self.ratio <= (self.at_most or self.ratio)
+
+    def cells(self) -> list[str]:
+        target = f"at most {self.at_most:g}" if self.at_most else f"{self.at_least:g}"
+        return [self.work, self.ours, self.peer, f"{self.ratio:.3f}", f"{target}: {_verdict(self.met)}"]
+
+
 def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def show(title: str, rows: Sequence[Row | Cost | Share]) -> bool:
+def show(title: str, rows: Sequence[Row | Cost | Share | Paired]) -> bool:
     """Print the table, and say whether every target is met."""
     table = Table("Work", "Ours", "Peer", "Ratio", "Target", title=title, box=box.MARKDOWN)
     for row in rows:

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import signal
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -46,7 +47,7 @@ class Comparison:
     def __init__(self, client: Client, options: argparse.Namespace) -> None:
         self._client, self._options = client, options
         self.results = Results()
-        self.answers: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        self._answers: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
 
     async def warm_up(self, stack: Stack) -> None:
         for workload in WORKLOADS:
@@ -60,20 +61,22 @@ class Comparison:
                 for stack in _rotated(stacks, number + index):
                     answer = await client.alone(stack, question)
                     self.results.first_token_ms[workload.name][stack.name].append(answer.ttft * 1000)
-                    self.answers[stack.name].append((answer.prompt_len, answer.generated_text))
+                    self._answers[workload.name, stack.name].append((answer.prompt_len, answer.generated_text))
             questions = workload.sample(options.load, f"load {number}")
             for stack in _rotated(stacks, number):
                 rate = await client.requests_a_second(stack, questions, options.clients)
                 self.results.requests_a_second[workload.name][stack.name].append(rate)
 
     def check_answers(self) -> None:
-        for name, answers in self.answers.items():
-            equal = sum(one == other for one, other in zip(answers, self.answers[PLAIN], strict=True))
-            if equal < SHARE_OF_EQUAL_ANSWERS * len(answers):
-                raise RuntimeError(f"{name}: only {equal} of {len(answers)} answers are the plain server's")
+        for (workload, stack), answers in self._answers.items():
+            pairs = list(zip(answers, self._answers[workload, PLAIN], strict=True))
+            if any(own[0] != plain[0] for own, plain in pairs):
+                sys.exit(f"{stack}, {workload}: a prompt has another length than on the plain server")
+            if (equal := sum(own == plain for own, plain in pairs)) < SHARE_OF_EQUAL_ANSWERS * len(pairs):
+                sys.exit(f"{stack}, {workload}: only {equal} of {len(pairs)} answers are the plain server's")
 
 
-async def compare(servers: Servers, options: argparse.Namespace) -> Results:
+async def compare(servers: Servers, options: argparse.Namespace) -> Comparison:
     starts, rounds = [servers.plain, servers.example, servers.ours], range(options.rounds)
     apart = [([start], [number]) for number in rounds for start in _rotated(starts, number)]
     model = servers.cluster.spec.model
@@ -90,16 +93,20 @@ async def compare(servers: Servers, options: argparse.Namespace) -> Results:
                     running.enter_context(audited(stack))
                 for number in numbers:
                     await comparison.round(stacks, number)
-    comparison.check_answers()
-    return comparison.results
+    return comparison
 
 
 def main() -> None:
     options = arguments()
     servers = Servers(options.file, [options.proxy, *(["--no-rewrite"] * options.no_rewrite)], options.output)
-    results = asyncio.run(compare(servers, options))
-    (options.output / "results.json").write_text(json.dumps(vars(results)))
-    results.show(servers.cluster.spec.model.name.rpartition("/")[2])
+    if options.together and not servers.on_cpu:
+        sys.exit("--together is for CPUs: each stack would take the same accelerators")
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, lambda *_: sys.exit("Stopped"))  # which stops the servers, also while they start
+    comparison = asyncio.run(compare(servers, options))
+    (options.output / "results.json").write_text(json.dumps(vars(comparison.results)))
+    comparison.results.show(servers.cluster.spec.model.name.rpartition("/")[2])
+    comparison.check_answers()
 
 
 if __name__ == "__main__":

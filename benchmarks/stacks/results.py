@@ -30,15 +30,23 @@ class Results:
         _show(f"{model}: requests a second under load", self.requests_a_second, ".2f")
 
 
+def ratio(of: dict[str, list[float]]) -> float:
+    """The median over pairs of the same requests, which a drift in the machine's speed moves least."""
+    return statistics.median(_ratios(of))
+
+
+def _ratios(of: dict[str, list[float]]) -> list[float]:
+    return [ours / theirs for ours, theirs in zip(of[OURS], of[EXAMPLE], strict=True)]
+
+
 def _spread(samples: Sequence[float], form: str) -> str:
     low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
     return f"{middle:{form}} ({low:{form}} to {high:{form}})"
 
 
 def _show(title: str, samples: Samples, form: str) -> None:
-    caption = "Medians, and the range of the middle half."
+    caption = "Medians, and the range of the middle half. The plain server is one engine, and the others three or more."
     table = Table("Workload", *STACKS, f"{OURS} / {EXAMPLE}", title=title, caption=caption, box=box.MARKDOWN)
     for workload, of in samples.items():
-        ratio = statistics.median(of[OURS]) / statistics.median(of[EXAMPLE])
-        table.add_row(workload, *(_spread(of[stack], form) for stack in STACKS), f"{ratio:.2f}")
+        table.add_row(workload, *(_spread(of[stack], form) for stack in STACKS), _spread(_ratios(of), ".2f"))
     Console(width=150).print(table)

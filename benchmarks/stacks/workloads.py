@@ -51,8 +51,8 @@ class Workload:
     """A sample is a multiple of this, or it would have another share of repeats."""
 
     def sample(self, at_least: int, seed: str) -> list[Question]:
-        size = -(-at_least // self.period) * self.period
-        return list(islice(self.make(random.Random(f"{self.name} {seed}")), size))
+        dice, size = random.Random(f"{self.name} {seed}"), -(-at_least // self.period) * self.period
+        return dice.sample(list(islice(self.make(dice), size)), size)
 
 
 TEXT = Workload("Text", _only_text)

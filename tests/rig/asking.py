@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from email.message import Message
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rig.namespace import Machine
@@ -59,7 +58,8 @@ class Answer:
         """Sums of float32 differ in their last digits with the batch's shape; another picture moves the first ones."""
         assert self.text == other.text, f"{self.text!r} is not {other.text!r}"
         assert self.logprobs, "there are no log-probabilities to compare"
-        assert self.logprobs == pytest.approx(other.logprobs, abs=1e-4), f"{self.logprobs} are not {other.logprobs}"
+        pairs = zip(self.logprobs, other.logprobs, strict=True)
+        assert all(abs(one - two) <= 1e-4 for one, two in pairs), f"{self.logprobs} are not {other.logprobs}"
         assert self._counts() == other._counts(), f"{self._counts()} is not {other._counts()}"
 
     def _counts(self):
