@@ -119,7 +119,7 @@ class EPDEncoderConnector(ECConnectorBase):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ECConnectorMetadata:
         if self._consumer:
-            return _Orders(self._admission.ledger.take_orders(self._pace.patience(scheduler_output)))
+            return _Orders(self._admission.ledger.take_orders(self._pace.patience()))
         assert self._producer
         if self._producer.busy:
             self._pace.rest(scheduler_output)

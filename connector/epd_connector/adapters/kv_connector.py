@@ -26,8 +26,8 @@ from epd_connector.adapters import engine, kv_layout
 from epd_connector.adapters.kv_schedulers import DecodeScheduler, PrefillScheduler
 from epd_connector.adapters.leftovers import noting_segments
 from epd_connector.adapters.metrics import KVCacheExporter, KVCacheFigures, known_by_name
-from epd_connector.adapters.requests import drop_malformed_kv_params
 from epd_connector.adapters.pace import Pace
+from epd_connector.adapters.requests import drop_malformed_kv_params
 from epd_connector.handoff import Peer
 from epd_connector.kv.orders import Orders
 from epd_connector.kv.receiver import PageReceiver
@@ -122,7 +122,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         if self._decode:
-            return _Orders(self._decode.take_orders(self._pace.patience(scheduler_output)))
+            return _Orders(self._decode.take_orders(self._pace.patience()))
         assert self._prefill
         if self._prefill.held:
             self._pace.rest(scheduler_output)

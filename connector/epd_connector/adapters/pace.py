@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
 LONGEST_REST = 0.05
-"""How late an idle engine may notice that a lease has ended."""
+"""An idle engine notices a lease's end after one rest, or two with asynchronous scheduling."""
 PATIENCE = 0.004
 """How long an idle worker waits for the transfers that it has just begun, and so may hold up a new request."""
 
@@ -23,11 +23,12 @@ class Pace:
     def __init__(self, config: VllmConfig) -> None:
         parallel = config.parallel_config
         # Data ranks that share experts step together, and a pipeline's empty step has real ones around it.
-        self._steps_alone = parallel.data_parallel_size == parallel.pipeline_parallel_size == 1
-        self._core = _engine_core() if self._steps_alone else None
+        steps_alone = parallel.data_parallel_size == parallel.pipeline_parallel_size == 1
+        self._core = _engine_core() if steps_alone else None
 
-    def patience(self, step: SchedulerOutput) -> float:
-        return PATIENCE if self._steps_alone and not step.total_num_scheduled_tokens else 0.0
+    def patience(self) -> float:
+        """An empty step is not enough: with asynchronous scheduling, the one before it may still be computing."""
+        return PATIENCE if self._core and not self._core.scheduler.running else 0.0
 
     def rest(self, step: SchedulerOutput) -> None:
         """Holds an engine that has no request until anything is sent to it, or for `LONGEST_REST`."""
@@ -39,7 +40,7 @@ class Pace:
 
 
 def _engine_core() -> Any:
-    """vLLM tells a connector nothing of the loop that builds it. Where that is not found, the engine does not rest."""
+    """vLLM tells a connector nothing of the loop that builds it. Where that is not found, its pace stays as it is."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_qualname == "EngineCoreProc.__init__":
