@@ -7,13 +7,12 @@ from benchmarks import hooks, plot
 from benchmarks.pairs.work import KIB, MIB, Work
 from benchmarks.race import Entrant, race
 from benchmarks.table import Cost, Row
-from epd_connector.memory.host import MAX_SPARE_BYTES
+from epd_connector.memory.limits import BEYOND_THE_BUFFER
 
 PLOT = Path(__file__).parent.parent / "build" / "transfers.svg"
 SMALL, LARGE, PROMPT = Work(MIB), Work(32 * MIB), Work(64 * KIB, count=4096, layers=32)
 BUFFERS = {"buffers": [128 * MIB, 128 * MIB]}
 IN_PROPORTION = 0.8
-BEYOND_BUFFER = MAX_SPARE_BYTES + 32 * MIB
 
 Rivals = Mapping[str, tuple[float | None, Sequence[Entrant]]]
 """Each one's target, and the settings of which its fastest counts."""
@@ -90,4 +89,4 @@ def _scaling() -> Iterator[Row | Cost]:
     yield Row("480 requests for 1 MiB at once", "GB/s", speeds[0], "48 requests", speeds[1], IN_PROPORTION)
     for side, growth, size in ("An encoder", few.growth[0], 64), ("A consumer", many.growth[1], 16):
         work = f"{side}'s memory, after over ten times its buffer"
-        yield Cost(work, "MiB", growth / MIB, "bufferSize", size, size + BEYOND_BUFFER / MIB)
+        yield Cost(work, "MiB", growth / MIB, "bufferSize", size, size + BEYOND_THE_BUFFER / MIB)

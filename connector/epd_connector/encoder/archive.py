@@ -11,7 +11,7 @@ from epd_connector.encoder import stored_file
 from epd_connector.encoder.tensors import Output
 from epd_connector.identity import Identity
 from epd_connector.keys import ClusterKey
-from epd_connector.memory.host import HostMemory
+from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.settings import CrossEncoderSettings, Disks, EncoderCacheSettings
 from epd_connector.stats import Stats
 
@@ -22,7 +22,6 @@ class Archive:
     ) -> None:
         self.store = open_store(disks, key, identity, stats)
         self._bounds = bounds
-        self._memory = HostMemory()
         self._lock = threading.Lock()
         self._pending_items = self._pending_size = 0
 
@@ -45,7 +44,7 @@ class Archive:
         def allocate(size: int) -> memoryview:
             if size > limit + stored_file.HEADER_SIZE:
                 raise DiskError(Fault.TOO_LARGE, f"an item has {size} bytes, and the buffer {limit}")
-            files.append(self._memory.take(size))
+            files.append(HOST_MEMORY.take(size))
             return files[-1]
 
         found: Future[bool] = Future()

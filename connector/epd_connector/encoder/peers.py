@@ -8,7 +8,6 @@ from epd_connector.encoder.orders import Fetch
 from epd_connector.encoder.tensors import Output
 from epd_connector.failures import Reason, TransferError, logger
 from epd_connector.handoff import Peer
-from epd_connector.memory.host import HostMemory
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Stats
 from epd_connector.wire.dialer import Dialer
@@ -26,7 +25,6 @@ class Peers:
     def __init__(self, credentials: Credentials, settings: EncoderCacheSettings, stats: Stats) -> None:
         self._settings, self._stats = settings, stats
         self._dialer = Dialer(credentials, settings.control_timeout)
-        self._memory = HostMemory()
         self._lock = threading.Lock()
         self._shunned: dict[Peer, float] = {}
 
@@ -52,7 +50,7 @@ class Peers:
                 raise
             link.deadline = start + self._settings.transfer_timeout
             limit = self._settings.cross_encoder_cache.read_buffer_size
-            return tensors.receive(link, item, fetch.rows, limit, self._memory)
+            return tensors.receive(link, item, fetch.rows, limit)
 
         try:
             output = self._dialer.call(peer, start + min(PEER_PATIENCE, self._settings.control_timeout), exchange)

@@ -14,7 +14,6 @@ from epd_connector.encoder.tensors import Output
 from epd_connector.failures import Reason, logger
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import upload
-from epd_connector.memory.host import HostMemory
 from epd_connector.memory.limits import CHUNK_SIZE
 from epd_connector.settings import EncoderCacheSettings
 from epd_connector.stats import Outcome, Stats
@@ -41,7 +40,6 @@ class EmbeddingReceiver:
     ) -> None:
         """The sources are tried in order, for an item that has no offer or whose encoder fails."""
         self._settings, self._device, self._sources = settings, device, sources
-        self._memory = HostMemory()
         self._copier = Copier(device, budget=2 * CHUNK_SIZE)
         self._dialer = Dialer(credentials, settings.control_timeout)
         self._puller = Puller(settings.transfer_timeout, stats)
@@ -85,7 +83,7 @@ class EmbeddingReceiver:
     def _pull(self, fetch: Fetch, deadline: float) -> int:
         def exchange(link: Link, _: Welcome) -> Output:
             link.send(ReadItem(fetch.identifier))
-            return tensors.receive(link, link.receive(Item), fetch.rows, self._settings.buffer_size, self._memory)
+            return tensors.receive(link, link.receive(Item), fetch.rows, self._settings.buffer_size)
 
         assert fetch.peer
         return self._hold(fetch, self._dialer.call(fetch.peer, deadline, exchange))

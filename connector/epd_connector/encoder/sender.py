@@ -17,7 +17,7 @@ from epd_connector.failures import Reason, logger
 from epd_connector.handoff import Peer
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import download
-from epd_connector.memory.host import HostMemory
+from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.memory.limits import CHUNK_SIZE
 from epd_connector.memory.streams import Mark
 from epd_connector.settings import EncoderCacheSettings
@@ -43,7 +43,6 @@ class EmbeddingSender:
         self._reading_for_a_peer = threading.Lock()
         self.store = Store(settings.buffer_size, settings.lease_timeout, stats)
         self._timeout = settings.transfer_timeout
-        self._memory = HostMemory()
         self._copier = Copier(device, budget=2 * CHUNK_SIZE)
         self._saver = ThreadPoolExecutor(1, thread_name_prefix="epd-save")  # its queue has room reserved in the store
         self._servers = listen(
@@ -83,7 +82,7 @@ class EmbeddingSender:
         """Even on the CPU: an output is often a view that would keep its whole batch alive."""
         try:
             rows, width = output.shape
-            copy = Output(Item(rows, width, str(output.dtype).removeprefix("torch.")), self._memory.take(output.nbytes))
+            copy = Output(Item(rows, width, str(output.dtype).removeprefix("torch.")), HOST_MEMORY.take(output.nbytes))
             download(output, copy.memory, self._copier, computed, time.monotonic() + self._timeout)
         except Exception:
             logger.exception("Could not save %s", identifier)

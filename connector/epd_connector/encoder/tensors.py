@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from epd_connector.failures import Reason, TransferError
-from epd_connector.memory.host import HostMemory
+from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Item
 
@@ -19,7 +19,7 @@ class Output(NamedTuple):
     memory: memoryview
 
 
-def receive(link: Link, item: Item, rows: int, limit: int, memory: HostMemory) -> Output:
+def receive(link: Link, item: Item, rows: int, limit: int) -> Output:
     """The bytes that follow `item`, if it is what the prompt has room for."""
     dtype = _DTYPES.get(item.dtype)
     if dtype is None or item.rows != rows:
@@ -31,7 +31,7 @@ def receive(link: Link, item: Item, rows: int, limit: int, memory: HostMemory) -
     size = item.rows * item.width * dtype.itemsize
     if size > limit:
         raise TransferError(Reason.TOO_LARGE, f"the item has {size} bytes, and the buffer {limit}")
-    output = Output(item, memory.take(size))
+    output = Output(item, HOST_MEMORY.take(size))
     link.receive_into([output.memory])
     return output
 

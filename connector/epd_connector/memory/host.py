@@ -7,8 +7,9 @@ from collections import deque
 
 import numpy
 
+from epd_connector.memory.limits import MAX_SPARE_BYTES
+
 SMALLEST_MAPPED = 1 << 19
-MAX_SPARE_BYTES = 128 << 20
 
 
 class HostMemory:
@@ -40,6 +41,10 @@ class HostMemory:
         with contextlib.suppress(IndexError):
             while sum(map(len, self._spare.copy())) > MAX_SPARE_BYTES:
                 self._spare.popleft()
+
+
+HOST_MEMORY = HostMemory()
+"""One for the process, so that the bound on spare pages holds for a rank."""
 
 
 def _map(size: int) -> mmap.mmap:

@@ -2,9 +2,7 @@
 
 import pytest
 
-from epd_connector.memory.host import MAX_SPARE_BYTES
 from epd_operator.spec import review
-from epd_operator.spec.plan.buffers import BEYOND_THE_BUFFER
 
 ASCEND = {"accelerator": "ascend", "image": "mine:1"}
 TWO = {"parallelism": {"tensor": 2}}
@@ -134,10 +132,6 @@ def test_the_error_spells_out_what_takes_the_memory(errors):
     terms = "6Gi for spec.encoderCache.bufferSize + 320Mi for the encoder connector's own use + 2Gi for /dev/shm"
     assert f"{terms} = 8512Mi" in found("8512Mi").popitem()[1]
     assert not found("8513Mi")
-
-
-def test_what_a_rank_takes_beyond_its_buffer_is_the_bound_that_the_benchmark_holds_it_to():
-    assert BEYOND_THE_BUFFER == MAX_SPARE_BYTES + (32 << 20)
 
 
 KV_SPACE = [{"name": "VLLM_CPU_KVCACHE_SPACE", "value": "4"}]

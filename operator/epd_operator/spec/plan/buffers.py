@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 
-from epd_connector.memory.limits import CHUNK_SIZE, MAX_LANES
+from epd_connector.memory.limits import BEYOND_THE_BUFFER, CHUNK_SIZE, MAX_LANES
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.plan.disks import encoder_offload, reuses_embeddings, shared_storage
 from epd_operator.spec.plan.links import joins_mooncake_store, mooncake_buffer_device, moves_embeddings, moves_kv_cache
-
-BEYOND_THE_BUFFER = 160 << 20
-"""What a rank of the bundled encoder connector may take besides: pages kept for reuse, staging, and its threads."""
 
 
 def host_buffers(spec: Spec, role: Role) -> dict[str, int]:
