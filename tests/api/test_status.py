@@ -93,6 +93,11 @@ def test_a_child_that_the_api_server_refuses_shows_in_ready(namespace):
     assert "no.such" in namespace.condition("Ready", status="False", reason="ChildRefused")["message"]
 
 
+def test_a_pod_field_that_the_api_server_does_not_know_shows_in_ready(namespace):
+    namespace.apply(decode={"podTemplate": {"spec": {"dnsConfig": {"fromALaterVersion": True}}}})
+    assert "fromALaterVersion" in namespace.condition("Ready", status="False", reason="ChildRefused")["message"]
+
+
 def test_at_rest_and_under_an_autoscaler_the_operator_writes_nothing(namespace, plane):
     def reconcile(mark):
         reads = requests(plane, "GET", "epdclusters")

@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from http import HTTPStatus
 
 from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
@@ -27,9 +26,6 @@ from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS
 from epd_operator.spec import EPDCluster, Problem, Review, Spec
 from epd_operator.spec.fields.status import UNSEEN, reported_pods
 from epd_operator.spec.plan.pod_layout import EVERY_ROLE
-
-# Refusals that only a person can lift, such as a quota or an admission policy. The rest pass, and are just retried.
-_LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY}
 
 _SCHEDULER_BACKOFF = 15
 """Seconds after a pod has gone, in which the scheduler gives its place to one that waits."""
@@ -96,7 +92,7 @@ class Pass:
         except Obstacle as obstacle:
             return Outstanding(), obstacle.verdict
         except Refused as refusal:
-            if refusal.status not in _LASTING:
+            if not refusal.is_lasting:
                 raise
             return Outstanding(), Verdict(False, "ChildRefused", str(refusal))
         return outstanding, None

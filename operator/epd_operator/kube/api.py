@@ -60,12 +60,22 @@ class NoCredentials(Exception):
     pass
 
 
+_LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY}
+
+
 class Refused(Exception):
     """The API server answered with an error."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether only a person can lift it, as with a quota or an admission policy. The rest are just retried."""
+        # Server-side apply answers 500 for a field that this version of Kubernetes does not know.
+        is_about_a_field = "failed to create typed patch object" in str(self)
+        return is_about_a_field or self.status in _LASTING
 
 
 FAILURES = (Refused, aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError)
