@@ -55,7 +55,8 @@ def cache_settings(spec: Spec, role: Role) -> dict[str, object]:
         settings["--attention-backend"] = backend
     for variable in (*spec.engine.env, *spec.pools[role].env):
         if variable.name in CACHE_VARIABLES:
-            settings[variable.name] = variable.value_from.model_dump() if variable.value_from else variable.value or ""
+            source = variable.value_from and variable.value_from.model_dump(by_alias=True, exclude_none=True)
+            settings[variable.name] = source or variable.value or ""
     return settings
 
 
