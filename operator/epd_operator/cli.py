@@ -30,6 +30,25 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Left o
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig. Left out: the current one.")]
 
 
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("epd-operator")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"epd {_version()}", err=False)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def validate(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="YAML or JSON files, or - for standard input.")],
@@ -150,9 +169,7 @@ def _only(clusters: list[EPDCluster], file: str, reason: str) -> EPDCluster:
 
 def _placeholder_image() -> str:
     """None is published. No registry can have this one, so no node pulls a stranger's image in its place."""
-    from importlib.metadata import version
-
-    return f"build-your-own.invalid/epd-operator:{version('epd-operator')}"
+    return f"build-your-own.invalid/epd-operator:{_version()}"
 
 
 def _leave_ascii() -> None:
