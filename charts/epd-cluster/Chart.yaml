@@ -4,3 +4,4 @@ description: One EPDCluster, which serves a multimodal model on disaggregated vL
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"

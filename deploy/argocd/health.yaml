@@ -7,7 +7,8 @@ metadata:
 data:
   resource.customizations.health.epd.dev_EPDCluster: |
     -- Argo CD gives this script no string library.
-    if (obj.metadata.annotations or {})["epd.dev/paused"] == "true" then
+    local paused = (obj.metadata.annotations or {})["epd.dev/paused"]
+    if paused == "true" or paused == "True" or paused == "TRUE" then
       return {status = "Suspended", message = "The annotation epd.dev/paused stops reconciling"}
     end
 

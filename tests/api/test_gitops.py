@@ -182,6 +182,7 @@ def with_conditions(*conditions, generation=2, observed=2):
             {**with_conditions("Ready True A"), "metadata": {"generation": 2, "annotations": {"epd.dev/paused": "no"}}},
             "Healthy",
         ),
+        ({"metadata": {"generation": 2, "annotations": {"epd.dev/paused": "True"}}}, "Suspended"),
     ],
 )
 def test_the_health_check_on_statuses_that_are_hard_to_provoke(resource, expected):
