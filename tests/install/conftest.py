@@ -86,7 +86,8 @@ def from_git(place, python, repository):
     shell(python, "-m", "venv", "--without-pip", venv)
     uv_install(shell, venv, "--requirements=pyproject.toml")
     pip = [TOOLS / "bin/python", "-m", "pip", "--python", venv / "bin/python"]
-    shell(*pip, "install", "--no-compile", f"git+{repository.as_uri()}", cwd=place)
+    pinned = os.environ | {"PIP_CONSTRAINT": (CHECKOUT / "constraints.txt").as_uri()}  # it reaches the build too
+    shell(*pip, "install", "--no-compile", f"git+{repository.as_uri()}", cwd=place, env=pinned)
     return Stranger(venv)
 
 

@@ -8,8 +8,6 @@ import subprocess
 from concurrent.futures import Future
 from pathlib import Path
 
-import pytest
-
 from epd_connector.disk import open_store
 from epd_connector.keys import ClusterKey
 from epd_connector.settings import OffloadSettings, SharedStorageSettings, TierSettings
@@ -131,6 +129,8 @@ class Mounted:
     def hung(self):
         """A FUSE mount that nobody serves covers the folder, so every call on it blocks, as with a lost NFS server."""
         if not os.access("/dev/fuse", os.R_OK | os.W_OK) or os.geteuid():
+            import pytest
+
             pytest.skip("a hung folder needs root and /dev/fuse")
         self.run(f"exec 7<>/dev/fuse; mount -ic -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0 hung {self._point}")
         try:
@@ -143,6 +143,8 @@ class Mounted:
 def small_disk(point, size=64 * MIB):
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        import pytest  # not at the top, as `disk_writer` imports this module in many processes
+
         (pytest.fail if requirements.in_ci() else pytest.skip)("a small disk needs root or user namespaces")
     point.mkdir()
     with subprocess.Popen([*unshare, "sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:

@@ -18,7 +18,7 @@ _REFUSAL = msgspec.json.encode(
     {
         "error": {
             "message": "This engine belongs to an EPDCluster; send requests to the cluster's Service",
-            "type": "AuthenticationError",
+            "type": "UnauthorizedError",
             "param": None,
             "code": 401,
         }
