@@ -1,6 +1,6 @@
 # The runtime image: the operator, the router, and the connector package that engine pods copy from it.
 # The base needs Python 3.11 or later, with its venv module.
-ARG BASE_IMAGE=python:3.13-slim
+ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

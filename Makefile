@@ -30,7 +30,7 @@ demo: engine ## Ask about a picture through real encoder, prefill and decode eng
 serve: engine ## Keep the demo's engines serving on 127.0.0.1:8000; FILE and PORT change what and where
 	@$(RUN) hack.demo.serve "$(or $(FILE),examples/smolvlm-cpu.yaml)" --port "$(or $(PORT),8000)"
 
-demo-cluster: node ## The same by helm install and kubectl apply, on a throw-away Kubernetes node; needs root
+demo-cluster: node ## The demo by Helm and kubectl, on a throw-away node; needs root, Debian 12 and cgroup v1
 	@$(RUN) hack.demo cluster
 
 test: python ## Every check and every suite

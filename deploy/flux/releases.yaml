@@ -22,7 +22,7 @@ spec:
       sourceRef: {kind: GitRepository, name: epd-operator}
       reconcileStrategy: Revision
   values:
-    image: {repository: registry.example/epd-operator}
+    image: {repository: registry.example/epd-operator, tag: "build-1"}  # a new tag for each build
     replicas: 2
 ---
 apiVersion: helm.toolkit.fluxcd.io/v2

@@ -21,7 +21,7 @@ SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin"
 BASE_PACKAGES = "python3,python3-venv,ca-certificates,libstdc++6,libgomp1,libnuma1"
 BASE_LAYER = IMAGES / "python.layer"
 IMAGE_SOURCES = [
-    *("Containerfile", ".containerignore", "hack/kube/build-image.sh"),
+    *("Containerfile", ".dockerignore", "hack/kube/build-image.sh"),
     *("constraints.txt", "pyproject.toml", "connector", "crds", "operator", "router"),
 ]
 

@@ -8,6 +8,8 @@ import msgspec
 RETRY_LATER = frozenset({HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE})
 ASLEEP = "asleep"
 """The reason of a call that was not sent, as its pod sleeps."""
+# Python has renamed these two since 3.11, and an error's type must not depend on the interpreter.
+_PHRASES = {413: "Content Too Large", 422: "Unprocessable Entity"}
 
 
 class ApiError(Exception):
@@ -20,7 +22,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, status: int, message: str, param: str | None = None) -> Self:
-        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        kind = _PHRASES.get(status, HTTPStatus(status).phrase).replace(" ", "").removesuffix("Error") + "Error"
         error = {"message": message, "type": kind, "param": param, "code": status}
         return cls(status, msgspec.json.encode({"error": error}))
 

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from compatibility.old_engines import serving
 from compatibility.pins import assert_pinned, leaves, old_key
+from epd_router.errors import ApiError
 
 PASSED_ON = {"traceparent": "00-1-2-01", "tracestate": "a=b", "X-Session-ID": "s", "X-Vllm-Priority": "1"}
 OF_HTTP = {"content-length", "content-type", "date", "server"}
@@ -42,6 +43,26 @@ def test_the_router_has_its_routes_headers_and_errors(stack):
         for name, value in json.loads(answer.body).get("error", {}).items():
             facts += [f"{case}: error.{name}" + (f" {value}" if name in ("type", "code") else "")]
     assert_pinned("router", facts)
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [
+        (413, "ContentTooLargeError"),
+        (422, "UnprocessableEntityError"),
+        (429, "TooManyRequestsError"),
+        (502, "BadGatewayError"),
+        (503, "ServiceUnavailableError"),
+        (504, "GatewayTimeoutError"),
+    ],
+)
+def test_the_other_errors_have_their_types(status, kind):
+    assert json.loads(ApiError.of(status, "why").body)["error"]["type"] == kind
+
+
+def test_a_client_is_told_when_to_come_back(stack):
+    answer = ask_with_broken(stack, "prefill", "decode")
+    assert (answer.status, answer.headers["Retry-After"].isdecimal()) == (503, True)
 
 
 def test_an_answer_says_who_did_the_work(stack):
