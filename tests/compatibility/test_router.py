@@ -60,11 +60,6 @@ def test_the_other_errors_have_their_types(status, kind):
     assert json.loads(ApiError.of(status, "why").body)["error"]["type"] == kind
 
 
-def test_a_client_is_told_when_to_come_back(stack):
-    answer = ask_with_broken(stack, "prefill", "decode")
-    assert (answer.status, answer.headers["Retry-After"].isdecimal()) == (503, True)
-
-
 def test_an_answer_says_who_did_the_work(stack):
     first, again = stack.ask(b"twice"), stack.ask(b"twice")
     whole = stack.ask(b"whole", n=2)

@@ -88,7 +88,7 @@ class Api:
         self.namespace = namespace
         configuration.connection_pool_maxsize = 0  # each watch holds a connection, and the callers bound the rest
         configuration.client_session_kwargs = {"trust_env": False}  # or each call reads .netrc, in a thread
-        # From 3.13, Python refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
+        # Python 3.13 refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
         configuration.disable_strict_ssl_verification = True
         self._client = client.ApiClient(configuration)
 

@@ -49,7 +49,7 @@ async def follow_api(namespace: str, cluster: str, roster: Roster) -> None:
     # An egress proxy in the router's environment is no way to the API server.
     configuration.proxy = None
     configuration.client_session_kwargs = {"trust_env": False}
-    # From 3.13, Python refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
+    # Python 3.13 refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
     configuration.disable_strict_ssl_verification = True
     async with client.ApiClient(configuration) as api:
         await PodWatch(client.CoreV1Api(api), namespace, cluster, roster).run()
