@@ -94,8 +94,9 @@ def test_a_child_that_the_api_server_refuses_shows_in_ready(namespace):
 
 
 def test_a_pod_field_that_the_api_server_does_not_know_shows_in_ready(namespace):
-    namespace.apply(decode={"podTemplate": {"spec": {"dnsConfig": {"fromALaterVersion": True}}}})
-    assert "fromALaterVersion" in namespace.condition("Ready", status="False", reason="ChildRefused")["message"]
+    scratch = {"name": "scratch", "emptyDir": {"mode": 0o777}}  # the checks know `mode`, and Kubernetes 1.34 does not
+    namespace.apply(decode={"podTemplate": {"spec": {"volumes": [scratch]}}})
+    assert "emptyDir.mode" in namespace.condition("Ready", status="False", reason="ChildRefused")["message"]
 
 
 def test_at_rest_and_under_an_autoscaler_the_operator_writes_nothing(namespace, plane):
