@@ -1,6 +1,7 @@
 """The charts' values, and the names that they install."""
 
 import json
+import re
 
 import yaml
 
@@ -29,4 +30,6 @@ def test_the_operators_objects_and_alerts_have_their_names():
             facts += [f"{called} container {one['name']}" for one in each["spec"]["template"]["spec"]["containers"]]
     for group in yaml.safe_load((CHECKOUT / "charts/epd-operator/monitoring/alerts.yaml").read_text())["groups"]:
         facts += [f"alert {rule['alert']} {rule['labels']['severity']}" for rule in group["rules"] if "alert" in rule]
+    monitor = (CHECKOUT / "charts/epd-operator/templates/monitoring.yaml").read_text()
+    facts += [f"scrape label {label}" for label in yaml.safe_load(re.search(r"podTargetLabels: (.*)", monitor)[1])]
     assert_pinned("installed", facts)

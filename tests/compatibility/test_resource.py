@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from compatibility.pins import STORED, assert_pinned, described, fields_in, leaves
+from epd_operator.spec.fields.cluster import topology
 from rig.paths import CHECKOUT
 
 CRD = yaml.safe_load((CHECKOUT / "crds/epdclusters.epd.dev.yaml").read_text())["spec"]
@@ -36,6 +37,8 @@ def test_the_kind_has_its_names_columns_and_status():
         facts += [f"subresource {name}" for name in version["subresources"]]
         for place, column in enumerate(version["additionalPrinterColumns"], 1):
             facts += [f"column {place} {column['name']} {column['jsonPath']} priority={column.get('priority', 0)}"]
+    for roles in "decode", "encoder decode", "prefill decode", "encoder prefill decode":
+        facts += [f"status.topology is {topology(roles.split())} with {roles}"]
     assert_pinned("status", [*facts, *fields("status")])
 
 
