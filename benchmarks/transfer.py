@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import hooks, plot
-from benchmarks.pairs.work import KIB, MIB, Work
+from benchmarks.pairs.work import KIB, MIB, TUNED_UCX, Work
 from benchmarks.race import Entrant, race
 from benchmarks.table import Cost, Row
 from epd_connector.memory.limits import BEYOND_THE_BUFFER
@@ -48,12 +48,11 @@ def _mooncake(work: Work, target: float) -> Rivals:
 
 
 def _nixl(work: Work, target: float) -> Rivals:
-    """vLLM pulls, with four threads, which on few cores can be slower than none. UCX's own segments hold 8 KiB."""
+    """vLLM pulls, with four threads, which on few cores can be slower than none."""
     pulls = [{"push": False, "threads": threads} for threads in (4, 0)]
-    segments = {"UCX_TCP_TX_SEG_SIZE": "128k", "UCX_TCP_RX_SEG_SIZE": "128k"}
     return {
         "NIXL as vLLM sets it": (None, [Entrant("nixl_tcp", work, pull) for pull in pulls]),
-        "NIXL tuned": (target, [Entrant("nixl_tcp", work, way, segments) for way in (*pulls, {"push": True})]),
+        "NIXL tuned": (target, [Entrant("nixl_tcp", work, way, TUNED_UCX) for way in (*pulls, {"push": True})]),
     }
 
 

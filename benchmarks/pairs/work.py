@@ -11,6 +11,8 @@ import numpy
 HOST = "127.0.0.1"
 KIB, MIB = 1 << 10, 1 << 20
 PAGE = 4096
+TUNED_UCX = {"UCX_TCP_TX_SEG_SIZE": "128k", "UCX_TCP_RX_SEG_SIZE": "128k"}
+"""UCX's own segments hold 8 KiB, with which NIXL moves a third as much over TCP."""
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ async def compare(servers: Servers, options: argparse.Namespace) -> Comparison:
 def main() -> None:
     options = arguments()
     servers = Servers(options.file, [options.proxy, *(["--no-rewrite"] * options.no_rewrite)], options.output)
-    if options.together and not servers.on_cpu:
+    if options.together and servers.device != "cpu":
         sys.exit("--together is for CPUs: each stack would take the same accelerators")
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: sys.exit("Stopped"))  # which stops the servers, also while they start

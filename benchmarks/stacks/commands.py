@@ -4,14 +4,13 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.pairs.work import TUNED_UCX
 from epd_operator import render
 from epd_operator.local.objects import Objects
 from epd_operator.local.plan import Planner
 from epd_operator.spec import EPDCluster
 
 _OUR_FLAGS = ("--middleware=epd_connector.", "--ec-transfer-config=", "--kv-transfer-config=", "--shutdown-timeout=")
-# UCX's own segments hold 8 KiB, with which NIXL moves a third as much over TCP.
-_TUNED_UCX = {"UCX_TCP_TX_SEG_SIZE": "128k", "UCX_TCP_RX_SEG_SIZE": "128k"}
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,17 @@ def stock_engines(cluster: EPDCluster, others: list[dict], folder: Path, port: i
     ]
 
 
-def with_vllms_connectors(engine: Engine, embeddings: Path, on_cpu: bool) -> Engine:
-    flags = [] if engine.role == "encoder" else ["--enable-mm-embeds", _nixl(engine.role, on_cpu)]
+def with_vllms_connectors(engine: Engine, embeddings: Path, device: str) -> Engine:
+    flags = [] if engine.role == "encoder" else ["--enable-mm-embeds", _nixl(engine.role, device)]
     if engine.role != "decode":
         flags.append(_example_connector(engine.role, embeddings))
     side_channel = {} if engine.role == "encoder" else {"VLLM_NIXL_SIDE_CHANNEL_HOST": engine.address}
-    return replace(engine, argv=[*engine.argv, *flags], environment=_TUNED_UCX | engine.environment | side_channel)
+    return replace(engine, argv=[*engine.argv, *flags], environment=TUNED_UCX | engine.environment | side_channel)
 
 
-def _nixl(role: str, on_cpu: bool) -> str:
+def _nixl(role: str, device: str) -> str:
     config = {"kv_connector": "NixlConnector", "kv_role": "kv_producer" if role == "prefill" else "kv_consumer"}
-    return f"--kv-transfer-config={json.dumps(config | ({'kv_buffer_device': 'cpu'} if on_cpu else {}))}"
+    return f"--kv-transfer-config={json.dumps(config | {'kv_buffer_device': device})}"
 
 
 def _example_connector(role: str, embeddings: Path) -> str:

@@ -40,7 +40,7 @@ class Servers:
             sys.exit(f"{file} needs an encoder, a prefill and a decode pool, as vLLM's own stack has them")
         if any(pool.parallelism.nodes > 1 for pool in self.cluster.spec.pools.values()):
             sys.exit(f"{file} has engines that span nodes, and this runs on one")
-        self.on_cpu = self.cluster.spec.engine.accelerator == "cpu"
+        self.device = self.cluster.spec.engine.profile.buffer_device
         logs.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
@@ -69,7 +69,7 @@ class Servers:
         with ExitStack() as running:
             in_memory = Path(running.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
             stock = running.enter_context(self._stock_engines(port))
-            engines = [commands.with_vllms_connectors(engine, in_memory, self.on_cpu) for engine in stock]
+            engines = [commands.with_vllms_connectors(engine, in_memory, self.device) for engine in stock]
             logs = running.enter_context(self._serving("example", engines))
             urls = {role: [one.url for one in engines if one.role == role] for role in self.cluster.spec.pools}
             pools = [f"--{role.removesuffix('r')}-servers-urls={','.join(each)}" for role, each in urls.items()]
