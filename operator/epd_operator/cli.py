@@ -15,6 +15,7 @@ from epd_operator.commands.inputs import load, name_of
 from epd_operator.commands.terminal import BAD_RESOURCE, fail, say
 from epd_operator.documents import dump_documents
 from epd_operator.spec import KIND, EPDCluster
+from epd_operator.spec.fields.base import LAST_PORT
 from epd_operator.spec.plan.ports import pod_ports
 
 app = typer.Typer(
@@ -109,7 +110,7 @@ def ports(
 @app.command()
 def run(
     file: File,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, at 127.0.0.1.")] = 8000,
+    port: Annotated[int, typer.Option(min=1, max=LAST_PORT, help="The port to serve on, at 127.0.0.1.")] = 8000,
 ) -> None:
     """Run the file's EPDCluster as local processes, with the vllm on PATH."""
     import secrets

@@ -1,4 +1,4 @@
-"""The few calls that the controller makes to the API server, on plain dictionaries."""
+"""The few calls that the controller and the commands make to the API server, on plain dictionaries."""
 
 import json
 import os

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from epd_operator.spec.fields.base import LABEL_WORD, LABEL_WORD_RULE
+from epd_operator.spec.fields.base import LABEL_WORD, LABEL_WORD_RULE, LAST_PORT
 from epd_operator.spec.fields.pod_merge import Template
 from epd_operator.spec.nearest import did_you_mean
 from epd_operator.spec.problems import Location
@@ -63,8 +63,8 @@ _CHOICES = {
 }
 
 _RANGES = {
-    ("ContainerPort", "containerPort"): (1, 65535),
-    ("ContainerPort", "hostPort"): (0, 65535),
+    ("ContainerPort", "containerPort"): (1, LAST_PORT),
+    ("ContainerPort", "hostPort"): (0, LAST_PORT),
     ("PreferredSchedulingTerm", "weight"): (1, 100),
     ("WeightedPodAffinityTerm", "weight"): (1, 100),
     ("TopologySpreadConstraint", "maxSkew"): (1, 2**31 - 1),
