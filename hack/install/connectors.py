@@ -1,15 +1,13 @@
 """NIXL and Mooncake, in folders of their own. Other engines do not see them, which shows that they need neither."""
 
 import ctypes.util
-import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 from hack.install import machine
 from hack.install.engine import SOURCES
-from hack.install.project import INSTALLER, pin, uv, uv_install
+from hack.install.project import INSTALLER, conda_install, pin, scratch_venv, uv_install
 from hack.install.steps import Step
 
 from rig import paths
@@ -25,27 +23,18 @@ def libcurl():
     return None if ctypes.util.find_library("curl") else "libcurl, which Mooncake links to (Debian: libcurl4)"
 
 
-def _scratch_venv(shell, scratch):
-    venv = Path(scratch, "venv")
-    uv(shell, "venv", "--python", sys.executable, venv)
-    return venv
-
-
 def install_connector_packages(shell):
     shutil.rmtree(paths.CONNECTOR_PACKAGES, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         where = ["--target", paths.CONNECTOR_PACKAGES, "--no-deps", "--reinstall"]
-        uv_install(shell, _scratch_venv(shell, scratch), *where, "--requirements", WANTED, PLUGIN.resolve())
+        uv_install(shell, scratch_venv(shell, scratch), *where, "--requirements", WANTED, PLUGIN.resolve())
 
 
 def fetch_connector_libraries(shell):
     shutil.rmtree(paths.CONNECTOR_LIBRARIES, ignore_errors=True)
     paths.CONNECTOR_LIBRARIES.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
-        venv, prefix = _scratch_venv(shell, scratch), Path(scratch, "conda")
-        uv_install(shell, venv, "py-rattler")
-        private_cache = {**os.environ, "XDG_CACHE_HOME": scratch}
-        shell(venv / "bin/python", "hack/kube/fetch_conda.py", prefix, *CONDA_PACKAGES, env=private_cache)
+        conda_install(shell, prefix := Path(scratch, "conda"), CONDA_PACKAGES)
         for name in LIBRARIES:
             shutil.copy(prefix / "lib" / name, paths.CONNECTOR_LIBRARIES)
 

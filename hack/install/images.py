@@ -1,6 +1,7 @@
 """The test node's images, made without a registry. Needs root."""
 
 import hashlib
+import inspect
 import io
 import json
 import os
@@ -91,6 +92,7 @@ def build_runtime_image(shell):
         shell("unshare", "--mount", "bash", "hack/kube/build-image.sh", scratch, *images, env=environment)
 
 
+_BASE_INPUTS = [BASE_PACKAGES, inspect.getsource(make_base_image)]
 PAUSE = Step("Making the pause image", make_pause_image, PAUSE_IMAGE.archive, after=[NODE_TOOLS])
 BASE = Step(
     "Making a Debian base image",
@@ -104,14 +106,14 @@ ENGINE = Step(
     "Making the stand-in for vLLM's image",
     make_engine_image,
     ENGINE_IMAGE.archive,
-    [BASE_PACKAGES, str(ENGINE_VENV), str(ENGINE_VARIABLES)],
+    [*_BASE_INPUTS, str(ENGINE_VENV), str(ENGINE_VARIABLES)],
     after=[BASE],
 )
 RUNTIME = Step(
     "Building the Containerfile",
     build_runtime_image,
     RUNTIME_IMAGE.archive,
-    [BASE_PACKAGES, *map(Path, IMAGE_SOURCES)],
+    [*_BASE_INPUTS, *map(Path, IMAGE_SOURCES)],
     after=[BASE],
     needs=[requirements.missing_for_images],
 )

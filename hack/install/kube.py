@@ -1,13 +1,11 @@
 """Unpacks the Kubernetes programs into the cache folder. Nothing is installed system-wide, so no service starts."""
 
-import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from hack.install.project import INSTALLER, uv, uv_install
+from hack.install.project import INSTALLER, conda_install
 from hack.install.steps import InstallError, Step
 
 from rig import requirements
@@ -78,12 +76,7 @@ def _unpack_debs(shell, suite, request, target):
 def fetch_kubernetes(shell):
     shutil.rmtree(CONDA, ignore_errors=True)
     KUBE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=KUBE) as scratch:
-        venv = Path(scratch, "venv")
-        uv(shell, "venv", "--python", sys.executable, venv)
-        uv_install(shell, venv, "py-rattler")
-        private_cache = {**os.environ, "XDG_CACHE_HOME": scratch}
-        shell(venv / "bin/python", "hack/kube/fetch_conda.py", CONDA, *CONDA_PACKAGES, env=private_cache)
+    conda_install(shell, CONDA, CONDA_PACKAGES)
 
 
 def fetch_node_tools(shell):

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from hack.install import machine
 from hack.install.steps import Step
@@ -40,6 +42,19 @@ def uv_install(shell, venv, *args):
     # Relative, because uv splits these two options at spaces.
     pins = ["--constraints", CONSTRAINTS.name, "--build-constraints", CONSTRAINTS.name]
     uv(shell, "pip", "install", "--python", venv / "bin" / "python", *pins, *args)
+
+
+def scratch_venv(shell, scratch):
+    venv = Path(scratch, "venv")
+    uv(shell, "venv", "--python", sys.executable, venv)
+    return venv
+
+
+def conda_install(shell, prefix, packages):
+    with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
+        uv_install(shell, venv := scratch_venv(shell, scratch), "py-rattler")
+        private_cache = {**os.environ, "XDG_CACHE_HOME": scratch}
+        shell(venv / "bin/python", "hack/kube/fetch_conda.py", prefix, *packages, env=private_cache)
 
 
 def path_line(folder):
