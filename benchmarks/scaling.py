@@ -2,13 +2,11 @@
 
 import itertools
 
-import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.plot import BLUE, GREY, save
 from rig import day
 from rig.paths import CHECKOUT
-
-BLUE, GREY = "#0b6bcb", "#a0a6ad"
 
 
 def draw(moments: list[day.Moment]) -> Figure:
@@ -34,8 +32,7 @@ def draw(moments: list[day.Moment]) -> Figure:
 
 def main() -> None:
     moments = day.simulate(seed=0)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-        draw(moments).savefig(CHECKOUT / "docs/scaling.svg", metadata={"Date": None, "Creator": None})
+    save(draw(moments), CHECKOUT / "docs/scaling.svg")
     pairs = list(itertools.pairwise(moments))
     changes = sum(was.replicas != now.replicas for was, now in pairs)
     pod_hours = sum(was.replicas * (now.time - was.time) for was, now in pairs) / day.HOUR

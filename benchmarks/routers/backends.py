@@ -32,7 +32,7 @@ def _whole(fields: dict[str, Any]) -> bytes:
 
 
 class _Engine(asyncio.Protocol):
-    """`GET /received` says how many calls and bytes it has had."""
+    """`GET /received` says how many calls it has had."""
 
     def __init__(self, reply: bytes, received: dict[str, int]) -> None:
         self._reply, self._received = reply, received
@@ -49,7 +49,6 @@ class _Engine(asyncio.Protocol):
         self._url, self._streams = url, False
 
     def on_body(self, data: bytes) -> None:
-        self._received["bytes"] += len(data)
         self._streams |= len(data) < 4096 and b'"stream":true' in data
 
     def on_message_complete(self) -> None:
@@ -70,7 +69,7 @@ class _Engine(asyncio.Protocol):
 
 async def _serve() -> None:
     for role, host in HOSTS.items():
-        engine = functools.partial(_Engine, _whole(_ANSWER | _REPLIES[role]), {"calls": 0, "bytes": 0})
+        engine = functools.partial(_Engine, _whole(_ANSWER | _REPLIES[role]), {"calls": 0})
         await asyncio.get_running_loop().create_server(engine, host, PORT, backlog=4096)
     await asyncio.Event().wait()
 

@@ -10,7 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 
 from epd_connector.adapters import offloading_connector
-from rig.disks import MIB, bytes_in, entries_in, small_disk
+from rig.disks import MIB, bytes_in, entries_in
+from rig.mounts import small_disk
 from rig.scripted_cluster import Picture
 from rig.scripted_config import BLOCK_SIZE, SLIDING
 

@@ -13,7 +13,8 @@ from epd_connector.encoder import peers, stored_file, tensors
 from epd_connector.encoder.tensors import Output
 from epd_connector.memory.region import memory_of
 from epd_connector.wire.messages import Item
-from rig.disks import MIB, bytes_in, entries_in, small_disk
+from rig.disks import MIB, bytes_in, entries_in
+from rig.mounts import small_disk
 from rig.scripted_cluster import Picture
 
 A, B = Picture("a"), Picture("b")

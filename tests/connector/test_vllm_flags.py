@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from hack.vllm_flags import FLAG_LIST, VARIABLE_LIST, flag_list, variable_list
 from vllm import envs
 
 from epd_operator.spec import Spec
@@ -11,7 +12,7 @@ from epd_operator.spec.checks.spelling import vllm_takes_each_flag
 from epd_operator.spec.plan.cache_flags import CACHE_FLAGS, CACHE_VARIABLES
 from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS
 from epd_operator.spec.plan.vllm_parser import OPTIONS, flags_of, read_flags
-from rig.vllm_parser import FLAG_LIST, VARIABLE_LIST, flag_list, parse, parsers, spellings, variable_list
+from rig.vllm_parser import parse, parsers, spellings
 
 
 def spec_with(*args):
@@ -58,7 +59,7 @@ def ways_to_write(spelling, action, every_prefix):
 
 @pytest.mark.parametrize(("file", "generate"), [(FLAG_LIST, flag_list), (VARIABLE_LIST, variable_list)])
 def test_the_generated_lists_are_current(file, generate):
-    assert file.read_text() == generate(), "run PYTHONPATH=tests .venv/bin/python -m rig.vllm_parser"
+    assert file.read_text() == generate(), "run PYTHONPATH=tests .venv/bin/python -m hack.vllm_flags"
 
 
 def test_the_tables_name_only_what_vllm_has():

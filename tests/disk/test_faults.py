@@ -14,7 +14,8 @@ from unittest import mock
 import pytest
 
 from epd_connector.disk import workers
-from rig.disks import ENTRY, MIB, content_of, entries_in, offload, shared, small_disk
+from rig.disks import ENTRY, MIB, content_of, entries_in, offload, shared
+from rig.mounts import small_disk
 from rig.wait import until
 
 SHORT = 0.3

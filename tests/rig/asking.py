@@ -71,6 +71,12 @@ class Endpoint:
         self.url = url
         self.network = network or Machine()
 
+    def answers(self, path="/health"):
+        try:
+            return self.request(path).status == 200
+        except OSError:
+            return False
+
     @contextmanager
     def sending(self, path, body=None, token=None):
         """Leaving the block hangs up."""

@@ -1,10 +1,8 @@
-"""A disk store that tests can call and wait for, and folders that really are full, read-only or hung."""
+"""A disk store that tests can call and wait for."""
 
 import collections
 import contextlib
-import os
 import random
-import subprocess
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from epd_connector.disk import open_store
 from epd_connector.keys import ClusterKey
 from epd_connector.settings import OffloadSettings, SharedStorageSettings, TierSettings
 from epd_connector.stats import Stats, merge
-from rig import requirements
 from rig.paths import CHECKOUT
 
 KEY = "the key of the store under test"
@@ -108,49 +105,3 @@ class Stored:
     def where(self, key):
         """The tiers that have it. This does not count as a use."""
         return [tier.label for tier in self.store._tiers if tier.index.has(self.name(key))]
-
-
-class Mounted:
-    """A file system in a mount namespace of its own, which this process reaches through /proc."""
-
-    def __init__(self, holder, point):
-        self._holder, self._point = holder, point
-        self.path = Path(f"/proc/{holder.pid}/root{point}")
-
-    def run(self, command):
-        self._holder.stdin.write(f"{command}; echo $?\n")
-        self._holder.stdin.flush()
-        assert self._holder.stdout.readline() == "0\n", command
-
-    def remount(self, options):
-        self.run(f"mount -o remount,{options} {self._point}")
-
-    @contextlib.contextmanager
-    def hung(self):
-        """A FUSE mount that nobody serves covers the folder, so every call on it blocks, as with a lost NFS server."""
-        if not os.access("/dev/fuse", os.R_OK | os.W_OK) or os.geteuid():
-            import pytest
-
-            pytest.skip("a hung folder needs root and /dev/fuse")
-        self.run(f"exec 7<>/dev/fuse; mount -ic -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0 hung {self._point}")
-        try:
-            yield
-        finally:
-            self.run(f"exec 7>&-; umount -icl {self._point}")
-
-
-@contextlib.contextmanager
-def small_disk(point, size=64 * MIB):
-    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        import pytest  # not at the top, as `disk_writer` imports this module in many processes
-
-        (pytest.fail if requirements.in_ci() else pytest.skip)("a small disk needs root or user namespaces")
-    point.mkdir()
-    with subprocess.Popen([*unshare, "sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-        disk = Mounted(holder, point)
-        disk.run(f"mount -t tmpfs -o size={size} small {point}")
-        try:
-            yield disk
-        finally:
-            holder.kill()

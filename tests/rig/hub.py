@@ -25,7 +25,7 @@ class Hub:
     The thread that enters it makes the socket, so it listens in that thread's network namespace.
     """
 
-    def __init__(self, folder, name="rig/model", *, token=None, host="127.0.0.1", port=0):
+    def __init__(self, folder, name="rig/model", *, token=None, host="127.0.0.1"):
         self.name = name
         self.token = token
         self.downloads = []
@@ -36,7 +36,7 @@ class Hub:
         """Files that stop halfway, until the hub closes."""
         self.refused = {}
         """The HTTP status, by file, with which to answer its signed URL."""
-        self._address = (host, port)
+        self._address = (host, 0)
         self._closing = threading.Event()
         paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         self._files = {str(path.relative_to(folder)): path for path in paths}

@@ -101,17 +101,11 @@ class Applied:
         endpoint = Endpoint(f"http://{address}:8000")
         with self.cluster.network():
             # kube-proxy's rules follow a pod's readiness with a delay.
-            until(lambda: _answers(endpoint), f"the Service {self.name} to answer", 60)
+            until(lambda: endpoint.answers("/v1/models"), f"the Service {self.name} to answer", 60)
             yield endpoint
 
     def delete(self):
         self.cluster.kubectl("delete", "epdcluster", self.name, "--ignore-not-found")
-
-
-def _answers(endpoint):
-    with contextlib.suppress(OSError):
-        return endpoint.request("/v1/models").status == 200
-    return False
 
 
 def _restarts(pod):

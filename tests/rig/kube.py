@@ -73,8 +73,7 @@ class Cluster:
 
     def command(self, argv):
         """`argv`, made to run in the cluster's network: the API server, pod IPs and Service IPs, and no more."""
-        user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
-        return ["nsenter", f"--target={self._process.pid}", *user, "--net", "--", *map(str, argv)]
+        return requirements.in_network_of(self._process.pid, argv)
 
     @contextlib.contextmanager
     def network(self):

@@ -1,7 +1,6 @@
 """A network namespace that has only loopback, for servers that insist on listening on every interface."""
 
 import fcntl
-import os
 import socket
 import struct
 import subprocess
@@ -10,7 +9,7 @@ import threading
 from contextlib import contextmanager
 
 from rig.paths import CHECKOUT
-from rig.requirements import unshare
+from rig.requirements import in_network_of, unshare
 
 _SET_INTERFACE_FLAGS = 0x8914
 _UP = 0x1
@@ -23,9 +22,7 @@ class Namespace:
         self._asking = threading.Lock()
 
     def inside(self, argv):
-        """The command line that runs this there, as the same process."""
-        as_its_owner = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
-        return ["nsenter", f"--target={self._pid}", *as_its_owner, "--net", *argv]
+        return in_network_of(self._pid, argv)
 
     def new_socket(self):
         """A socket stays in the namespace that it was made in, whoever holds it."""

@@ -1,4 +1,4 @@
-"""What some suites need of the machine. Each function returns what is missing, or None."""
+"""What some suites need of the machine. Each `missing_for_*` returns what is missing, or None."""
 
 import os
 import platform
@@ -58,3 +58,9 @@ def missing_for_node():
 
 def unshare(*options):
     return ["unshare", *([] if os.geteuid() == 0 else ["--map-root-user"]), *options]
+
+
+def in_network_of(pid, argv):
+    """The command line that runs `argv` in that process's network, as the same process."""
+    as_its_owner = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
+    return ["nsenter", f"--target={pid}", *as_its_owner, "--net", "--", *map(str, argv)]

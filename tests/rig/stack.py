@@ -85,7 +85,6 @@ class Engine(Endpoint):
 
     def __init__(self, run, pod, network):
         self._run = run
-        self._pod_network = network
         self.pod = pod
         super().__init__(f"http://{run.starts(pod)[0][0]}:8000", network)
 
@@ -95,7 +94,7 @@ class Engine(Endpoint):
 
     def followers(self):
         names = dict.fromkeys(re.findall(rf"(?m)^epd: started ({self.pod}-\d+) ", self._run.output))
-        return [Engine(self._run, name, self._pod_network) for name in names]
+        return [Engine(self._run, name, self.network) for name in names]
 
     def processes(self):
         """Its followers' too."""
@@ -263,14 +262,8 @@ class Plain(Endpoint):
         self._server = server
 
     def request(self, *args, **kwargs):
-        self._server.until(self._is_healthy, "the plain server", START_TIMEOUT)
+        self._server.until(Endpoint(self.url).answers, "the plain server", START_TIMEOUT)
         return super().request(*args, **kwargs)
-
-    def _is_healthy(self):
-        try:
-            return super().request("/health").status == 200
-        except OSError:
-            return False
 
 
 @contextmanager
