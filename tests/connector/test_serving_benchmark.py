@@ -24,7 +24,7 @@ def test_vllms_own_stack_has_the_resources_flags_and_nothing_of_ours(tmp_path, m
     monkeypatch.setattr(os, "environ", engine_environment())
     cluster = Servers(str(CHECKOUT / "examples/smolvlm-cpu.yaml"), [], tmp_path).cluster
     (stock,) = (one for one in commands.stock_engines(cluster, [], tmp_path, 28000) if one.role == role)
-    argv = commands.with_vllms_connectors(stock, tmp_path, on_cpu=True).argv
+    argv = commands.with_vllms_connectors(stock, tmp_path, "cpu").argv
     assert set(cluster.spec.engine.args) < set(argv)
     assert "epd_connector" not in " ".join(argv)
     flags = dict(word.split("=", 1) for word in argv if "=" in word)
