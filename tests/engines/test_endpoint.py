@@ -53,5 +53,4 @@ def test_a_killed_engine_comes_back_and_serves(stack, plain):
     asked = question(noise("restart"), "What is this?")
     with stack.decode.killed():
         assert stack.request(CHAT, asked).status == 503
-    stack.run.until(lambda: stack.request("/v1/models").status == 200, "the router to use the engine")
     stack.ask(asked).assert_same_as(plain.ask(asked))

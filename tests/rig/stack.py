@@ -163,14 +163,18 @@ class Engine(Endpoint):
 
     @contextmanager
     def killed(self, **options):
-        """SIGKILL it. The block runs while it is down or starting, and ends when it is ready again."""
+        """SIGKILL it. The block runs while it is down or starting, and ends when the router uses it again."""
         pid = self.pid
         self.kill(**options)
-        self._run.until(lambda: not self._run.is_ready(self.pod), f"{self.pod} to be missed")
+        self._run.until(lambda: not self._is_routed(), f"{self.pod} to be missed")
         try:
             yield
         finally:
-            self._run.until(lambda: self.pid != pid and self._run.is_ready(self.pod), "a restart", START_TIMEOUT)
+            self._run.until(lambda: self.pid != pid and self._is_routed(), "a restart", START_TIMEOUT)
+
+    def _is_routed(self):
+        """The router learns of a change a moment after `epd run` prints it."""
+        return re.findall(rf" pod {self.pod} (joined|left)\b", self._run.log("test-router-0"))[-1:] == ["joined"]
 
 
 class Stack(Endpoint):
