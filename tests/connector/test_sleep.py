@@ -103,6 +103,7 @@ def test_decode_is_not_idle_while_a_thread_writes_its_pages(cluster):
 def test_an_encoder_sleeps_with_a_lease_and_encodes_again_afterwards(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
     cluster.encode(encoder, CAT)
+    cluster.until_saved(encoder, CAT)
     abort_and_end_leases(encoder)
     sleep_and_wake(cluster, encoder)
     assert encoder.ranks[0].ec.ec_connector._sender.store.used == 0

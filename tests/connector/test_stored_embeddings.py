@@ -123,6 +123,7 @@ def test_a_second_encoder_takes_an_item_from_shared_storage_if_told_to(cluster, 
 def test_an_encoder_takes_an_item_from_the_peer_that_has_it(cluster, encrypt):
     empty, holder, asker = (cluster.start("encoder", ec=ACROSS | {"encrypt": encrypt}) for _ in range(3))
     cluster.encode(holder, A)
+    cluster.until_saved(holder, A)
     offers = cluster.encode(asker, A, B, peers=[empty, holder])
     cluster.ask(cluster.start("pd", ec={"encrypt": encrypt}), A, B, [3], metadata_only=True, ec=offers)
     assert (asker.encoded, asker.ec_figures["bytes:received"]) == (["b"], A.size)

@@ -133,6 +133,11 @@ class ScriptedCluster:
         ]
         return {key: entry for answer in answers for key, entry in answer.ec_transfer_params.items()} | _REPORT
 
+    def until_saved(self, encoder, picture):
+        """An encoder answers before its thread has the copy. Until then a peer misses it, and a reset spares it."""
+        store = encoder.ranks[0].ec.ec_connector._sender.store
+        self.run_until(lambda: store.ready(picture.identifier), f"the copy of {picture.identifier}")
+
     def prefill(self, engine, *parts, **options):
         """The `kv_transfer_params` for a decode engine."""
         return (
