@@ -23,8 +23,8 @@ AT_ONCE = 6
 CROWD = 0.2
 """This share of the requests comes first, all at once."""
 DISTINCT = 0.4
-FEWEST = 375
-"""Fewer requests are sure to run out before each pool has been frozen and killed."""
+FEWEST = 600
+"""After the crowd, freezing and killing one pool's engine uses up some 120 requests."""
 PROBE_TIMEOUT = 10
 """That of the engines' liveness probe."""
 FLAT = 0.02
