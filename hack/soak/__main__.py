@@ -77,8 +77,8 @@ def soak(stack, questions, requests):
 
     for outcome, count in clients.outcomes.most_common():
         print(f"{count:6} {outcome}")
-    recomputed = {reason: sum(pod.recomputed(reason=reason) for pod in stack.engines.values()) for reason in Reason}
-    print("Recomputed on the survivors:", {str(reason): int(count) for reason, count in recomputed.items() if count})
+    recomputed = faults.recomputed()
+    print("Recomputed:", {str(reason): count for reason, count in recomputed.items()})
 
     yield f"{faults.kills.total()} kills and {faults.freezes} freezes, in every pool", len(faults.kills) == len(ROLES)
     yield "transfers were struck by both", recomputed[Reason.PEER_LOST] and recomputed[Reason.TIMEOUT]

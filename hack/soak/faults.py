@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import time
 
+from epd_connector.failures import Reason
 from rig.wait import until
 
 ROLES = ("encoder", "prefill", "decode")
@@ -13,10 +14,15 @@ BETWEEN_FAULTS = 30
 """Requests. As many again are sent while a victim is down, and the rest wait until it is back."""
 
 
+def _recomputed(pod):
+    return collections.Counter({reason: int(pod.recomputed(reason=reason)) for reason in Reason})
+
+
 class Faults:
     def __init__(self, stack, clients, requests):
         self._stack, self._clients, self._requests = stack, clients, requests
         self.kills, self.freezes, self.kill_times, self.segments = collections.Counter(), 0, [], set()
+        self._recomputed_by_the_killed = collections.Counter()
 
     def run(self):
         try:
@@ -24,11 +30,19 @@ class Faults:
                 if self._clients.done + 3 * BETWEEN_FAULTS > self._requests:
                     return
                 self._let_requests_pass()
+                victim = self._stack.pools[role][1]
+                if fault == self._kill:
+                    self._recomputed_by_the_killed += _recomputed(victim)
                 with contextlib.ExitStack() as consumers:
                     self._catch_a_handoff(role, consumers)
-                    fault(self._stack.pools[role][1], consumers.close)
+                    fault(victim, consumers.close)
         finally:
             self._clients.may_send.set()
+
+    def recomputed(self):
+        """By reason. A killed engine's counters start again, so what it had counted is added."""
+        pods = itertools.chain.from_iterable(self._stack.pools.values())
+        return sum(map(_recomputed, pods), self._recomputed_by_the_killed)
 
     def _let_requests_pass(self):
         goal = self._clients.done + BETWEEN_FAULTS
