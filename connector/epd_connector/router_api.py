@@ -28,3 +28,5 @@ class Verification(msgspec.Struct):
     """Changes only when the cause does, as each change is a write to the resource's status."""
     pods: list[str]
     """The engine pods that the router lists as ready and not terminating, sorted by name."""
+    commits: dict[str, str] = {}
+    """By pod: the hub commit that its engine says it has loaded. Pods with local weights are left out."""

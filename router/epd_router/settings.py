@@ -37,6 +37,8 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     max_body_size: Count = 64 << 20
     max_total_size: Count = 512 << 20
     max_media_items: Count = 64
+    max_image_pixels: Count = 1 << 26
+    max_request_pixels: Count = 1 << 28
     max_in_flight: Count = 1024
     request_timeout: Seconds = 600
     stall_timeout: Seconds = 120
@@ -51,6 +53,8 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     cluster: str
     roles: frozenset[Role]
     engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
+    metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    """A second port, which serves /metrics alone."""
     control_timeout: Seconds = 30
     encoder_connector: EncoderConnector = "bundled"
     encoder_buffer_size: Count = 1 << 30

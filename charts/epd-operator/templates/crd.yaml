@@ -517,6 +517,16 @@ spec:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
+                      minReady:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long a new pod must stay ready, without a restart, before the next old pod is stopped.
+                          Default: 30s.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
@@ -719,6 +729,16 @@ spec:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
+                      minReady:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long a new pod must stay ready, without a restart, before the next old pod is stopped.
+                          Default: 30s.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
@@ -920,6 +940,16 @@ spec:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
+                      minReady:
+                        allOf:
+                        - pattern: '[1-9]'
+                        description: 'How long a new pod must stay ready, without a restart, before the next old pod is stopped.
+                          Default: 30s.'
+                        exclusiveMinimum: true
+                        maximum: 1800000
+                        minimum: 0
+                        pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                        x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   args:
                     description: Flags for this pool only. They come after engine.args, and so override them.
@@ -1527,9 +1557,16 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
+                  auth:
+                    description: 'Whether clients need an API key. With none, whoever reaches the Service can use the model.
+                      Default: apiKey.'
+                    enum:
+                    - apiKey
+                    - none
+                    type: string
                   apiKeySecretRef:
-                    description: 'The Secret with the keys that clients must present, one a line. It is reread live. Left
-                      out: no key is needed.'
+                    description: 'The Secret with the clients'' keys, one a line, reread live. Left out: the operator makes
+                      NAME-api-key.'
                     required:
                     - name
                     - key
@@ -1582,6 +1619,17 @@ spec:
                           message: must be a positive size, like 1Gi
                       maxMediaItems:
                         description: 'The most images, videos and audio clips in one request. Default: 64.'
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      maxImagePixels:
+                        description: 'The most pixels in one image or video frame. A 50-megapixel photo is under the default.
+                          Default: 67108864.'
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      maxRequestPixels:
+                        description: 'The most pixels in all the images of one request. Default: 268435456.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer

@@ -35,6 +35,7 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
         "nodes": pool.parallelism.nodes,
         "replicas": 0 if spec.state == "Suspended" else pool.replicas,
         "rolling_update": rolling_update(spec, role, pool.replicas),
+        "min_ready": math.ceil(pool.rollout.min_ready),
         "stopping": stopping,
         "command": [*(waiting if stopping.clean_up else ()), "vllm", "serve"],
         "working_folder": spec.engine.profile.working_folder,

@@ -129,6 +129,9 @@ class Rollout(Section):
     max_unavailable: Pods | None = None
     """How many of the pods may be down during an update. Left out: 1, or 0 with maxSurge."""
 
+    min_ready: Duration = 30
+    """How long a new pod must stay ready, without a restart, before the next old pod is stopped."""
+
     @property
     def most_down(self) -> int:
         return int(not self.max_surge) if self.max_unavailable is None else self.max_unavailable

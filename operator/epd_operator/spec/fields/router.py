@@ -1,6 +1,6 @@
 """The OpenAI endpoint in front of the pools."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -37,6 +37,12 @@ class Limits(Section):
     max_media_items: Count = 64
     """The most images, videos and audio clips in one request."""
 
+    max_image_pixels: Count = 1 << 26
+    """The most pixels in one image or video frame. A 50-megapixel photo is under the default."""
+
+    max_request_pixels: Count = 1 << 28
+    """The most pixels in all the images of one request."""
+
     max_in_flight: Count = 1024
     """The most requests that each router pod serves at once. It refuses the rest."""
 
@@ -68,8 +74,11 @@ class Router(Section):
     pod_template: PodTemplate = Field(default={})
     """A pod's metadata and spec, merged over the router's pod, lists by name. Its container is router."""
 
+    auth: Literal["apiKey", "none"] = "apiKey"
+    """Whether clients need an API key. With none, whoever reaches the Service can use the model."""
+
     api_key_secret_ref: KeyRef | None = None
-    """The Secret with the keys that clients must present, one a line. It is reread live. Left out: no key is needed."""
+    """The Secret with the clients' keys, one a line, reread live. Left out: the operator makes NAME-api-key."""
 
     fallback: Fallback = Fallback()
     """Whether another engine does the work of a stage that is missing. If not, the request fails."""
