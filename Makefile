@@ -14,7 +14,7 @@ INSTALL = $(BARE) -m hack.install
 RIG_HELM = "$$($(BARE) -c 'from rig.kube_programs import CONDA; print(CONDA / "bin/helm")')"
 RIG_UV = "$$($(BARE) -c 'from hack.install.project import UV; print(UV)')"
 
-.PHONY: help setup demo serve demo-cluster test test-fast lint bench soak wheel image charts crd kustomize constraints engine connectors kube node python
+.PHONY: help setup demo serve demo-cluster test test-fast lint bench soak fuzz wheel image charts crd kustomize constraints engine connectors kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -53,6 +53,10 @@ bench: python ## Measure, beside each figure's peer and target; ONLY=NAME picks 
 
 soak: engine ## Send 1,000 mixed requests to real engines while some are killed; REQUESTS changes the number
 	$(RUN) hack.soak $(or $(REQUESTS),1000)
+
+fuzz: python ## Fuzz our parsers with atheris, each for SECONDS (600); ONLY=NAME picks one module of hack/fuzz
+	@$(INSTALL) fuzz
+	$(RUN) hack.fuzz $(ONLY) --seconds $(or $(SECONDS),600)
 
 wheel: setup ## Build the wheel and the source archive into build/
 	.venv/bin/hatchling build --directory build

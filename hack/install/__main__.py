@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from hack.install import connectors, engine, images, kube, project, rivals
+from hack.install import connectors, engine, fuzzer, images, kube, project, rivals
 from hack.install.steps import InstallError, install
 
 from rig import requirements
@@ -42,6 +42,7 @@ GOALS = {
     "engine": lambda: ENGINE,
     "connectors": lambda: [*ENGINE, *connectors.STEPS],
     "bench": for_benchmarks,
+    "fuzz": lambda: [fuzzer.STEP],
     "kube": lambda: [project.PROJECT, *kube.PROGRAMS],
     "image": lambda: [images.RUNTIME],
     "node": for_a_node,

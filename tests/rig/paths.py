@@ -27,5 +27,7 @@ TINY_AUDIO = ENGINE / "tiny-audio"
 VENV = CHECKOUT / ".venv"
 VENV_PACKAGES = VENV / "lib" / _PYTHON / "site-packages"
 
+FUZZER_PACKAGES = RIG_HOME / f"fuzzer-{_PYTHON}"
+
 KUBE = RIG_HOME / "kube"
 IMAGES = RIG_HOME / "images"
