@@ -9,15 +9,6 @@ resources:
 configurations:
   - image-fields.yaml
 patches:
-  # Deleting the CRD deletes every cluster, so neither tool may prune it.
-  - patch: |
-      apiVersion: apiextensions.k8s.io/v1
-      kind: CustomResourceDefinition
-      metadata:
-        name: epdclusters.epd.dev
-        annotations:
-          argocd.argoproj.io/sync-options: Prune=false,Delete=false
-          kustomize.toolkit.fluxcd.io/prune: disabled
   # `images` cannot rewrite part of an argument, so the runtime image reaches its flag by way of an annotation.
   - target: {kind: Deployment, name: epd-operator}
     patch: |

@@ -22,11 +22,11 @@ _ORIGIN = "Made by `make crd` from the models in operator/epd_operator/spec. Do 
 
 
 def files() -> dict[Path, str]:
-    # A template, since Helm never upgrades what is in a chart's crds/. Kept, since deleting it deletes every cluster.
-    kept = _dump(definition({"helm.sh/resource-policy": "keep"}))
+    crd = _dump(definition())
     return {
-        CRD_FILE: _dump(definition()),
-        CHART_FILE: "{{- if .Values.crd.install }}\n" + kept + "{{- end }}\n",
+        CRD_FILE: crd,
+        # A template, since Helm never upgrades what is in a chart's crds/.
+        CHART_FILE: "{{- if .Values.crd.install }}\n" + crd + "{{- end }}\n",
         SCHEMA_FILE: json.dumps({"$comment": _ORIGIN, **json_schema()}, indent=2) + "\n",
         REFERENCE_FILE: f"<!-- {_ORIGIN} -->\n\n{reference()}",
     }

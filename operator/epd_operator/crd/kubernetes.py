@@ -16,8 +16,15 @@ _COLUMNS = [
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
 ]
 
+_KEEP = {
+    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    "helm.sh/resource-policy": "keep",
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+}
+"""Deleting the CRD deletes every cluster. Any copy can end up under any of these tools, so each copy tells them all."""
 
-def definition(annotations: dict[str, str] | None = None) -> Schema:
+
+def definition() -> Schema:
     root = {
         "type": "object",
         "description": EPDCluster.__doc__,
@@ -43,7 +50,7 @@ def definition(annotations: dict[str, str] | None = None) -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{PLURAL}.{GROUP}", **({"annotations": annotations} if annotations else {})},
+        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": _KEEP},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
