@@ -35,9 +35,11 @@ async def _events(api: Api, cluster: Object) -> list[Object]:
 def screen(cluster: Object, events: Sequence[Object], now: datetime, width: int) -> Iterator[str]:
     metadata, status = cluster["metadata"], cluster.get("status", {})
     connectors = ", ".join(f"{cache}: {name}" for cache, name in status.get("connectors", {}).items())
+    commits = ", ".join(f"{commit} ({ref})" for ref, commit in status.get("commits", {}).items())
     facts = {
         "Cluster": f"{metadata['namespace']}/{metadata['name']}",
         "Model": cluster["spec"]["model"]["name"],
+        **({"Commit": commits} if commits else {}),
         "Topology": f"{status.get('topology', '-')}{f' ({connectors})' if connectors else ''}",
         "Endpoint": status.get("endpoint", "-"),
     }

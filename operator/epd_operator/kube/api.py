@@ -38,6 +38,7 @@ RESOURCES = {
     "Service": Resource("", "v1", "services"),
     "ServiceAccount": Resource("", "v1", "serviceaccounts"),
     "Secret": Resource("", "v1", "secrets"),
+    "ConfigMap": Resource("", "v1", "configmaps"),
     "Role": Resource("rbac.authorization.k8s.io", "v1", "roles"),
     "RoleBinding": Resource("rbac.authorization.k8s.io", "v1", "rolebindings"),
     "LeaderWorkerSet": Resource("leaderworkerset.x-k8s.io", "v1", "leaderworkersets"),
@@ -149,6 +150,19 @@ class Api:
         except Refused as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
+
+    async def evict(self, pod: Object) -> bool:
+        """Evicts this very pod. Returns False if it is gone, or if its disruption budget says to wait."""
+        metadata = {field: pod["metadata"][field] for field in ("name", "namespace")}
+        options = {"preconditions": {"uid": pod["metadata"]["uid"]}}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
+        try:
+            await self._call("POST", f"{_path(pod)}/eviction", eviction)
+        except Refused as refusal:
+            if refusal.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS):
+                raise
+            return False
+        return True
 
     async def list(self, kind: str, namespace: str | None, **query: str) -> bytes:
         async with self._open("GET", f"{_collection(kind, namespace)}?{urlencode(query)}") as response:

@@ -17,7 +17,7 @@ from epd_operator.spec import KIND
 
 # Not Secrets: watching any needs the right to list them all. Each pass reads the two that matter.
 WATCHED = (
-    *(KIND, "Deployment", "Service", "ServiceAccount", "Role", "RoleBinding"),
+    *(KIND, "Deployment", "Service", "ConfigMap", "ServiceAccount", "Role", "RoleBinding"),
     *("Job", "NetworkPolicy", "PodDisruptionBudget", "Pod", GROUPS),
 )
 

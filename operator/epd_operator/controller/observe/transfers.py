@@ -1,10 +1,14 @@
-"""Asks each router whether bytes have crossed between the pods that run now. The routers send the canaries."""
+"""Asks each router whether bytes have crossed between the pods that run now. The routers send the canaries.
+
+Their answers also say which commit each engine has loaded.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NoReturn
 
 import aiohttp
+from msgspec.structs import replace
 
 from epd_connector.router_api import VERIFY_PATH, Verification
 from epd_operator.controller.observe.routers import KeyOf, Router, routers_among
@@ -12,6 +16,7 @@ from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.objects import name_of, role_of
 from epd_operator.kube.pods import is_ready, life_of, sleep_level_of
 from epd_operator.render import Object
+from epd_operator.render.commits import model_ref_of
 from epd_operator.spec.fields.engines import ROLES
 from epd_operator.spec.plan.ports import HTTP_PORT
 
@@ -37,7 +42,8 @@ class Transfers:
         ready = sorted(filter(is_ready, pods), key=name_of)
         engines = [pod for pod in ready if role_of(pod) in ROLES and not sleep_level_of(pod)]
         has_links = set(pools) != {"decode"}
-        self._follow(routers_among(ready, key_of) if has_links and engines else [], list(map(life_of, engines)))
+        has_news = engines and (has_links or any(map(model_ref_of, engines)))
+        self._follow(routers_among(ready, key_of) if has_news else [], list(map(life_of, engines)))
         if not has_links:
             return Verdict(True, "NothingToTransfer", "There is only a decode pool.")
         found = judge([each.name for each in self._routers], [name_of(pod) for pod in engines], self._answers)
@@ -45,6 +51,12 @@ class Transfers:
         if found.holds is not False and (empty := sorted(set(pools) - set(map(role_of, engines)))):
             return Verdict(None, "Pending", f"The {empty[0]} pool has no pod that serves.")
         return found
+
+    def commits(self, pods: Sequence[Object]) -> dict[str, str]:
+        """Returns what each ready engine has loaded, as far as the routers have said so since it last started."""
+        names = {name_of(pod) for pod in pods if is_ready(pod) and life_of(pod) in self._engines}
+        answers = filter(None, self._answers.values())
+        return {name: commit for answer in answers for name, commit in answer.commits.items() if name in names}
 
     def stop(self) -> None:
         while self._tasks:
@@ -56,7 +68,7 @@ class Transfers:
         self.stop()
         # What was proven of other pods counts no more. A failure stands until its router takes it back.
         self._answers = {
-            router.name: answer
+            router.name: answer if engines == self._engines else replace(answer, commits={})
             for router in routers
             if (answer := self._answers.get(router.name)) and (engines == self._engines or answer.state == "failing")
         }

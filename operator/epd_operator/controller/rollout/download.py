@@ -10,6 +10,7 @@ from epd_operator.controller.children.writer import Children
 from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.verdicts import Fault
 from epd_operator.kube.objects import address_of, annotations_of, condition_of, name_of, role_of, with_metadata
+from epd_operator.kube.pods import is_over
 from epd_operator.render import Object
 from epd_operator.render.download import ROLE
 
@@ -37,7 +38,8 @@ async def tend_download(
         await children.apply(with_metadata(job, annotations=notes))
     live = children.owned[address]
     pods = [pod for pod in children.pods if role_of(pod) == ROLE and _belongs_to(pod, live)]
-    return None if _ending(live, "Complete") else _standing(live, pods, now)
+    # The pod has the commit, which engines must find recorded, and its watch may be behind the Job's.
+    return None if _ending(live, "Complete") and all(map(is_over, pods)) else _standing(live, pods, now)
 
 
 def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: datetime) -> bool:

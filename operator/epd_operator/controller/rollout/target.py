@@ -9,6 +9,7 @@ from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.order import Change
 from epd_operator.kube.objects import role_of
 from epd_operator.render import Object, render
+from epd_operator.render.commits import model_ref_of
 from epd_operator.render.download import weights
 from epd_operator.render.names import FINGERPRINT_LABEL
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, first_pod, template_of
@@ -29,7 +30,7 @@ class Target:
         objects = render(cluster, default_image, key_id, operator_namespace)
         self.workloads = {role_of(each): each for each in objects if each["kind"] in WORKLOAD_KINDS}
         self.job = next((each for each in objects if each["kind"] == "Job"), None)
-        self.others = [each for each in objects if each["kind"] not in (*WORKLOAD_KINDS, "Job")]
+        self.others = [each for each in objects if each["kind"] not in (*WORKLOAD_KINDS, "Job", "ConfigMap")]
 
     def record(self, role: str, revision: int, now: datetime) -> Record:
         template = template_of(self.workloads[role])
@@ -44,10 +45,11 @@ class Target:
                 changes[role] = "add"
             elif not self._is_met_by(role, workloads[role].record):
                 changes[role] = "update"
-        # Another release may work fingerprints out otherwise. Once one pool has this one's, the rest must follow.
+        # Another release may work fingerprints out otherwise, or record no commit. Once one pool has this one's way,
+        # the rest must follow.
         pools = {role: each.record for role, each in workloads.items() if role != "router" and role not in changes}
-        wanted = _fingerprint(template_of(self.workloads["decode"]))
-        behind = [role for role, record in pools.items() if record and _fingerprint(record.template) != wanted]
+        wanted = _pairing(template_of(self.workloads["decode"]))
+        behind = [role for role, record in pools.items() if record and _pairing(record.template) != wanted]
         if len(behind) < len(self.workloads.keys() - {"router"}):
             changes |= dict.fromkeys(behind, "update")
         return changes
@@ -72,6 +74,7 @@ class Target:
         return next(cluster for spec, cluster in self._earlier if spec == record.spec)
 
 
-def _fingerprint(template: Object) -> str | None:
-    label: str | None = first_pod(template).get("metadata", {}).get("labels", {}).get(FINGERPRINT_LABEL)
-    return label
+def _pairing(template: Object) -> tuple[str | None, str | None]:
+    """Returns what pools must have in common to work together."""
+    pod = first_pod(template)
+    return pod.get("metadata", {}).get("labels", {}).get(FINGERPRINT_LABEL), model_ref_of(pod)

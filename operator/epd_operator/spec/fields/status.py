@@ -80,6 +80,9 @@ class Status(_Reported):
     connectors: Connectors | None = None
     """The connectors that the producing pools run."""
 
+    commits: dict[str, str] | None = None
+    """The commit that pods load for each branch or tag in use, by NAME@REVISION, or by NAME for the default branch."""
+
     pools: dict[str, Pods] | None = None
     """The pods of each pool."""
 

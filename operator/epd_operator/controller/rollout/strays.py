@@ -1,0 +1,42 @@
+"""Replaces pods that started before their revision's commit was recorded, and loaded another."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from epd_operator.controller.children.commits import WHOLE_ENGINES
+from epd_operator.controller.events import Events
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.verdicts import Fault
+from epd_operator.kube.api import Api
+from epd_operator.kube.objects import name_of, role_of
+from epd_operator.kube.pods import is_ready, sleep_level_of
+from epd_operator.render import Object
+from epd_operator.render.commits import model_ref_of
+
+
+class Strays:
+    """The ready pods whose commit is not the recorded one."""
+
+    def __init__(self, pods: Sequence[Object], commits: Mapping[str, str], loaded: Mapping[str, str]) -> None:
+        """`commits` is by model and revision, and `loaded` by pod."""
+        self._strays: list[tuple[Object, str]] = []
+        self._has_a_stand_in = False
+        for pod in sorted(filter(is_ready, pods), key=name_of):
+            name, ref = name_of(pod), model_ref_of(pod)
+            if ref not in commits or name not in loaded:
+                continue
+            if loaded[name] != commits[ref]:
+                self._strays.append((pod, f"pod {name} has loaded commit {loaded[name]} of {ref}, not {commits[ref]}"))
+            elif role_of(pod) in WHOLE_ENGINES and not sleep_level_of(pod):
+                self._has_a_stand_in = True
+
+    def faults(self) -> list[Fault]:
+        advice = "it is replaced once every pod is ready and another can serve, or when you delete it"
+        return [Fault("MixedWeights", f"{finding}; {advice}") for _, finding in self._strays[:1]]
+
+    async def replace_one(self, api: Api, workloads: Collection[Workload], events: Events) -> None:
+        """Evicts the first, if no other pod is coming or going and one with the right commit can serve meanwhile."""
+        is_at_rest = all(each.is_rolled_out and not each.has_earlier_pods for each in workloads)
+        if self._strays and self._has_a_stand_in and is_at_rest:
+            pod, finding = self._strays[0]
+            if await api.evict(pod):
+                events.add("Evicted", finding)
