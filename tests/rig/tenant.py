@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from datetime import UTC, datetime, timedelta
 
 from rig.wait import until
 
@@ -9,6 +10,12 @@ CHILD_KINDS = (
     "deployments,services,secrets,serviceaccounts,roles,rolebindings,jobs,networkpolicies,poddisruptionbudgets"
 )
 _numbers = itertools.count()
+
+
+def running(*, ready=True, seconds=3600):
+    """A pod's status, which it has had for so long. By default that is past minReady, so no rollout waits for it."""
+    since = (datetime.now(UTC) - timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": since}]}
 
 
 class Namespace:
@@ -63,7 +70,7 @@ class Namespace:
             return found if len(found) == count else None
 
         for pod in until(pods, f"{count} {role} pods"):
-            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ready)}]}
+            status = running(ready=ready)
             self.patch(f"pod/{pod['metadata']['name']}", {"status": status}, "--subresource=status")
 
     def pool(self, role):
@@ -82,7 +89,7 @@ class Namespace:
         def is_rolled_out(role):
             for pod in self.list("pods", f"epd.dev/role={role}"):
                 if pod["status"]["phase"] == "Pending":
-                    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+                    ready = {"status": running()}
                     patch = ["--type=merge", "-p", json.dumps(ready), "--subresource=status"]
                     self.kubectl("patch", "pod", pod["metadata"]["name"], *patch, check=False)
             pool = self.pool(role)
