@@ -65,6 +65,14 @@ class Connectors(_Reported):
     """What moves KV cache, if there is a prefill pool."""
 
 
+class LastValid(_Reported):
+    generation: int | None = None
+    """The generation of that spec. It is absent if the spec was recovered from the cluster's children."""
+
+    spec: str
+    """That spec, as JSON."""
+
+
 class Status(_Reported):
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
@@ -94,6 +102,9 @@ class Status(_Reported):
 
     endpoint: str | None = None
     """The base URL for OpenAI clients inside the Kubernetes cluster."""
+
+    last_valid: LastValid | None = None
+    """The last spec that passed every check. The operator goes on running it while the latest one is invalid."""
 
 
 def reported_pods(cluster: dict[str, Any]) -> dict[str, dict[str, Any]]:
