@@ -133,6 +133,23 @@ def test_the_crd_is_installed_upgraded_and_left_behind_and_kustomize_can_take_ov
         assert ("deployments", "create") in rights(cluster, "default", "epd-system:epd-operator")
         assert cluster.kubectl("diff", "-k", BASE).stdout == ""
 
+        cluster.kubectl("delete", "-k", BASE, "--selector=app.kubernetes.io/name=epd-operator")
+        assert listed(cluster, "deployments,clusterroles", "-A", "-l", "app.kubernetes.io/name=epd-operator") == []
+        assert cluster.kubectl("get", "epd", "-o", "name").stdout.split() == ["epdcluster.epd.dev/qwen"]
+
+
+def test_no_tool_may_prune_or_delete_a_copy_of_the_crd_or_the_operators_namespace():
+    built = subprocess.check_output([CONDA / "bin/kubectl", "kustomize", BASE], text=True, timeout=60)
+    sources = [template(IMAGE).stdout, built, (CHECKOUT / "crds/epdclusters.epd.dev.yaml").read_text()]
+    objects = [each for source in sources for each in yaml.safe_load_all(source) if each]
+    holders = [each for each in objects if each["kind"] in ("CustomResourceDefinition", "Namespace")]
+    assert len(holders) == 4
+    for each in holders:
+        notes = each["metadata"].get("annotations", {})
+        assert set(notes.get("argocd.argoproj.io/sync-options", "").split(",")) == {"Prune=false", "Delete=false"}
+        assert notes["kustomize.toolkit.fluxcd.io/prune"] == "disabled"
+        assert each["kind"] == "Namespace" or notes["helm.sh/resource-policy"] == "keep"
+
 
 def test_a_scoped_install_has_rights_only_in_the_watched_namespaces_and_on_its_lease(scoped):
     account = f"{HOME}:scoped-epd-operator"
