@@ -3,6 +3,10 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: epdclusters.epd.dev
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: epd.dev
   scope: Namespaced
@@ -248,9 +252,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
-                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
+                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
+                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
+                    ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -409,9 +414,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
-                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
+                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
+                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
+                    ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -621,9 +627,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
-                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
+                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
+                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
+                    ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -832,9 +839,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'', ''VLLM_NIXL_SIDE_CHANNEL_PORT'',
-                    ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_DP_SIZE'',
-                    ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'', ''PYTHONPATH'']))'
+                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
+                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
+                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
+                    ''PYTHONPATH'']))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -1989,6 +1997,13 @@ spec:
                     description: What moves KV cache, if there is a prefill pool.
                     type: string
                 nullable: true
+              commits:
+                additionalProperties:
+                  type: string
+                description: The commit that pods load for each branch or tag in use, by NAME@REVISION, or by NAME for the
+                  default branch.
+                type: object
+                nullable: true
               pools:
                 additionalProperties:
                   required:
@@ -2060,5 +2075,18 @@ spec:
               endpoint:
                 description: The base URL for OpenAI clients inside the Kubernetes cluster.
                 type: string
+              lastValid:
+                description: The last spec that passed every check. The operator goes on running it while the latest one is
+                  invalid.
+                required:
+                - spec
+                type: object
+                properties:
+                  generation:
+                    description: The generation of that spec. It is absent if the spec was recovered from the cluster's children.
+                    type: integer
+                  spec:
+                    description: That spec, as JSON.
+                    type: string
             default:
               observedGeneration: -1

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from epd_operator.controller.children.commits import keep_commits
 from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
 from epd_operator.controller.loop.mirror import Mirror
@@ -12,6 +13,7 @@ from epd_operator.controller.observe.demand import Reading
 from epd_operator.controller.observe.routers import routers_among
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.step import Outstanding, Rollout
+from epd_operator.controller.rollout.strays import Strays
 from epd_operator.controller.rollout.suspension import suspension
 from epd_operator.controller.rollout.target import Target
 from epd_operator.controller.status.building import build_status, differs
@@ -47,6 +49,8 @@ class Pass:
         self._events, self._now = Events(live), datetime.now(UTC)
         self._children = Children(api, mirror, live, memory.settled, self._events)
         self._is_paused = is_paused(live)
+        self._commits: dict[str, str] = live.get("status", {}).get("commits", {})
+        self._loaded = memory.transfers.commits(self._children.pods)
 
     async def run(self) -> None:
         memory, earlier = self._memory, self._live.get("status", UNSEEN)
@@ -75,6 +79,7 @@ class Pass:
         memory, children, spec = self._memory, self._children, cluster.spec
         try:
             target = self._target(cluster, await self._keep_keys(cluster))
+            await self._keep_commits(cluster)
             reading = self._demand(spec)
             await memory.sleep.tend(spec, children, reading, memory.keys.of)
             self._demand(spec)  # a drain may just have begun
@@ -89,6 +94,8 @@ class Pass:
                 scaled=scaled,
                 now=self._now,
             ).advance()
+            if spec.state == "Running" and not outstanding.changes:
+                await self._strays().replace_one(self._api, self._workloads().values(), self._events)
         except Obstacle as obstacle:
             return Outstanding(), obstacle.verdict
         except Refused as refusal:
@@ -107,6 +114,15 @@ class Pass:
             keys.forget_all_but({key_id, *(each.key_id for each in records), *map(key_id_of, self._children.pods)})
         await keys.store(self._live)
         return key_id
+
+    async def _keep_commits(self, cluster: EPDCluster) -> None:
+        workloads, records = self._workloads().values(), self._memory.records.values()
+        self._commits = await keep_commits(
+            cluster, self._children, workloads, records, reported=self._commits, loaded=self._loaded
+        )
+
+    def _strays(self) -> Strays:
+        return Strays(self._children.pods, self._commits, self._loaded)
 
     def _demand(self, spec: Spec) -> Reading:
         memory = self._memory
@@ -153,7 +169,7 @@ class Pass:
         if state == "Suspended":
             outstanding = replace(outstanding, state=suspension(pods), faults=memory.demand.faults(pods))
         else:
-            faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods)]
+            faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods), *self._strays().faults()]
             outstanding = replace(outstanding, state=memory.sleep.verdict(state, pods), faults=faults)
         transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
         verdicts = conditions(self._review, workloads, outstanding, obstacle, transfers, paused=self._is_paused)
@@ -164,6 +180,7 @@ class Pass:
             self._now,
             acted_on=acted_on,
             waiting=outstanding.changes,
+            commits=self._commits,
             default_image=self._installation.runtime_image,
         )
         earlier = live.get("status", UNSEEN)

@@ -159,6 +159,7 @@ class Rollout:
             role = role_of(live)
             is_needed = waiting.get(role) == "remove" or (live["kind"] == "NetworkPolicy" and role in inhabited)
             is_needed |= live["kind"] in WORKLOAD_KINDS and role in waiting  # to be replaced by the other kind
+            is_needed |= live["kind"] == "ConfigMap"  # pods of an earlier spec read it too, so `keep_commits` decides
             if address not in wanted and not is_needed and not is_ending(live):
                 await self.children.delete(address)
                 self.events.add("Pruned", f"{' '.join(address)} is no longer in the spec")

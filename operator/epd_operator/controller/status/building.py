@@ -23,6 +23,7 @@ def build_status(
     *,
     acted_on: int,
     waiting: Collection[str] = (),
+    commits: dict[str, str] | None = None,
     default_image: str = "",
 ) -> Object:
     """`acted_on` is a generation of the spec, and `waiting` the roles that have not been given it yet."""
@@ -40,6 +41,7 @@ def build_status(
         conditions=[_condition(cluster, name, verdict, now) for name, verdict in verdicts.items()],
         topology=topology(pools) if pools else None,
         connectors=Connectors.model_validate(connectors) if connectors else None,
+        commits=commits or None,
         pools=pools or None,
         router=pods.get("router"),
         pods=summary or None,

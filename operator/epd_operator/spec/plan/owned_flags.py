@@ -9,6 +9,7 @@ from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.fields.engines import Pool
 from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
 from epd_operator.spec.plan.ports import HTTP_PORT
+from epd_operator.spec.plan.revision import REVISION_VARIABLE
 from epd_operator.spec.plan.stopping import engine_stopping
 
 
@@ -71,6 +72,7 @@ OWNED_FLAGS: dict[str, Owned] = {
 OWNED_ENGINE_VARIABLES: dict[str, Owned] = {
     KEY_VARIABLE: Owned("use spec.security.cacheKeySecretRef"),
     **dict.fromkeys(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"], _TOKEN),
+    REVISION_VARIABLE: Owned("use spec.model.revision"),
     "VLLM_API_KEY": _API_KEY,
     "VLLM_HOST_IP": _ADDRESS,
     "VLLM_PORT": Owned("vLLM's inner sockets would take ports from there upwards, outside the port plan; remove it"),
