@@ -1,6 +1,8 @@
 """Downloads media, within limits and only from permitted addresses."""
 
 import asyncio
+import errno
+import random
 import socket
 import ssl
 import string
@@ -8,19 +10,28 @@ from typing import Any
 from urllib.parse import quote, urljoin
 
 import aiohttp
-from aiohttp.abc import ResolveResult
+from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media import addresses
 from epd_router.media.proxies import Proxies
+from epd_router.media.resolver import Resolver
 from epd_router.settings import MediaRules
 
 FETCH_TIMEOUT = 30.0
+RETRY_PAUSES = (0.5, 1.5)
+"""The most seconds before the second and the third try. vLLM also tries three times."""
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 16384
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
+_NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
+
+
+class _TransientError(Exception):
+    """A failure that another try may not meet. Its text is the cause."""
 
 
 class Allowance:
@@ -28,7 +39,7 @@ class Allowance:
 
     def __init__(self, size: int, share: Share) -> None:
         self._size, self._share = size, share
-        self._spent = 0
+        self._spent = self._held = self._taken = 0
 
     def check(self, size: int) -> None:
         if self._spent + size > self._size:
@@ -37,7 +48,15 @@ class Allowance:
 
     def spend(self, size: int) -> None:
         self.repeat(size)
-        self._share.take(size * 4 // 3)  # as base64
+        self._held += size
+        if (more := self._held * 4 // 3 - self._taken) > 0:  # as base64
+            self._share.take(more)
+            self._taken += more
+
+    def refund(self, size: int) -> None:
+        """Forget the bytes of a failed try. The next try uses the room that they took."""
+        self._spent -= size
+        self._held -= size
 
     def repeat(self, size: int) -> None:
         """A download that several parts name is held once, but an engine may get it for each."""
@@ -45,17 +64,23 @@ class Allowance:
         self._spent += size
 
 
-class _GuardedResolver(aiohttp.ThreadedResolver):
+class _GuardedResolver(AbstractResolver):
     """Checks the very addresses that the connection will use, so a name cannot change its answer in between."""
 
     def __init__(self, rules: MediaRules) -> None:
-        super().__init__()
         self._rules = rules
+        # Names that clients choose cannot use up the threads of the names that the spec lists.
+        self._listed, self._public = Resolver(), Resolver()
+
+    async def close(self) -> None:
+        await self._listed.close()
+        await self._public.close()
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
-        found = await super().resolve(host, port, family)
+        resolver = self._listed if addresses.is_listed(self._rules, host, port) else self._public
+        found = await resolver.resolve(host, port, family)
         permitted = [one for one in found if addresses.may_connect(self._rules, host, port, one["host"])]
         if not permitted:
             raise _not_permitted(host, port)
@@ -67,46 +92,63 @@ class Fetcher:
         self, rules: MediaRules, proxies: Proxies, ca_file: str | None, timeout: float = FETCH_TIMEOUT
     ) -> None:
         self._rules, self._proxies, self._timeout = rules, proxies, timeout
-        self._resolver = _GuardedResolver(rules)
+        self._resolver, self._proxy_resolver = _GuardedResolver(rules), Resolver()
         trusted = ssl.create_default_context()
         if ca_file:
             trusted.load_verify_locations(ca_file)
 
         def session(**options: Any) -> aiohttp.ClientSession:
             return aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=256, ssl=trusted, **options),
+                # DownloadSlots bounds the connections, as a limit here would be one queue for all requests.
+                # With its cache, aiohttp would keep a lookup waiting after its request has left.
+                connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False, ssl=trusted, **options),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers={"User-Agent": "epd-router", "Accept-Encoding": "identity"},
             )
 
         self._direct = session(resolver=self._resolver)
         # This one resolves only the proxy's name. A tunnel to an address is not kept, as it was verified for one name.
-        self._proxied = session(force_close=True)
+        self._proxied = session(resolver=self._proxy_resolver, force_close=True)
 
     async def close(self) -> None:
         await self._direct.close()
         await self._proxied.close()
+        await self._resolver.close()
+        await self._proxy_resolver.close()
 
     async def fetch(self, url: str, allowance: Allowance) -> bytearray:
-        # Errors name the host alone, because the rest of a presigned URL is a secret.
-        target = self._permitted(url)
+        """Download a URL. The error is a 4xx if the URL is at fault, and a 5xx, which clients retry, if the host is."""
+        target, redirects, pauses = self._permitted(url), 0, iter(RETRY_PAUSES)
         try:
             async with asyncio.timeout(self._timeout):
-                return await self._follow(target, allowance)
+                while redirects <= MAX_REDIRECTS:
+                    try:
+                        found = await self._try(target, allowance)
+                    except _TransientError as cause:
+                        if (pause := next(pauses, None)) is None:
+                            raise _failed(502, target, f"{cause} (tried {len(RETRY_PAUSES) + 1} times)") from None
+                    else:
+                        if isinstance(found, bytearray):
+                            return found
+                        target, redirects = found, redirects + 1
+                        continue
+                    await asyncio.sleep(random.uniform(pause / 2, pause))
         except TimeoutError:
-            raise _failed(target, f"it took more than {self._timeout:g} s") from None
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise _failed(target, type(error).__name__) from None
+            raise _failed(504, target, f"it took more than {self._timeout:g} s") from None
+        raise _failed(422, target, f"it redirected more than {MAX_REDIRECTS} times")
 
-    async def _follow(self, target: URL, allowance: Allowance) -> bytearray:
-        for _ in range(MAX_REDIRECTS + 1):
+    async def _try(self, target: URL, allowance: Allowance) -> bytearray | URL:
+        """Return the content, or where the host redirects to."""
+        try:
             async with await self._get(target) as response:
                 if response.status == 200:
                     return await _read(response, allowance)
-                if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    raise _failed(target, f"it answered HTTP {response.status}")
-                target = self._permitted(urljoin(str(target), response.headers["Location"]))
-        raise _failed(target, f"it redirected more than {MAX_REDIRECTS} times")
+                if response.status in _REDIRECTS and "Location" in response.headers:
+                    return self._permitted(urljoin(str(target), response.headers["Location"]))
+                cause, is_transient = f"it answered HTTP {response.status}", response.status in _TRANSIENT_STATUSES
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause, is_transient = _cause_of(error)
+        raise _TransientError(cause) if is_transient else _failed(422, target, cause)
 
     async def _get(self, target: URL) -> aiohttp.ClientResponse:
         host, port = target.raw_host or "", target.port or 0
@@ -147,10 +189,32 @@ def _parse(url: str) -> tuple[URL, str, int]:
 async def _read(response: aiohttp.ClientResponse, allowance: Allowance) -> bytearray:
     allowance.check(response.content_length or 0)
     content = bytearray()
-    async for chunk in response.content.iter_any():
-        allowance.spend(len(chunk))
-        content += chunk
+    try:
+        async for chunk in response.content.iter_any():
+            allowance.spend(len(chunk))
+            content += chunk
+    except (aiohttp.ClientError, OSError):
+        allowance.refund(len(content))
+        content.clear()  # the error's traceback refers to it
+        raise
     return content
+
+
+def _cause_of(error: Exception) -> tuple[str, bool]:
+    """Say why a try failed and whether that may pass, without aiohttp's text, which can quote the URL."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered HTTP {error.status}", error.status in _TRANSIENT_STATUSES
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"TLS failed ({type(error).__name__})", False
+    if isinstance(error, aiohttp.ClientConnectorDNSError | socket.gaierror):
+        return ("there is no such name", False) if error.errno in _NO_SUCH_NAME else ("the DNS lookup failed", True)
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "its response was incomplete", True
+    if isinstance(error, OSError | aiohttp.ClientConnectionError):
+        why = errno.errorcode.get(getattr(error, "errno", None) or 0, type(error).__name__)
+        via = " to the proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else ""
+        return f"the connection{via} failed ({why})", True
+    return type(error).__name__, False
 
 
 def _not_permitted(host: str, port: int) -> ApiError:
@@ -158,5 +222,6 @@ def _not_permitted(host: str, port: int) -> ApiError:
     return ApiError.of(400, message, "messages")
 
 
-def _failed(target: URL, why: str) -> ApiError:
-    return ApiError.of(422, f"Cannot fetch media from {target.raw_host}: {why}", "messages")
+def _failed(status: int, target: URL, why: str) -> ApiError:
+    """Name the host alone, because the rest of a presigned URL is a secret."""
+    return ApiError.of(status, f"Cannot fetch media from {target.raw_host}: {why}", "messages")

@@ -14,13 +14,15 @@ from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
+from epd_router.media.slots import DownloadSlots
 from epd_router.request_json import Strings
 from epd_router.settings import Limits
-from epd_router.tasks import together
 
 # Above this, hashing or encoding would hold up other requests for longer than a thread takes to wake.
 _THREAD_SIZE = 1 << 20
 _MAX_HEADER_LENGTH = 1024
+# Disks hold KV cache with wrong positions under the ids that videos had without this.
+_VIDEO_ID_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Identifier:
         self._key = key.derive("media identity")
         self._fetcher = fetcher
         self._limits = limits
+        self._slots = DownloadSlots()
 
     async def identify(self, parts: Sequence[Part], scope: object, strings: Strings, share: Share) -> dict[Part, Item]:
         """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
@@ -42,8 +45,7 @@ class Identifier:
             raise ApiError.of(400, message, "messages")
         allowance = Allowance(self._limits.max_body_size, share)
         urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
-        downloads = await together(self._download(url, urls[url], strings, allowance) for url in urls) if urls else []
-        fetched = dict(zip(urls, downloads, strict=True))
+        fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
         return {
             part: await self._item(part.modality, fetched.get(part.url, part.url), scope, strings) for part in parts
         }
@@ -61,13 +63,14 @@ class Identifier:
         return "data:application/octet-stream;base64," + strings.hold(encoded)
 
     async def _item(self, modality: Modality, url: str, scope: object, strings: Strings) -> Item:
-        """Embeddings on users' disks are found by this id, so no release may change how it is made."""
+        """Name an item. Entries on users' disks are found by this id, so it may change only to drop wrong ones."""
         header, comma, _ = strings.start_of(url, _MAX_HEADER_LENGTH).partition(b",")
         if not comma or not header.endswith(b";base64"):
             raise ApiError.of(400, "A data URL must have the form data:TYPE;base64,DATA", "messages")
         # Of all media types, only this one changes how vLLM reads the data: as a list of frames.
         frames = header.lower().replace(b"\\/", b"/").startswith(b'"data:video/jpeg;')
-        pieces, skipped = strings.pieces([modality, frames, scope], "sorted"), len(header)
+        version = [_VIDEO_ID_VERSION] if modality == "video" else []
+        pieces, skipped = strings.pieces([modality, frames, scope, *version], "sorted"), len(header)
         for piece in strings.pieces(url):
             pieces.append(memoryview(piece)[skipped:])
             skipped = max(0, skipped - len(piece))

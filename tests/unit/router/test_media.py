@@ -95,6 +95,22 @@ async def test_an_id_follows_the_bytes_the_options_and_the_salt_but_not_the_clie
     assert await id_of(picture, mm_processor_kwargs={"b": 2, "a": 1}) == ids[-1]
 
 
+@pytest.mark.parametrize(
+    ("kind", "url", "first_release", "today"),
+    [
+        ("image_url", DATA, "4a3878d0f1174f49", "4a3878d0f1174f49"),
+        ("audio_url", DATA, "00b1a70e33702bbb", "00b1a70e33702bbb"),
+        ("video_url", DATA, "501d39778d586e8a", "1e9e0610f27fddde"),
+        ("video_url", "data:video/jpeg;base64,QUJD", "0035d52efb02798e", "8fc5d7586ee37f27"),
+    ],
+)
+async def test_only_videos_miss_what_the_first_release_stored(stack, kind, url, first_release, today):
+    await stack.ask({kind: url})
+    item_id = stack.encoder.parts[0]["uuid"]
+    assert item_id.startswith(today)
+    assert item_id.startswith(first_release) == (kind != "video_url")
+
+
 async def test_a_url_is_fetched_once_byte_for_byte_and_named_by_its_content(start, serve):
     asked = []
 
@@ -189,6 +205,7 @@ async def test_a_download_that_hangs_is_given_up(serve, exits):
     exits.push_async_callback(fetcher.close)
     with pytest.raises(ApiError) as caught:
         await fetcher.fetch(f"http://{host}/", Allowance(100, Share(Budget(1000))))
+    assert caught.value.status == 504
     assert b"took more than" in caught.value.body
 
 
