@@ -8,6 +8,7 @@ from benchmarks.pairs.work import TUNED_UCX
 from epd_operator import render
 from epd_operator.local.objects import Objects
 from epd_operator.local.plan import Planner
+from epd_operator.local.router import on_loopback
 from epd_operator.spec import EPDCluster
 
 _OUR_FLAGS = ("--middleware=epd_connector.", "--ec-transfer-config=", "--kv-transfer-config=", "--shutdown-timeout=")
@@ -29,7 +30,7 @@ class Engine:
 def stock_engines(cluster: EPDCluster, others: list[dict], folder: Path, port: int) -> list[Engine]:
     """The port only decides which loopback addresses they get."""
     key = render.key_secret(render.Names.of(cluster), "no stock engine reads this key")
-    pods = Planner(Objects([*render.render(cluster, "unused"), key, *others]), folder, port).pods()
+    pods = Planner(Objects([*render.render(on_loopback(cluster), "unused"), key, *others]), folder, port).pods()
     return [
         Engine(
             pod.name,

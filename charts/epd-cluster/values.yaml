@@ -12,7 +12,7 @@ annotations: {}
 #     decode: {}
 spec: {}
 
-# Needs the Gateway API. Set spec.router.apiKeySecretRef before you publish a cluster.
+# Needs the Gateway API.
 httpRoute:
   enabled: false
   parentRefs: []  # as [{name: GATEWAY, namespace: NAMESPACE}]

@@ -1,4 +1,4 @@
-# Publishes the cluster of examples/e-p-d.yaml through a Gateway. Set router.apiKeySecretRef before you do.
+# Publishes the cluster of examples/e-p-d.yaml through a Gateway.
 # Defaults are spelt out, so that the stored object equals this one.
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute

@@ -62,6 +62,7 @@ def as_pods(resource):
             say(f"kubectl wait --for=condition=Ready epdcluster/{applied.name}")
             applied.wait_until_ready(say)
             print("\n" + cluster.kubectl("get", "epdclusters,pods").stdout)
+            say(f"kubectl get secret {applied.name}-api-key (the key that the request sends)")
             with applied.service() as endpoint:
                 yield endpoint
         finally:

@@ -16,6 +16,7 @@ from epd_operator.commands.terminal import BAD_RESOURCE, fail, say
 from epd_operator.documents import dump_documents
 from epd_operator.spec import KIND, EPDCluster
 from epd_operator.spec.fields.base import LAST_PORT
+from epd_operator.spec.plan.pod_layout import API_KEYS_FIELD
 from epd_operator.spec.plan.ports import pod_ports
 
 app = typer.Typer(
@@ -65,23 +66,30 @@ def render(
         str | None, typer.Option(help="The image of the router and the connectors, unless the resource names one.")
     ] = None,
 ) -> None:
-    """Print the objects that the operator would make, except the cache key's Secret."""
+    """Print the objects that the operator would make, except the Secrets."""
     from epd_operator import render as rendering
+    from epd_operator.render.key import KEY_FIELD
 
     clusters = load([file]).clusters
     image = runtime_image or _placeholder_image()
     for cluster in clusters:
+        names = rendering.Names.of(cluster)
         if not cluster.spec.security.cache_key_secret_ref:
-            secret = rendering.Names.of(cluster).key_secret
-            place = f" --namespace={cluster.metadata.namespace}" if cluster.metadata.namespace else ""
-            say(
-                f"note: without the operator, make the key yourself: "
-                f'kubectl create secret generic {secret}{place} --from-literal=key="$(openssl rand -hex 32)"'
-            )
+            _suggest_secret("cache key", names.key_secret, KEY_FIELD, names.namespace)
+        if cluster.spec.router.generates_api_key:
+            _suggest_secret("API key", names.api_key_secret, API_KEYS_FIELD, names.namespace)
         if not runtime_image and not cluster.spec.runtime_image:
             say(f"note: {image} is a placeholder; name your image with --runtime-image or spec.runtimeImage")
     children = [child for cluster in clusters for child in rendering.render(cluster, image)]
     typer.echo(dump_documents(children), nl=False)
+
+
+def _suggest_secret(what: str, name: str, entry: str, namespace: str | None) -> None:
+    place = f" --namespace={namespace}" if namespace else ""
+    say(
+        f"note: without the operator, make the {what} yourself: "
+        f'kubectl create secret generic {name}{place} --from-literal={entry}="$(openssl rand -hex 32)"'
+    )
 
 
 class Output(StrEnum):
@@ -116,9 +124,10 @@ def run(
     import secrets
 
     from epd_operator import render as rendering
+    from epd_operator.local.router import on_loopback
 
     inputs = load([file])
-    cluster = _only(inputs.clusters, file, "epd run serves one")
+    cluster = on_loopback(_only(inputs.clusters, file, "epd run serves one"))
     objects = rendering.render(cluster, _placeholder_image())
     if not cluster.spec.security.cache_key_secret_ref:
         names = rendering.Names.of(cluster)

@@ -8,7 +8,7 @@ ROUTER = {f"{kind}/qwen-router" for kind in (*OF_EACH_ROLE, "Role", "RoleBinding
 ENCODER, PREFILL, DECODE = (
     {f"{kind}/qwen-{role}" for kind in (*OF_EACH_ROLE, "Service")} for role in ("encoder", "prefill", "decode")
 )
-ALWAYS = {*ROUTER, *DECODE, "Service/qwen", "Secret/qwen-cache-key", "Secret/qwen-keyring"}
+ALWAYS = {*ROUTER, *DECODE, "Service/qwen", "Secret/qwen-cache-key", "Secret/qwen-keyring", "Secret/qwen-api-key"}
 
 
 def pod_spec(deployment):

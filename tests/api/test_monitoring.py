@@ -215,20 +215,36 @@ def test_the_pod_monitor_looks_only_where_the_operator_does(objects):
     assert scoped["PodMonitor"]["spec"]["namespaceSelector"] == {"matchNames": ["a", "b"]}
 
 
+def is_kept(relabelings, pod, container):
+    """By Prometheus' actions keep and drop."""
+    found = {re.sub(r"\W", "_", f"label_{key}"): value for key, value in pod["metadata"]["labels"].items()}
+    found["container_name"] = container["name"]
+
+    def matches(rule):
+        values = (found[name.removeprefix("__meta_kubernetes_pod_")] for name in rule["sourceLabels"])
+        return bool(re.fullmatch(rule["regex"], ";".join(values)))
+
+    return all(matches(rule) == {"keep": True, "drop": False}[rule["action"]] for rule in relabelings)
+
+
 def test_the_pod_monitor_finds_every_pod_with_the_labels_that_the_queries_use(objects, namespace):
     monitor = objects["PodMonitor"]["spec"]
-    (endpoint,) = monitor["podMetricsEndpoints"]
     selector = ",".join(f"{key}={value}" for key, value in monitor["selector"]["matchLabels"].items())
     namespace.applied(encoder={}, prefill={})
 
     def targets():
-        return {
-            tuple(pod["metadata"]["labels"][label] for label in monitor["podTargetLabels"])
+        return sorted(
+            (*(pod["metadata"]["labels"][label] for label in monitor["podTargetLabels"]), port["containerPort"])
             for pod in namespace.list("pods", selector)
-            if endpoint["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
-        }
+            for container in pod["spec"]["containers"]
+            for port in container["ports"]
+            for endpoint in monitor["podMetricsEndpoints"]
+            if endpoint["port"] == port["name"] and is_kept(endpoint["relabelings"], pod, container)
+        )
 
-    until(lambda: targets() == {("qwen", role) for role in ("encoder", "prefill", "decode", "router")}, "four targets")
+    until(lambda: len(namespace.list("pods")) == 4, "the pods")
+    engines = [("qwen", role, 8000) for role in ("decode", "encoder", "prefill")]
+    assert targets() == [*engines, ("qwen", "router", 9090)]
     copied = {re.sub(r"\W", "_", label) for label in monitor["podTargetLabels"]}
     assert {"namespace", "pod", *copied} == monitoring.TARGET_LABELS
 

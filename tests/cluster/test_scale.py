@@ -66,8 +66,7 @@ def clients(service, count, expected):
 def test_a_request_to_a_cluster_at_zero_is_answered_and_load_takes_the_pool_to_two_and_back(cluster, elastic):
     until(lambda: not elastic.pods("decode"), "the idle pool to go to zero", 120)
     assert elastic.condition("Ready")["status"] == "True"
-    address = cluster.kubectl("get", "service/elastic", "--output=jsonpath={.spec.clusterIP}").stdout
-    service = Endpoint(f"http://{address}:8000")
+    service = elastic.endpoint()
     with cluster.network():
         expected = service.ask(ASKED)
         with clients(service, 1, expected):
@@ -141,12 +140,13 @@ def test_a_pod_that_restarts_while_asleep_is_put_back_to_sleep_and_then_wakes(cl
         service.ask(ASKED).assert_same_as(expected)
 
 
-def test_suspension_stops_every_pod_and_keeps_the_key(cluster, elastic):
-    key = cluster.kubectl("get", "secret/elastic-cache-key", "--output=json").stdout
+def test_suspension_stops_every_pod_and_keeps_the_keys(cluster, elastic):
+    secrets = ["get", "secret/elastic-cache-key", "secret/elastic-api-key", "--output=json"]
+    keys = cluster.kubectl(*secrets).stdout
     elastic.change(state="Suspended")
     elastic.wait_for("Ready", 120, status="True", reason="Suspended")
     until(lambda: not elastic.pods(), "the last pod to be deleted")
-    assert cluster.kubectl("get", "secret/elastic-cache-key", "--output=json").stdout == key
+    assert cluster.kubectl(*secrets).stdout == keys
 
 
 def test_a_pod_that_is_stopped_while_it_starts_does_not_stay_for_its_grace_period(elastic):

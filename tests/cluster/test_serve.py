@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rig import monitoring
-from rig.asking import Endpoint, question
+from rig.asking import CHAT, Endpoint, question
 from rig.engine import Forwards, count_forwards
 from rig.kube_programs import ENGINE_IMAGE
 from rig.on_node import POOLS, identity
@@ -39,8 +39,19 @@ def test_transfers_are_verified_without_any_client(qwen):
         assert at(decode).metric("epd_kv_cache_bytes_total", direction="received") > 0
 
 
-def at(pod):
-    return Endpoint(f"http://{pod['status']['podIP']}:8000")
+def at(pod, port=8000):
+    return Endpoint(f"http://{pod['status']['podIP']}:{port}")
+
+
+def test_only_the_generated_key_opens_the_api_and_the_metrics_port_has_none(cluster, qwen):
+    (router,), asked = qwen.pods("router"), question("Hello")
+    with qwen.service() as service:
+        assert [Endpoint(service.url).request(CHAT, asked, key).status for key in (None, "a guess")] == [401, 401]
+        assert service.ask(asked).text
+        assert at(router, 9090).metric("epd_router_requests_total") >= 3
+        assert at(router, 9090).request(CHAT, asked, service.key).status == 404
+    shown = cluster.kubectl("get", "epd,deployments,pods,events", "--output=json").stdout
+    assert service.key not in shown + qwen.log("router")
 
 
 @pytest.mark.parametrize("way", ["ask", "stream"])

@@ -92,7 +92,7 @@ class Stack:
         return self.request("POST", "/v1/chat/completions", body, headers=headers)
 
 
-def _listen(stack, exits):
+def listen(stack, exits):
     """The engines' HTTP port, and one control port for them all, which has the old curve key."""
     port = 0
     for address in ADDRESSES:
@@ -108,7 +108,7 @@ def _listen(stack, exits):
     return port
 
 
-def _pod(deployment, address):
+def pod_at(deployment, address):
     template = deployment["spec"]["template"]
     status = {"podIP": address, "conditions": [{"type": "Ready", "status": "True"}]}
     return template | {"metadata": template["metadata"] | {"name": f"{ADDRESSES[address]}-{address}"}, "status": status}
@@ -118,13 +118,13 @@ def _pod(deployment, address):
 def serving(left_behind, folder):
     """The router has the settings that the first operator gave its own."""
     stack, pods, routes, log = Stack(), folder / "pods", folder / "routes", folder / "log"
-    items = [_pod(left_behind[f"Deployment/qwen-{role}"], address) for address, role in ADDRESSES.items()]
+    items = [pod_at(left_behind[f"Deployment/qwen-{role}"], address) for address, role in ADDRESSES.items()]
     pods.write_text(json.dumps({"items": items}))
     (folder / "keys").write_text(API_KEY)
     (container,) = left_behind["Deployment/qwen-router"]["spec"]["template"]["spec"]["containers"]
     config = json.loads(next(each["value"] for each in container["env"] if each["name"] == "EPD_ROUTER_CONFIG"))
     with ExitStack() as exits:
-        config |= {"engine_port": _listen(stack, exits), "api_keys_file": str(folder / "keys")}
+        config |= {"engine_port": listen(stack, exits), "api_keys_file": str(folder / "keys")}
         config |= {"keyring_folder": str(folder)}
         variables = {"EPD_ROUTER_CONFIG": json.dumps(config), "EPD_CACHE_KEY": KEY, "EPD_PODS_FILE": str(pods)}
         variables = os.environ | variables | {"EPD_LISTEN": "127.0.0.1:0"}

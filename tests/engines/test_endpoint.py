@@ -41,6 +41,15 @@ def test_engines_answer_only_callers_with_the_key(stack):
         assert pod.request("/health").status == 200
 
 
+@pytest.mark.stacks("e-p-d", "d")
+def test_a_scraper_that_reaches_an_engine_gets_only_its_health_and_metrics(stack):
+    for pod in stack.engines.values():
+        routes = pod.request("/openapi.json", token=TOKEN).json()["paths"]
+        assert CHAT in routes
+        paths = {*routes, "/openapi.json", "/docs", "/metrics/", "/metrics/../v1/models", "/health/../v1/models"}
+        assert {path for path in paths if pod.request(path).status != 401} == {"/health", "/metrics"}
+
+
 @pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d", "smolvlm")
 def test_nothing_listens_beyond_loopback(stack):
     sockets = {one for process in stack.processes() for one in listening(process)}

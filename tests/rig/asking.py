@@ -67,8 +67,9 @@ class Answer:
 
 
 class Endpoint:
-    def __init__(self, url, network=None):
-        self.url = url
+    def __init__(self, url, network=None, key=None):
+        """`key` goes with each request that has no token of its own."""
+        self.url, self.key = url, key
         self.network = network or Machine()
 
     def answers(self, path="/health"):
@@ -80,6 +81,7 @@ class Endpoint:
     @contextmanager
     def sending(self, path, body=None, token=None):
         """Leaving the block hangs up."""
+        token = token or self.key
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         data = None if body is None else json.dumps(body).encode()
         server = urllib.parse.urlsplit(self.url + path)

@@ -1,5 +1,6 @@
 """The operator on a throw-away node, installed and used with the commands that a user would type."""
 
+import base64
 import contextlib
 import json
 
@@ -94,11 +95,16 @@ class Applied:
         with _explained(self.cluster):
             until(is_ready, f"{self.name} to be Ready", READY_TIMEOUT)
 
+    def endpoint(self):
+        """The Service, for a client that has read the generated API key."""
+        address = self.cluster.kubectl("get", "service", self.name, "--output=jsonpath={.spec.clusterIP}").stdout
+        key = self.cluster.kubectl("get", "secret", f"{self.name}-api-key", "--output=jsonpath={.data.keys}").stdout
+        return Endpoint(f"http://{address}:8000", key=base64.b64decode(key).decode())
+
     @contextlib.contextmanager
     def service(self):
         """The Service, as a client in the cluster sees it."""
-        address = self.cluster.kubectl("get", "service", self.name, "--output=jsonpath={.spec.clusterIP}").stdout
-        endpoint = Endpoint(f"http://{address}:8000")
+        endpoint = self.endpoint()
         with self.cluster.network():
             # kube-proxy's rules follow a pod's readiness with a delay.
             until(lambda: endpoint.answers("/v1/models"), f"the Service {self.name} to answer", 60)

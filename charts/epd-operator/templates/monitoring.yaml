@@ -21,6 +21,18 @@ spec:
   podMetricsEndpoints:
     - port: http
       path: /metrics
+      relabelings:
+        - {action: drop, sourceLabels: [__meta_kubernetes_pod_label_epd_dev_role], regex: router}
+      {{- with $monitoring.podMonitor.interval }}
+      interval: {{ . }}
+      {{- end }}
+    # A router's port http is its API, which metricsFrom does not open. A sidecar may have a port of this name too.
+    - port: metrics
+      path: /metrics
+      relabelings:
+        - action: keep
+          sourceLabels: [__meta_kubernetes_pod_label_epd_dev_role, __meta_kubernetes_pod_container_name]
+          regex: router;router
       {{- with $monitoring.podMonitor.interval }}
       interval: {{ . }}
       {{- end }}

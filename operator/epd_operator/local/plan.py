@@ -12,6 +12,7 @@ from epd_operator.local.image import command_line, process_environment
 from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address
 from epd_operator.local.objects import CannotRun, Manifest, Objects
 from epd_operator.local.probes import Probe, read_probe
+from epd_operator.local.router import without_metrics_port
 from epd_operator.local.variables import container_variables, expand
 from epd_operator.local.volumes import Mounts, make_folder
 
@@ -111,7 +112,8 @@ class Planner:
             name: value if name in variables.secret else mounts.rewrite(value)
             for name, value in variables.values.items()
         }
-        environment = process_environment(values, self._folder) | self._devices.take(container, values) | local
+        environment = process_environment(without_metrics_port(values), self._folder)
+        environment |= self._devices.take(container, values) | local
         address = pod["status"]["podIP"]
         port = self._service_port if address == SERVICE_HOST else None
         probes = (read_probe(container, f"{kind}Probe", address, port) for kind in ("startup", "readiness", "liveness"))

@@ -9,7 +9,7 @@ from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.fields.security import Peer
 from epd_operator.spec.plan.links import moves_embeddings, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.spec.plan.pod_layout import PodRole
-from epd_operator.spec.plan.ports import HTTP_PORT, plan_ports
+from epd_operator.spec.plan.ports import HTTP_PORT, plan_ports, router_metrics_port
 
 
 def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | None) -> list[Object]:
@@ -17,7 +17,7 @@ def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | N
     if not spec.security.network_policy.enabled:
         return []
     operator = _operator(operator_namespace) if operator_namespace else []
-    return [_for_router(spec, operator)] if role == "router" else list(_for_engines(spec, role, names, operator))
+    return list(_for_router(spec, operator) if role == "router" else _for_engines(spec, role, names, operator))
 
 
 def follower_ingress(spec: Spec, role: PodRole, names: Names) -> list[Object]:
@@ -36,11 +36,15 @@ def _operator(namespace: str) -> list[Object]:
     return [{"namespaceSelector": {"matchLabels": there}, "podSelector": {"matchLabels": named}}]
 
 
-def _for_router(spec: Spec, operator: list[Object]) -> Object:
-    policy = spec.security.network_policy
+def _for_router(spec: Spec, operator: list[Object]) -> Iterator[Object]:
+    """Scrapers get the metrics port alone. Clients get it too, as it shows nothing that the HTTP port does not."""
+    policy, metrics_port = spec.security.network_policy, router_metrics_port(spec)
     if not policy.clients_from:
-        return {"ports": _tcp([HTTP_PORT])}
-    return {"from": [*_as_given([*policy.clients_from, *policy.metrics_from]), *operator], "ports": _tcp([HTTP_PORT])}
+        yield {"ports": _tcp([HTTP_PORT, metrics_port])}
+        return
+    yield {"from": [*_as_given(policy.clients_from), *operator], "ports": _tcp([HTTP_PORT, metrics_port])}
+    if policy.metrics_from:
+        yield {"from": _as_given(policy.metrics_from), "ports": _tcp([metrics_port])}
 
 
 def _for_engines(spec: Spec, role: Role, names: Names, operator: list[Object]) -> Iterator[Object]:

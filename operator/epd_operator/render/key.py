@@ -1,4 +1,4 @@
-"""Where the cluster's key is kept."""
+"""Where the cluster's key and its generated API key are kept."""
 
 import base64
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from epd_operator.render.names import Names
 from epd_operator.render.templating import Object, fill
 from epd_operator.spec import EPDCluster
 from epd_operator.spec.fields.containers import KeyRef
+from epd_operator.spec.plan.pod_layout import API_KEYS_FIELD
 
 KEY_FIELD = "key"
 
@@ -27,6 +28,11 @@ def key_secret(names: Names, key: str) -> Object:
 def keyring_secret(names: Names, keys: Mapping[str, str]) -> Object:
     """Every key that a pod uses, by its id. Routers need both keys while a new one rolls out."""
     return _secret(names, "keyring", keys)
+
+
+def api_key_secret(names: Names, key: str) -> Object:
+    """The clients' Secret when the resource names none. It is not immutable, as users edit it to rotate keys."""
+    return _secret(names, "api-key", {API_KEYS_FIELD: key})
 
 
 def _secret(names: Names, role: str, entries: Mapping[str, str]) -> Object:

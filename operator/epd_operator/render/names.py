@@ -35,6 +35,10 @@ class Names:
         return self.child("cache-key")
 
     @property
+    def api_key_secret(self) -> str:
+        return self.child("api-key")
+
+    @property
     def keyring(self) -> str:
         return self.child("keyring")
 

@@ -10,21 +10,22 @@ from epd_operator.spec.plan import pod_layout
 from epd_operator.spec.plan.disks import shared_storage
 from epd_operator.spec.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
 from epd_operator.spec.plan.pod_resources import resources
-from epd_operator.spec.plan.ports import HTTP_PORT
+from epd_operator.spec.plan.ports import HTTP_PORT, METRICS_PORT, router_metrics_port
 from epd_operator.spec.plan.stopping import router_stopping
 
 _KEYRING_FOLDER = "/epd/keyring"
 
 
 def router_values(cluster: EPDCluster, key_id: str | None) -> dict[str, object]:
-    router, storage = cluster.spec.router, pod_layout.router_storage(cluster.spec)
+    router, names = cluster.spec.router, Names.of(cluster)
+    storage = pod_layout.router_storage(cluster.spec, names.api_key_secret)
     config = _config(cluster)
     held = [role for role, pool in cluster.spec.pools.items() if pool.autoscaling and not pool.autoscaling.min_replicas]
     if held and cluster.spec.state == "Running":  # otherwise no pool would start for the request
         config["held_for"] = held
     if key_id:
         config["keyring_folder"] = _KEYRING_FOLDER
-        storage["volumes"].append({"name": "keyring", "secret": {"secretName": Names.of(cluster).keyring}})
+        storage["volumes"].append({"name": "keyring", "secret": {"secretName": names.keyring}})
         storage["mounts"].append({"name": "keyring", "mountPath": _KEYRING_FOLDER, "readOnly": True})
     variables: dict[str, str | Object] = {
         KEY_VARIABLE: from_secret(key_ref(cluster, key_id)),
@@ -35,6 +36,8 @@ def router_values(cluster: EPDCluster, key_id: str | None) -> dict[str, object]:
         "role": "router",
         "replicas": 0 if cluster.spec.state == "Suspended" else router.replicas,
         "env": environment(variables, router.env),
+        "metrics_port": router_metrics_port(cluster.spec),
+        "service_metrics_port": METRICS_PORT,
         "resources": resources(cluster.spec, "router"),
         "stopping": router_stopping(cluster.spec),
         **storage,
@@ -48,10 +51,11 @@ def _config(cluster: EPDCluster) -> Object:
         "cluster": cluster.metadata.name,
         "roles": list(spec.pools),
         "engine_port": HTTP_PORT,
+        "metrics_port": router_metrics_port(spec),
         "control_timeout": timed.control_timeout,
         "encoder_connector": spec.encoder_cache.connector,
         "encoder_buffer_size": spec.encoder_cache.buffer_size,
-        "api_keys_file": f"{API_KEYS_FOLDER}/{API_KEYS_FILE}" if spec.router.api_key_secret_ref else None,
+        "api_keys_file": None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
         "cross_encoder_cache": spec.encoder_cache.cross_encoder_cache.enabled,
         "shared_storage": shared_storage(spec) is not None,
         "fallback": spec.router.fallback.model_dump(),

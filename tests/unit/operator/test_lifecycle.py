@@ -103,7 +103,7 @@ def test_engines_are_open_only_on_their_planned_ports(children):
     assert rules(objects, "encoder") == [http, (OWN, [14579, 14580])]
     assert rules(objects, "prefill") == [http, (OWN, [5600, 5601, 5602, 5603])]
     assert rules(objects, "decode") == [http]
-    assert rules(objects, "router") == [(None, [8000])]
+    assert rules(objects, "router") == [(None, [8000, 9090])]
 
 
 def test_with_nixl_its_pools_admit_their_peers_on_any_port(children):
@@ -117,7 +117,7 @@ def test_with_nixl_its_pools_admit_their_peers_on_any_port(children):
 
 def test_named_clients_close_the_router_to_others_and_policies_can_be_turned_off(children):
     office = {"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.1.0.0/16"]}}
-    assert rules(children(**peers(office)), "router") == [([office], [8000])]
+    assert rules(children(**peers(office)), "router") == [([office], [8000, 9090])]
     assert not [name for name in children(security={"networkPolicy": {"enabled": False}}) if "NetworkPolicy" in name]
 
 

@@ -1,4 +1,4 @@
-"""A cluster's key, and the keyring from which its pods read the key that they were started with."""
+"""A cluster's key, the keyring from which its pods read the key that they were started with, and its API key."""
 
 import base64
 import secrets
@@ -9,10 +9,12 @@ from epd_connector.keys import MIN_KEY_LENGTH, ClusterKey
 from epd_operator.controller.children.ownership import NameTaken, in_place_of, is_owned, owned_by
 from epd_operator.controller.verdicts import Obstacle
 from epd_operator.kube.api import Api
+from epd_operator.kube.objects import with_metadata
 from epd_operator.kube.pods import key_id_of
 from epd_operator.render import Names, Object, key_secret
-from epd_operator.render.key import key_ref, keyring_secret
+from epd_operator.render.key import api_key_secret, key_ref, keyring_secret
 from epd_operator.spec import EPDCluster
+from epd_operator.spec.plan.pod_layout import API_KEYS_FIELD
 
 _TRUSTED_FOR = 5.0
 """Seconds. No watch says when a Secret changes, and passes come in bursts."""
@@ -54,7 +56,35 @@ class Keys:
             advice = "`openssl rand -hex 32` makes one"
             raise Obstacle("KeyUnusable", f"{where} must hold a text of at least {MIN_KEY_LENGTH} characters; {advice}")
         self._known[key_id := ClusterKey(key).id()] = key
+        await self.ensure_api_key(cluster, live)
         return key_id
+
+    async def ensure_api_key(self, cluster: EPDCluster, live: Object) -> bool:
+        """Makes the clients' key if the spec asks for one and there is none, and returns whether it did.
+
+        What a user has written there stays, even if it is empty. A deleted key is not brought back, as deleting it is
+        how one revokes it. A Secret that has lost its entry gets one too, or the kubelet would leave routers the old.
+        """
+        if not cluster.spec.router.generates_api_key:
+            return False
+        name = self._names.api_key_secret
+        secret = await self._secret(name)
+        if secret and not is_owned(secret, live):
+            raise Obstacle(
+                "NameTaken",
+                f"Secret {name}: already there, and not this EPDCluster's; "
+                "name it in spec.router.apiKeySecretRef to use its keys, or delete it to have one made",
+            )
+        if secret and API_KEYS_FIELD in secret.get("data", {}):
+            return False
+        del self._read[name]
+        wanted = owned_by(api_key_secret(self._names, secrets.token_hex(32)), live)
+        if secret:
+            made = await self._api.apply(with_metadata(wanted, resourceVersion=secret["metadata"]["resourceVersion"]))
+        else:
+            made = await self._api.create(wanted)
+        self._read[name] = time.monotonic(), made
+        return True
 
     def forget_all_but(self, in_use: Collection[str]) -> None:
         self._known = {key_id: key for key_id, key in self._known.items() if key_id in in_use}

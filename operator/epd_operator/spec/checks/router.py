@@ -1,4 +1,4 @@
-"""Rules about the router's limits."""
+"""Rules about the router's API keys and limits."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,11 @@ from epd_operator.spec.plan.pod_resources import amounts
 from epd_operator.spec.problems import Problem, Risk
 
 _LIMITS = "spec.router.limits"
+
+
+def named_keys_are_asked_for(spec: Spec) -> Iterator[Problem]:
+    if spec.router.auth == "none" and spec.router.api_key_secret_ref:
+        yield Problem("spec.router.auth", "is none, so the keys of apiKeySecretRef would keep nobody out; remove one")
 
 
 def a_body_fits_the_total(spec: Spec) -> Iterator[Problem]:
@@ -44,4 +49,10 @@ def peers_have_a_policy(spec: Spec) -> Iterator[Problem]:
         yield Risk("spec.security.networkPolicy.clientsFrom", "keeps nobody out while enabled is false; remove one")
 
 
-CHECKS = (peers_have_a_policy, a_body_fits_the_total, the_total_fits_the_memory, a_stall_is_noticed_in_time)
+CHECKS = (
+    named_keys_are_asked_for,
+    peers_have_a_policy,
+    a_body_fits_the_total,
+    the_total_fits_the_memory,
+    a_stall_is_noticed_in_time,
+)

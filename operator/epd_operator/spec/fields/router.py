@@ -88,3 +88,7 @@ class Router(Section):
 
     media: Media = Media()
     """Where the router may fetch media from."""
+
+    @property
+    def generates_api_key(self) -> bool:
+        return self.auth == "apiKey" and not self.api_key_secret_ref

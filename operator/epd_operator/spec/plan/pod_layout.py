@@ -19,6 +19,9 @@ PATHS = {"connector": "/epd/connector", "home": "/epd/home", "tmp": "/tmp", "shm
 TRACES_FOLDER = f"{PATHS['home']}/traces"
 API_KEYS_FOLDER, API_KEYS_FILE = "/epd/api-keys", "keys"
 
+API_KEYS_FIELD = "keys"
+"""The entry of the Secret NAME-api-key."""
+
 USER = 2000
 """The user that vLLM's CUDA image has besides root."""
 
@@ -76,11 +79,16 @@ def _scratch(disk: Disk) -> Template:
     return {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
 
 
-def router_storage(spec: Spec) -> dict[str, list[Template]]:
-    """A whole volume, because the kubelet does not update a variable or a subPath."""
-    if not (ref := spec.router.api_key_secret_ref):
+def router_storage(spec: Spec, generated_secret: str = "NAME-api-key") -> dict[str, list[Template]]:
+    """The API keys are a whole volume, because the kubelet does not update a variable or a subPath.
+
+    The checks do not know the cluster's name, and so leave out `generated_secret`.
+    """
+    if spec.router.auth == "none":
         return {"volumes": [], "mounts": []}
-    secret = {"secretName": ref.name, "items": [{"key": ref.key, "path": API_KEYS_FILE}]}
+    ref = spec.router.api_key_secret_ref
+    name, key = (ref.name, ref.key) if ref else (generated_secret, API_KEYS_FIELD)
+    secret = {"secretName": name, "items": [{"key": key, "path": API_KEYS_FILE}]}
     return {
         "volumes": [{"name": "api-keys", "secret": secret}],
         "mounts": [{"name": "api-keys", "mountPath": API_KEYS_FOLDER, "readOnly": True}],

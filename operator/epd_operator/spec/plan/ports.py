@@ -1,8 +1,8 @@
-"""Every port that an engine pod listens on."""
+"""Every port that an engine or router pod listens on."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 
 from epd_connector.ports import RankPorts, encoder_ports, prefill_ports
 from epd_operator.spec.fields.cluster import Spec
@@ -14,6 +14,9 @@ from epd_operator.spec.plan.vllm_parser import flags_of
 
 HTTP_PORT = 8000
 """Of engines, the router and the Service alike."""
+
+METRICS_PORT = 9090
+"""Where a router serves /metrics alone, so that a NetworkPolicy can admit a scraper without opening the API."""
 
 DP_RPC_PORT = 29550
 
@@ -54,12 +57,18 @@ def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
     """The ports that the operator declares on the pod's main container."""
     plan = [PlannedPort("http", HTTP_PORT)]
     if role == "router":
-        return plan
+        return [*plan, PlannedPort("metrics", router_metrics_port(spec))]
     if spec.pools[role].parallelism.data > 1:
         plan.append(PlannedPort("dp-rpc", DP_RPC_PORT))
     if spec.pools[role].parallelism.nodes > 1:
         plan.append(PlannedPort("master", MASTER_PORT))
     return [*plan, *_encoder_cache_ports(spec, role), *_kv_cache_ports(spec, role), *_event_ports(spec, role)]
+
+
+def router_metrics_port(spec: Spec) -> int:
+    """The router's metrics port gives way to a sidecar's, as no field moves it and scrapers find it by name."""
+    taken = {each.port for each in declared_ports(spec, "router") if each.container != main_container("router")}
+    return next(port for port in count(METRICS_PORT) if port not in taken)
 
 
 def _encoder_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
