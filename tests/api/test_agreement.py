@@ -79,6 +79,7 @@ EDGES = [
     # The rest are the schema's own types, ranges and patterns.
     ({}, "decode.replicas", 1, 0),
     ({}, "decode.replicas", 1, True),
+    ({"router.apiKeySecretRef": REF}, "router.auth", "apiKey", "none"),
     ({}, "router.fallback.encode", False, "false"),
     ({}, "engine.startupTimeout", "0m0.5s", "0m0s"),
     ({}, "engine.startupTimeout", 0.001, 0),
