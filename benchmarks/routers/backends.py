@@ -31,6 +31,13 @@ def _whole(fields: dict[str, Any]) -> bytes:
     return b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
 
 
+_FOR_THE_ROUTER = {
+    b"/v1/models": _whole({"data": [{"id": "m"}]}),
+    b"/epd/loaded": _whole({"weights": "m"}),
+    b"/epd/dry-run": _whole({"refused": False}),
+}
+
+
 class _Engine(asyncio.Protocol):
     """`GET /received` says how many calls it has had."""
 
@@ -57,8 +64,10 @@ class _Engine(asyncio.Protocol):
             self._transport.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n")
             self._transport.write(b"Transfer-Encoding: chunked\r\n\r\n")
             self._next_token(TOKENS)
+        elif self._url == b"/received":
+            self._transport.write(_whole(self._received))
         else:
-            self._transport.write(_whole(self._received) if self._url == b"/received" else self._reply)
+            self._transport.write(_FOR_THE_ROUTER.get(self._url, self._reply))
 
     def _next_token(self, left: int) -> None:
         event = _EVENT if left else b"data: [DONE]\n\n"

@@ -11,6 +11,7 @@ from epd_router.clients.api_keys import ApiKeys
 from epd_router.clients.endpoint import QUIET, Endpoint
 from epd_router.clients.routes import Routes
 from epd_router.cluster import Cluster
+from epd_router.discovery.descriptions import describe_pods
 from epd_router.discovery.roster import Roster
 from epd_router.engines.client import EngineClient
 from epd_router.engines.stalls import Stalls
@@ -40,6 +41,7 @@ async def serving(settings: Settings, roster: Roster, release: Release) -> Async
         client = EngineClient(roster.asleep)
         stack.callback(client.close_idle, older_than=0)
         stack.callback(asyncio.create_task(Stalls(client, roster, config.limits.stall_timeout).watch()).cancel)
+        stack.callback(asyncio.create_task(describe_pods(roster, client)).cancel)
         if config.keyring_folder:
             stack.callback(asyncio.create_task(roster.follow_keys()).cancel)
         fetcher = Fetcher(config.media, settings.proxies, settings.ca_file)

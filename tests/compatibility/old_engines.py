@@ -38,6 +38,9 @@ runpy.run_module("epd_router", run_name="__main__")
 class _Engine(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
+    def do_GET(self):
+        self._answer(*((200, {"data": [{"id": "qwen"}]}) if self.path == "/v1/models" else (404, {})))
+
     def do_POST(self):
         stack, role = self.server.stack, ADDRESSES[self.server.server_address[0]]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -47,6 +50,9 @@ class _Engine(BaseHTTPRequestHandler):
         else:
             choice = {"message": {"content": role}, "finish_reason": "stop"}
             status, answer = 200, {"choices": [choice], **stack.handoff(role, body)}
+        self._answer(status, answer)
+
+    def _answer(self, status, answer):
         data = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -122,6 +122,6 @@ def test_an_operator_of_another_release_is_answered(stack):
     demand = json.loads(stack.request("GET", "/epd/demand", key=old_key("operator token")).body)
     verification = json.loads(stack.request("POST", "/epd/verify", key=old_key("operator token")).body)
     assert (sorted(demand), sorted(demand["pools"])) == (["pods", "pools"], ["decode", "encoder", "prefill"])
-    assert sorted(verification) == ["message", "pods", "state"]
+    assert sorted(verification) == ["commits", "message", "pods", "state"]
     assert verification["state"] in ("verified", "failing", "pending", "unverifiable")
     assert verification["pods"] == ["decode-127.0.0.5", "encoder-127.0.0.2", "encoder-127.0.0.3", "prefill-127.0.0.4"]

@@ -36,11 +36,19 @@ def identity(config: VllmConfig, fingerprint: str) -> Identity:
     model = config.model_config
     return {
         "vllm": vllm.__version__,
-        "weights": _weights(model),
+        "weights": loaded_weights(model),
         "dtype": str(model.dtype),
         "quantization": str(model.quantization),
         "fingerprint": fingerprint,
     }
+
+
+def loaded_weights(model: Any) -> str:
+    """A branch or a folder can change under one name, so this is the commit or a digest of the files."""
+    if Path(model.model).exists():
+        return digest_model_files(Path(model.model))
+    commit = getattr(model.revision, "resolved", None) or getattr(model.hf_config, "_commit_hash", None)
+    return f"{model.model}@{commit or model.revision or 'main'}"
 
 
 def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, producer: bool) -> Credentials:
@@ -94,11 +102,3 @@ def _tls(key: ClusterKey, *, producer: bool) -> ssl.SSLContext:
     except ImportError as error:  # vLLM's images have it, but only through another package
         raise ValueError(f"Encrypted transfers need the package cryptography in the engine's image: {error}") from None
     return tls_context(key, producer=producer)
-
-
-def _weights(model: Any) -> str:
-    """A branch or a folder can change under one name, so this is the commit or a digest of the files."""
-    if Path(model.model).exists():
-        return digest_model_files(Path(model.model))
-    commit = getattr(model.revision, "resolved", None) or getattr(model.hf_config, "_commit_hash", None)
-    return f"{model.model}@{commit or model.revision or 'main'}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from epd_connector.engine_api import DRY_RUN_PATH, LOADED_PATH
 from epd_connector.keys import ClusterKey
 
 Message = MutableMapping[str, Any]
@@ -34,7 +35,11 @@ class RequireClusterKey:
         self._expected = f"Bearer {ClusterKey.from_environment().engine_token()}".encode()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(scope):
+        if scope["type"] == "http" and scope["path"] in (LOADED_PATH, DRY_RUN_PATH) and self._has_key(scope):
+            from epd_connector.adapters.router_routes import answer  # it needs vLLM, and the check of the key does not
+
+            await answer(scope, receive, send)
+        elif scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})

@@ -88,6 +88,9 @@ class Routes:
         cluster = self._cluster
         failures = Failures(cluster.metrics, cluster.roster)
         while not (reply := await self._ask_for_models(exchange, failures)):
+            if cluster.roster.is_joining:
+                await cluster.roster.changed.wait()
+                continue
             if not (hold := holding.hold_for(cluster, failures, {"decode"}, Fallback())):
                 raise failures.no_engine()
             if reply := self._last_models:

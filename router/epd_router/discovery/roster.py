@@ -8,7 +8,7 @@ import msgspec
 
 from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_router.discovery.pods import KEY_ID_ANNOTATION, Pod, PodList, engines_of
-from epd_router.engines.engine import Engine
+from epd_router.engines.engine import Description, Engine
 from epd_router.engines.keyring import HeldKey, Keyring
 from epd_router.settings import Config
 
@@ -18,11 +18,19 @@ log = logging.getLogger(__name__)
 
 
 class Roster:
-    """The engines that are ready, not terminating, awake and not left out, and whose key the router has."""
+    """The engines that are ready, not terminating, awake and not left out, whose key and description are known."""
 
     def __init__(self, config: Config, keyring: Keyring) -> None:
         self._config, self.keyring = config, keyring
+        self._found: dict[str, list[Engine]] = {}
+        """By pod, as Kubernetes lists them."""
+        self._descriptions: dict[Engine, Description] = {}
+        """By each pod's first engine."""
+        self._first_weights: dict[str, str] = {}
         self._pods: dict[str, list[Engine]] = {}
+        """Those found that have a description, with it filled in."""
+        self.silent: set[str] = set()
+        """The pods that were asked for their description in vain."""
         self._engines: set[Engine] = set()
         self._usable: list[Engine] = []
         self.keyless: dict[str, Pod] = {}
@@ -49,7 +57,23 @@ class Roster:
 
     def names(self) -> list[str]:
         """Of every pod that is ready, awake and not terminating."""
-        return sorted([*self._pods, *self.keyless])
+        return sorted([*self._found, *self.keyless])
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether a pod is ready and about to be described."""
+        return len(self._found) > len(self._pods) + len(self.silent)
+
+    def undescribed(self) -> list[Engine]:
+        return [engines[0] for name, engines in self._found.items() if name not in self._pods]
+
+    def describe(self, engine: Engine, description: Description) -> None:
+        self._descriptions[engine] = description
+        self._set(self._found)
+
+    def mark_silent(self, engine: Engine) -> None:
+        self.silent.add(engine.name)
+        self._set(self._found)
 
     def has(self, engine: Engine) -> bool:
         return engine in self._engines
@@ -59,11 +83,11 @@ class Roster:
 
     def leave_out(self, name: str) -> None:
         self.left_out.add(name)
-        self._set(self._pods)
+        self._set(self._found)
 
     def take_back(self, name: str) -> None:
         self.left_out.discard(name)
-        self._set(self._pods)
+        self._set(self._found)
 
     def replace(self, pod_list: bytes) -> str:
         """Take a whole PodList, and return its resource version."""
@@ -79,7 +103,7 @@ class Roster:
 
     def update(self, pod: Pod) -> None:
         if engines := self._admit(pod):
-            self._set({**self._pods, pod.metadata.name: engines})
+            self._set({**self._found, pod.metadata.name: engines})
         else:
             self._drop(pod.metadata.name)
 
@@ -101,9 +125,15 @@ class Roster:
         self._marked.pop(name, None)
 
     def _drop(self, gone: str) -> None:
-        self._set({name: engines for name, engines in self._pods.items() if name != gone})
+        self._set({name: engines for name, engines in self._found.items() if name != gone})
 
-    def _set(self, pods: dict[str, list[Engine]]) -> None:
+    def _set(self, found: dict[str, list[Engine]]) -> None:
+        firsts = {engines[0] for engines in found.values()}
+        fingerprints = {engine.fingerprint for engine in firsts}
+        self._descriptions = {engine: told for engine, told in self._descriptions.items() if engine in firsts}
+        self._first_weights = {name: weights for name, weights in self._first_weights.items() if name in fingerprints}
+        pods = {name: self._described(engines) for name, engines in found.items() if engines[0] in self._descriptions}
+        self._found, self.silent = found, self.silent & (found.keys() - pods.keys())
         for name, (engine, *_) in self._pods.items():
             if pods.get(name) != self._pods[name]:
                 log.info("%s pod %s left", engine.role, name)
@@ -118,6 +148,17 @@ class Roster:
         self._engines = {engine for engines in pods.values() for engine in engines}
         self.changed.set()
         self.changed.clear()
+
+    def _described(self, engines: list[Engine]) -> list[Engine]:
+        """Set apart a pod whose weights are not those of the first of its fingerprint.
+
+        A branch or a folder can change under one name, and Mooncake and NIXL would move caches between the two.
+        """
+        description, fingerprint = self._descriptions[engines[0]], engines[0].fingerprint
+        weights = description.loaded.weights
+        if weights and weights != self._first_weights.setdefault(fingerprint, weights):
+            fingerprint += f"/{weights}"
+        return [msgspec.structs.replace(one, fingerprint=fingerprint, description=description) for one in engines]
 
     def _admit(self, pod: Pod) -> list[Engine]:
         name = pod.metadata.name
@@ -142,5 +183,5 @@ class Roster:
     def _key_of(self, pod: Pod) -> HeldKey | None:
         """A pod that is in use keeps its key, even if the file goes first."""
         key_id = pod.metadata.annotations.get(KEY_ID_ANNOTATION, self.keyring.current.id)
-        in_use = (engine.key for engine in self._pods.get(pod.metadata.name, ()) if engine.key.id == key_id)
+        in_use = (engine.key for engine in self._found.get(pod.metadata.name, ()) if engine.key.id == key_id)
         return self.keyring.get(key_id) or next(in_use, None)

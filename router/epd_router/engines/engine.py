@@ -2,9 +2,22 @@
 
 from msgspec import Struct
 
+from epd_connector.engine_api import Loaded
 from epd_connector.handoff import Peer
 from epd_router.engines.keyring import HeldKey
 from epd_router.settings import Role, Stage
+
+
+class Description(Struct, frozen=True):
+    """What an engine says of itself. It can differ between the pods of a pool, as during a rollout."""
+
+    names: frozenset[str] = frozenset()
+    """Its served names and its adapters'."""
+    max_model_len: int | None = None
+    loaded: Loaded = Loaded()
+
+    def serves(self, model: str | None) -> bool:
+        return not model or model in self.names or self.loaded.takes_any_name
 
 
 class Engine(Struct, frozen=True, cache_hash=True):
@@ -13,7 +26,7 @@ class Engine(Struct, frozen=True, cache_hash=True):
     name: str
     role: Role
     fingerprint: str
-    """The pod's label and its key's id: engines exchange caches only when both are equal."""
+    """The pod's label, its key's id and its weights: engines exchange caches only when all are equal."""
     host: str
     port: int
     key: HeldKey
@@ -28,6 +41,7 @@ class Engine(Struct, frozen=True, cache_hash=True):
     """Where Mooncake's encoders push to it: an address for each TP rank, in order."""
     peer: Peer | None = None
     """Where a bundled encoder serves its outputs."""
+    description: Description = Description()
 
     @property
     def authority(self) -> str:

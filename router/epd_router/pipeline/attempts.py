@@ -7,18 +7,20 @@ until a pool has started, the request waits between attempts.
 """
 
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from epd_connector.handoff import REPORT_KEY, read_report
 from epd_router.cluster import Cluster
 from epd_router.engines.connection import Connection
 from epd_router.engines.engine import Engine
-from epd_router.errors import EngineFailure, is_over
+from epd_router.errors import ApiError, EngineFailure, is_over
 from epd_router.handoffs.delivery import Delivery
 from epd_router.handoffs.pages import HOLD_PAGES, Pages
 from epd_router.media.encoded import Media
 from epd_router.pipeline import holding
 from epd_router.pipeline.choice import Chooser
+from epd_router.pipeline.dry_run import fails_dry_run, is_worth_a_dry_run
 from epd_router.pipeline.encode_stage import EncodeStage
 from epd_router.pipeline.failures import ITEM_LOST, PAGES_LOST, Failures, unavailable
 from epd_router.pipeline.reports import Reports
@@ -38,14 +40,14 @@ Answer = tuple[Whole | Stream, Connection]
 class Pipeline:
     def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, headers: str, trace: Trace) -> None:
         self._cluster, self._prompt, self._media, self._headers, self._trace = cluster, prompt, media, headers, trace
-        self._failures = Failures(cluster.metrics, cluster.roster)
+        self._failures = Failures(cluster.metrics, cluster.roster, prompt.model)
         self._chooser = Chooser(cluster, prompt, media, self._failures)
         self._encode_stage = EncodeStage(cluster, prompt, media, self._failures, headers)
         self._reports = Reports(cluster.evidence, media, self._encode_stage, trace)
         self._claim = Claim(cluster.work)
         self._stages: frozenset[Stage] = frozenset()
         self._delivery: Delivery | None = None
-        self._items_lost = False
+        self._items_lost = self._had_dry_run = False
         self._prefilled: Whole | None = None
 
     async def run(self, deliver: Callable[[Whole | Stream], Awaitable[None]]) -> None:
@@ -131,6 +133,9 @@ class Pipeline:
             return True
         if delivery.possible and lineup.encoders and self._media.unencoded():
             with self._trace.timing("encode"):
+                if await self._fails_dry_run(lineup, delivery):
+                    self._chooser.keep_whole()
+                    return False
                 await self._encode_stage.run(lineup, delivery)
         if self._chooser.must_replace(lineup.prefill, lineup.server):
             return False
@@ -147,12 +152,27 @@ class Pipeline:
         self._trace.fallbacks["encode"] = reason
         return True
 
+    async def _fails_dry_run(self, lineup: Lineup, delivery: Delivery) -> bool:
+        if self._had_dry_run or not is_worth_a_dry_run(self._encode_stage.to_compute(lineup, delivery)):
+            return False
+        self._had_dry_run = True
+        return await fails_dry_run(self._cluster.client, self._prompt, lineup.reader)
+
+    @contextmanager
+    def _backing_off(self, engine: Engine) -> Iterator[None]:
+        """A refusal counts too: it is as quick as a failure, and the pod may be the only one to give it."""
+        try:
+            yield
+        except (ApiError, EngineFailure):
+            self._cluster.load.back_off(engine, self._cluster.roster.engines())
+            raise
+
     async def _prefill(self, engine: Engine, decode: Engine, delivery: Delivery) -> Pages:
         body = self._prompt.for_prefill(delivery.write)
         body |= _transfer_fields(delivery.for_consumer(engine), HOLD_PAGES)
         self._trace.engines["prefill"] = engine.name
         self._claim.set("prefill", 1)
-        with self._trace.timing("prefill"):
+        with self._trace.timing("prefill"), self._backing_off(engine):
             call = self._cluster.connectors.with_late_release(self._prompt.call(body), decode)
             reply = await self._cluster.client.ask(engine, call, self._headers)
         self._note_answered(engine, delivery)
@@ -176,7 +196,7 @@ class Pipeline:
         if not pages and ("prefill" in self._stages or engine.role == "prefill"):
             self._claim.set("prefill", 1)
         try:
-            with self._trace.timing("decode"):
+            with self._trace.timing("decode"), self._backing_off(engine):
                 reply, connection = await self._cluster.client.open(engine, call, self._headers)
         except BaseException as error:
             if pages:

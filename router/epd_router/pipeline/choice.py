@@ -6,8 +6,9 @@ from epd_router.cluster import Cluster
 from epd_router.engines.engine import Engine
 from epd_router.media.encoded import Media
 from epd_router.media.parts import Part
+from epd_router.pipeline.dry_run import is_plainly_refused
 from epd_router.pipeline.failures import Failures
-from epd_router.pipeline.holding import Hold, hold_for
+from epd_router.pipeline.holding import FOR_A_DESCRIPTION, Hold, hold_for
 from epd_router.placement import prefixes
 from epd_router.placement.lineups import Lineup, forbidden, lineups
 from epd_router.prompts.base import Prompt
@@ -28,8 +29,14 @@ class Chooser:
         cluster = self._cluster
         fallback = cluster.config.fallback
         choices = lineups(self._failures.remaining(), self._wanted, cluster.load, self._choose_reader)
+        if cluster.roster.is_joining and not (choices and self._is_ideal(choices[0])):
+            return FOR_A_DESCRIPTION
         for lineup in choices:
             if not (lineup.missing and forbidden(lineup, fallback)):
+                if self._wanted != _WHOLE and is_plainly_refused(self._prompt, lineup.server):
+                    self.keep_whole()
+                    return self.choose()
+                cluster.load.next_turn()
                 if self._marks and cluster.prefixes.note(self._marks, lineup.reader):
                     cluster.metrics.hits["prefill"].inc()
                 return lineup
@@ -38,6 +45,10 @@ class Chooser:
         if choices and (stage := forbidden(choices[0], fallback)):
             raise self._failures.no_fallback(stage)
         raise self._failures.no_engine() if fallback.decode else self._failures.no_fallback("decode")
+
+    def keep_whole(self) -> None:
+        """Send the request to one engine from now on."""
+        self._wanted = _WHOLE
 
     def must_replace(self, *engines: Engine | None) -> bool:
         """A pod that has begun to terminate still serves for a moment, which beats refusing the request."""
@@ -48,6 +59,9 @@ class Chooser:
             return True
         choices = lineups(self._failures.remaining(), self._wanted, cluster.load, cluster.load.lightest)
         return any(not forbidden(lineup, cluster.config.fallback) for lineup in choices)
+
+    def _is_ideal(self, lineup: Lineup) -> bool:
+        return not lineup.missing and lineup.server.description.serves(self._prompt.model)
 
     def _choose_reader(self, engines: Sequence[Engine]) -> Engine | None:
         if len(engines) > 1 and self._marks is None and self._prompt.generates:

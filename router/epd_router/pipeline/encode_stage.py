@@ -32,6 +32,15 @@ class EncodeStage:
         wanted = self._media.unencoded().items()
         await together(self._encode(item_id, part, lineup, delivery) for item_id, part in wanted)
 
+    def to_compute(self, lineup: Lineup, delivery: Delivery) -> list[Part]:
+        """Return the items for which an encoder would be called."""
+        fingerprint, known = lineup.server.fingerprint, self._cluster.known
+        return [
+            part
+            for item_id, part in self._media.unencoded().items()
+            if not (delivery.serves_any_engine and known.has(Key(fingerprint, item_id)))
+        ]
+
     def distrust(self) -> bool:
         """After an engine could not get the items. Returns whether any had come without a call to its encoder."""
         for key in self._keys:
@@ -68,6 +77,7 @@ class EncodeStage:
                 delivery.accept(encoder, part, reply.ec_params)
             except EngineFailure as failure:
                 self._failures.add(encoder, failure)
+                cluster.load.back_off(encoder, encoders)
             else:
                 return True
             finally:

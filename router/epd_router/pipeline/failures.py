@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Failures:
-    def __init__(self, metrics: Metrics, roster: Roster) -> None:
-        self._metrics, self._roster = metrics, roster
+    def __init__(self, metrics: Metrics, roster: Roster, model: str | None = None) -> None:
+        self._metrics, self._roster, self._model = metrics, roster, model
         self._failed: dict[Engine, EngineFailure] = {}
         self._doubted: Engine | None = None
 
@@ -42,7 +42,7 @@ class Failures:
     def twins(self, engine: Engine) -> list[Engine]:
         """The engines of other pods that could still take its place."""
         kind = engine.role, engine.fingerprint
-        others = (one for one in self._roster.engines() if one.name != engine.name and not self.rules_out(one))
+        others = (one for one in self._candidates() if one.name != engine.name and not self.rules_out(one))
         return [one for one in others if (one.role, one.fingerprint) == kind]
 
     def add_lost_pages(self, prefill: Engine, decode: Engine) -> None:
@@ -66,11 +66,23 @@ class Failures:
         return failure.reason != "unreachable" and (failure.reason != "aborted" or self._roster.has(engine))
 
     def remaining(self) -> list[Engine]:
-        engines = self._roster.engines()
+        engines = self._candidates()
         left = [engine for engine in engines if not self.rules_out(engine)] if self._failed else engines
         if self._doubted and self.twins(self._doubted):
             return [engine for engine in left if engine.name != self._doubted.name]
         return left
+
+    def _candidates(self) -> list[Engine]:
+        """Return the engines that serve the request's model, or all if none does, so that one of them can say so.
+
+        Encoders are not told the model's name.
+        """
+        engines, model = self._roster.engines(), self._model
+        serving = [one for one in engines if one.role == "encoder" or one.description.serves(model)]
+        if len(serving) == len(engines):
+            return engines
+        is_served = any(one.role != "encoder" and one.description.serves(model) for one in self._roster.every_engine())
+        return serving if is_served else engines
 
     def reason(self, stage: Stage) -> str:
         """Why the stage has no engine left."""

@@ -17,6 +17,10 @@ class Hold(NamedTuple):
     running: frozenset[Role]
 
 
+FOR_A_DESCRIPTION = Hold(frozenset(), frozenset())
+"""For the moment between a pod's becoming ready and its saying what it serves."""
+
+
 def hold_for(cluster: Cluster, failures: Failures, wanted: Set[Stage], fallback: Fallback) -> Hold | None:
     """For a request that cannot be served now. None unless pods of the pools in `held_for` would change that."""
     config, roster = cluster.config, cluster.roster

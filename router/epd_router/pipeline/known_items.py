@@ -66,6 +66,9 @@ class KnownItems:
         if len(self._entries) > MAX_ITEMS:
             self._entries.popitem(last=False)
 
+    def has(self, key: Key) -> bool:
+        return self._get(key) is not None
+
     def forget(self, key: Key) -> None:
         self._entries.pop(key, None)
 

@@ -41,8 +41,12 @@ def lineups(engines: Sequence[Engine], wanted: frozenset[Stage], load: Load, rea
         groups[engine.fingerprint][engine.role].append(engine)
     found = [lineup for pools in groups.values() if (lineup := _lineup(pools, wanted, load, reader))]
     if len(found) > 1:
-        found.sort(key=lambda one: (_cost(one, load), len(one.missing)))
+        found.sort(key=lambda one: (_sits_out(one, load), _cost(one, load), len(one.missing)))
     return found
+
+
+def _sits_out(lineup: Lineup, load: Load) -> bool:
+    return load.is_backed_off(lineup.reader) or load.is_backed_off(lineup.server)
 
 
 def _cost(lineup: Lineup, load: Load) -> int:

@@ -60,6 +60,8 @@ class Form(Prompt):
         raise ApiError.of(400, f"The form has {MAX_FIELDS} fields or more")
 
     def _add(self, field: BodyPartReader, content: bytes | bytearray) -> None:
+        if field.name == "model":
+            self.fields["model"] = content[:MAX_OPTIONS_SIZE].decode(errors="replace")
         head = f'--{self._boundary}\r\nContent-Disposition: form-data; name="{field.name}"'
         if field.filename is not None:
             head += f'; filename="{_UNSAFE.sub("_", field.filename)}"'

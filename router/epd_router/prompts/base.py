@@ -36,6 +36,8 @@ class Prompt:
     dialect: ClassVar[Dialect] = CHOICES
     generates: ClassVar[bool] = True
     one_token: ClassVar[Json] = {"max_tokens": 1}
+    output_limits: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    """The fields that limit the output. The first that is set counts."""
 
     def __init__(self, path: str, fields: Json, strings: Strings) -> None:
         self.path, self.strings = path, strings
@@ -59,6 +61,15 @@ class Prompt:
         )
 
     @property
+    def model(self) -> str | None:
+        return model if isinstance(model := self.fields.get("model"), str) else None
+
+    @property
+    def output_limit(self) -> int | None:
+        limit = next((given for name in self.output_limits if (given := self.fields.get(name)) is not None), None)
+        return limit if isinstance(limit, int) else None
+
+    @property
     def media_scope(self) -> object:
         return [self.fields.get(name) or None for name in (*_MEDIA_OPTIONS, "cache_salt")]
 
@@ -80,6 +91,10 @@ class Prompt:
 
     def for_decode(self, write: Write) -> Json:
         return dict(self.fields)
+
+    def without_media(self) -> Json:
+        """The request with a character of text for each item, which is never more tokens than the item."""
+        return self.for_decode(lambda _: {"type": "text", "text": "."})
 
     def forget(self) -> None:
         """Once the answer has begun nothing is sent again, and a stream can last for minutes."""

@@ -9,6 +9,8 @@ from epd_router.request_json import Json, Strings
 
 
 class Chat(Prompt):
+    output_limits = ("max_completion_tokens", "max_tokens")
+
     def __init__(self, path: str, fields: Json, strings: Strings) -> None:
         super().__init__(path, fields, strings)
         if self.generates or fields.get("messages") is not None:

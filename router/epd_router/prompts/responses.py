@@ -18,6 +18,7 @@ _LISTS_OF_PARTS = ("content", "output")
 class Responses(Prompt):
     dialect = RESPONSES
     one_token: ClassVar[Json] = {"max_output_tokens": 1}
+    output_limits = ("max_output_tokens",)
 
     def __init__(self, path: str, fields: Json, strings: Strings) -> None:
         super().__init__(path, fields, strings)
@@ -57,9 +58,15 @@ class Responses(Prompt):
             fields = {"detail": "auto", **write(part), "type": "input_image"}
             return {**fields, "image_url": fields["image_url"]["url"]} if "image_url" in fields else fields
 
+        return self._written(write_here)
+
+    def without_media(self) -> Json:
+        return self._written(lambda _: {"type": "input_text", "text": "."})
+
+    def _written(self, write: Write) -> Json:
         items = self.fields["input"]
         for key in _LISTS_OF_PARTS:
-            items = [written(item, key, write_here) for item in items]
+            items = [written(item, key, write) for item in items]
         return {**self.fields, "input": items}
 
     def _read_item(self, item: object) -> Json:

@@ -14,7 +14,7 @@ import msgspec
 
 from epd_connector.handoff import read_report
 from epd_router.cluster import Cluster
-from epd_router.engines.client import MODELS_PATH, Call
+from epd_router.engines.client import Call
 from epd_router.engines.engine import Engine
 from epd_router.errors import ApiError, EngineFailure, is_over
 from epd_router.handoffs.pages import HOLD_PAGES
@@ -44,10 +44,6 @@ class Result(NamedTuple):
 CROSSED = Result("crossed")
 
 
-class _Model(msgspec.Struct):
-    id: str
-
-
 class Canaries:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -65,24 +61,15 @@ class Canaries:
         except EngineFailure as failure:
             return Result("failed" if failure.reason == "no_handoff" else "unanswered", failure.reason)
 
-    async def _call(self, engine: Engine, path: str, body: Json) -> Call:
-        """Each engine is asked for its model, as pools differ while the served names change. Adapters come later."""
-        try:
-            reply = await self._cluster.client.ask(engine, Call(MODELS_PATH))
-            model = msgspec.json.decode(reply.fields["data"], type=list[_Model])[0].id
-        except (ApiError, LookupError, ValueError):
-            raise EngineFailure("bad_answer") from None
-        return Call(path, [msgspec.json.encode({"model": model, **body})])
-
     async def _pages(self, prefill: Engine, decode: Engine, fields: Json) -> Result:
         """Both connectors move a block that is partly full, and such a block stays in no prefix cache."""
         client, connectors = self._cluster.client, self._cluster.connectors
         fields = {**fields, "prompt": secrets.token_hex(12)}
-        call = await self._call(prefill, COMPLETIONS_PATH, fields | {KV_PARAMS: HOLD_PAGES})
+        call = _call(COMPLETIONS_PATH, fields | {KV_PARAMS: HOLD_PAGES})
         prefilled = await client.ask(prefill, connectors.with_late_release(call, decode))
         pages = connectors.pages(prefilled.kv_params, decode)
         try:
-            call = await self._call(decode, COMPLETIONS_PATH, fields | {KV_PARAMS: pages.for_decode()})
+            call = _call(COMPLETIONS_PATH, fields | {KV_PARAMS: pages.for_decode()})
             reply = await client.ask(decode, call)
         except BaseException as error:
             pages.release(may_be_reading=not is_over(error))
@@ -99,9 +86,9 @@ class Canaries:
         fields = {**fields, "messages": [{"role": "user", "content": [media.with_bytes(part)]}]}
         try:
             params = delivery.for_encoder(part, ())
-            call = await self._call(encoder, CHAT_PATH, fields | ({EC_PARAMS: params} if params else {}))
+            call = _call(CHAT_PATH, fields | ({EC_PARAMS: params} if params else {}))
             delivery.accept(encoder, part, (await client.ask(encoder, delivery.with_late_release(call))).ec_params)
-            call = await self._call(consumer, CHAT_PATH, fields | {EC_PARAMS: delivery.for_consumer(consumer)})
+            call = _call(CHAT_PATH, fields | {EC_PARAMS: delivery.for_consumer(consumer)})
             if not delivery.is_pushed_to(consumer):
                 return await self._pull(consumer, call)
             try:
@@ -137,6 +124,11 @@ class Canaries:
         for label, value in _COUNTER.findall(text):
             counters[label.decode()] += int(float(value))
         return counters
+
+
+def _call(path: str, body: Json) -> Call:
+    """Without `model` an engine uses its base model, whatever its served names are."""
+    return Call(path, [msgspec.json.encode(body)])
 
 
 def _as_reported(params: Json) -> Result:

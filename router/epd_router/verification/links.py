@@ -41,5 +41,5 @@ def gap(groups: list[Pools], roles: frozenset[Role]) -> str | None:
         if role in roles and not any(role in pools for pools in groups):
             return f"The {role} pool has no ready pod"
     if any(pools.keys() != roles for pools in groups):
-        return "Some pods have no peer with their fingerprint and key, as during a rollout"
+        return "Some pods have no peer with their fingerprint, key and weights, as during a rollout"
     return None

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import msgspec
+
 from epd_connector.router_api import Verification
 from epd_router.cluster import Cluster
 from epd_router.engines.engine import Engine
@@ -48,7 +50,11 @@ class Verifier:
     def verify(self) -> Verification:
         if not self._round or self._round.done():
             self._round = asyncio.create_task(self._send_round())
-        pods = self._roster.names()
+        loaded = {engine.name: engine.description.loaded for engine in self._roster.every_engine()}
+        commits = {name: one.commit for name, one in loaded.items() if one.commit}
+        return msgspec.structs.replace(self._judge(self._roster.names()), commits=commits)
+
+    def _judge(self, pods: list[str]) -> Verification:
         if failure := self._failure():
             return Verification("failing", failure, pods)
         if reason := self._gap():
@@ -80,6 +86,8 @@ class Verifier:
             return "The router has not listed the pods yet"
         if self._roster.keyless:
             return f"The router cannot read the cache key of {min(self._roster.keyless)} yet"
+        if waiting := self._roster.undescribed():
+            return f"Pod {min(one.name for one in waiting)} has not told the router what it serves yet"
         return gap(by_fingerprint(self._roster.every_engine()), self._cluster.config.roles)
 
     def _explain(self, unproven: list[tuple[Link, str]], pods: list[str]) -> Verification:

@@ -14,9 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from epd_connector.keys import ClusterKey
 from epd_router.discovery.roster import Roster
+from epd_router.engines.engine import Description
 from epd_router.engines.keyring import Keyring
 from epd_router.server import serving
 from epd_router.settings import Settings
+from rig.wait import eventually
 
 KEY = "a key for the router's tests"
 PEER = {"host": "127.0.0.1", "control": 1, "data": 2}
@@ -41,6 +43,8 @@ class StandIn:
         self.name, self.role, self.fingerprint = name, role, fingerprint
         self.calls, self.paths, self.headers, self.faults, self.visits = [], [], [], [], []
         self.metadata = {"image_grid_thw": [[1, 4, 4]]}
+        self.names, self.max_model_len, self.loaded = ["qwen"], None, {}
+        self.dry_runs, self.fails_dry_runs = [], False
         self.recomputed = None
         self.received = 64
         self.metrics = lambda: ""
@@ -77,9 +81,15 @@ class StandIn:
         self.faults.append(fault)
 
     async def handle(self, request):
+        if request.path == "/epd/dry-run":
+            self.dry_runs.append(await request.json())
+            return web.json_response({"refused": self.fails_dry_runs})
         self.visits.append(request.path)
         if request.path == "/v1/models":
-            return web.json_response({"object": "list", "data": [{"id": "qwen"}]})
+            more = {"max_model_len": self.max_model_len} if self.max_model_len else {}
+            return web.json_response({"object": "list", "data": [{"id": name, **more} for name in self.names]})
+        if request.path == "/epd/loaded":
+            return web.json_response(self.loaded) if self.loaded is not None else web.Response(status=404)
         if request.path == "/metrics":
             return web.Response(text=self.metrics())
         if request.path == "/health_generate":
@@ -242,14 +252,29 @@ class Stack:
     def remove(self, *names):
         for name in names:
             del self._pods[name]
+        self._list()
+
+    def _list(self):
+        """Describes new pods in the router's place, so that a test can use them at once and sees only its own calls."""
         self._roster.replace(self.pod_list)
+        for engine in self._roster.undescribed():
+            self._roster.describe(engine, Description(frozenset({"qwen"})))
+
+    def rejoin(self, *names):
+        """The router asks these pods what they serve, as it does each that becomes ready."""
+        others = [pod for name, pod in self._pods.items() if name not in names]
+        self._roster.replace(json.dumps({"items": others}).encode())
+        self._roster.replace(self.pod_list)
+
+    async def described(self):
+        await eventually(lambda: not self._roster.is_joining, "the pods' descriptions")
 
     def address(self, name):
         return self._pods[name]["status"]["podIP"]
 
     def declare_ports(self, name, ports):
         self._pods[name]["spec"] = pod(name, ports=ports)["spec"]
-        self._roster.replace(self.pod_list)
+        self._list()
 
     def declare_ranks(self, name, count):
         self.annotate(name, data_ranks=str(count))
@@ -258,11 +283,11 @@ class Stack:
         named = {f"epd.dev/{name.replace('_', '-')}": value for name, value in annotations.items()}
         for name in names:
             self._pods[name]["metadata"].setdefault("annotations", {}).update(named)
-        self._roster.replace(self.pod_list)
+        self._list()
 
     def set_status(self, name, **status):
         self._pods[name]["status"] |= status
-        self._roster.replace(self.pod_list)
+        self._list()
 
     def set_ready(self, name, ready):
         self.set_status(name, conditions=[{"type": "Ready", "status": str(ready)}])
@@ -282,7 +307,7 @@ class Stack:
 
     def wake(self, name):
         del self._pods[name]["metadata"]["annotations"]["epd.dev/asleep"]
-        self._roster.replace(self.pod_list)
+        self._list()
 
     async def verified_as(self, state):
         """Asks as the operator does, until the answer has this state."""

@@ -20,7 +20,7 @@ def roster():
 
 
 def names(roster):
-    return sorted(engine.name for engine in roster.engines())
+    return roster.names()
 
 
 def pod_list(*pods, version="1"):
@@ -44,7 +44,7 @@ def test_only_this_clusters_ready_engines_are_used(roster, pod):
             {**pod("pending"), "status": {}},
         )
     )
-    assert [(engine.name, engine.authority) for engine in roster.engines()] == [("good", "[fd00::1]:8000")]
+    assert [(engine.name, engine.authority) for engine in roster.undescribed()] == [("good", "[fd00::1]:8000")]
 
 
 async def test_a_broken_pods_file_leaves_the_last_pods_in_use(roster, pod, tmp_path, exits, caplog):

@@ -66,6 +66,7 @@ async def test_a_pod_waits_for_its_keys_file(start, folder):
         "state": "pending",
         "message": "The router cannot read the cache key of decode yet",
         "pods": ["decode"],
+        "commits": {},
     }
     (folder / OLD.id()).write_text(OLD_SECRET)
     await stack.verified_as("verified")

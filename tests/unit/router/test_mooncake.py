@@ -11,6 +11,7 @@ from epd_connector.keys import ClusterKey
 from epd_operator.render import render
 from epd_operator.spec import EPDCluster
 from epd_router.discovery.roster import Roster
+from epd_router.engines.engine import Description
 from epd_router.engines.keyring import Keyring
 from epd_router.settings import Config
 from rig.wait import eventually
@@ -231,6 +232,7 @@ def test_a_rendered_pods_ranks_are_found_at_its_ipv6_address():
     pod["status"] = {"podIP": "fd00::7", "conditions": [{"type": "Ready", "status": "True"}]}
     roster = Roster(Config("qwen", frozenset({"encoder", "decode"})), Keyring(ClusterKey("k" * 16), None))
     roster.replace(json.dumps({"items": [pod]}).encode())
+    roster.describe(*roster.undescribed(), Description())
     assert tuple((engine.rank, engine.inbox) for engine in roster.engines()) == (
         (0, ("tcp://[fd00::7]:7000", "tcp://[fd00::7]:7001")),
         (1, ("tcp://[fd00::7]:7002", "tcp://[fd00::7]:7003")),

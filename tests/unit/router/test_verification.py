@@ -51,7 +51,7 @@ async def test_canaries_reach_every_pod_once_and_leave_no_trace(start):
     assert sent.pop("prefill") + sent.pop("prefill2") == 2 + 3
     assert set(sent.values()) == {1}
     bodies = [body for engine in stack.engines for body in engine.calls]
-    assert {(body["model"], body["max_tokens"]) for body in bodies} == {("qwen", 1)}
+    assert {(body.get("model"), body["max_tokens"]) for body in bodies} == {(None, 1)}
     assert len({body["cache_salt"] for body in bodies}) == 5
     assert sorted(stack.released) == ["encoder/1", "encoder2/1"]
     for name in "requests_total", "fallbacks_total", "hits_total", "pool_in_flight", "stage_seconds_count":
@@ -133,6 +133,7 @@ async def test_a_restarted_pod_must_prove_itself_again(stack, seen):
             "state": "pending",
             "message": "The decode pool has no ready pod",
             "pods": ["encoder", "prefill"],
+            "commits": {},
         }
         stack.set_ready("decode", True)
     else:

@@ -1,0 +1,75 @@
+"""Asks each pod that becomes ready which models it serves and which weights it has loaded."""
+
+import asyncio
+import logging
+from http import HTTPStatus
+
+import msgspec
+
+from epd_connector.engine_api import LOADED_PATH, Loaded
+from epd_router.discovery.roster import Roster
+from epd_router.engines.client import MODELS_PATH, EngineClient
+from epd_router.engines.engine import Description, Engine
+from epd_router.errors import EngineFailure
+
+FIRST_TIMEOUT = 5.0
+"""Requests that lack an engine wait for the first try, so it is short."""
+TIMEOUT = 30.0
+RETRY_AFTER = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class _Model(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+async def describe_pods(roster: Roster, client: EngineClient) -> None:
+    """Run until cancelled, with one task for each pod that has yet to answer."""
+    asking: dict[Engine, asyncio.Task[None]] = {}
+    try:
+        while True:
+            waiting = set(roster.undescribed())
+            for engine in asking.keys() - waiting:
+                asking.pop(engine).cancel()
+            for engine in waiting - asking.keys():
+                asking[engine] = asyncio.create_task(_describe(roster, client, engine))
+            await roster.changed.wait()
+    finally:
+        for task in asking.values():
+            task.cancel()
+
+
+async def _describe(roster: Roster, client: EngineClient, engine: Engine) -> None:
+    timeout = FIRST_TIMEOUT
+    while engine in roster.undescribed():
+        try:
+            async with asyncio.timeout(timeout):
+                roster.describe(engine, await _ask(client, engine))
+        except (EngineFailure, TimeoutError, ValueError) as error:
+            if engine.name not in roster.silent:
+                why = str(error) or "timeout"
+                log.warning("%s pod %s is not used until it says what it serves: %s", engine.role, engine.name, why)
+                roster.mark_silent(engine)
+            timeout = TIMEOUT
+        await asyncio.sleep(RETRY_AFTER)
+
+
+async def _ask(client: EngineClient, engine: Engine) -> Description:
+    status, body = await client.get(engine, MODELS_PATH)
+    if status != HTTPStatus.OK:
+        raise ValueError(f"{MODELS_PATH} answered HTTP {status}")
+    models = msgspec.json.decode(body, type=_Models).data
+    status, body = await client.get(engine, LOADED_PATH)
+    if status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+        raise ValueError(f"{LOADED_PATH} answered HTTP {status}")
+    return Description(
+        frozenset(model.id for model in models),
+        next((model.max_model_len for model in models if model.max_model_len), None),
+        msgspec.json.decode(body, type=Loaded) if status == HTTPStatus.OK else Loaded(),
+    )
