@@ -14,6 +14,7 @@ from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
+from epd_router.media.pixels import PixelCounter
 from epd_router.media.slots import DownloadSlots
 from epd_router.request_json import Strings
 from epd_router.settings import Limits
@@ -46,9 +47,11 @@ class Identifier:
         allowance = Allowance(self._limits.max_body_size, share)
         urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
         fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
-        return {
-            part: await self._item(part.modality, fetched.get(part.url, part.url), scope, strings) for part in parts
-        }
+        items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings)
+        for part in parts:
+            item = items[part] = await self._item(part.modality, fetched.get(part.url, part.url), scope, strings)
+            await pixels.add(part.modality, item.id, item.data_url)
+        return items
 
     async def _download(self, url: str, times: int, strings: Strings, allowance: Allowance) -> str:
         try:
