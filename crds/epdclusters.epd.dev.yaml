@@ -251,11 +251,11 @@ spec:
                 description: Settings for the engines of every pool.
                 type: object
                 x-kubernetes-validations:
-                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
-                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
-                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
-                    ''PYTHONPATH'']))'
+                - rule: '!has(self.env) || [{''EPD_CACHE_KEY'': 0, ''HF_TOKEN'': 0, ''HUGGING_FACE_HUB_TOKEN'': 0, ''EPD_MODEL_REVISION'':
+                    0, ''VLLM_API_KEY'': 0, ''VLLM_HOST_IP'': 0, ''VLLM_PORT'': 0, ''VLLM_NIXL_SIDE_CHANNEL_HOST'': 0, ''VLLM_NIXL_SIDE_CHANNEL_PORT'':
+                    0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
+                    0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
+                    0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -413,11 +413,11 @@ spec:
                 nullable: true
                 type: object
                 x-kubernetes-validations:
-                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
-                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
-                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
-                    ''PYTHONPATH'']))'
+                - rule: '!has(self.env) || [{''EPD_CACHE_KEY'': 0, ''HF_TOKEN'': 0, ''HUGGING_FACE_HUB_TOKEN'': 0, ''EPD_MODEL_REVISION'':
+                    0, ''VLLM_API_KEY'': 0, ''VLLM_HOST_IP'': 0, ''VLLM_PORT'': 0, ''VLLM_NIXL_SIDE_CHANNEL_HOST'': 0, ''VLLM_NIXL_SIDE_CHANNEL_PORT'':
+                    0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
+                    0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
+                    0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -626,11 +626,11 @@ spec:
                 nullable: true
                 type: object
                 x-kubernetes-validations:
-                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
-                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
-                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
-                    ''PYTHONPATH'']))'
+                - rule: '!has(self.env) || [{''EPD_CACHE_KEY'': 0, ''HF_TOKEN'': 0, ''HUGGING_FACE_HUB_TOKEN'': 0, ''EPD_MODEL_REVISION'':
+                    0, ''VLLM_API_KEY'': 0, ''VLLM_HOST_IP'': 0, ''VLLM_PORT'': 0, ''VLLM_NIXL_SIDE_CHANNEL_HOST'': 0, ''VLLM_NIXL_SIDE_CHANNEL_PORT'':
+                    0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
+                    0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
+                    0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -838,11 +838,11 @@ spec:
                 description: The pool that writes answers; {} gives the defaults.
                 type: object
                 x-kubernetes-validations:
-                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN'',
-                    ''EPD_MODEL_REVISION'', ''VLLM_API_KEY'', ''VLLM_HOST_IP'', ''VLLM_PORT'', ''VLLM_NIXL_SIDE_CHANNEL_HOST'',
-                    ''VLLM_NIXL_SIDE_CHANNEL_PORT'', ''MOONCAKE_CONFIG_PATH'', ''MC_FORCE_TCP'', ''MC_FORCE_HCA'', ''VLLM_USE_RUST_FRONTEND'',
-                    ''VLLM_DP_SIZE'', ''VLLM_DP_RANK'', ''VLLM_DP_RANK_LOCAL'', ''VLLM_DP_MASTER_IP'', ''VLLM_DP_MASTER_PORT'',
-                    ''PYTHONPATH'']))'
+                - rule: '!has(self.env) || [{''EPD_CACHE_KEY'': 0, ''HF_TOKEN'': 0, ''HUGGING_FACE_HUB_TOKEN'': 0, ''EPD_MODEL_REVISION'':
+                    0, ''VLLM_API_KEY'': 0, ''VLLM_HOST_IP'': 0, ''VLLM_PORT'': 0, ''VLLM_NIXL_SIDE_CHANNEL_HOST'': 0, ''VLLM_NIXL_SIDE_CHANNEL_PORT'':
+                    0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
+                    0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
+                    0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
                 properties:
@@ -1446,10 +1446,13 @@ spec:
                 description: The OpenAI endpoint.
                 type: object
                 x-kubernetes-validations:
-                - rule: '!has(self.env) || !self.env.exists(each, (each.name in [''EPD_CACHE_KEY'', ''EPD_ROUTER_CONFIG'',
-                    ''EPD_NAMESPACE'', ''EPD_PODS_FILE'', ''EPD_LISTEN'']))'
+                - rule: '!has(self.env) || [{''EPD_CACHE_KEY'': 0, ''EPD_ROUTER_CONFIG'': 0, ''EPD_NAMESPACE'': 0, ''EPD_PODS_FILE'':
+                    0, ''EPD_LISTEN'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
                   message: sets a variable that the operator owns; epd validate names it, and the field to use instead
                   fieldPath: .env
+                - rule: self.?auth.orValue('') != 'none' || !has(self.apiKeySecretRef)
+                  message: is none, so the keys of apiKeySecretRef would keep nobody out; remove one
+                  fieldPath: .auth
                 properties:
                   replicas:
                     description: 'How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment.'

@@ -79,13 +79,20 @@ def _sections() -> Iterator[Rule]:
         yield Rule(section.__name__, "", f"{count} == 1", f"needs exactly one of {', '.join(names)}")
     yield Rule("EnvVar", "", "!(has(self.value) && has(self.valueFrom))", "has both value and valueFrom; keep one")
     for subject in "Engine", "Pool", "Router":
-        owned = _among("each.name", OWNED_ROUTER_VARIABLES if subject == "Router" else OWNED_ENGINE_VARIABLES)
+        owned = dict.fromkeys(OWNED_ROUTER_VARIABLES if subject == "Router" else OWNED_ENGINE_VARIABLES, 0)
         yield Rule(
             subject,
             "env",
-            f"!has(self.env) || !self.env.exists(each, {owned})",
+            # A map that is built once. With a list, each name would add to the estimated cost, which has a limit.
+            f"!has(self.env) || [{_literal(owned)}].all(owned, !self.env.exists(each, each.name in owned))",
             "sets a variable that the operator owns; epd validate names it, and the field to use instead",
         )
+    yield Rule(
+        "Router",
+        "auth",
+        "self.?auth.orValue('') != 'none' || !has(self.apiKeySecretRef)",
+        "is none, so the keys of apiKeySecretRef would keep nobody out; remove one",
+    )
     for subject in "EncoderCache", "KVCache":
         yield Rule(
             subject,
