@@ -5,6 +5,8 @@ from enum import StrEnum
 
 logger = logging.getLogger("vllm.epd_connector")  # vLLM gives handlers only to loggers under its own name
 
+_LONGEST_DETAIL = 4000  # it may quote a peer, and goes to the log
+
 
 class Reason(StrEnum):
     """The `reason` label of the metrics."""
@@ -28,6 +30,6 @@ class Reason(StrEnum):
 
 class TransferError(Exception):
     def __init__(self, reason: Reason, detail: str) -> None:
-        super().__init__(f"{reason}: {detail}")
         self.reason = reason
-        self.detail = detail
+        self.detail = detail[:_LONGEST_DETAIL]
+        super().__init__(f"{reason}: {self.detail}")

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from epd_connector.encoder import peers, stored_file, tensors
-from epd_connector.encoder.tensors import Output
+from epd_connector.encoder.output import Output
 from epd_connector.memory.region import memory_of
 from epd_connector.wire.messages import Item
 from rig.disks import MIB, bytes_in, entries_in
@@ -192,6 +192,17 @@ def test_a_stored_item_of_another_length_is_not_used(cluster, tmp_path):
     written_by_an_encoder_that_is_gone(cluster, own(tmp_path), A)
     deliver(cluster, encoder := cluster.start("encoder", ec=own(tmp_path)), A._replace(rows=30))
     assert encoder.encoded == ["a"]
+
+
+def test_a_sealed_entry_that_holds_no_embeddings_is_a_miss_and_is_replaced(cluster, tmp_path, monkeypatch):
+    with monkeypatch.context() as faulty:
+        faulty.setattr(stored_file, "as_safetensors", lambda output: [output.memory])
+        written_by_an_encoder_that_is_gone(cluster, own(tmp_path), A)
+    deliver(cluster, encoder := cluster.start("encoder", ec=own(tmp_path)), A)
+    assert (encoder.encoded, failures(encoder)) == (["a"], {"ssd:corrupt": 1})
+    encoder.kill()
+    deliver(cluster, encoder := cluster.start("encoder", ec=own(tmp_path)), A)
+    assert encoder.encoded == []
 
 
 @pytest.mark.parametrize("fault", ["corrupt", "timeout"])

@@ -172,7 +172,7 @@ class CappedFolder(Folder):
             for tries_left in reversed(range(_TRIES_AT_CATCHING_UP)):
                 with locked_journal(self.path, self._slots, self._fewest_slots) as journal:
                     self._fewest_slots = 1
-                    changes = journal.since(self._seen)
+                    changes = self._news(journal)
                     if changes is None and not tries_left:  # the others go round the ring faster than we can list
                         self._list(journal.position)
                         changes = []
@@ -185,6 +185,13 @@ class CappedFolder(Folder):
                             self._seen = journal.position
                         return
                 self._list(journal.position)
+
+    def _news(self, journal: Journal) -> list[Change] | None:
+        """Returns None if the folder must be listed. A damaged size would empty it, or take its room for good."""
+        changes = journal.since(self._seen)
+        if changes and any(size > (self.room if kind is Kind.ADD else 0) for kind, _, size in changes):
+            return None
+        return changes
 
     def _withdraw_if_never_made(self, journal: Journal, last: list[Change]) -> None:
         """The last holder of the lock may have been killed just after it announced a file."""

@@ -95,6 +95,13 @@ class DiskStore:
         """For a caller whose own bound has been reached."""
         self._tiers[0].report(error)
 
+    def reject(self, key: bytes, error: DiskError) -> None:
+        """Drop an entry whose content the caller cannot use, so that it can be written anew."""
+        name = self._namespace.name(key)
+        for tier in [tier for tier in self._tiers if tier.index.has(name)] or self._tiers[:1]:
+            tier.blame(name, error)
+            tier.report(error)
+
     def drain(self) -> None:
         """Every call has a timeout, so this has a bound too."""
         with self._changed:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
 from epd_connector.encoder import stored_file
-from epd_connector.encoder.tensors import Output
+from epd_connector.encoder.output import Output
 from epd_connector.identity import Identity
 from epd_connector.keys import ClusterKey
 from epd_connector.memory.host import HOST_MEMORY
@@ -49,7 +49,11 @@ class Archive:
 
         found: Future[bool] = Future()
         self.store.read(_key(identifier), allocate, found.set_result)
-        return stored_file.from_safetensors(files[-1]) if found.result() else None
+        try:
+            return stored_file.from_safetensors(files[-1]) if found.result() else None
+        except DiskError as error:
+            self.store.reject(_key(identifier), error)
+            return None
 
     def _add_pending(self, items: int, size: int) -> bool:
         with self._lock:

@@ -5,7 +5,7 @@ import time
 
 from epd_connector.encoder import tensors
 from epd_connector.encoder.orders import Fetch
-from epd_connector.encoder.tensors import Output
+from epd_connector.encoder.output import Output
 from epd_connector.failures import Reason, TransferError, logger
 from epd_connector.handoff import Peer
 from epd_connector.settings import EncoderCacheSettings

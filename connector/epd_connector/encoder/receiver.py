@@ -10,7 +10,7 @@ import torch
 
 from epd_connector.encoder import tensors
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
-from epd_connector.encoder.tensors import Output
+from epd_connector.encoder.output import Output
 from epd_connector.failures import Reason, logger
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import upload

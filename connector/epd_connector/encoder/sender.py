@@ -10,9 +10,9 @@ import torch
 
 from epd_connector.encoder.archive import NO_ARCHIVES, Archives
 from epd_connector.encoder.orders import ProducerOrders
+from epd_connector.encoder.output import Output
 from epd_connector.encoder.peers import PEER_PATIENCE
 from epd_connector.encoder.store import Store
-from epd_connector.encoder.tensors import Output
 from epd_connector.failures import Reason, logger
 from epd_connector.handoff import Peer
 from epd_connector.memory.copier import Copier

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from epd_connector.encoder.tensors import Output
+from epd_connector.encoder.output import Output
 from epd_connector.failures import Reason
 from epd_connector.stats import Stats
 from epd_connector.wire.server import RefusedError

@@ -7,16 +7,27 @@ import struct
 
 import msgspec
 
-from epd_connector.encoder.tensors import Output
+from epd_connector.disk.faults import DiskError, Fault
+from epd_connector.encoder.output import Output
 from epd_connector.handoff import Count
 from epd_connector.wire.messages import Item
 
 HEADER_SIZE = 128
 """What is written, padded so that the values are aligned."""
 
-_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_CODES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "int64": "I64", "int32": "I32", "uint8": "U8"}
-_NAMES = {code: name for name, code in _CODES.items()}
+_DTYPES = {
+    # The code in the file: torch's name, and the bytes of one value.
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "I64": ("int64", 8),
+    "I32": ("int32", 4),
+    "U8": ("uint8", 1),
+}
+_CODES = {name: code for code, (name, _) in _DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -41,7 +52,14 @@ def as_safetensors(output: Output) -> list[memoryview] | None:
 
 
 def from_safetensors(file: memoryview) -> Output:
-    """The file is authenticated, so it is one that `as_safetensors` made."""
-    start = _LENGTH.size + _LENGTH.unpack_from(file)[0]
-    tensor = msgspec.json.decode(file[_LENGTH.size : start], type=_Header).embeddings
-    return Output(Item(*tensor.shape, _NAMES[tensor.dtype]), file[start:])
+    """Returns the embeddings without a copy, or raises DiskError if the header does not describe the values."""
+    try:
+        start = _LENGTH.size + _LENGTH.unpack_from(file)[0]
+        tensor = msgspec.json.decode(file[_LENGTH.size : start], type=_Header).embeddings
+        dtype, value_size = _DTYPES[tensor.dtype]
+    except (struct.error, ValueError, RecursionError, KeyError):
+        raise DiskError(Fault.CORRUPT, "an entry has no header of embeddings") from None
+    (rows, width), values = tensor.shape, file[start:]
+    if tensor.data_offsets != (0, len(values)) or rows * width * value_size != len(values):
+        raise DiskError(Fault.CORRUPT, f"an entry's {len(values)} bytes are not {rows} by {width} of {dtype}")
+    return Output(Item(rows, width, dtype), values)

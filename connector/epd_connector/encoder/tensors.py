@@ -1,22 +1,14 @@
 """One item's embeddings in host memory: read from a link, and seen as a tensor."""
 
-from typing import NamedTuple
-
 import torch
 
+from epd_connector.encoder.output import Output
 from epd_connector.failures import Reason, TransferError
 from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.wire.link import Link
 from epd_connector.wire.messages import Item
 
 _DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-
-
-class Output(NamedTuple):
-    """Ready to send: each call into torch would give up the GIL, and wait for the engine loop to give it back."""
-
-    shape: Item
-    memory: memoryview
 
 
 def receive(link: Link, item: Item, rows: int, limit: int) -> Output:

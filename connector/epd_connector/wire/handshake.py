@@ -51,8 +51,9 @@ def greet_consumer(link: Link, credentials: Credentials, welcome: Welcome) -> No
         link.encrypt(credentials.tls)
 
     if difference := differences(credentials.identity, link.receive(Hello).identity):
-        link.send(Refusal(Reason.WRONG_IDENTITY, difference))
-        raise TransferError(Reason.WRONG_IDENTITY, difference)
+        error = TransferError(Reason.WRONG_IDENTITY, difference)
+        link.send(Refusal(error.reason, error.detail))
+        raise error
     link.send(welcome)
 
 

@@ -1,0 +1,12 @@
+"""One item's embeddings as bytes in host memory, for the code that needs no torch."""
+
+from typing import NamedTuple
+
+from epd_connector.wire.messages import Item
+
+
+class Output(NamedTuple):
+    """Ready to send: each call into torch would give up the GIL, and wait for the engine loop to give it back."""
+
+    shape: Item
+    memory: memoryview
