@@ -1,6 +1,6 @@
 """The operator reads users' arguments as vLLM's real parser does."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 from hack.vllm_flags import FLAG_LIST, VARIABLE_LIST, flag_list, variable_list
@@ -12,6 +12,7 @@ from epd_operator.spec.checks.spelling import vllm_takes_each_flag
 from epd_operator.spec.plan.cache_flags import CACHE_FLAGS, CACHE_VARIABLES
 from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS
 from epd_operator.spec.plan.vllm_parser import OPTIONS, flags_of, read_flags
+from epd_operator.spec.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
 from rig.vllm_parser import parse, parsers, spellings
 
 
@@ -63,9 +64,31 @@ def test_the_generated_lists_are_current(file, generate):
 
 
 def test_the_tables_name_only_what_vllm_has():
-    assert OWNED_FLAGS.keys() | CACHE_FLAGS <= OPTIONS.keys()
+    assert OWNED_FLAGS.keys() | VOID_FLAGS.keys() | CACHE_FLAGS <= OPTIONS.keys()
     variables = {name for name in (*OWNED_ENGINE_VARIABLES, *CACHE_VARIABLES) if name.startswith("VLLM_")}
-    assert variables <= envs.environment_variables.keys()
+    assert variables | VOID_VARIABLES.keys() <= envs.environment_variables.keys()
+
+
+def test_every_flag_of_the_http_server_has_been_judged():
+    """A new release's flag must be owned, void, or known to work behind the router."""
+    from vllm.entrypoints.common.cli_args import FrontendArgs
+
+    flags = {f"--{field.name.replace('_', '-')}" for field in fields(FrontendArgs)}
+    assert flags - OWNED_FLAGS.keys() - VOID_FLAGS.keys() - CACHE_FLAGS == {
+        f"--{name}"
+        for names in (
+            "trust-request-chat-template trust-request-mm-kwargs reasoning-effort-map response-role cohere-format",
+            "enable-auto-tool-choice tool-call-parser tool-parser-plugin tool-strict-level tool-server",
+            "return-tokens-as-token-ids enable-prompt-tokens-details enable-per-request-metrics max-tokenize-tokens",
+            "enable-force-include-usage sse-keep-alive-interval fingerprint-mode fingerprint-value middleware",
+            "max-log-len enable-log-outputs enable-log-deltas log-error-stack uvicorn-log-level",
+            "disable-uvicorn-access-log disable-access-log-for-endpoints",
+            # These do nothing on a plain server either, without a flag that is refused.
+            "dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s dp-supervisor-probe-failure-threshold",
+            "tokens-only enable-flash-late-interaction",
+        )
+        for name in names.split()
+    }
 
 
 def test_every_spelling_of_an_owned_flag_is_refused_and_no_other_flag_is(action_for):

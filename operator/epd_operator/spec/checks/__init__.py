@@ -26,6 +26,7 @@ from epd_operator.spec.checks import (
     sharing,
     sleep,
     spelling,
+    void_flags,
 )
 from epd_operator.spec.fields.cluster import Spec
 from epd_operator.spec.problems import Problem
@@ -46,6 +47,7 @@ CHECKS: tuple[Callable[[Spec], Iterator[Problem]], ...] = (
     *pods.CHECKS,
     *spelling.CHECKS,
     *arguments.CHECKS,
+    *void_flags.CHECKS,
     *engine_flags.CHECKS,
     *media.CHECKS,
     *paths.CHECKS,

@@ -11,6 +11,7 @@ from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
 from epd_operator.spec.plan.ports import HTTP_PORT
 from epd_operator.spec.plan.revision import REVISION_VARIABLE
 from epd_operator.spec.plan.stopping import engine_stopping
+from epd_operator.spec.plan.void_flags import AT_A_GATEWAY
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Owned:
 
 _ADDRESS = Owned(f"the router finds engines at the pod's address, on plain HTTP port {HTTP_PORT}; remove it")
 _PLACEMENT = Owned("it places an engine's ranks; use {pool}.parallelism and {pool}.replicas")
-_API_KEY = Owned("engines already demand the cluster's key, which spec.security.cacheKeySecretRef sets; remove it")
+_API_KEY = Owned("clients show their keys to the router; put them in a Secret that spec.router.apiKeySecretRef names")
 _TOKEN = Owned("use spec.model.tokenSecretRef")
 _PROFILER = json.dumps({"profiler": "torch", "torch_profiler_dir": TRACES_FOLDER}, separators=(",", ":"))
 
@@ -59,8 +60,9 @@ OWNED_FLAGS: dict[str, Owned] = {
     "--config": Owned("a file of flags cannot be checked; list them in args"),
     "--hf-token": _TOKEN,
     "--api-key": _API_KEY,
-    **dict.fromkeys(["--host", "--uds", "--root-path", "--grpc", "--grpc-port"], _ADDRESS),
-    **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"], _ADDRESS),
+    **dict.fromkeys(["--host", "--uds", "--grpc", "--grpc-port"], _ADDRESS),
+    "--root-path": Owned(AT_A_GATEWAY.format("rewrite the path")),
+    **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"], Owned(AT_A_GATEWAY.format("terminate TLS"))),
     **dict.fromkeys(["--nnodes", "--node-rank", "--master-addr", "--master-port"], _PLACEMENT),
     **dict.fromkeys(["--headless", "--headless-client-handshake-address"], _PLACEMENT),
     **dict.fromkeys(["--enable-elastic-ep", "--enable-fault-tolerance"], _PLACEMENT),
