@@ -9,6 +9,7 @@ import msgspec
 from epd_connector.handoff import HANDLE_KEY, read_offer
 from epd_router.engines.engine import Engine
 from epd_router.media.items import Item
+from epd_router.media.metadata import is_complete
 from epd_router.media.parts import Modality, Part
 from epd_router.request_json import Json
 
@@ -27,17 +28,12 @@ class Encoding:
     encoder: Engine
     entries: Json
     """By the engine's identifier, which is opaque here."""
-    metadata: dict[str, Json] | None
-    """By modality, if the model can lay out its prompt from this alone."""
+    metadata: Json | None
+    """What other engines get instead of the bytes, if it is known to be complete."""
 
     @classmethod
     def read(cls, encoder: Engine, modality: Modality, ec_params: Json) -> Self:
-        try:
-            entries = msgspec.convert(list(ec_params.values()), list[_Entry])
-        except msgspec.ValidationError:
-            return cls(encoder, ec_params, None)
-        metadata: dict[str, Json] = {one.modality or modality: _flat(one.metadata) for one in entries if one.metadata}
-        return cls(encoder, ec_params, metadata if len(metadata) == len(entries) and modality in metadata else None)
+        return cls(encoder, ec_params, _complete_metadata(modality, ec_params))
 
     @property
     def size(self) -> int:
@@ -49,6 +45,17 @@ class Encoding:
             name: one | {HANDLE_KEY: one[HANDLE_KEY] | {"lease": NO_LEASE}} for name, one in self.entries.items()
         }
         return type(self)(self.encoder, entries, self.metadata)
+
+
+def _complete_metadata(modality: Modality, ec_params: Json) -> Json | None:
+    """Return an item's metadata if it can replace the bytes. That of a video with sound, in two entries, cannot."""
+    try:
+        (entry,) = msgspec.convert(list(ec_params.values()), tuple[_Entry])
+    except msgspec.ValidationError:
+        return None
+    if entry.modality in (modality, None) and entry.metadata and is_complete(modality, entry.metadata):
+        return _flat(entry.metadata)
+    return None
 
 
 def _flat(metadata: dict[str, list[Any]]) -> Json:
@@ -82,7 +89,11 @@ class Media:
 
     @property
     def by_metadata(self) -> bool:
-        """All items or none, because vLLM does not take embeddings beside raw media of the same kind."""
+        """Whether engines get metadata instead of bytes, which holds for all of a request's items or for none.
+
+        vLLM refuses metadata beside raw media of the same kind. Beside another kind, metadata turns off the processor
+        cache for the whole request, so an image's metadata would have a video preprocessed again on every turn.
+        """
         return sum(bool(one.metadata) for one in self.encodings.values()) == len(self._distinct) > 0
 
     def with_bytes(self, part: Part) -> Json:

@@ -35,10 +35,9 @@ class Part:
         kind = f"{self.modality}_url"
         return {**self.extras, "type": kind, kind: {**self.beside_url, "url": data_url}, "uuid": uuid}
 
-    def with_metadata(self, metadata: dict[str, Json], uuid: str) -> Json:
-        """`metadata` is by modality: a video can bring its sound."""
-        fields = {f"{modality}_embeds": values for modality, values in metadata.items()}
-        return {**self.extras, "type": f"{self.modality}_embeds", **fields, "uuid": uuid}
+    def with_metadata(self, metadata: Json, uuid: str) -> Json:
+        kind = f"{self.modality}_embeds"
+        return {**self.extras, "type": kind, kind: metadata, "uuid": uuid}
 
 
 def read_part(part: object) -> object:

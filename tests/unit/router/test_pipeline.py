@@ -85,22 +85,6 @@ async def test_without_metadata_the_bytes_go_on_under_the_same_uuid(stack):
     assert stack.decode.parts[0]["image_url"] == stack.image()["image_url"]
 
 
-async def test_a_video_brings_the_metadata_of_its_sound(stack):
-    offer = {"lease": "l", "peer": {"host": "127.0.0.1", "control": 1, "data": 2}, "size": 1}
-    entries = {
-        "a": {"modality": "audio", "metadata": {"audio_num_tokens": [7]}, "epd": offer},
-        "v": {"modality": "video", "metadata": {"video_grid_thw": [[2, 4, 4]]}, "epd": offer},
-    }
-    stack.encoder.answer(ec_transfer_params=entries)
-    await stack.ask({"video_url": "data:video/mp4;base64,AAAA"})
-    assert stack.decode.parts[0] == {
-        "type": "video_embeds",
-        "video_embeds": {"video_grid_thw": [2, 4, 4]},
-        "audio_embeds": {"audio_num_tokens": [7]},
-        "uuid": stack.encoder.parts[0]["uuid"],
-    }
-
-
 async def test_distinct_items_are_encoded_in_parallel_and_repeats_once(stack):
     stack.encoder.pause()
     stack.encoder.pause()
