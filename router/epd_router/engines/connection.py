@@ -14,6 +14,8 @@ from epd_router.errors import EngineFailure
 from epd_router.request_json import Piece
 
 MAX_ANSWER_SIZE = 256 << 20
+MAX_HEAD_SIZE = 1 << 20
+"""Bytes in a row that are no part of a body. The parser keeps a header until it ends."""
 _MOST_UNREAD = 1 << 16
 
 
@@ -23,7 +25,7 @@ class Connection(asyncio.Protocol):
         self._transport: asyncio.Transport
         self._waiter: asyncio.Future[None] | None = None
         self._chunks: list[bytes] = []
-        self._unread = 0
+        self._unread = self._since_body = 0
         self._complete = self._keep_alive = self._paused = self._said_nothing = False
         self._failure: str | None = None
         self.status = 0
@@ -43,7 +45,7 @@ class Connection(asyncio.Protocol):
     async def ask(self, pieces: Sequence[Piece]) -> None:
         """Returns once the answer's head is here."""
         self.status, self.is_stream, self._complete, self._said_nothing = 0, False, False, False
-        self._chunks, self._unread = [], 0
+        self._chunks, self._unread, self._since_body = [], 0, 0
         if not self._transport.is_closing():
             self._transport.writelines(pieces)
         while not self.status:
@@ -92,11 +94,12 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        self._since_body += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close("bad_answer")
-        if self._unread > MAX_ANSWER_SIZE:
+        if self._unread > MAX_ANSWER_SIZE or self._since_body > MAX_HEAD_SIZE:
             self.close("bad_answer")
         elif self.is_stream and self._unread > _MOST_UNREAD and not (self._paused or self._failure):
             self._paused = True  # the client is slow
@@ -115,16 +118,19 @@ class Connection(asyncio.Protocol):
             raise ValueError("an answer that nobody asked for")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if value.startswith(b"text/event-stream") and name.lower() == b"content-type":
+        if value.startswith(b"text/event-stream") and name.lower() == b"content-type" and not self.status:
             self.is_stream = True
 
     def on_headers_complete(self) -> None:
-        self.status, self._keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+        if (status := self._parser.get_status_code()) != 200 and not 400 <= status < 600:
+            raise ValueError("neither an answer nor an error")
+        self.status, self._keep_alive = status, self._parser.should_keep_alive()
         self.is_stream &= self.status == 200
 
     def on_body(self, data: bytes) -> None:
         self._chunks.append(data)
         self._unread += len(data)
+        self._since_body = 0
 
     def on_message_complete(self) -> None:
         self._complete = True
