@@ -1,27 +1,28 @@
-"""A request's JSON, with its long strings set aside. They are never decoded or copied, and go out as they came in."""
+"""A request's JSON, with its long strings set aside. They stay in the body, and go out from there."""
 
 import asyncio
 import codecs
-import re
 import secrets
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
 
 from epd_router.errors import ApiError
+from epd_router.json_strings import Span, Survey, normalize, plain_strings
 
 Json = dict[str, Any]
 Piece = bytes | memoryview
 
-LONG = 4096
 MAX_DEPTH = 128
-MAX_VALUES = 1 << 20
-_SMALL = 1 << 16
-_VALUE_SIZE = 64
-_SLICE = 1 << 21
-# In valid JSON a letter, a quote and a colon can only be the end of a key, so the quote after them opens a string.
-_AFTER_A_KEY = re.compile(rb'[a-z]"\s{0,4}:\s{0,4}"\Z')
-_BACKSLASH = ord("\\")
+_VALUE_SIZE = 80
+_KEY_SIZE = 160
+_COPIES = 3
+"""What is not set aside is copied, decoded, and encoded for an engine."""
+_WIDEST_CHARACTER = 4
+"""One emoji makes Python take as many bytes for every character of its string."""
+_NEGLIGIBLE = 1 << 14
+_WIDE_LEVEL = 4096
 
 
 class Strings:
@@ -29,7 +30,6 @@ class Strings:
         self._mark = ""
         self._held: list[Piece] = []
         self.decoded_size = 0
-        """About how much memory a large body takes beside its own bytes."""
 
     def hold(self, escaped: Piece) -> str:
         """A stand-in for text that is fit to stand between quotes. It may become part of any string."""
@@ -52,14 +52,22 @@ class Strings:
     def clear(self) -> None:
         self._held.clear()
 
-    async def parse(self, body: bytearray) -> Json:
-        """An engine checks what is set aside. The rest has bounds, because decoding it holds up every request."""
-        rest = self._without_long_strings(body) if len(body) > 2 * LONG else body
-        if rest.startswith(codecs.BOM_UTF8):
-            rest = rest[len(codecs.BOM_UTF8) :]
-        if len(rest) > _SMALL:
-            self.decoded_size = 2 * len(rest) + _VALUE_SIZE * await _count_values(rest)
+    async def parse(self, body: bytearray, take: Callable[[int], None] | None = None) -> Json:
+        """Decode all but the long strings, of which an engine checks the plain ones. This overwrites the body.
+
+        `take` is told beforehand how much memory that needs beside the body, and raises if there is no room.
+        """
+        take = take or self._note
+        plain, survey = plain_strings(body), Survey()
+        await survey.read(body, plain)
+        size = len(body) - sum(end - start for start, end in plain + survey.long_strings)
+        if (needed := _COPIES * size + _VALUE_SIZE * survey.values + _KEY_SIZE * survey.keys) > _NEGLIGIBLE:
+            take(needed)
         try:
+            kept = {span: span for span in plain} | {span: await normalize(body, span) for span in survey.long_strings}
+            rest = self._without(body, kept)
+            if needed > _NEGLIGIBLE and (not rest.isascii() or b"\\u" in rest):
+                take((_WIDEST_CHARACTER - 1) * size)
             fields: Json = msgspec.json.decode(rest, type=dict)
         except ValueError as error:
             why = (
@@ -68,30 +76,21 @@ class Strings:
             raise ApiError.of(400, f"The body must be a JSON object: {why}") from None
         except RecursionError:
             raise _too_deep() from None
-        if len(rest) > _SLICE or rest.count(b"[") + rest.count(b"{") > MAX_DEPTH:
+        if survey.containers > MAX_DEPTH:
             await _check_depth(fields)
         return fields
 
-    def _without_long_strings(self, body: bytearray) -> bytes | bytearray:
-        view, rest, copied, quote = memoryview(body), list[Piece](), 0, 0
-        while (end := body.find(b'"', quote + LONG)) >= 0:
-            start = body.rfind(b'"', quote, quote + LONG) + 1
-            is_whole = end - start > LONG and body[end - 1] != _BACKSLASH
-            if is_whole and start and _AFTER_A_KEY.search(body, max(0, start - 12), start):
-                rest += view[copied:start], self.hold(view[start:end]).encode()
-                copied = end
-            quote = end
-        return b"".join([*rest, view[copied:]]) if rest else body
+    def _note(self, size: int) -> None:
+        self.decoded_size += size
 
-
-async def _count_values(text: bytes | bytearray) -> int:
-    values = 0
-    for start in range(0, len(text), _SLICE):
-        values += sum(text.count(sign, start, start + _SLICE) for sign in (b",", b"[", b"{"))
-        if values > MAX_VALUES:
-            raise ApiError.of(413, f"The body has more than {MAX_VALUES} JSON values")
-        await asyncio.sleep(0)
-    return values
+    def _without(self, body: bytearray, kept: dict[Span, Span]) -> bytes:
+        """Return the body with a stand-in for each of these strings, whose text is at the span that it maps to."""
+        view, rest = memoryview(body), list[Piece]()
+        copied = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+        for (start, end), (first, last) in sorted(kept.items()):
+            rest += view[copied:start], self.hold(view[first:last]).encode()
+            copied = end
+        return b"".join([*rest, view[copied:]])
 
 
 async def _check_depth(fields: Json) -> None:
@@ -100,7 +99,7 @@ async def _check_depth(fields: Json) -> None:
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         if not (level := [value for values in inner for value in values if isinstance(value, dict | list)]):
             return
-        if len(level) > LONG:
+        if len(level) > _WIDE_LEVEL:
             await asyncio.sleep(0)
     raise _too_deep()
 

@@ -24,7 +24,7 @@ class Completion(Prompt):
 
     def contents(self) -> Iterator[object]:
         prompt = self.fields.get("prompt")
-        if isinstance(prompt, list) and len(prompt) == 1:
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
             prompt = prompt[0]
         if not isinstance(prompt, list):
             return iter([prompt])

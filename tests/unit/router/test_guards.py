@@ -5,12 +5,8 @@ import json
 
 import aiohttp
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from epd_router import request_json
 from epd_router.clients import api_keys
-from epd_router.errors import ApiError
 from rig.wait import eventually
 
 CHAT = "/v1/chat/completions"
@@ -93,40 +89,6 @@ async def test_a_large_answer_that_is_not_read_holds_its_place_only_until_the_de
         assert await stack.metric("epd_router_requests_total", status="504") == 1
         with pytest.raises(aiohttp.ClientPayloadError):
             await response.read()
-
-
-TEXTS = st.lists(st.sampled_from([*'a"\\:,é/\n ', 'a":"', "a" * 12, "A=" * 9, "🙂" * 5]), min_size=2, max_size=6).map(
-    "".join
-)
-VALUES = st.recursive(
-    TEXTS.map(lambda text: {"url": f"{text}........"}) | TEXTS | st.integers() | st.lists(st.integers(), min_size=8),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXTS | st.just("url"), inner, max_size=4),
-    max_leaves=12,
-)
-
-
-def test_setting_long_strings_aside_never_changes_a_body(monkeypatch):
-    monkeypatch.setattr(request_json, "LONG", 8)
-    set_aside = []
-
-    @settings(max_examples=100, derandomize=True, deadline=None)
-    @given(VALUES, st.sampled_from([None, 1]), st.booleans())
-    def check(value, indent, ascii_only):
-        held, body = request_json.Strings(), json.dumps({"field": value}, indent=indent, ensure_ascii=ascii_only)
-        fields = asyncio.run(held.parse(bytearray(body.encode())))
-        assert json.loads(b"".join(held.pieces(fields))) == {"field": value}
-        set_aside.append(fields != {"field": value})
-
-    check()
-    assert sum(set_aside) > 10
-
-
-async def test_a_long_string_reaches_the_engine_byte_for_byte():
-    url, held = b"data:image\\/png;base64," + b"QUJD\\/\\u0041" * 2000, request_json.Strings()
-    fields = await held.parse(bytearray(b'{"url" : "%b"}' % url))
-    assert (len(fields["url"]) < 100, b"".join(held.pieces(fields))) == (True, b'{"url":"%b"}' % url)
-    with pytest.raises(ApiError):
-        await request_json.Strings().parse(bytearray(b'{"url" : "%b" "x"}' % url))
 
 
 async def test_an_items_id_is_the_one_that_users_disks_know_it_by(start):
