@@ -1,34 +1,88 @@
 """Bounds the bytes of bodies and downloads that all requests hold together."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from epd_router.errors import ApiError
+
+_FULL = "The router holds as many bytes of requests as it may (router.limits.maxTotalSize)"
+_GAVE_WAY = "The router ran out of room, and this request was among the slowest or largest (router.limits.maxTotalSize)"
+
+
+class Holder(Protocol):
+    """A request that can be ended to make room."""
+
+    @property
+    def is_uploading(self) -> bool: ...
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether its client keeps it waiting, for the body or for the response to be read."""
+
+    def shed(self, status: int, message: str) -> None: ...
 
 
 @dataclass
 class Budget:
     size: int
     held: int = 0
+    holders: dict["Share", Holder] = field(default_factory=dict)
 
 
 class Share:
-    """One request's. It grows as bytes arrive, so a client cannot take room by announcing a body."""
+    """One request's part of the budget. It grows as bytes arrive, so a client cannot take room by announcing a body.
+
+    When room runs out, stalled requests give way, and then uploads that hold more than this request would. Uploads of
+    one size therefore do not end each other.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._taken = 0
+        self._taken = self._announced = 0
 
-    def check(self, size: int) -> None:
-        if self._budget.held + size > self._budget.size:
-            if self._taken + size > self._budget.size:
-                raise ApiError.of(413, f"The request holds over {self._budget.size} bytes (router.limits.maxTotalSize)")
-            raise ApiError.of(429, "The router holds as many bytes of requests as it may (router.limits.maxTotalSize)")
+    def announce(self, size: int) -> None:
+        """Refuse a body of this size if no room could be made for it."""
+        self._announced = size
+        self._in_the_way(size)
 
     def take(self, size: int) -> None:
-        self.check(size)
+        self._make_room(size)
+        self._add(size)
+
+    def keep(self, size: int) -> None:
+        """Count bytes that are in memory already, such as a response, even if no room can be made for them."""
+        with suppress(ApiError):
+            self._make_room(size)
+        self._add(size)
+
+    def release(self) -> None:
+        self._add(-self._taken)
+
+    def _add(self, size: int) -> None:
         self._budget.held += size
         self._taken += size
 
-    def release(self) -> None:
-        self._budget.held -= self._taken
-        self._taken = 0
+    def _make_room(self, size: int) -> None:
+        for share in self._in_the_way(size):
+            share.release()
+            self._budget.holders.pop(share).shed(429, _GAVE_WAY)
+
+    def _in_the_way(self, size: int) -> list["Share"]:
+        budget = self._budget
+        if (lacking := budget.held + size - budget.size) <= 0:
+            return []
+        if self._taken + size > budget.size:
+            raise ApiError.of(413, f"The request holds over {budget.size} bytes (router.limits.maxTotalSize)")
+        own = max(self._announced, self._taken + size)
+        ranks = {
+            share: (holder.is_stalled, share._taken)
+            for share, holder in budget.holders.items()
+            if share is not self and share._taken
+            if holder.is_stalled or (holder.is_uploading and share._taken > own)
+        }
+        shares = sorted(ranks, key=ranks.__getitem__, reverse=True)
+        for count, share in enumerate(shares, 1):
+            if (lacking := lacking - share._taken) <= 0:
+                return shares[:count]
+        raise ApiError.of(429, _FULL)

@@ -1,14 +1,15 @@
 """Puts the router together and listens."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from aiohttp import web
-
 from epd_router.clients.api_keys import ApiKeys
+from epd_router.clients.connections import Connections
 from epd_router.clients.endpoint import QUIET, Endpoint
+from epd_router.clients.listeners import listening
 from epd_router.clients.routes import Routes
 from epd_router.cluster import Cluster
 from epd_router.discovery.descriptions import describe_pods
@@ -29,8 +30,7 @@ from epd_router.telemetry.metrics import Metrics
 from epd_router.verification.evidence import Evidence
 from epd_router.verification.verifier import Verifier
 
-BACKLOG = 2048
-FLUSH_TIMEOUT = 5.0
+log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -56,17 +56,16 @@ async def serving(settings: Settings, roster: Roster, release: Release) -> Async
         stack.push_async_callback(verifier.close)
         keys = ApiKeys(Path(config.api_keys_file)) if config.api_keys_file else None
         endpoint = Endpoint(cluster, Routes(cluster, Identifier(settings.key, fetcher, config.limits)), keys, verifier)
-        # Cancelling the handler is what carries a client's disconnect through to the engines.
-        runner = web.AppRunner(
-            endpoint.application(), handler_cancellation=True, access_log=None, shutdown_timeout=FLUSH_TIMEOUT
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        site = web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG)
-        await site.start()
-        yield runner.addresses[0][1]
+        connections = Connections(config.limits.max_in_flight)
+        stack.callback(asyncio.create_task(connections.watch()).cancel)
+        if config.metrics_port is not None:
+            for_metrics = listening(endpoint.metrics_application(), settings.host, config.metrics_port, connections)
+            log.info("Serving /metrics alone at :%d", (await stack.enter_async_context(for_metrics)).port)
+        api = listening(endpoint.application(), settings.host, settings.port, connections)
+        listener = await stack.enter_async_context(api)
+        yield listener.port
         # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded.
-        await site.stop()
+        listener.stop_accepting()
         with suppress(TimeoutError):
             async with asyncio.timeout(config.limits.request_timeout + QUIET):
-                await endpoint.drain(lambda: bool(runner.server and runner.server.connections))
+                await endpoint.drain(listener.has_connections)

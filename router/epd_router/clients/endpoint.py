@@ -12,8 +12,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from epd_connector.router_api import DEMAND_PATH, VERIFY_PATH
 from epd_router.budget import Budget, Share
+from epd_router.clients.admission import Admission
 from epd_router.clients.api_keys import ApiKeys
-from epd_router.clients.exchange import Exchange
+from epd_router.clients.exchange import FITS_THE_SOCKET, Exchange
 from epd_router.clients.routes import Routes, Serve
 from epd_router.cluster import Cluster
 from epd_router.errors import ApiError
@@ -32,9 +33,11 @@ class Endpoint:
         self._cluster, self._routes, self._keys, self._verifier = cluster, routes, keys, verifier
         self._limits = cluster.config.limits
         self._budget = Budget(self._limits.max_total_size)
-        self._in_flight = 0
+        self._admission = Admission(self._limits.max_in_flight)
+        self._unfinished = 0
+        """Requests in flight, and uploads."""
         self._stopping = asyncio.Event()
-        cluster.metrics.in_flight.set_function(lambda: self._in_flight)
+        cluster.metrics.in_flight.set_function(lambda: len(self._admission.in_flight))
         cluster.metrics.held_bytes.set_function(lambda: self._budget.held)
 
     def application(self) -> web.Application:
@@ -49,6 +52,11 @@ class Endpoint:
         app.router.add_route("*", "/{path:.*}", partial(self._handle, "other", self._routes.refuse))
         return app
 
+    def metrics_application(self) -> web.Application:
+        app = web.Application()
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
     async def drain(self, has_connections: Callable[[], bool]) -> None:
         """Return when no request is left, and none is likely to be on its way.
 
@@ -56,8 +64,8 @@ class Endpoint:
         """
         self._stopping.set()
         last_busy = time.monotonic()
-        while self._in_flight or (has_connections() and time.monotonic() < last_busy + QUIET):
-            was_busy = self._in_flight
+        while self._unfinished or (has_connections() and time.monotonic() < last_busy + QUIET):
+            was_busy = self._unfinished
             await asyncio.sleep(_DRAIN_POLL)
             if was_busy:
                 last_busy = time.monotonic()
@@ -78,7 +86,7 @@ class Endpoint:
 
     async def _handle(self, path: str, serve: Serve, request: web.Request) -> web.StreamResponse:
         start = time.perf_counter()
-        exchange = Exchange(request, Share(self._budget), self._limits.max_body_size, self._stopping)
+        exchange = Exchange(request, Share(self._budget), self._admission, self._limits.max_body_size, self._stopping)
         try:
             if self._keys:
                 self._keys.check(request.headers.get("Authorization", ""))
@@ -97,17 +105,31 @@ class Endpoint:
         return exchange.response if exchange.response is not None else web.Response(status=500)
 
     async def _within_limits(self, serve: Serve, exchange: Exchange) -> None:
-        most, timeout = self._limits.max_in_flight, self._limits.request_timeout
-        if self._in_flight >= most:
-            raise ApiError.of(429, f"The router is serving {most} requests already (router.limits.maxInFlight)")
-        self._in_flight += 1
+        self._admission.check()
+        timeout = self._limits.request_timeout
+        self._unfinished += 1
+        self._budget.holders[exchange.share] = exchange
         try:
-            async with asyncio.timeout(timeout):
-                await serve(exchange)
+            async with exchange.within(timeout):
+                if refusal := await _large_refusal(serve, exchange):
+                    await exchange.send(*refusal)
         except TimeoutError:
             awaited = " or ".join(sorted(exchange.trace.awaited))
             what = f"No {awaited} pod became ready in" if awaited else "The request took more than"
             raise ApiError.of(504, f"{what} {timeout:g} s (router.limits.requestTimeout)") from None
         finally:
-            exchange.share.release()
-            self._in_flight -= 1
+            self._budget.holders.pop(exchange.share, None)
+            self._unfinished -= 1
+
+
+async def _large_refusal(serve: Serve, exchange: Exchange) -> tuple[int, bytes] | None:
+    """Serve the request. An engine's refusal can quote all of it, and must then be sent within the limits too."""
+    try:
+        if exchange.request.method != "POST":
+            exchange.admit()
+        await serve(exchange)
+    except ApiError as error:
+        if len(error.body) <= FITS_THE_SOCKET or exchange.response is not None:
+            raise
+        return error.status, error.body
+    return None

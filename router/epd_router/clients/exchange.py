@@ -2,11 +2,15 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
 from epd_router.budget import Share
+from epd_router.clients.admission import Admission
+from epd_router.clients.connections import connection_of
 from epd_router.errors import RETRY_LATER, ApiError, EngineFailure
 from epd_router.replies.streams import Stream
 from epd_router.replies.whole import Whole
@@ -14,17 +18,27 @@ from epd_router.telemetry.trace import Trace
 
 RETRY_AFTER = 1
 LAST_WORD_TIMEOUT = 5.0
+FITS_THE_SOCKET = 1 << 16
+STALLED_AFTER = 1.0
+"""A client that takes longer to send or read `_STEP` bytes gives way when the router is full, and only then."""
+_STEP = 1 << 16
 REQUEST_ID = "X-Request-Id"
 _PASSED_ON = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority")
 _LONGEST_ID = 256
-_FITS_THE_SOCKET = 1 << 16
 
 
 class Exchange:
-    def __init__(self, request: web.Request, share: Share, limit: int, stopping: asyncio.Event) -> None:
+    def __init__(
+        self, request: web.Request, share: Share, admission: Admission, limit: int, stopping: asyncio.Event
+    ) -> None:
         """`limit` is the largest body."""
         self.request, self.share = request, share
         self._limit, self._received, self._stopping = limit, 0, stopping
+        self._admission, self._connection = admission, connection_of(request)
+        self._deadline: asyncio.Timeout
+        self._shed_for: tuple[int, str] | None = None
+        self._awaited_since: float | None = None
+        self.is_uploading = False
         self._stream: Stream | None = None
         self.trace = Trace()
         self.response: web.StreamResponse | None = None
@@ -32,6 +46,36 @@ class Exchange:
         """For metrics: 499 until the client has its answer, and the error's status for a stream that broke."""
         self._given_id = _usable_id(request.headers.get(REQUEST_ID))
         self.id = self._given_id or secrets.token_hex(16)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._awaited_since is not None and time.monotonic() > self._awaited_since + STALLED_AFTER
+
+    @asynccontextmanager
+    async def within(self, timeout: float) -> AsyncIterator[None]:
+        """Bound the request's time, let it be shed meanwhile, and give back all that it holds at the end."""
+        try:
+            async with asyncio.timeout(timeout) as self._deadline:
+                yield
+        except TimeoutError:
+            self._raise_if_shed()
+            raise
+        finally:
+            self.share.release()
+            self._admission.in_flight.discard(self)
+            if self._connection:
+                self._connection.expose()
+                self.status = self._connection.shed_with or self.status
+
+    def admit(self) -> None:
+        self._admission.admit(self)
+        if self._connection:
+            self._connection.protect()
+
+    def shed(self, status: int, message: str) -> None:
+        self._shed_for = status, message
+        if not self._deadline.expired():
+            self._deadline.reschedule(0)
 
     def engine_headers(self, id_in_body: object = None) -> str:
         """vLLM prefers the header's id to the body's, and builds the answer's id from it."""
@@ -43,31 +87,51 @@ class Exchange:
     def check_length(self) -> None:
         if (length := self.request.content_length or 0) > self._limit:
             raise self._too_large()
-        self.share.check(length)
+        if self.request.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
+            raise ApiError.of(415, "The body must be sent without a Content-Encoding, as to vLLM")
+        self.share.announce(length)
 
     def count(self, size: int) -> None:
+        self._raise_if_shed()
+        if (self._received + size) // _STEP > self._received // _STEP:
+            self._awaited_since = time.monotonic()
         self._received += size
         if self._received > self._limit:
             raise self._too_large()
         self.share.take(size)
 
     async def body(self) -> bytearray:
-        """Unlike `Request.read`, this never copies the whole at once, and leaves nothing behind."""
+        """Read the body and admit the request. Unlike `Request.read`, this never copies the whole at once."""
         body, content = bytearray(), self.request.content
+        self.is_uploading, self._awaited_since = True, time.monotonic()
         try:
             while not content.at_eof():
                 self.count(len(chunk := await content.readany()))
                 body += chunk
         except web.RequestPayloadError:
-            raise ApiError.of(400, "The body does not match its Content-Encoding or its length") from None
+            raise ApiError.of(400, "The body does not match its Transfer-Encoding or its length") from None
+        finally:
+            self.is_uploading, self._awaited_since = False, None
+        self.admit()
         return body
+
+    async def send(self, status: int, body: bytes) -> None:
+        """Answer with JSON. A large body is written here, or it would wait for a slow client outside the limits."""
+        if len(body) <= FITS_THE_SOCKET:
+            self._answer(status, body)
+            return
+        self.share.release()
+        self.share.keep(2 * len(body))  # the engine's reply is still held too
+        self.response = web.StreamResponse(status=status, headers=self._headers())
+        self.response.content_type, self.response.content_length = "application/json", len(body)
+        self._close_if_stopping(self.response)
+        await self.response.prepare(self.request)
+        await self._write(self.response, body)
+        self.status = status
 
     async def deliver(self, reply: Whole | Stream) -> None:
         if isinstance(reply, Whole):
-            response = self._answer(200, body := reply.for_client())
-            if len(body) > _FITS_THE_SOCKET:  # or it would wait for a slow client outside the request's limits
-                await response.prepare(self.request)
-                await response.write_eof()
+            await self.send(200, reply.for_client())
             return
         headers = {**self._headers(), "Content-Type": "text/event-stream; charset=utf-8"}
         self.response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -76,7 +140,7 @@ class Exchange:
         await self.response.prepare(self.request)
         try:
             async for events in reply.events():
-                await self.response.write(events)
+                await self._write(self.response, events)
         except EngineFailure as failure:
             self.trace.cut_by = failure.reason
             raise ApiError.of(502, f"The engine stopped before the answer was complete ({failure.reason})") from None
@@ -98,6 +162,16 @@ class Exchange:
                     return
         if transport := self.request.transport:
             transport.abort()
+
+    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        for start in range(0, len(data), _STEP):
+            self._awaited_since = time.monotonic()
+            await response.write(data[start : start + _STEP])
+        self._awaited_since = None
+
+    def _raise_if_shed(self) -> None:
+        if self._shed_for:
+            raise ApiError.of(*self._shed_for) from None
 
     def _headers(self) -> dict[str, str]:
         return {**self.trace.headers(), REQUEST_ID: self.id}

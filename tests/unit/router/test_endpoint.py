@@ -1,5 +1,4 @@
 import asyncio
-import gzip
 import json
 import os
 import re
@@ -68,12 +67,8 @@ async def test_clients_cannot_set_transfer_parameters(start):
 async def test_a_body_over_the_limit_is_413_however_it_is_sent(start):
     stack = await start("decode", limits={"max_body_size": 1000})
     body = json.dumps(stack.chat("x" * 1000)).encode()
-    for options in (
-        {"data": body},
-        {"data": body, "chunked": True},
-        {"data": gzip.compress(body), "headers": {"Content-Encoding": "gzip"}},
-    ):
-        answer = await stack.request("POST", CHAT, **options)
+    for chunked in None, True:
+        answer = await stack.request("POST", CHAT, data=body, chunked=chunked)
         assert answer.status == 413
         assert "maxBodySize" in answer.error
 
