@@ -58,14 +58,13 @@ class Routes:
         if not exchange.request.headers.get("Content-Type", "").lower().startswith("application/json"):
             raise ApiError.of(400, "The Content-Type must be application/json")
         strings = Strings()
-        prompt = kind(path, await strings.parse(await exchange.body()), strings)
-        exchange.share.take(strings.decoded_size)
+        prompt = kind(path, await strings.parse(await exchange.body(), exchange.share.take), strings)
         await self._answer(prompt, exchange)
 
     async def _form(self, path: str, exchange: Exchange) -> None:
         exchange.check_length()
         form = Form(path)
-        await form.read(exchange.request, exchange.count)
+        await form.parse(exchange.request.headers.get("Content-Type", ""), await exchange.body())
         await self._answer(form, exchange)
 
     async def _answer(self, prompt: Prompt, exchange: Exchange) -> None:
