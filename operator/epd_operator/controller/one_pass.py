@@ -22,7 +22,7 @@ from epd_operator.controller.verdicts import Obstacle, Verdict
 from epd_operator.kube.api import Api, Refused
 from epd_operator.kube.objects import is_ending, reference_to, role_of
 from epd_operator.kube.pods import is_draining, key_id_of
-from epd_operator.render import Object
+from epd_operator.render import Names, Object
 from epd_operator.render.names import follower_role
 from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS
 from epd_operator.spec import EPDCluster, Problem, Review, Spec
@@ -108,6 +108,9 @@ class Pass:
         """Returns the id of the one that the spec asks for."""
         keys, workloads = self._memory.keys, self._workloads().values()
         key_id = await keys.current(cluster, self._live)
+        if await keys.ensure_api_key(cluster, self._live) and workloads:
+            message = f"clients need the new key in the Secret {Names.of(cluster).api_key_secret}"
+            self._events.add("NewApiKey", message, is_bad=True)
         # An old ReplicaSet can still make a pod with a key that none has now.
         if not any(each.is_replacing_pods for each in workloads):
             records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
