@@ -35,7 +35,8 @@ async def _loaded(state: Any) -> Loaded:
     """The first answer is kept, because a model's folder can change under a running engine."""
     if not hasattr(state, "epd_loaded"):
         weights = await asyncio.to_thread(loaded_weights, state.vllm_config.model_config)
-        commit = _COMMIT.search(weights)
+        # For a speculator vLLM loads another repository, whose commit it could not be given as --revision.
+        commit = _COMMIT.search(weights) if weights.startswith(f"{state.args.model}@") else None
         takes_any_name = envs.VLLM_SKIP_MODEL_NAME_VALIDATION or envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
         state.epd_loaded = Loaded(weights, commit[1] if commit else None, takes_any_name)
     loaded: Loaded = state.epd_loaded
