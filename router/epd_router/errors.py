@@ -5,6 +5,8 @@ from typing import Self
 
 import msgspec
 
+from epd_connector.aborted import ABORTED_TYPE
+
 RETRY_LATER = frozenset({HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE})
 ASLEEP = "asleep"
 """The reason of a call that was not sent, as its pod sleeps."""
@@ -41,6 +43,8 @@ def engine_error(status: int, body: bytes) -> ApiError | EngineFailure:
     if status == HTTPStatus.UNAUTHORIZED:
         # It is the router's key that was refused, and a 401 would blame the client's.
         return EngineFailure("key_refused")
+    if status == HTTPStatus.SERVICE_UNAVAILABLE and f'"type":"{ABORTED_TYPE}"'.encode() in body:
+        return EngineFailure("aborted")
     answer = ApiError(status, body) if _is_object(body) else ApiError.of(502, f"An engine answered HTTP {status}")
     # vLLM answers 501 to features and encodings that it lacks.
     if status == HTTPStatus.NOT_IMPLEMENTED or (400 <= status < 500 and status not in RETRY_LATER):

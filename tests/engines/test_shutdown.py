@@ -51,6 +51,20 @@ def test_engines_that_are_told_to_stop_serve_their_leases_and_then_exit(running,
     assert [path for path in files if path.exists()] == []
 
 
+@pytest.mark.stacks("tp2-dp2")
+def test_an_engine_with_two_api_servers_finishes_its_requests_when_told_to_stop(running):
+    pod, asked = running.decode, question("Go on.", max_tokens=200, ignore_eos=True, stream=True)
+    pids = [process.pid for process in pod.processes()]
+    with pod.sending(CHAT, asked, TOKEN) as call:
+        stream = call.getresponse()
+        os.kill(pod.pid, signal.SIGTERM)
+        events = stream.read().decode()
+
+    assert ('"finish_reason":"length"' in events, events.endswith("data: [DONE]\n\n")) == (True, True)
+    running.run.until(lambda: "draining 1 requests" in running.run.log(pod.pod), "a sign that it was still running")
+    running.run.until(lambda: not any(map(is_alive, pids)), "it to exit, long before its timeout", 60)
+
+
 @pytest.mark.stacks("tp1-tp2")
 def test_decode_outlives_a_prefill_that_freezes_and_then_dies(running, plain):
     stack = running

@@ -1,37 +1,23 @@
 """Makes an engine answer only its own cluster. vLLM's own API key leaves `/invocations` and other routes open."""
 
 import hmac
-from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
 
-import msgspec
-
+from epd_connector.adapters.aborts import ReportAborts
+from epd_connector.adapters.asgi import App, Error, Message, Receive, Send
 from epd_connector.engine_api import DRY_RUN_PATH, LOADED_PATH
 from epd_connector.keys import ClusterKey
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
-
 OPEN_PATHS = frozenset({"/health", "/metrics"})
-_REFUSAL = msgspec.json.encode(
-    {
-        "error": {
-            "message": "This engine belongs to an EPDCluster; send requests to the cluster's Service",
-            "type": "UnauthorizedError",
-            "param": None,
-            "code": 401,
-        }
-    }
+_REFUSAL = Error(
+    401, "UnauthorizedError", "This engine belongs to an EPDCluster; send requests to the cluster's Service"
 )
 
 
 class RequireClusterKey:
-    """ASGI middleware, for `vllm serve --middleware epd_connector.RequireClusterKey`."""
+    """ASGI middleware, for `vllm serve --middleware epd_connector.RequireClusterKey`. It also reports aborts."""
 
     def __init__(self, app: App) -> None:
-        self._app = app
+        self._app = ReportAborts(app)
         self._expected = f"Bearer {ClusterKey.from_environment().engine_token()}".encode()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -44,9 +30,7 @@ class RequireClusterKey:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(_REFUSAL))]
-            await send({"type": "http.response.start", "status": 401, "headers": headers})
-            await send({"type": "http.response.body", "body": _REFUSAL})
+            await _REFUSAL.send_as_response(send)
 
     def _has_key(self, scope: Message) -> bool:
         return hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self._expected)
