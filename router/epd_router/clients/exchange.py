@@ -120,8 +120,6 @@ class Exchange:
         if len(body) <= FITS_THE_SOCKET:
             self._answer(status, body)
             return
-        self.share.release()
-        self.share.keep(2 * len(body))  # the engine's reply is still held too
         self.response = web.StreamResponse(status=status, headers=self._headers())
         self.response.content_type, self.response.content_length = "application/json", len(body)
         self._close_if_stopping(self.response)
@@ -164,10 +162,16 @@ class Exchange:
             transport.abort()
 
     async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""
+        if is_large := len(data) > FITS_THE_SOCKET:
+            self.share.release()
+            self.share.keep(2 * len(data))  # what the engine sent is still held too
         for start in range(0, len(data), _STEP):
             self._awaited_since = time.monotonic()
             await response.write(data[start : start + _STEP])
         self._awaited_since = None
+        if is_large:
+            self.share.release()
 
     def _raise_if_shed(self) -> None:
         if self._shed_for:
