@@ -29,7 +29,6 @@ class Strings:
     def __init__(self) -> None:
         self._mark = ""
         self._held: list[Piece] = []
-        self.decoded_size = 0
 
     def hold(self, escaped: Piece) -> str:
         """A stand-in for text that is fit to stand between quotes. It may become part of any string."""
@@ -52,12 +51,11 @@ class Strings:
     def clear(self) -> None:
         self._held.clear()
 
-    async def parse(self, body: bytearray, take: Callable[[int], None] | None = None) -> Json:
+    async def parse(self, body: bytearray, take: Callable[[int], None]) -> Json:
         """Decode all but the long strings, of which an engine checks the plain ones. This overwrites the body.
 
         `take` is told beforehand how much memory that needs beside the body, and raises if there is no room.
         """
-        take = take or self._note
         plain, survey = plain_strings(body), Survey()
         await survey.read(body, plain)
         size = len(body) - sum(end - start for start, end in plain + survey.long_strings)
@@ -79,9 +77,6 @@ class Strings:
         if survey.containers > MAX_DEPTH:
             await _check_depth(fields)
         return fields
-
-    def _note(self, size: int) -> None:
-        self.decoded_size += size
 
     def _without(self, body: bytearray, kept: dict[Span, Span]) -> bytes:
         """Return the body with a stand-in for each of these strings, whose text is at the span that it maps to."""

@@ -111,12 +111,13 @@ class Connection(asyncio.BufferedProtocol):
         return self._all.buffer[: max(of_body, MAX_HEAD_SIZE - self._head_size, 1)]
 
     def buffer_updated(self, nbytes: int) -> None:
-        was_idle = not self.is_mid_request
+        was_idle, was_open = not self.is_mid_request, not self._body.is_eof()
         self._handler.data_received(bytes(self._all.buffer[:nbytes]))
-        has_grown, self._body_seen = self._body.total_bytes > self._body_seen, self._body.total_bytes
-        self._head_size = 0 if has_grown else self._head_size + nbytes
+        has_moved = self._body.total_bytes > self._body_seen or (was_open and self._body.is_eof())
+        self._body_seen = self._body.total_bytes
+        self._head_size = 0 if has_moved else self._head_size + nbytes
         is_waiting = self in self._all.waiting
-        if is_waiting and (was_idle or has_grown):
+        if is_waiting and (was_idle or has_moved):
             self.expose()
         if self._head_size >= MAX_HEAD_SIZE:
             if is_waiting and not self._has_queue():

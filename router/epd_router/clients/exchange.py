@@ -91,22 +91,13 @@ class Exchange:
             raise ApiError.of(415, "The body must be sent without a Content-Encoding, as to vLLM")
         self.share.announce(length)
 
-    def count(self, size: int) -> None:
-        self._raise_if_shed()
-        if (self._received + size) // _STEP > self._received // _STEP:
-            self._awaited_since = time.monotonic()
-        self._received += size
-        if self._received > self._limit:
-            raise self._too_large()
-        self.share.take(size)
-
     async def body(self) -> bytearray:
         """Read the body and admit the request. Unlike `Request.read`, this never copies the whole at once."""
         body, content = bytearray(), self.request.content
         self.is_uploading, self._awaited_since = True, time.monotonic()
         try:
             while not content.at_eof():
-                self.count(len(chunk := await content.readany()))
+                self._count(len(chunk := await content.readany()))
                 body += chunk
         except web.RequestPayloadError:
             raise ApiError.of(400, "The body does not match its Transfer-Encoding or its length") from None
@@ -160,6 +151,15 @@ class Exchange:
                     return
         if transport := self.request.transport:
             transport.abort()
+
+    def _count(self, size: int) -> None:
+        self._raise_if_shed()
+        if (self._received + size) // _STEP > self._received // _STEP:
+            self._awaited_since = time.monotonic()
+        self._received += size
+        if self._received > self._limit:
+            raise self._too_large()
+        self.share.take(size)
 
     async def _write(self, response: web.StreamResponse, data: bytes) -> None:
         """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""

@@ -6,10 +6,9 @@ The form is read and written anew, so an engine cannot find a field in it that t
 import asyncio
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import msgspec
-from aiohttp import BodyPartReader, web
 from aiohttp.helpers import parse_mimetype
 from aiohttp.http import HeadersParser, HttpProcessingError
 from aiohttp.multipart import content_disposition_filename, parse_content_disposition
@@ -69,35 +68,6 @@ class Form(Prompt):
         content = _without_transfer_options(content) if name == "vllm_xargs" else content
         self._pieces += f"{head}\r\n\r\n".encode(), content, b"\r\n"
 
-    async def read(self, request: web.Request, count: Callable[[int], None]) -> None:
-        """`count` is told of the bytes as they arrive, and raises if they are too many."""
-        if request.content_type != "multipart/form-data":
-            raise ApiError.of(400, "The body must be multipart/form-data, with the sound in the field file", "file")
-        try:
-            reader = await request.multipart()
-            for _ in range(MAX_FIELDS):
-                if (field := await reader.next()) is None:
-                    return
-                if not isinstance(field, BodyPartReader) or not _NAME.fullmatch(field.name or ""):
-                    raise ValueError
-                content = bytearray()
-                while chunk := await field.read_chunk(1 << 18):
-                    count(len(chunk))
-                    content += chunk
-                self._add(field, _without_transfer_options(content) if field.name == "vllm_xargs" else content)
-        except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
-            raise ApiError.of(400, "The form is malformed") from None
-        raise ApiError.of(400, f"The form has {MAX_FIELDS} fields or more")
-
-    def _add(self, field: BodyPartReader, content: bytes | bytearray) -> None:
-        if field.name == "model":
-            self.fields["model"] = content[:MAX_OPTIONS_SIZE].decode(errors="replace")
-        head = f'--{self._boundary}\r\nContent-Disposition: form-data; name="{field.name}"'
-        if field.filename is not None:
-            head += f'; filename="{_UNSAFE.sub("_", field.filename)}"'
-            head += f"\r\nContent-Type: {_UNSAFE.sub('_', field.headers.get('Content-Type', 'audio/wav'))}"
-        self._pieces += f"{head}\r\n\r\n".encode(), memoryview(content), b"\r\n"
-
 
 def _fields(body: bytearray, boundary: bytes) -> Iterator[tuple[list[bytes], memoryview]]:
     """Yield each field's header lines and content, or raise ValueError.
@@ -121,7 +91,7 @@ def _fields(body: bytearray, boundary: bytes) -> Iterator[tuple[list[bytes], mem
     raise ApiError.of(400, f"The form has {MAX_FIELDS} fields or more")
 
 
-def _without_transfer_options(text: Piece | bytearray) -> bytes:
+def _without_transfer_options(text: Piece) -> bytes:
     try:
         options = msgspec.json.decode(text[:MAX_OPTIONS_SIZE], type=dict)
     except (ValueError, RecursionError):

@@ -184,7 +184,8 @@ async def test_requests_that_are_sent_ahead_are_all_answered(start, connect):
     async with router_process(stack):
         client, answers = await connect(stack, whole(stack.chat("a" * 3000)) * 40), b""
         while answers.count(b"200 OK") < 40:
-            assert (more := await client.read())
+            more = await client.read()
+            assert more
             answers += more
 
 
@@ -193,9 +194,12 @@ async def test_a_request_that_stops_is_408_while_a_slow_upload_and_an_idle_conne
 ):
     monkeypatch.setattr(connections, "CLIENT_TIMEOUT", 2)
     stack = await start("decode")
-    idle = await connect(stack, HEALTH)
+    rest = json.dumps(stack.chat()).encode().rjust(10_000)
+    idle = await connect(stack, head(None) + b"%x\r\n%b\r\n" % (len(rest), rest))
+    await metric_reaches(stack, "held_bytes", len(rest))
+    await idle.send(b"0\r\n\r\n")
     assert await idle.status() == 200
-    slow, rest = await connect(stack, head(10_000)), json.dumps(stack.chat()).encode().rjust(10_000)
+    slow = await connect(stack, head(len(rest)))
     stopped, trickling = await connect(stack, head(100), b"{"), await connect(stack, HEALTH[:-2], b"X-Slow: ")
     statuses = asyncio.gather(stopped.status(), trickling.status())
     while not (await asyncio.wait([statuses], timeout=0.05))[0]:
@@ -299,3 +303,20 @@ async def test_the_metrics_port_serves_nothing_else_within_the_same_bounds(start
         others = [await stack.request("GET", path) for path in ("/v1/models", "/health", "/epd/demand")]
         assert {answer.status for answer in [*others, await stack.ask()]} == {404}
         assert await (await connect(stack, HEALTH[:-2] + LONG_HEADER * 5)).status() == 431
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        pytest.param(b"\n" * MIB + FORM_START + b"sound\r\n--a--", 413, id="a preamble counts"),
+        pytest.param(b"--a\r\n" + LONG_HEADER + FORM_START[5:] + b"sound\r\n--a--", 400, id="a field's long head"),
+        pytest.param((FORM_START + b"\r\n") * 256 + b"--a--", 400, id="many fields"),
+        pytest.param(FORM_START + b"sound", 400, id="no end"),
+        pytest.param(b"preamble\r\n" + FORM_START + b"\r\n--a--\r\nepilogue", 200, id="an empty file"),
+    ],
+)
+async def test_every_byte_of_a_form_has_a_bound(start, body, status):
+    stack = await start("decode", limits={"max_body_size": MIB})
+    stack.decode.answer(text="")
+    headers = {"Content-Type": 'multipart/form-data; boundary="a"'}
+    assert (await stack.request("POST", TRANSCRIPTIONS, data=body, headers=headers, chunked=True)).status == status
