@@ -51,11 +51,11 @@ RECIPES = {
             "encoder": TWO_HALVES,
             "prefill": TWO_NODES,
             "decode": TWO_RANKS,
-            "engine": {"drainTimeout": "10m"} | SLEEP_AND_PROFILER,
+            "engine": SLEEP_AND_PROFILER,
         },
         encrypted=True,
     ),
-    "d": Recipe(TINY_QWEN, ("decode",)),
+    "d": Recipe(TINY_QWEN, ("decode",), spec={"engine": {"drainTimeout": "2s"}}),
     "disks": Recipe(
         TINY_QWEN,
         EPD,

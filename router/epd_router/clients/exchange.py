@@ -132,7 +132,8 @@ class Exchange:
                 await self._write(self.response, events)
         except EngineFailure as failure:
             self.trace.cut_by = failure.reason
-            raise ApiError.of(502, f"The engine stopped before the answer was complete ({failure.reason})") from None
+            message = f"The engine stopped before the answer was complete ({failure.reason})"
+            raise failure.answer or ApiError.of(502, message) from None
         self.status = 200
 
     async def fail(self, error: ApiError) -> None:

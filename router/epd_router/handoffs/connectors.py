@@ -36,10 +36,6 @@ class Connectors:
             return Pushes(media, lineup, self.errands)
         return Pulls(media, lineup, self.config, self.release)
 
-    def reports_on_embeddings(self, engine: Engine) -> bool:
-        """Whether it has the bundled encoder connector, as the engines of a fingerprint have if its encoders do."""
-        return any(one.peer and one.fingerprint == engine.fingerprint for one in self.roster.engines())
-
     def with_late_release(self, call: Call, decode: Engine) -> Call:
         """The call, set to give back the pages of an answer that comes too late."""
         return call._replace(

@@ -7,10 +7,9 @@ until a pool has started, the request waits between attempts.
 """
 
 import functools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from epd_connector.handoff import REPORT_KEY, read_report
 from epd_router.cluster import Cluster
 from epd_router.engines.connection import Connection
 from epd_router.engines.engine import Engine
@@ -184,13 +183,8 @@ class Pipeline:
     async def _decode(self, lineup: Lineup, delivery: Delivery, pages: Pages | None) -> Answer:
         engine = lineup.server
         params = _transfer_fields(delivery.for_consumer(engine), pages.for_decode() if pages else {})
-        # A stop string ends a request in the API server, where no connector can report.
-        can_tell = self._prompt.dialect.hides_aborts and not self._prompt.fields.get("stop")
-        if can_tell and EC_PARAMS not in params and self._cluster.connectors.reports_on_embeddings(engine):
-            params[EC_PARAMS] = {REPORT_KEY: True}
         call = self._prompt.call(self._prompt.for_decode(delivery.write) | params)
-        reporters = [name for name, given in params.items() if can_tell and REPORT_KEY in given]
-        on_answer = functools.partial(self._note_answer, lineup, reporters, pages)
+        on_answer = functools.partial(self._note_answer, lineup, pages)
         self._trace.engines["decode"] = engine.name
         self._claim.set("decode", 1)
         if not pages and ("prefill" in self._stages or engine.role == "prefill"):
@@ -207,12 +201,8 @@ class Pipeline:
             self._cluster.evidence.passed("kv", (lineup.reader,), engine)
         if isinstance(reply, Stream):
             reply.on_answer = on_answer
-            return reply, connection
-        try:
+        else:
             on_answer(reply)
-        except EngineFailure:
-            self._cluster.client.release(connection)
-            raise
         return reply, connection
 
     def _recover(self, lineup: Lineup, engine: Engine, delivery: Delivery, failure: EngineFailure) -> None:
@@ -236,10 +226,7 @@ class Pipeline:
         if delivery.is_pushed_to(engine):
             self._cluster.evidence.passed("embeddings", self._media.encoders(), engine)
 
-    def _note_answer(self, lineup: Lineup, reporters: Sequence[str], pages: Pages | None, reply: Whole) -> None:
-        """A connector reports on every request that ends properly, which tells an abort where the API does not."""
-        if reporters and not (read_report(reply.ec_params) or read_report(reply.kv_params)):
-            raise EngineFailure("aborted")
+    def _note_answer(self, lineup: Lineup, pages: Pages | None, reply: Whole) -> None:
         self._note_reports(reply, lineup.server, lineup.prefill)
         if pages and self._prefilled:
             reply.take_cache_writes_of(self._prefilled)

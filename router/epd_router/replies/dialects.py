@@ -17,14 +17,12 @@ DONE = b"data: [DONE]" + END
 class Dialect(ABC):
     needs_a_look: re.Pattern[bytes]
     """Matches the few events that cannot be passed on unread. Generated text is escaped, so it cannot match."""
-    hides_aborts = False
-    """Whether an aborted answer can look like a finished one."""
     when_cut = "connection_lost"
     """What it means if a stream just stops before its first token."""
 
     @abstractmethod
     def check(self, answer: Whole) -> None:
-        """A draining or sleeping engine aborts requests, and still answers 200."""
+        """Raise if the answer itself says that it was aborted. An engine's middleware reports the other aborts."""
 
     @abstractmethod
     def begins(self, data: bytes) -> bool:
@@ -35,7 +33,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
-        """An event's data for the client. `on_answer` sees, and may change, what it says of the whole answer."""
+        """Return an event's data for the client, or raise the error that it reports.
+
+        `on_answer` sees, and may change, what the event says of the whole answer.
+        """
 
     @abstractmethod
     def error_events(self, error: ApiError, sent: int) -> bytes:
@@ -43,6 +44,7 @@ class Dialect(ABC):
 
 
 class _Error(Struct):
+    message: str
     code: int = 500
 
 
@@ -73,7 +75,9 @@ class _Chunk(Struct):
 class _Choices(Dialect):
     """Chat, completions and transcriptions."""
 
-    needs_a_look = re.compile(rb'"(?:finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")')
+    needs_a_look = re.compile(
+        rb'"(?:error": ?\{|finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")'
+    )
     _choices = msgspec.json.Decoder(list[_Choice])
 
     def check(self, answer: Whole) -> None:
@@ -89,6 +93,7 @@ class _Choices(Dialect):
         return events == DONE or events.endswith(b"\n" + DONE)
 
     def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
+        _raise_if_error(msgspec.json.decode(data, type=_Chunk).error, data)
         self.check(answer := Whole.parse(data))
         on_answer(answer)
         return answer.for_client()
@@ -109,10 +114,14 @@ class _Event(Struct):
     type: str = ""
     error: _Error | None = None
 
+    def raise_if_error(self, data: bytes) -> None:
+        _raise_if_error(self.error, data)
+        if self.type in ("error", "response.failed"):
+            raise EngineFailure("engine_error")
+
 
 class _Responses(Dialect):
-    needs_a_look = re.compile(rb"event: response\.(?:completed|incomplete|failed)\n")
-    hides_aborts = True
+    needs_a_look = re.compile(rb"event: (?:error|response\.(?:completed|incomplete|failed))\n")
     when_cut = "engine_error"  # vLLM's own error event fails its validation, which ends the connection
 
     def check(self, answer: Whole) -> None:
@@ -122,15 +131,16 @@ class _Responses(Dialect):
 
     def begins(self, data: bytes) -> bool:
         event = msgspec.json.decode(data, type=_Event)
-        _raise_if_error(event.error or (_Error() if event.type == "error" else None), data)
+        event.raise_if_error(data)
         if event.type in ("response.completed", "response.incomplete"):
             self.inspect(data, lambda _: None)
         return event.type not in ("response.created", "response.in_progress")
 
     def ends(self, events: bytes) -> bool:
-        return bool(self.needs_a_look.search(events)) or b"event: error\n" in events
+        return bool(self.needs_a_look.search(events))
 
     def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
+        msgspec.json.decode(data, type=_Event).raise_if_error(data)
         event = Whole.parse(data).fields
         self.check(answer := Whole.parse(event.get("response", b"")))
         on_answer(answer)

@@ -77,7 +77,7 @@ class Stream:
             return event
         name, _, data = _split(event)
         try:
-            return name + b"data: " + self._dialect.inspect(data, self.on_answer)
+            return name + b"data: " + self._dialect.inspect(data.strip(), self.on_answer)
         except ValueError:
             raise EngineFailure("bad_answer") from None
 

@@ -98,10 +98,10 @@ async def test_a_streamed_response_is_relayed_without_its_transfer_parameters(st
     assert events[3:] == [{"type": "response.completed", "response": stack.response("Hi", kv_transfer_params=None)}]
 
 
-@pytest.mark.parametrize("ending", ["die", "unreported"])
+@pytest.mark.parametrize("ending", ["die", "cancelled"])
 async def test_a_streamed_response_that_is_cut_short_ends_in_an_error_event(stack, ending):
-    last = {"type": "response.completed", "response": stack.response("Hi")} if ending == "unreported" else ending
-    stack.decode.stream(*OPENING, DELTA, last)
+    last = {"type": "response.completed", "response": stack.response("Hi", status="cancelled")}
+    stack.decode.stream(*OPENING, DELTA, last if ending == "cancelled" else ending)
     *sent, error = events_of(await stack.request("POST", RESPONSES, json=asking(stream=True)))
     assert (sent, error["type"], error["sequence_number"], error["error"]["code"]) == (
         [*OPENING, DELTA],
@@ -111,25 +111,14 @@ async def test_a_streamed_response_that_is_cut_short_ends_in_an_error_event(stac
     )
 
 
-@pytest.mark.parametrize("how", ["empty", "empty stream", "unreported"])
-async def test_a_response_that_vllm_aborted_and_calls_completed_is_done_again(stack, how):
+@pytest.mark.parametrize("how", ["empty", "empty stream", "cancelled"])
+async def test_a_response_that_shows_its_abort_is_done_again(stack, how):
     if how == "empty stream":
         stack.decode.stream(*OPENING, {"type": "response.completed", "response": stack.response("", 0, **REPORTED)})
     else:
-        stack.decode.answer(**(stack.response("", 0, **REPORTED) if how == "empty" else stack.response("Hal")))
+        stack.decode.answer(**(stack.response("", 0) if how == "empty" else stack.response("Hal", status=how)))
     assert (await stack.request("POST", RESPONSES, json=asking())).json["output"][0]["content"][0]["text"] == "prefill"
     assert await stack.metric("epd_router_fallbacks_total", stage="decode", reason="aborted") == 1
-
-
-async def test_an_aborted_response_is_told_without_media_and_without_a_prefill_pool(start):
-    stack = await start("encoder", "decode", "decode2")
-    stack.declare_ports("encoder", {"ec-ctl-0-0": 14579, "ec-data-0-0": 14580})
-    answer = await stack.request("POST", RESPONSES, json=asking())
-    assert (answer.status, "embeddings" in answer.headers["Server-Timing"]) == (200, False)
-    for engine in stack.decode, stack.decode2:
-        engine.answer(**stack.response("Hal"))
-    answer = await stack.request("POST", RESPONSES, json=asking())
-    assert (answer.status, "aborted" in answer.error) == (503, True)
 
 
 async def test_a_streamed_response_that_loses_an_item_is_retried_with_its_bytes(start):
