@@ -376,7 +376,7 @@ spec:
                   drainTimeout:
                     allOf:
                     - pattern: '[1-9]'
-                    description: 'How long an engine that is stopped may go on with the requests that it has. Default: 2m.'
+                    description: 'How long requests may go on in an engine that stops or goes to sleep. Left out: router.limits.requestTimeout.'
                     exclusiveMinimum: true
                     maximum: 1800000
                     minimum: 0

@@ -36,7 +36,7 @@ def test_ascend_waits_for_its_clean_up_and_can_write_its_kernels(children):
     spec = pod(children(engine={"accelerator": "ascend", "image": "mine:1"}), "decode")
     (engine,) = spec["containers"]
     assert engine["command"] == ["python3", "-m", "epd_connector.first_process", "--wait=30", "vllm", "serve"]
-    assert spec["terminationGracePeriodSeconds"] == 5 + 120 + 30 + 15
+    assert spec["terminationGracePeriodSeconds"] == 5 + 600 + 30 + 15
     (mount,) = (each for each in engine["volumeMounts"] if each["mountPath"].endswith("/opp/static_kernel"))
     assert {"name": mount["name"], "emptyDir": {}} in spec["volumes"]
     assert (engine["workingDir"], mount.get("readOnly")) == ("/tmp", None)
@@ -61,7 +61,7 @@ def grace(seconds):
     ("spec", "paths"),
     [
         ({"engine": grace(100)}, ["engine.podTemplate.spec.terminationGracePeriodSeconds"]),
-        ({"engine": grace(100), "decode": grace(200)}, []),
+        ({"engine": grace(100), "decode": grace(700)}, []),
         ({"engine": grace(100) | {"drainTimeout": "1m"}}, []),
         ({"decode": {"replicas": 2, "rollout": {"maxUnavailable": 2}}}, ["decode.rollout.maxUnavailable"]),
         (

@@ -1,5 +1,8 @@
 """When engines are put to sleep and woken, pass by pass. The calls themselves are in test_sleep_calls.py."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from epd_connector.keys import ClusterKey
@@ -54,3 +57,17 @@ async def test_an_engine_that_has_just_woken_is_drained_again_before_it_sleeps(r
 
     await tend("Sleeping")
     assert (cluster.annotations, sleep.is_draining) == ({ASLEEP_ANNOTATION: f"{DRAINING}1"}, True)
+
+
+@pytest.mark.parametrize(("busy", "seconds", "is_draining"), [(1, 590, True), (1, 610, False), (0, 6, False)])
+async def test_a_sleep_waits_for_requests_as_long_as_the_router_does(
+    resource, children, monkeypatch, busy, seconds, is_draining
+):
+    cluster = OnePod(children(engine=ENGINE)["Deployment/qwen-decode"]["spec"]["template"])
+    spec, sleep = review(resource(engine=ENGINE, state="Sleeping")).cluster.spec, sleeping.Sleep(None, lambda: None)
+    await sleep.tend(spec, cluster, Reading(), lambda pod: None)
+
+    later = time.monotonic() + seconds
+    monkeypatch.setattr(sleeping, "time", SimpleNamespace(monotonic=lambda: later))
+    await sleep.tend(spec, cluster, Reading(pods={"p": busy}, is_whole=True, taken=later), lambda pod: None)
+    assert sleep.is_draining == is_draining

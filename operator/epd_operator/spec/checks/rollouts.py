@@ -29,7 +29,8 @@ def a_rollout_leaves_an_engine(spec: Spec) -> Iterator[Problem]:
 def a_drain_has_time_to_end(spec: Spec) -> Iterator[Problem]:
     for role in pod_roles(spec):
         stopping = router_stopping(spec) if role == "router" else engine_stopping(spec)
-        source = "spec.router.limits.requestTimeout" if role == "router" else "spec.engine.drainTimeout"
+        has_own_drain = role != "router" and spec.engine.drain_timeout
+        source = "spec.engine.drainTimeout" if has_own_drain else "spec.router.limits.requestTimeout"
         given = [each["spec"] for each in templates(spec, role) if "terminationGracePeriodSeconds" in each["spec"]]
         grace = given[-1]["terminationGracePeriodSeconds"] if given else None
         if grace is not None and (grace.value or 0) < stopping.grace_period:

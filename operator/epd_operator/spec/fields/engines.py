@@ -77,8 +77,8 @@ class Engine(Section):
     startup_timeout: Duration = 1800
     """How long an engine may take to download and load the model before it is restarted."""
 
-    drain_timeout: Duration = 120
-    """How long an engine that is stopped may go on with the requests that it has."""
+    drain_timeout: Duration | None = None
+    """How long requests may go on in an engine that stops or goes to sleep. Left out: router.limits.requestTimeout."""
 
     sleep: Sleep = Sleep()
     """vLLM's sleep mode, which frees the accelerators' memory and keeps the pods."""

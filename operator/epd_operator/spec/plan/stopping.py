@@ -25,9 +25,15 @@ class Stopping:
     def grace_period(self) -> int:
         return self.pre_stop + self.drain + self.clean_up + _TEARDOWN
 
+    @property
+    def grace_period_when_hung(self) -> int:
+        """The grace period after a failed probe. A server that does not answer cannot drain, so it gets no time to."""
+        return self.grace_period - self.drain
+
 
 def engine_stopping(spec: Spec) -> Stopping:
-    drain = math.ceil(spec.engine.drain_timeout)
+    """By default the drain outlasts every request that the router allows. An idle engine does not wait for it."""
+    drain = math.ceil(spec.engine.drain_timeout or spec.router.limits.request_timeout)
     return Stopping(min(_LEAVING_ROUTING, drain), drain, spec.engine.profile.clean_up_seconds)
 
 
