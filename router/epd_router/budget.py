@@ -18,7 +18,7 @@ class Holder(Protocol):
 
     @property
     def is_stalled(self) -> bool:
-        """Whether its client keeps it waiting, for the body or for the response to be read."""
+        """Whether it is kept waiting for its body, for a download or for the response to be read."""
 
     def shed(self, status: int, message: str) -> None: ...
 
@@ -40,6 +40,8 @@ class Share:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._taken = self._announced = 0
+        self.downloads_awaited_since: float | None = None
+        """When the request's downloads began or last made headway, while they run."""
 
     def announce(self, size: int) -> None:
         """Refuse a body of this size if no room could be made for it."""

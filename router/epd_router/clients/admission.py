@@ -16,7 +16,10 @@ class Admission:
     def admit(self, request: Holder) -> None:
         if stalled := self._in_the_way():
             self.in_flight.remove(stalled)
-            stalled.shed(429, "The response was not being read, and the router is full (router.limits.maxInFlight)")
+            stalled.shed(
+                429,
+                "The router is full, and this request's client or media host had stalled (router.limits.maxInFlight)",
+            )
         self.in_flight.add(request)
 
     def _in_the_way(self) -> Holder | None:

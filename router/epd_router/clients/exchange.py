@@ -49,7 +49,8 @@ class Exchange:
 
     @property
     def is_stalled(self) -> bool:
-        return self._awaited_since is not None and time.monotonic() > self._awaited_since + STALLED_AFTER
+        since = self._awaited_since or self.share.downloads_awaited_since
+        return since is not None and time.monotonic() > since + STALLED_AFTER
 
     @asynccontextmanager
     async def within(self, timeout: float) -> AsyncIterator[None]:

@@ -6,6 +6,9 @@ import random
 import socket
 import ssl
 import string
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, urljoin
 
@@ -25,6 +28,7 @@ RETRY_PAUSES = (0.5, 1.5)
 """The most seconds before the second and the third try. vLLM also tries three times."""
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 16384
+_HEADWAY = 1 << 16
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
 _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
@@ -41,6 +45,15 @@ class Allowance:
         self._size, self._share = size, share
         self._spent = self._held = self._taken = 0
 
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Meanwhile, a request whose hosts send too little gives way when the router is full."""
+        self._share.downloads_awaited_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._share.downloads_awaited_since = None
+
     def check(self, size: int) -> None:
         if self._spent + size > self._size:
             message = f"The request's media URLs hold more than {self._size} bytes (router.limits.maxBodySize)"
@@ -48,6 +61,8 @@ class Allowance:
 
     def spend(self, size: int) -> None:
         self.repeat(size)
+        if (self._held + size) // _HEADWAY > self._held // _HEADWAY:
+            self._share.downloads_awaited_since = time.monotonic()
         self._held += size
         if (more := self._held * 4 // 3 - self._taken) > 0:  # as base64
             self._share.take(more)

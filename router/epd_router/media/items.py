@@ -46,7 +46,8 @@ class Identifier:
             raise ApiError.of(400, message, "messages")
         allowance = Allowance(self._limits.max_body_size, share)
         urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
-        fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
+        with allowance.downloading():
+            fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
         items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings)
         for part in parts:
             item = items[part] = await self._item(part.modality, fetched.get(part.url, part.url), scope, strings)

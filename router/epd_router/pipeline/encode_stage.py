@@ -1,6 +1,8 @@
 """Has one request's items encoded, each by the encoder that owns it, unless another request just did."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from epd_router.cluster import Cluster
 from epd_router.engines.engine import Engine
@@ -16,6 +18,10 @@ from epd_router.prompts.base import Prompt
 from epd_router.replies.whole import EC_PARAMS
 from epd_router.tasks import together
 
+FILES_PER_ENCODER = 2
+"""How many of a request's videos and audio clips are encoded at once, for each encoder. Only an engine knows what one
+decodes to, and its limit on that is for one call."""
+
 
 class EncodeStage:
     def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures, headers: str) -> None:
@@ -29,8 +35,13 @@ class EncodeStage:
     async def run(self, lineup: Lineup, delivery: Delivery) -> None:
         if not self._media.encodings:
             self.known = 0
-        wanted = self._media.unencoded().items()
-        await together(self._encode(item_id, part, lineup, delivery) for item_id, part in wanted)
+        files = asyncio.Semaphore(FILES_PER_ENCODER * max(1, len(lineup.encoders)))
+
+        async def encode(item_id: str, part: Part) -> None:
+            async with nullcontext() if part.modality == "image" else files:
+                await self._encode(item_id, part, lineup, delivery)
+
+        await together(encode(item_id, part) for item_id, part in self._media.unencoded().items())
 
     def to_compute(self, lineup: Lineup, delivery: Delivery) -> list[Part]:
         """Return the items for which an encoder would be called."""

@@ -199,3 +199,28 @@ async def test_a_failed_lookup_is_the_urls_fault_only_if_there_is_no_such_name(
     answer = await stack.ask(stack.image(f"http://{name}/"))
     assert answer.status == status
     assert name in answer.error
+
+
+@pytest.mark.parametrize(
+    ("limits", "sent"), [({"max_in_flight": 4}, 0), ({"max_total_size": 16 * MIB + 4096}, 3 * MIB)], ids=str
+)
+async def test_requests_whose_hosts_have_gone_silent_give_way_when_the_router_is_full(start, exits, limits, sent):
+    async def host(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (sent + 1) + bytes(sent))
+        await reader.read()
+        writer.close()
+
+    stack = await start("decode", media=LOOPBACK, limits=limits)
+    async with router_process(stack, cap=256 * MIB):
+        waiting = crowd(exits, stack, [[f"http://{await listening(exits, host)}/"]] * 4)
+        async with asyncio.timeout(20):  # less than a download may take
+            while (await stack.metric("epd_router_requests_in_flight") < 4) or (
+                await stack.metric("epd_router_held_bytes") < 4 * sent * 4 // 3
+            ):
+                pass
+            while (await stack.ask(stack.image(bytes(8192)))).status == 429:
+                pass
+            done, rest = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        assert len(stack.decode.calls) == 1
+        assert ([task.result().status for task in done], len(rest)) == ([429], 3)

@@ -200,3 +200,15 @@ async def test_huge_images_and_costly_headers_hold_up_no_other_client(stack):
         assert "maxImagePixels" in (await stack.ask(stack.image(png(13000, 13000)))).error
         (last,) = set(children()) - set(first)
     await eventually(lambda: not last.is_running() or last.status() == "zombie", "the reader to end with the router")
+
+
+@pytest.mark.parametrize("key", ["video_url", "audio_url"])
+async def test_an_encoder_decodes_two_of_a_requests_files_at_a_time(stack, key):
+    stack.encoder.pause()
+    stack.encoder.pause()
+    files = asyncio.create_task(stack.ask(*({key: data_url(b"file %d" % index)} for index in range(6))))
+    await eventually(lambda: len(stack.encoder.calls) >= 2, "the first calls")
+    assert (await stack.ask(stack.image())).status == 200
+    assert len(stack.encoder.calls) == 3
+    stack.encoder.resume.set()
+    assert ((await files).route, len(stack.encoder.calls)) == ("encode=remote,prefill=remote", 7)
