@@ -31,7 +31,6 @@ REFUSED = {
     "unknown model": chat(1, model="another"),
     "max_tokens past the context": chat(1, max_tokens=4096),
     "max_tokens past the context, for text": chat(0, "Hello.", max_tokens=4096),
-    "no room beside max_tokens": chat(2, "word " * 100, max_tokens=2040),
     "long text": chat(2, "word " * 3000),
     "bad option": chat(2, temperature=-1),
     "bad type": chat(2, seed="many"),

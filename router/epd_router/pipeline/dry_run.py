@@ -18,9 +18,9 @@ from epd_router.prompts.base import Prompt
 
 
 def is_plainly_refused(prompt: Prompt, engine: Engine) -> bool:
-    """Tell it from the engine's description alone: an unknown model, or an output limit that leaves no room."""
+    """Tell it from the engine's description alone: an unknown model, or an output limit past its context."""
     described, limit = engine.description, prompt.output_limit
-    is_too_long = bool(limit and described.max_model_len and limit >= described.max_model_len)
+    is_too_long = bool(limit and described.max_model_len and limit > described.max_model_len)
     return is_too_long or not described.serves(prompt.model)
 
 

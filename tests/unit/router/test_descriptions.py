@@ -132,7 +132,7 @@ async def test_a_pod_that_does_not_say_what_it_serves_is_not_used_until_it_does(
     assert (await stack.ask()).status == 200
 
 
-@pytest.mark.parametrize("fields", [{"model": "other"}, {"max_tokens": 2048}, {"max_completion_tokens": 10**6}, {}])
+@pytest.mark.parametrize("fields", [{"model": "other"}, {"max_tokens": 2049}, {"max_completion_tokens": 10**6}, {}])
 async def test_a_request_that_will_be_refused_reaches_one_engine_and_no_encoder(start, fields):
     stack = await start()
     for engine in stack.engines:
@@ -167,3 +167,10 @@ async def test_an_engine_that_takes_any_name_still_gets_split_requests(stack):
         engine.loaded = {"takes_any_name": True}
     await rejoined(stack)
     assert (await stack.ask(stack.image(), model="anything")).route == "encode=remote,prefill=remote"
+
+
+async def test_an_output_limit_of_the_whole_context_is_split_as_vllm_accepts_it(stack):
+    for engine in stack.engines:
+        engine.max_model_len = 2048
+    await rejoined(stack)
+    assert (await stack.ask(stack.image(), max_tokens=2048)).route == "encode=remote,prefill=remote"
