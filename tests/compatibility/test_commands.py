@@ -55,7 +55,7 @@ def test_a_bad_resource_is_status_1_with_its_field_and_a_bad_call_is_2(epd, comm
 
 
 def test_a_warning_leaves_the_status_at_0(epd):
-    result = epd("validate", "-", STORED / "resources/smallest.yaml", stdin=GOOD)
+    result = epd("validate", "-", STORED / "resources/smallest.yaml", stdin=GOOD.replace("org/qwen", "org/qwen:Q8_0"))
     assert result.exit_code == 0
     assert re.search(r"(?m)^warning: .*:4: qwen: spec\.model\.revision: ", result.stderr)
 

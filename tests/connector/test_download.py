@@ -98,10 +98,10 @@ def job(tmp_path, monkeypatch):
     ("load_format", "wanted", "others"),
     [
         ("auto", ["model.safetensors"], ["pytorch_model.bin", "original/mp1/model.safetensors"]),
-        ("auto", [INDEX, *SHARDS], ["model.safetensors", "original/model.safetensors"]),
+        ("auto", [INDEX, *SHARDS], ["original/mp1/model.safetensors"]),
         ("auto", ["pytorch_model.bin"], ["model.pt", "adapter/model.safetensors"]),
         ("auto", [INDEX, "consolidated.safetensors"], SHARDS),
-        ("hf", [INDEX, *SHARDS], ["consolidated.safetensors"]),
+        ("hf", [INDEX, *SHARDS], ["pytorch_model.bin"]),
         ("pt", ["model.pt"], ["model.safetensors"]),
     ],
 )
@@ -110,13 +110,15 @@ def test_it_fetches_what_vllm_would_and_vllm_then_fetches_nothing(job, load_form
     assert job.run(f"--load-format={load_format}") == 0
     assert job.files() == {*SMALL, *wanted}
     hub.downloads.clear()
-    assert job.load_in_vllm(load_format) == [name for name in wanted if name != INDEX]
+    for revision in None, job.report.read_text():
+        assert job.load_in_vllm(load_format, revision) == [name for name in wanted if name != INDEX]
     assert hub.downloads == []
 
 
-def test_at_a_commit_it_also_fetches_the_unlisted_weights_that_vllm_asks_for(job):
+@pytest.mark.parametrize("is_at_main", [True, False])
+def test_it_also_fetches_the_unlisted_weights_that_vllm_asks_for_at_a_commit(job, is_at_main):
     hub = job.serve([INDEX, *SHARDS, "original/model.safetensors"])
-    assert job.run(f"--revision={hub.commit}") == 0
+    assert job.run(f"--revision={'main' if is_at_main else hub.commit}") == 0
     fetched = job.files()
     job.lose("original/model.safetensors")
     assert job.load_in_vllm("auto", hub.commit) == SHARDS
@@ -150,7 +152,7 @@ def test_a_gated_model_needs_its_token_and_is_fetched_once(job, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert (job.run(), job.run()) == (0, 0)
     assert sorted(hub.downloads) == sorted([*SMALL, "model.safetensors"])
-    assert not job.report.exists()
+    assert job.report.read_text() == hub.commit
 
 
 @pytest.mark.parametrize(
@@ -195,15 +197,16 @@ def test_a_silent_hub_is_given_up(job, monkeypatch):
 @pytest.mark.parametrize("listed", [True, False], ids=["this client's", "an older client's"])
 @pytest.mark.parametrize(("offline", "status", "lost"), [(False, 1, SHARDS[1]), (True, 3, "tokenizer.json")])
 def test_without_the_hub_only_a_whole_copy_passes(job, monkeypatch, listed, offline, status, lost):
-    job.serve(SHARDS)
+    hub = job.serve(SHARDS)
     assert job.run() == 0
+    job.report.unlink()
     job.hubs.close()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     if not listed:
         older = shutil.copytree(job.cache, job.folder / "older", symlinks=True, ignore=shutil.ignore_patterns("trees"))
         job.cache = older
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(older))
-    assert job.run() == 0
+    assert (job.run(), job.report.read_text()) == (0, hub.commit)
     job.lose(lost)
     assert job.run() == status
 

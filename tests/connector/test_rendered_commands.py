@@ -34,14 +34,13 @@ from rig.vllm_parser import parse
 POD_IP = "127.3.2.1"
 
 
-def as_started(container):
-    """What `vllm serve` reads once the kubelet has filled in the pod's address and the key."""
-    env = {}
+def as_started(container, children=()):
+    """What `vllm serve` reads once the kubelet has filled in the pod's address, the key and the revision."""
+    env, entries = {}, {key: text for child in children for key, text in child.get("data", {}).items()}
     for variable in container["env"]:
         source = variable.get("valueFrom", {})
-        env[variable["name"]] = (
-            POD_IP if "fieldRef" in source else "secret" if source else expand(variable["value"], env)
-        )
+        found = entries.get(source.get("configMapKeyRef", {}).get("key"), "secret")
+        env[variable["name"]] = POD_IP if "fieldRef" in source else found if source else expand(variable["value"], env)
     return parse([expand(arg, env) for arg in container["args"]]), env
 
 
@@ -149,7 +148,7 @@ def test_vllm_accepts_every_rendered_command_and_opens_the_planned_ports():
         children = {(child["kind"], child["metadata"]["name"]): child for child in render(checked.cluster, "runtime:1")}
         for role in spec.pools:
             (container,) = children["Deployment", f"qwen-{role}"]["spec"]["template"]["spec"]["containers"]
-            args, env = as_started(container)
+            args, env = as_started(container, children.values())
             assert_fields_arrive(args, spec, role)
             assert {name for name in env if re.search("NIXL|MOONCAKE|^MC_", name)} <= OWNED_ENGINE_VARIABLES.keys()
 

@@ -14,7 +14,7 @@ _ROUTES = {
     "info": re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/revision/(?P<revision>.+))?"),
     "tree": re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)(/(?P<path>.*))?"),
     "resolve": re.compile(r"/(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
-    "store": re.compile(r"/store/(?P<path>.+)"),
+    "store": re.compile(r"/store/(?P<revision>[^/]+)/(?P<path>.+)"),
 }
 
 
@@ -36,12 +36,21 @@ class Hub:
         """Files that stop halfway, until the hub closes."""
         self.refused = {}
         """The HTTP status, by file, with which to answer its signed URL."""
+        self.copies = set()
+        """The names of other repositories, which have the latest commit and no earlier one."""
         self._address = (host, 0)
         self._closing = threading.Event()
+        self._commits = {}
+        self.push(folder)
+
+    def push(self, folder):
+        """Moves main to a commit with the files of `folder`. Earlier commits stay."""
         paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        self._files = {str(path.relative_to(folder)): path for path in paths}
-        self._hashes = {name: _hash(path) for name, path in self._files.items()}
-        self.commit = hashlib.sha1(json.dumps(self._hashes).encode()).hexdigest()
+        files = {str(path.relative_to(folder)): path for path in paths}
+        hashes = {name: _hash(path) for name, path in files.items()}
+        commit = hashlib.sha1(json.dumps(hashes).encode()).hexdigest()
+        self._commits[commit] = files, hashes
+        self.commit = commit
 
     def __enter__(self):
         self._server = ThreadingHTTPServer(self._address, _Handler, bind_and_activate=False)
@@ -75,10 +84,12 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.outage or not match:
             return self._answer(hub.outage or 404)
         parts = {key: unquote(value) for key, value in match.groupdict().items() if value}
-        if parts.get("name", hub.name) != hub.name:
+        if (name := parts.get("name", hub.name)) not in (hub.name, *hub.copies):
             return self._answer(404 if "Authorization" in self.headers else 401, {"X-Error-Code": "RepoNotFound"})
-        if parts.get("revision", "main") not in ("main", hub.commit):
+        self.commit = hub.commit if parts.get("revision", "main") == "main" else parts["revision"]
+        if self.commit not in (hub._commits if name == hub.name else [hub.commit]):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        self.files, self.hashes = hub._commits[self.commit]
         try:
             return getattr(self, f"_{kind}")(parts.get("path", ""))
         except ConnectionError:  # a test has ended the client
@@ -88,14 +99,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _info(self, _):
         hub = self.hub
-        siblings = [{"rfilename": name} for name in hub._files]
-        self._json({"id": hub.name, "sha": hub.commit, "gated": bool(hub.token) and "auto", "siblings": siblings})
+        siblings = [{"rfilename": name} for name in self.files]
+        self._json({"id": hub.name, "sha": self.commit, "gated": bool(hub.token) and "auto", "siblings": siblings})
 
     def _tree(self, folder):
         recursive = parse_qs(urlsplit(self.path).query).get("recursive", [""])[0].lower() in ("true", "1")
         entries = {}
-        for name, path in self.hub._files.items():
-            entries[name] = {"type": "file", "oid": self.hub._hashes[name], "size": path.stat().st_size}
+        for name, path in self.files.items():
+            entries[name] = {"type": "file", "oid": self.hashes[name], "size": path.stat().st_size}
             entries |= {str(parent): {"type": "directory", "oid": "0" * 40} for parent in Path(name).parents[:-1]}
         listed = [
             {"path": name, **entry}
@@ -110,26 +121,26 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.hub
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self._answer(403 if "Authorization" in self.headers else 401, {"X-Error-Code": "GatedRepo"})
-        if name not in hub._files:
-            return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
+        if name not in self.files:
+            return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
         headers = {
-            "X-Repo-Commit": hub.commit,
-            "X-Linked-ETag": f'"{hub._hashes[name]}"',
-            "X-Linked-Size": hub._files[name].stat().st_size,
+            "X-Repo-Commit": self.commit,
+            "X-Linked-ETag": f'"{self.hashes[name]}"',
+            "X-Linked-Size": self.files[name].stat().st_size,
         }
-        return self._answer(302, {**headers, "Location": f"/store/{quote(name)}?signature={SIGNATURE}"})
+        return self._answer(302, {**headers, "Location": f"/store/{self.commit}/{quote(name)}?signature={SIGNATURE}"})
 
     def _store(self, name):
         hub = self.hub
-        if name not in hub._files or SIGNATURE not in self.path:
+        if name not in self.files or SIGNATURE not in self.path:
             self._answer(403)
             return
         if self.command == "GET" and name in hub.refused:
             self._answer(hub.refused[name])
             return
-        size = hub._files[name].stat().st_size
+        size = self.files[name].stat().st_size
         start, end = 0, size
-        headers = {"X-Repo-Commit": hub.commit, "ETag": f'"{hub._hashes[name]}"'}
+        headers = {"X-Repo-Commit": self.commit, "ETag": f'"{self.hashes[name]}"'}
         if part := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             start, end = int(part[1]), min(size, int(part[2] or size) + 1)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
@@ -140,7 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
             hub.downloads.append(name)
         count = (end - start) // 2 if name in hub.stalled else end - start
         if count:
-            with hub._files[name].open("rb") as file:
+            with self.files[name].open("rb") as file:
                 self.connection.sendfile(file, start, count)
         if name in hub.stalled:
             hub._closing.wait(self.timeout)

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--revision")
     parser.add_argument("--load-format", default="auto", type=str.lower)
     parser.add_argument("--download-dir", type=Path)
-    parser.add_argument("--report", type=Path, metavar="FILE", help="gets the reason for a failure")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="gets the commit, or the reason for a failure")
     arguments = parser.parse_args(argv)
     if os.path.exists(arguments.model):  # noqa: PTH110 (Path's raises for a name that is too long)
         print(f"{arguments.model} is not on the hub, so there is nothing to fetch.")
@@ -33,15 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         repository, quantization = arguments.model, ""
     model = Model(repository, arguments.revision or "main", arguments.load_format, quantization)
     try:
-        download(model, arguments.download_dir)
+        report, status = download(model, arguments.download_dir) or "", 0
     except Exception as error:  # noqa: BLE001 (a traceback would quote it)
         failure = explain(error, model)
         print(failure, file=sys.stderr)
-        if arguments.report:
-            with contextlib.suppress(OSError):
-                arguments.report.write_text(str(failure), encoding="utf-8")
-        return failure.status
-    return 0
+        report, status = str(failure), failure.status
+    if arguments.report and report:
+        with contextlib.suppress(OSError):
+            arguments.report.write_text(report, encoding="utf-8")
+    return status
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ def has_all(snapshot: Path, files: Iterable[str]) -> bool:
     return all((snapshot / file).is_file() for file in files)
 
 
-def is_cached(model: Model, caches: list[Path]) -> bool:
+def cached_snapshot(model: Model, caches: list[Path]) -> Path | None:
+    """Returns the folder of the model's commit, if all of it is there."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -25,10 +26,10 @@ def is_cached(model: Model, caches: list[Path]) -> bool:
             snapshot = Path(found)
             files = _cached_listing(model, cache, snapshot)
             if not files or not has_all(snapshot, besides_weights(files)):
-                return False
-        return has_all(snapshot, weights_of(model, files, snapshot / INDEX))
+                return None
+        return snapshot if has_all(snapshot, weights_of(model, files, snapshot / INDEX)) else None
     except (OSError, Failure):
-        return False
+        return None
 
 
 def _cached_listing(model: Model, cache: Path, snapshot: Path) -> list[str]:

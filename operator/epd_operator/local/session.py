@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 
 from epd_operator.local import console
+from epd_operator.local.commit import at_one_commit
 from epd_operator.local.janitor import Janitor
 from epd_operator.local.kubelet import run_replica
 from epd_operator.local.network import SERVICE_HOST, reserve
@@ -52,11 +53,12 @@ def _run_in(folder: Path, objects: Objects, port: int) -> None:
         for claim in planner.claims():
             console.progress(f"the claim {claim!r} is an empty folder for this run; a hostPath keeps its files")
         with suppress(asyncio.CancelledError):
-            asyncio.run(_serve(pods, Roster(pods, planner.pods_file), janitor, port))
+            asyncio.run(_serve(pods, Roster(pods, planner.pods_file), janitor, folder, port))
 
 
-async def _serve(pods: list[Pod], roster: Roster, janitor: Janitor, port: int) -> None:
+async def _serve(pods: list[Pod], roster: Roster, janitor: Janitor, folder: Path, port: int) -> None:
     _stop_on_signals()
+    pods = await at_one_commit(pods, folder / "commit", janitor)
     engines = [pod for pod in pods if not pod.is_router]
     routers = [pod for pod in pods if pod.is_router]
     async with asyncio.TaskGroup() as group:

@@ -1,5 +1,6 @@
 """All the objects of one cluster."""
 
+from epd_operator.render.commits import commits_config_map
 from epd_operator.render.download import download_values, weights
 from epd_operator.render.ingress import follower_ingress, ingress
 from epd_operator.render.names import Names, follower_role
@@ -13,6 +14,7 @@ from epd_operator.spec.fields.pod_merge import PROBES, merge
 from epd_operator.spec.plan import pod_layout
 from epd_operator.spec.plan.pod_layout import PodRole, container_in, pod_roles
 from epd_operator.spec.plan.ports import HTTP_PORT
+from epd_operator.spec.plan.revision import model_ref
 
 
 def render(
@@ -24,7 +26,7 @@ def render(
     keyring and not the key's own Secret, so that a pod keeps its key whatever becomes of that.
     """
     spec, names = cluster.spec, Names.of(cluster)
-    children = []
+    children = [commits_config_map(names, [ref], {})] if (ref := model_ref(spec)) else []
     for role in pod_roles(spec):
         objects = render_role(cluster, role, runtime_image, key_id)
         rules = ingress(spec, role, names, operator_namespace)

@@ -8,6 +8,7 @@ from epd_operator.spec import Spec
 from epd_operator.spec.fields.engines import Role
 from epd_operator.spec.plan.owned_flags import OWNED_FLAGS
 from epd_operator.spec.plan.ports import MASTER_PORT
+from epd_operator.spec.plan.revision import REVISION_VARIABLE, model_ref, other_repository
 from epd_operator.spec.plan.vllm_parser import flags_of, read_flags, without
 
 # An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
@@ -18,6 +19,8 @@ _NOT_FOR_FOLLOWERS = ("--api-server-count",)
 LEADER_ADDRESS = "$(LWS_LEADER_ADDRESS)"
 _NODE_RANK = "$(LWS_WORKER_INDEX)"
 
+RECORDED_REVISION = f"--revision=$({REVISION_VARIABLE})"
+
 
 def engine_args(spec: Spec, role: Role, fingerprint: str, follower: bool = False) -> list[str]:
     users = flags_of(spec, role)
@@ -26,7 +29,7 @@ def engine_args(spec: Spec, role: Role, fingerprint: str, follower: bool = False
     return [
         literal(spec.model.name),
         f"--host={POD_ADDRESS}",
-        *map(literal, _from_fields(spec, role)),
+        *_from_fields(spec, role),
         *_among_nodes(spec.pools[role].parallelism.nodes, follower),
         f"--middleware={PACKAGE}.RequireClusterKey",
         *connector_args(spec, role, fingerprint),
@@ -48,14 +51,19 @@ def _among_nodes(nodes: int, follower: bool) -> Iterator[str]:
 def _from_fields(spec: Spec, role: Role) -> Iterator[str]:
     for name, owned in OWNED_FLAGS.items():
         value = owned.value(spec, spec.pools[role])
-        if isinstance(value, list):
-            yield from (name, *value)
+        if name == "--revision" and model_ref(spec):
+            yield RECORDED_REVISION
+        elif isinstance(value, list):
+            yield from map(literal, (name, *value))
         elif value is not None:
-            yield f"{name}={value}"
+            yield literal(f"{name}={value}")
 
 
 def _defaults(spec: Spec, role: Role) -> Iterator[str]:
     yield "--disable-access-log-for-endpoints=/health,/metrics"
+    if model_ref(spec) and other_repository(spec, role, "--tokenizer"):
+        # vLLM would look for the model's commit in the tokenizer's repository.
+        yield f"--tokenizer-revision={spec.model.revision or 'main'}"
     if role == "encoder":
         # vLLM's guide to disaggregated encoders asks for both.
         yield from ("--enforce-eager", "--no-enable-prefix-caching")

@@ -1,4 +1,7 @@
-"""The Job that puts the weights on the model volume. Its pod is a decode pod without the accelerators."""
+"""The Job that puts the weights on the model volume, and reports their commit.
+
+Its pod is a decode pod without the accelerators.
+"""
 
 import hashlib
 import json
@@ -6,12 +9,14 @@ import math
 
 from epd_connector.download import NEEDS_A_PERSON
 from epd_connector.keys import KEY_VARIABLE
+from epd_operator.render.command import RECORDED_REVISION
+from epd_operator.render.commits import MODEL_ANNOTATION
 from epd_operator.render.environment import literal
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object
 from epd_operator.spec import Spec
-from epd_operator.spec.plan import user_pods
 from epd_operator.spec.plan.pod_layout import PATHS, container_in
+from epd_operator.spec.plan.revision import is_switched_on, model_ref
 from epd_operator.spec.plan.vllm_parser import flags_of
 
 ROLE = "download"
@@ -27,11 +32,14 @@ _WITHOUT_THE_HUB = ("HF_HUB_OFFLINE", "VLLM_USE_MODELSCOPE")
 
 def weights(spec: Spec) -> str | None:
     """A name for what the Job fetches and where it puts it. None if there is no Job."""
-    model, variables = spec.model, user_pods.variables(spec, "decode")
-    switches = (variables[name].value.lower() for name in _WITHOUT_THE_HUB if name in variables)
-    if not model.volume or not model.is_on_hub or any(switch not in ("0", "false") for switch in switches):
+    model = spec.model
+    # Each node of an engine would resolve the revision for itself, and only the leader says what it has loaded.
+    needs_the_commit = model_ref(spec) and any(pool.parallelism.nodes > 1 for pool in spec.pools.values())
+    is_without_the_hub = not model.is_on_hub or any(is_switched_on(spec, "decode", name) for name in _WITHOUT_THE_HUB)
+    if is_without_the_hub or not (model.volume or needs_the_commit):
         return None
-    return hashlib.sha256(json.dumps([_arguments(spec), model.volume.model_dump()]).encode()).hexdigest()[:16]
+    place = model.volume and model.volume.model_dump()
+    return hashlib.sha256(json.dumps([_arguments(spec, model.revision), place]).encode()).hexdigest()[:16]
 
 
 def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, object]:
@@ -47,16 +55,21 @@ def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, objec
         # Some platforms taint their accelerators' nodes so, and add this only to pods that ask for one.
         of_pod["tolerations"] = [*pod.get("tolerations", []), {"key": resource, "operator": "Exists"}]
     limits = engine.get("resources", {}).get("limits", {})
+    annotations, args = users.get("metadata", {}).get("annotations"), _arguments(spec, spec.model.revision)
+    recorded = []
+    if ref := model_ref(spec):
+        annotations = (annotations or {}) | {MODEL_ANNOTATION: ref}
+        args, recorded = _arguments(spec, None), [RECORDED_REVISION]
     return {
         "role": ROLE,
         "refused": NEEDS_A_PERSON,
         "labels": users.get("metadata", {}).get("labels", {}) | names.labels(ROLE),
-        "annotations": users.get("metadata", {}).get("annotations"),
+        "annotations": annotations,
         "deadline": math.ceil(spec.engine.startup_timeout),
         "of_pod": of_pod,
         "node_affinity": pod.get("affinity", {}).get("nodeAffinity"),
         "connector": connector,
-        "args": [*map(literal, _arguments(spec)), "--report=/dev/termination-log"],
+        "args": [*map(literal, args), *recorded, "--report=/dev/termination-log"],
         "of_container": {
             **{field: engine[field] for field in _OF_CONTAINER if field in engine},
             "env": [variable for variable in engine["env"] if variable["name"] != KEY_VARIABLE],
@@ -67,9 +80,11 @@ def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, objec
     }
 
 
-def _arguments(spec: Spec) -> list[str]:
+def _arguments(spec: Spec, revision: str | None) -> list[str]:
     flags = flags_of(spec, "decode")
-    options = {"--revision": spec.model.revision} | {
+    options = {"--revision": revision} | {
         name: flag.value for name in ("--load-format", "--download-dir") if (flag := flags.last(name))
     }
+    if not spec.model.volume:
+        options = {"--revision": revision, "--load-format": "dummy"}  # there is nowhere to keep weights
     return [spec.model.name, *(f"{name}={value}" for name, value in options.items() if value)]

@@ -4,11 +4,12 @@ import math
 
 from epd_connector.keys import KEY_VARIABLE
 from epd_operator.render.command import LEADER_ADDRESS, engine_args
+from epd_operator.render.commits import from_commits
 from epd_operator.render.connectors import PACKAGE, connector_config_maps, connector_variables
 from epd_operator.render.environment import environment, from_pod, from_secret
 from epd_operator.render.fingerprint import fingerprint
 from epd_operator.render.key import key_ref
-from epd_operator.render.names import follower_role
+from epd_operator.render.names import Names, follower_role
 from epd_operator.render.templating import Object
 from epd_operator.spec import EPDCluster, Spec
 from epd_operator.spec.fields.engines import Role
@@ -16,6 +17,7 @@ from epd_operator.spec.plan import pod_layout
 from epd_operator.spec.plan.pod_layout import PATHS
 from epd_operator.spec.plan.pod_resources import resources
 from epd_operator.spec.plan.ports import plan_ports
+from epd_operator.spec.plan.revision import REVISION_VARIABLE, model_ref
 from epd_operator.spec.plan.stopping import engine_stopping, follower_stopping
 
 _STARTUP_PROBE_PERIOD = 2
@@ -42,6 +44,7 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
         "pools": ",".join(spec.pools),
         "encoder_connector": spec.encoder_cache.connector,
         "fingerprint": digest,
+        "model_ref": model_ref(spec),
         "data_ranks": str(pool.parallelism.data) if pool.parallelism.data > 1 else None,
         "image": spec.engine.effective_image,
         "args": engine_args(spec, role, digest),
@@ -102,6 +105,8 @@ def _variables(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str,
         variables["PYTHONHASHSEED"] = "0"
     if cluster.spec.engine.sleep.enabled:
         variables["VLLM_SERVER_DEV_MODE"] = "1"
+    if ref := model_ref(cluster.spec):
+        variables[REVISION_VARIABLE] = from_commits(Names.of(cluster), ref)
     if model.token_secret_ref:
         variables["HF_TOKEN"] = from_secret(model.token_secret_ref)
     if model.volume:

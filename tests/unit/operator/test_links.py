@@ -148,12 +148,6 @@ def test_what_has_no_effect_or_is_risky_is_a_warning(resource, spec, paths):
     assert [warning.path for warning in checked.warnings] == [f"spec.{path}" for path in paths]
 
 
-def test_a_moving_revision_can_mix_weights_only_with_vllms_connectors(resource):
-    bundled, nixl = (review(resource(model={"name": "org/m"}, prefill={}, kvCache=cache)) for cache in ({}, NIXL))
-    assert "mix" not in bundled.warnings[0].message
-    assert "NIXL would mix" in nixl.warnings[0].message
-
-
 def test_mooncake_pushes_only_to_the_pool_that_prefills(children):
     three, two = children(encoder={}, prefill={}, encoderCache=MOONCAKE), children(encoder={}, encoderCache=MOONCAKE)
     assert transfer_config(three, "prefill", "ec")["ec_role"] == "ec_consumer"

@@ -158,7 +158,7 @@ def test_mistakes_without_end_are_counted_and_not_explained(errors):
 
 
 def test_warnings_come_with_the_errors(resource):
-    checked = review(resource(model={"name": "org/model"}, decode={"replica": 1}))
+    checked = review(resource(model={"name": "org/model:Q8_0"}, decode={"replica": 1}))
     assert [warning.path for warning in checked.warnings] == ["spec.model.revision"]
 
 
@@ -167,7 +167,7 @@ def test_warnings_come_with_the_errors(resource):
     [
         ({}, []),
         ({"model": {"name": "org/model", "revision": "a" * 40}}, []),
-        ({"model": {"name": "org/model", "revision": "main"}}, ["spec.model.revision"]),
+        ({"model": {"name": "org/model", "revision": "main"}}, []),
         ({"kvCache": {"port": 6000}}, ["spec.kvCache"]),
         ({"prefill": {}, "kvCache": {"port": 600}}, ["spec.kvCache.port"]),
         (

@@ -4,18 +4,16 @@ import re
 from collections.abc import Iterator
 
 from epd_operator.spec.fields.cluster import Spec
-from epd_operator.spec.plan.links import uses_mooncake, uses_nixl
+from epd_operator.spec.plan.revision import can_move, why_unpinnable
 from epd_operator.spec.problems import Problem, Risk
 
 
-def revision_is_pinned(spec: Spec) -> Iterator[Problem]:
-    if spec.model.is_on_hub and not re.fullmatch("[0-9a-f]{40}", spec.model.revision or ""):
-        blind = [name for name, used in (("Mooncake", uses_mooncake(spec)), ("NIXL", uses_nixl(spec))) if used]
-        mixing = f", and {' and '.join(blind)} would mix their caches without noticing" if blind else ""
+def revision_can_be_pinned(spec: Spec) -> Iterator[Problem]:
+    if can_move(spec) and (why := why_unpinnable(spec)):
         yield Risk(
             "spec.model.revision",
-            f"{spec.model.revision or 'the default branch'} can move, so a pod that starts later may load other "
-            f"weights{mixing}; give a full commit hash",
+            f"{spec.model.revision or 'the default branch'} can move, and {why}, so a pod that starts later may load "
+            "other weights; give a revision that does not move, or a path as spec.model.name",
         )
 
 
@@ -27,4 +25,4 @@ def name_is_an_id_or_a_path(spec: Spec) -> Iterator[Problem]:
         yield Problem("spec.model.name", "is neither a hub id, such as org/model, nor a path, which starts with /")
 
 
-CHECKS = (name_is_an_id_or_a_path, revision_is_pinned)
+CHECKS = (name_is_an_id_or_a_path, revision_can_be_pinned)
