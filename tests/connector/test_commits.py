@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils import repo_utils
 
 from connector.test_download import NAME, job  # noqa: F401 (a fixture)
-from epd_connector.adapters.engine import _weights
+from epd_connector.adapters.engine import loaded_weights
 from epd_connector.download.__main__ import main
 from epd_operator.local.groups import replica_templates
 from epd_operator.local.objects import Objects
@@ -85,8 +85,8 @@ def test_a_later_engine_loads_the_recorded_commit_under_the_first_ones_identity(
     commit = move(hub, tmp_path, pushed=True)
     later, unrecorded = (model_config(*commands(each, model=model)["vllm"]) for each in (commit, None))
 
-    assert (_weights(unrecorded), unrecorded.hf_config.pushed) == (f"{NAME}@{hub.commit}", True)
-    assert _weights(first) == _weights(later) == f"{NAME}@{commit}"
+    assert (loaded_weights(unrecorded), unrecorded.hf_config.pushed) == (f"{NAME}@{hub.commit}", True)
+    assert loaded_weights(first) == loaded_weights(later) == f"{NAME}@{commit}"
     assert not hasattr(later.hf_config, "pushed")
     assert later.tokenizer_revision.resolved == commit
     # A worker gets its config pickled, and goes back to the loader when it wakes from level 2.

@@ -35,8 +35,13 @@ class Strays:
 
     async def replace_one(self, api: Api, workloads: Collection[Workload], events: Events) -> None:
         """Evicts the first, if no other pod is coming or going and one with the right commit can serve meanwhile."""
-        is_at_rest = all(each.is_rolled_out and not each.has_earlier_pods for each in workloads)
-        if self._strays and self._has_a_stand_in and is_at_rest:
+        if self._strays and self._has_a_stand_in and all(map(_is_at_rest, workloads)):
             pod, finding = self._strays[0]
             if await api.evict(pod):
                 events.add("Evicted", finding)
+
+
+def _is_at_rest(workload: Workload) -> bool:
+    """Counts the pods too, as the workload's status misses one that has only just gone."""
+    ready = sum(is_ready(pod) and role_of(pod) == role_of(workload.live) for pod in workload.pods)
+    return workload.is_rolled_out and not workload.has_earlier_pods and ready >= workload.replicas
