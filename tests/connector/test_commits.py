@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import constants
 from vllm.config.load import LoadConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils import repo_utils
 
 from connector.test_download import NAME, job  # noqa: F401 (a fixture)
+from epd_connector.adapters.commit import commit_of
 from epd_connector.adapters.engine import loaded_weights
 from epd_connector.download.__main__ import main
 from epd_operator.local.groups import replica_templates
@@ -87,6 +89,7 @@ def test_a_later_engine_loads_the_recorded_commit_under_the_first_ones_identity(
 
     assert (loaded_weights(unrecorded), unrecorded.hf_config.pushed) == (f"{NAME}@{hub.commit}", True)
     assert loaded_weights(first) == loaded_weights(later) == f"{NAME}@{commit}"
+    assert commit_of(NAME, first.model, loaded_weights(first)) == commit
     assert not hasattr(later.hf_config, "pushed")
     assert later.tokenizer_revision.resolved == commit
     # A worker gets its config pickled, and goes back to the loader when it wakes from level 2.
@@ -94,6 +97,20 @@ def test_a_later_engine_loads_the_recorded_commit_under_the_first_ones_identity(
         kept = pickle.loads(pickle.dumps(config.revision))
         folder, *_ = DefaultModelLoader(LoadConfig())._prepare_weights(NAME, None, kept, True, None)
         assert Path(folder).name == commit
+
+
+def test_offline_engines_stay_at_their_commit_when_the_volume_gets_a_newer_one(job, hub, tmp_path):  # noqa: F811
+    def offline(commit):
+        with job.patch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return model_config(*commands(commit)["vllm"])
+
+    assert job.run() == 0
+    first, commit = offline(None), move(hub, tmp_path, pushed=True)
+    assert job.run() == 0
+    later = offline(commit_of(NAME, first.model, loaded_weights(first)))
+    assert (Path(later.model).name, Path(offline(None).model).name) == (commit, hub.commit)
+    assert loaded_weights(later) == loaded_weights(first)
 
 
 def test_without_a_volume_the_job_finds_the_commit_for_a_leader_and_its_followers(job, hub, tmp_path):  # noqa: F811
@@ -127,6 +144,7 @@ def test_a_speculators_commit_is_not_reported_as_vllm_would_ask_its_verifier_for
     move(hub, tmp_path, speculators_config={"verifier": {"name_or_path": "rig/other"}})
     assert job.run("--load-format=dummy") == 0
     assert not job.report.exists()
+    assert commit_of(NAME, "rig/other", f"rig/other@{hub.commit}") is None
 
 
 def test_epd_run_starts_and_restarts_every_engine_at_one_commit(hub, tmp_path):
