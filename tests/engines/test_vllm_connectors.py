@@ -24,12 +24,20 @@ def test_the_planned_ports_are_the_ones_that_listen(stack):
     command = [Path(sys.executable).with_name("epd"), "ports", stack.file, "-o", "json"]
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     for role, pod in stack.engines.items():
-        # Ranks on one node talk through files, so they leave the DP RPC port free. `epd run` moves the master's.
-        planned = {each["port"] for each in plan if each["pool"] == role and each["name"] not in ("dp-rpc", "master")}
+        # Ranks on one node talk through files, so they leave the DP RPC port free.
+        planned = {each["port"] for each in plan if each["pool"] == role and each["name"] != "dp-rpc"}
         sockets = {one for process in pod.processes() for one in listening(process)}
         hosts = {urlsplit(each.url).hostname for each in (pod, *pod.followers())}
         on_the_pod = {port for address, port in sockets if str(address) in hosts}
         assert {port for port in on_the_pod if port < FIRST_EPHEMERAL_PORT} == planned, (role, sockets)
+
+
+@pytest.mark.stacks("e-p-d", "tp1-tp2", "tp2-dp2", "disks", "audio", "bundled+nixl")
+def test_no_other_machine_can_reach_a_run(stack):
+    """Mooncake cannot be kept on loopback, so `epd run` starts it only where there is no other network."""
+    sockets = {(process.name(), *one) for process in stack.processes() for one in listening(process)}
+    assert len(sockets) > len(stack.engines)
+    assert [(name, str(address), port) for name, address, port in sockets if not address.is_loopback] == []
 
 
 @pytest.mark.stacks("mooncake")

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from epd_operator.local.listeners import kept_on_loopback
 from epd_operator.local.objects import CannotRun
 
 _HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE")
@@ -44,4 +45,4 @@ def process_environment(variables: Mapping[str, str], temporary: Path) -> dict[s
         inherited.pop("HF_HUB_CACHE", None)
     if own.get("PYTHONPATH") and inherited.get("PYTHONPATH"):
         own["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
-    return inherited | {"PYTHONUNBUFFERED": "1"} | own
+    return kept_on_loopback(inherited | {"PYTHONUNBUFFERED": "1"} | own, variables, temporary)

@@ -1,7 +1,6 @@
 """Loopback addresses for pods, and the port that stands for the Service."""
 
 import errno
-import random
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,6 @@ from epd_operator.local.objects import CannotRun
 
 SERVICE_HOST = "127.0.0.1"
 _MAX_PODS = 250
-_SPARE_PORTS = range(20000, 29000)
-"""Below those that Linux hands out, one of which could go to another socket while an engine starts."""
 
 
 def pod_address(service_port: int, index: int) -> str:
@@ -31,14 +28,6 @@ def is_taken(host: str, port: int) -> bool:
                 raise CannotRun(f"cannot listen on {host}:{port}: {error.strerror}") from None
             return True
     return False
-
-
-def unused_port() -> int:
-    """At random, as nothing holds it until an engine binds it, and another run may be choosing too."""
-    for port in random.sample(_SPARE_PORTS, 100):
-        if not is_taken("", port):
-            return port
-    raise CannotRun(f"found no free port from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]} for an engine's ranks to meet on")
 
 
 @contextmanager

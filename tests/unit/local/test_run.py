@@ -194,16 +194,14 @@ def group(leader, follower, replicas=1):
 
 def test_a_group_meets_at_its_leader_and_restarts_as_one(start):
     code = "import signal, sys; print(*sys.argv[1:], flush=True); signal.pause()"
-    member = container(code, "$(LWS_WORKER_INDEX)", "$(LWS_LEADER_ADDRESS)", "--master-port=29501")
+    member = container(code, "$(LWS_WORKER_INDEX)", "$(LWS_LEADER_ADDRESS)")
     run = start(group(member, member, replicas=2))
     first, second = ([f"decode-{number}{suffix}" for suffix in ("", "-1", "-2")] for number in "01")
     run.until(lambda: all(map(run.log, first + second)), "every pod to speak")
     assert len({address for address, _ in run.starts()}) == 6
-    ports = [run.log(pods[0]).split()[-1] for pods in (first, second)]
-    assert "--master-port=29501" not in ports
-    for pods, port in zip((first, second), ports, strict=True):
+    for pods in first, second:
         leader = run.starts(pods[0])[0][0]
-        assert [run.log(pod).split() for pod in pods] == [[index, leader, port] for index in "012"]
+        assert [run.log(pod).split() for pod in pods] == [[index, leader] for index in "012"]
 
     pids = [run.starts(pod)[0][1] for pod in first]
     os.kill(pids[2], signal.SIGKILL)
