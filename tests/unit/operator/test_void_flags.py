@@ -45,7 +45,7 @@ VARIABLES = {
     "VLLM_IMAGE_FETCH_TIMEOUT=60": "30 s",
     "VLLM_VIDEO_FETCH_TIMEOUT=60": "30 s",
     "VLLM_AUDIO_FETCH_TIMEOUT=60": "30 s",
-    "VLLM_MEDIA_FETCH_MAX_RETRIES=9": "retries by itself",
+    "VLLM_MEDIA_FETCH_MAX_RETRIES=9": "3 times",
     "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB=1": "spec.router.limits.maxBodySize",
     "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB=1": "spec.router.limits.maxBodySize",
     "VLLM_HTTP_MAX_REQUEST_BODY_SIZE=64": "spec.router.limits.maxBodySize",
@@ -72,7 +72,10 @@ def in_template(container, variables):
 def test_every_entry_of_the_tables_has_a_case():
     assert len(FLAGS) == len(VOID_FLAGS)
     assert {setting.partition("=")[0] for setting in VARIABLES} >= VOID_VARIABLES.keys()
-    assert void_flags.FETCH_TIMEOUT == fetch.FETCH_TIMEOUT
+
+
+def test_the_tables_know_how_the_router_fetches():
+    assert (fetch.FETCH_TIMEOUT, len(fetch.RETRY_PAUSES) + 1) == (void_flags.FETCH_TIMEOUT, void_flags.FETCH_TRIES)
 
 
 @pytest.mark.parametrize(("arg", "words"), (FLAGS | OWNED | SPELLINGS).items())

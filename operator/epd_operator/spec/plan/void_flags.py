@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 
 FETCH_TIMEOUT = 30
 """The seconds that the router gives a download."""
+FETCH_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ VOID_VARIABLES: dict[str, Void[str]] = {
             _is_one_of(FETCH_TIMEOUT),
         ),
     ),
-    "VLLM_MEDIA_FETCH_MAX_RETRIES": Void("the router fetches media, and retries by itself; remove it"),
+    "VLLM_MEDIA_FETCH_MAX_RETRIES": Void(
+        f"the router fetches media, and tries {FETCH_TRIES} times; remove it", _is_one_of(FETCH_TRIES)
+    ),
     **dict.fromkeys(
         ["VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB"],
         Void(f"{_FETCHES}; {_BODY_SIZE}", _is_the_body_size(1 << 20)),
