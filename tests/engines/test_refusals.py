@@ -66,5 +66,6 @@ def test_engines_tell_their_weights_to_their_cluster_alone(stack):
     (weights,) = {engine.request(LOADED_PATH, token=token).json()["weights"] for engine in stack.engines.values()}
     commit = stack.decode.request(LOADED_PATH, token=token).json()["commit"]
     is_local = str(stack.recipe.model.name).startswith("/")
-    assert (commit, len(weights)) == (None, 32) if is_local else weights == f"{stack.recipe.model.name}@{commit}"
+    assert len(weights) == 32  # offline, vLLM loads a hub model from its snapshot's folder
+    assert commit is None if is_local else f"epd: engines load commit {commit} " in stack.run.output
     assert stack.decode.request(LOADED_PATH).status == 401

@@ -1,7 +1,6 @@
 """Serves the routes of `engine_api` inside vLLM's API server."""
 
 import asyncio
-import re
 from typing import Any
 
 import msgspec
@@ -13,10 +12,9 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMClientError
 from vllm.renderers.chat_utils import MultiModalItemTracker
 
+from epd_connector.adapters.commit import commit_of
 from epd_connector.adapters.engine import loaded_weights
 from epd_connector.engine_api import LOADED_PATH, DryRun, DryRunResult, Loaded
-
-_COMMIT = re.compile(r"@([0-9a-f]{40})\Z")
 
 
 async def answer(scope: Any, receive: Any, send: Any) -> None:
@@ -35,10 +33,9 @@ async def _loaded(state: Any) -> Loaded:
     """The first answer is kept, because a model's folder can change under a running engine."""
     if not hasattr(state, "epd_loaded"):
         weights = await asyncio.to_thread(loaded_weights, state.vllm_config.model_config)
-        # For a speculator vLLM loads another repository, whose commit it could not be given as --revision.
-        commit = _COMMIT.search(weights) if weights.startswith(f"{state.args.model}@") else None
+        commit = commit_of(state.args.model, state.vllm_config.model_config.model, weights)
         takes_any_name = envs.VLLM_SKIP_MODEL_NAME_VALIDATION or envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
-        state.epd_loaded = Loaded(weights, commit[1] if commit else None, takes_any_name)
+        state.epd_loaded = Loaded(weights, commit, takes_any_name)
     loaded: Loaded = state.epd_loaded
     return loaded
 

@@ -90,7 +90,7 @@ def test_render_gives_the_same_bytes_in_every_process_and_no_secret():
     kinds = {child["kind"] for child in yaml.safe_load_all(first.stdout)}
     assert kinds == {
         *("Deployment", "Service", "ServiceAccount", "Role", "RoleBinding"),
-        *("Job", "NetworkPolicy", "PodDisruptionBudget"),
+        *("ConfigMap", "Job", "NetworkPolicy", "PodDisruptionBudget"),
     }
     assert "kubectl create secret generic qwen-cache-key" in first.stderr
 

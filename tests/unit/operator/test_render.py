@@ -140,8 +140,9 @@ def test_the_models_fields_reach_vllm(children):
 
     assert container(objects, "decode")["args"][:8] == [
         *("org/m", "--host=$(VLLM_HOST_IP)", "--served-model-name", "a", "b"),
-        *("--revision=v1", "--dtype=float16", "--max-model-len=99"),
+        *("--revision=$(EPD_MODEL_REVISION)", "--dtype=float16", "--max-model-len=99"),
     ]
+    assert list(objects["ConfigMap/qwen-commits"]["data"].values()) == ["v1"]
     assert variables(objects, "decode")["HF_TOKEN"] == {"secretKeyRef": token}
     assert variables(objects, "decode")["HF_HOME"] == "/models/huggingface"
     assert {"name": "models", "mountPath": "/models"} in container(objects, "decode")["volumeMounts"]
