@@ -256,7 +256,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   accelerator:
@@ -418,7 +419,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   replicas:
@@ -631,7 +633,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   replicas:
@@ -843,7 +846,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   replicas:

@@ -257,7 +257,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   accelerator:
@@ -419,7 +420,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   replicas:
@@ -632,7 +634,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   replicas:
@@ -844,7 +847,8 @@ spec:
                     0, ''MOONCAKE_CONFIG_PATH'': 0, ''MC_FORCE_TCP'': 0, ''MC_FORCE_HCA'': 0, ''VLLM_USE_RUST_FRONTEND'':
                     0, ''VLLM_DP_SIZE'': 0, ''VLLM_DP_RANK'': 0, ''VLLM_DP_RANK_LOCAL'': 0, ''VLLM_DP_MASTER_IP'': 0, ''VLLM_DP_MASTER_PORT'':
                     0, ''PYTHONPATH'': 0}].all(owned, !self.env.exists(each, each.name in owned))'
-                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead
+                  message: sets a variable that the operator owns; epd validate names it, and the field to use instead, such
+                    as spec.router.apiKeySecretRef for VLLM_API_KEY
                   fieldPath: .env
                 properties:
                   replicas:

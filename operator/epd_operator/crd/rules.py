@@ -85,7 +85,8 @@ def _sections() -> Iterator[Rule]:
             "env",
             # A map that is built once. With a list, each name would add to the estimated cost, which has a limit.
             f"!has(self.env) || [{_literal(owned)}].all(owned, !self.env.exists(each, each.name in owned))",
-            "sets a variable that the operator owns; epd validate names it, and the field to use instead",
+            "sets a variable that the operator owns; epd validate names it, and the field to use instead"
+            + ("" if subject == "Router" else ", such as spec.router.apiKeySecretRef for VLLM_API_KEY"),
         )
     yield Rule(
         "Router",
