@@ -190,7 +190,7 @@ spec:
                     pattern: ^(?:[^-\s\x00]([^\x00\n]*[^\s\x00])?)$
                     type: string
                   revision:
-                    description: The commit, tag or branch of a hub model. Only a full commit hash cannot move.
+                    description: The commit, tag or branch of a hub model. The cluster stays at the commit that it first loads.
                     pattern: ^(?:[^-\s\x00]([^\x00\n]*[^\s\x00])?)$
                     type: string
                   servedNames:

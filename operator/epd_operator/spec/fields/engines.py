@@ -23,7 +23,7 @@ class Model(Section):
     """A Hugging Face model id, or the absolute path of a model in the pod."""
 
     revision: Word | None = None
-    """The commit, tag or branch of a hub model. Only a full commit hash cannot move."""
+    """The commit, tag or branch of a hub model. The cluster stays at the commit that it first loads."""
 
     served_names: list[Word] = Field(default=[])
     """What clients put in a request's model field. Left out: the model's name."""
