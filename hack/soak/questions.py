@@ -10,6 +10,7 @@ NEAR_TIE = 1e-3
 """Between the two likeliest tokens. The shape of a batch moves the last digits, and could then change the text."""
 WORDS = ["river", "stone", "cloud", "seven", "green", "under", "quickly", "window", "paper", "storm"]
 SIZES = [(112, 112), (224, 224), (336, 112), (448, 448)]
+FRAME_RATES = [1, 24, 25, 29.97, 30]
 
 
 def with_answers(plain, count):
@@ -23,7 +24,11 @@ def _question(chance):
         seed = chance.randrange(150)  # so that some come again, in other prompts
         return noise(seed, SIZES[seed % len(SIZES)])
 
-    media = chance.choice([[], [picture], [picture], [picture, picture], [lambda: film(chance.randrange(30))]])
+    def video():
+        seed = chance.randrange(30)
+        return film(seed, frames=5 + seed % 4, fps=FRAME_RATES[seed % len(FRAME_RATES)])
+
+    media = chance.choice([[], [picture], [picture], [picture, picture], [video]])
     opening, ending = (" ".join(chance.choices(WORDS, k=chance.choice([1, 20, 200]))) for _ in range(2))
     return question(opening, *(make() for make in media), ending, max_tokens=chance.choice([1, 8, 24]))
 

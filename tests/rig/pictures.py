@@ -29,17 +29,25 @@ def circle(colour):
     return _png(image)
 
 
-def film(seed, frames=8, size=(112, 112)):
-    """Noise, as a data URL."""
+def film(seed, frames=8, size=(112, 112), fps=25):
+    """An MP4 video of noise, as a data URL."""
     import cv2
     import numpy
 
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
-        writer = cv2.VideoWriter(file.name, cv2.VideoWriter_fourcc(*"mp4v"), 2, size)
+        writer = cv2.VideoWriter(file.name, cv2.VideoWriter_fourcc(*"mp4v"), fps, size)
         for frame in range(frames):
             writer.write(numpy.asarray(Image.open(io.BytesIO(noise(f"{seed} {frame}", size)))))
         writer.release()
         return "data:video/mp4;base64," + base64.b64encode(file.read()).decode()
+
+
+def frame_list(seed, frames=4, size=(56, 56)):
+    """A video in vLLM's other form: a data URL with a JPEG for each frame."""
+    files = [io.BytesIO() for _ in range(frames)]
+    for frame, file in enumerate(files):
+        Image.open(io.BytesIO(noise(f"{seed} {frame}", size))).save(file, "JPEG")
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(file.getvalue()).decode() for file in files)
 
 
 def sound(seed):
