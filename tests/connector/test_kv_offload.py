@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from vllm.config import ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 
@@ -78,6 +79,14 @@ def test_pages_of_another_layout_are_not_found(cluster, tmp_path, after):
     assert computed(cluster, engine) == len(PROMPT)
     assert (engine.kv_figures["disk_hits:ssd"], engine.kv_figures["disk_misses:ssd"], failures(engine)) == (0, 1, {})
     assert engine.kv_figures["disk_stale_bytes:ssd"] * 2 == engine.kv_figures["disk_bytes:ssd"]
+
+
+def test_pages_stored_for_a_model_whose_images_had_wrong_positions_are_not_found(cluster, tmp_path):
+    """The first engine stores them under the identity that every model had, which has no architecture in it."""
+    stored_by_an_engine_that_is_gone(cluster, offload(tmp_path), image := Picture("cat", 20), PROMPT)
+    with mock.patch.object(ModelConfig, "architecture", "MiniCPMV4_7ForConditionalGeneration"):
+        engine = cluster.start("pd", offload=offload(tmp_path))
+    assert computed(cluster, engine, image, PROMPT) == image.rows + len(PROMPT)
 
 
 def test_adapters_salts_and_pictures_never_get_each_others_pages(cluster, tmp_path):

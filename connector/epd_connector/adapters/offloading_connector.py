@@ -23,6 +23,10 @@ from epd_connector.adapters.requests import drop_malformed_kv_params
 from epd_connector.identity import Identity
 from epd_connector.settings import KVOffloadSettings
 
+# Disks hold pages with wrong positions under the first identity of these models, whose images once came as metadata
+# without the sizes of their slices. Nothing in a page's key tells whether it followed an image.
+_SECOND_IDENTITY = frozenset({"MiniCPMV4_7ForConditionalGeneration"})
+
 
 @dataclass
 class _Layout(KVConnectorHandshakeMetadata):
@@ -83,6 +87,7 @@ class EPDOffloadingConnector(OffloadingConnector):
         context = parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size
         return {
             **engine.identity(config, self._settings.fingerprint),
+            **({"version": "2"} if config.model_config.architecture in _SECOND_IDENTITY else {}),
             "cache": "kv",
             "cache dtype": str(config.cache_config.cache_dtype),
             "max length": str(config.model_config.max_model_len),  # some rotary embeddings depend on it
