@@ -7,6 +7,8 @@ from epd_router.media.parts import embeddings_refused
 from epd_router.prompts.base import MAX_ENTRIES, Prompt, Write, contents_of, written
 from epd_router.request_json import Json, Strings
 
+_OPTIONS_BY_VIDEO = ("fps", "num_frames", "second_per_grid_ts")
+
 
 class Chat(Prompt):
     output_limits = ("max_completion_tokens", "max_tokens")
@@ -43,7 +45,7 @@ class Chat(Prompt):
         if not isinstance(options, dict) or sum(part.modality == "video" for part in self.parts) < 2:
             return False
         scopes = [scope for scope in (options, options.get("videos_kwargs")) if isinstance(scope, dict)]
-        return any(isinstance(scope.get(name), list) for scope in scopes for name in ("fps", "num_frames"))
+        return any(isinstance(scope.get(name), list) for scope in scopes for name in _OPTIONS_BY_VIDEO)
 
 
 class Tokens(Chat):

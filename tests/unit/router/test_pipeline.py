@@ -63,10 +63,11 @@ async def test_what_cannot_be_split_goes_whole_to_one_engine(start, fields):
     assert stack.decode.parts[0]["type"] == "image_url"
 
 
-async def test_videos_with_an_option_each_stay_together(stack):
+@pytest.mark.parametrize("option", ["fps", "num_frames", "second_per_grid_ts"])
+async def test_videos_with_an_option_each_stay_together(stack, option):
     videos = [{"video_url": f"data:video/mp4;base64,{data}"} for data in ("AAAA", "BBBB")]
-    assert (await stack.ask(*videos, mm_processor_kwargs={"fps": [1, 2]})).route == "encode=local,prefill=local"
-    assert (await stack.ask(*videos, mm_processor_kwargs={"fps": 1})).route == "encode=remote,prefill=remote"
+    assert (await stack.ask(*videos, mm_processor_kwargs={option: [1, 2]})).route == "encode=local,prefill=local"
+    assert (await stack.ask(*videos, mm_processor_kwargs={option: 1})).route == "encode=remote,prefill=remote"
 
 
 async def test_metadata_replaces_the_bytes_when_the_encoder_returns_it(stack):
