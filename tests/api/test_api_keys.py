@@ -1,9 +1,11 @@
 """The generated API key, and the edits that must not open a cluster."""
 
 import base64
+import json
 
 import pytest
 
+from rig.paths import CHECKOUT
 from rig.router_pods import RouterPods, generated_key
 from rig.wait import until
 
@@ -69,6 +71,8 @@ def test_what_a_user_writes_into_the_secret_stays_and_a_deleted_key_does_not_com
     seen.add(after_a_pass())
     assert [len(key) for key in seen] == [64] * 3
     assert namespace.revisions() == {"decode": 1, "router": 1}
+    warning = ("Warning", "NewApiKey", "clients need the new key in the Secret qwen-api-key")
+    until(lambda: namespace.events().count(warning) == 2, "a warning of each key that replaced another")
 
 
 def test_someone_elses_secret_of_that_name_is_used_only_once_it_is_named(namespace):
@@ -93,6 +97,16 @@ def test_a_key_is_made_only_when_it_is_needed_and_is_the_same_after_a_time_with_
     assert key
     assert [switch(router) for router in (MINE, {})] == [("clients", key), ("qwen-api-key", key)]
     assert namespace.revisions()["decode"] == 1
+
+
+@pytest.mark.parametrize(("router", "keys"), [({}, None), ({"apiKeySecretRef": {"name": "own", "key": "a.b"}}, "mine")])
+def test_the_command_in_the_charts_notes_prints_the_key(plane, namespace, router, keys):
+    make_secret(namespace, "own", "a.b", "mine")
+    values = json.dumps({"spec": {"model": {"name": "/models/qwen"}, "decode": {}, "router": router}})
+    notes = plane.helm("install", "qwen", CHECKOUT / "charts/epd-cluster", "-n", namespace.name, "-f-", stdin=values)
+    (command,) = (line for line in notes.stdout.splitlines() if "get secret" in line)
+    namespace.condition("Valid", status="True")
+    assert plane.run("bash", "-c", command).stdout == (keys or generated_key(namespace))
 
 
 @pytest.mark.parametrize("blank", ["    apiKeySecretRef:\n", ""], ids=["apiKeySecretRef", "router"])

@@ -14,7 +14,7 @@ from rig.router_pods import RouterPods, generated_key
 from rig.wait import until
 
 POOLS = {"encoder": 1, "prefill": 1, "decode": 3}
-ASKED = {"model": "/models/qwen", "messages": [{"role": "user", "content": "Hello"}]}
+ASKED = {"model": "qwen", "messages": [{"role": "user", "content": "Hello"}]}
 LATER = "registry.example/epd:later"
 
 

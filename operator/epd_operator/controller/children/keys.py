@@ -56,7 +56,6 @@ class Keys:
             advice = "`openssl rand -hex 32` makes one"
             raise Obstacle("KeyUnusable", f"{where} must hold a text of at least {MIN_KEY_LENGTH} characters; {advice}")
         self._known[key_id := ClusterKey(key).id()] = key
-        await self.ensure_api_key(cluster, live)
         return key_id
 
     async def ensure_api_key(self, cluster: EPDCluster, live: Object) -> bool:
