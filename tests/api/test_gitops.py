@@ -249,7 +249,7 @@ def test_the_charts_route_is_the_example_and_leads_to_the_clusters_service(names
     namespace.applied()
     (backend,) = example["spec"]["rules"][0]["backendRefs"]
     service = until(lambda: namespace.get(f"service/{backend['name']}"), "the Service")
-    assert [port["port"] for port in service["spec"]["ports"]] == [backend["port"]]
+    assert [port["name"] for port in service["spec"]["ports"] if port["port"] == backend["port"]] == ["http"]
 
 
 def test_the_flux_example_has_values_that_the_charts_take():
