@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
+import msgspec
+
 from epd_router.engines.client import Call
 from epd_router.errors import ApiError
 from epd_router.media.parts import Part, read_part
@@ -14,6 +16,8 @@ CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
 MAX_ENTRIES = 1 << 13
 """Messages and their parts. Reading them holds up every other request."""
+MAX_OPTIONS_SIZE = 1 << 16
+"""What goes to an encoder beside an item is written out once for each, and no other limit counts those copies."""
 
 Write = Callable[[Part], Json]
 
@@ -71,6 +75,8 @@ class Prompt:
 
     @property
     def media_scope(self) -> object:
+        if len(msgspec.json.encode([self.fields.get(name) for name in _ENCODER_FIELDS])) > MAX_OPTIONS_SIZE:
+            raise ApiError.of(400, f"{', '.join(_ENCODER_FIELDS)} may take {MAX_OPTIONS_SIZE} bytes together")
         return [self.fields.get(name) or None for name in (*_MEDIA_OPTIONS, "cache_salt")]
 
     def contents(self) -> Iterator[object]:
