@@ -21,7 +21,7 @@ class Strays:
         self._strays: list[tuple[Object, str]] = []
         self._has_a_stand_in = False
         for pod in sorted(filter(is_ready, pods), key=name_of):
-            name, ref = name_of(pod), model_ref_of(pod)
+            name, ref = name_of(pod), model_ref_of(pod) or ""
             if ref not in commits or name not in loaded:
                 continue
             if loaded[name] != commits[ref]:
