@@ -3,6 +3,7 @@
 import json
 
 from epd_operator.spec import EPDCluster
+from epd_operator.spec.fields.pod_merge import Template
 
 _CONFIG = "EPD_ROUTER_CONFIG"
 
@@ -11,8 +12,17 @@ def on_loopback(cluster: EPDCluster) -> EPDCluster:
     """The router asks for no API key unless the resource names one, as no other machine can reach it."""
     if not cluster.spec.router.generates_api_key:
         return cluster
-    router = cluster.spec.router.model_copy(update={"auth": "none"})
+    template = _without_api_keys(cluster.spec.router.pod_template)
+    router = cluster.spec.router.model_copy(update={"auth": "none", "pod_template": template})
     return cluster.model_copy(update={"spec": cluster.spec.model_copy(update={"router": router})})
+
+
+def _without_api_keys(template: Template) -> Template:
+    """A template may tune the volume `api-keys`, and would then be left with half of it."""
+    if not (volumes := (template.get("spec") or {}).get("volumes")):
+        return template
+    emptied = [{"name": "api-keys", "emptyDir": {}} if each["name"] == "api-keys" else each for each in volumes]
+    return template | {"spec": template["spec"] | {"volumes": emptied}}
 
 
 def without_metrics_port(variables: dict[str, str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from rig.traffic import is_allowed
 
 MINE = {"name": "clients", "key": "all"}
 GENERATED = {"name": "qwen-api-key", "key": "keys"}
+TUNED = {"podTemplate": {"spec": {"volumes": [{"name": "api-keys", "secret": {"defaultMode": 0o440}}]}}}
 
 
 def pod(objects):
@@ -103,7 +104,7 @@ def test_the_metrics_port_gives_way_to_a_sidecar_whose_port_stays_closed(childre
     assert ports_open_to(objects, "prometheus") == {ours["metrics"]} == {9091}
 
 
-@pytest.mark.parametrize(("router", "keys"), [({}, None), ({"apiKeySecretRef": MINE}, "mine")])
+@pytest.mark.parametrize(("router", "keys"), [({}, None), (TUNED, None), ({"apiKeySecretRef": MINE}, "mine")])
 def test_a_local_router_has_one_loopback_port_and_only_the_keys_that_are_named(
     resource, monkeypatch, tmp_path, router, keys
 ):
