@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 
 from epd_connector.router_api import ASLEEP_ANNOTATION
+from rig.groups import leader_worker_sets
 from rig.wait import until
 
 # Stands in for a router, on the loopback of the control plane's own network.
@@ -104,29 +105,17 @@ def test_an_engine_that_cannot_be_put_to_sleep_is_named_and_stays_out_of_routing
     assert namespace.get(f"pod/{name}")["metadata"]["annotations"][ASLEEP_ANNOTATION] == "2"
 
 
-def test_several_nodes_need_the_leaderworkerset_crd_and_then_take_the_deployments_place(plane, namespace):
-    def report(**status):
-        generation = namespace.get("leaderworkerset/qwen-decode")["metadata"]["generation"]
-        patch = {"status": {"observedGeneration": generation, "replicas": 1, **status}}
-        namespace.patch("leaderworkerset/qwen-decode", patch, "--subresource=status")
-
+def test_several_nodes_need_the_leaderworkerset_crd_and_then_take_the_deployments_place(namespace):
     spanning = {"prefill": {}, "decode": {"parallelism": {"tensor": 2, "nodes": 2}}}
     namespace.serving(prefill={})
     namespace.apply(**spanning)
     assert "LeaderWorkerSet controller" in namespace.condition("Valid", status="False")["message"]
     assert namespace.get("deploy/qwen-decode")
 
-    # A stand-in that takes any fields. The test says what the controller would.
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    version = {"name": "v1", "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
-    names, group = {"kind": "LeaderWorkerSet", "plural": "leaderworkersets"}, "leaderworkerset.x-k8s.io"
-    head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
-    definition = {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}
-    namespace.create(head | {"metadata": {"name": f"leaderworkersets.{group}"}, "spec": definition})
-    try:
+    with leader_worker_sets(namespace) as groups:
         namespace.condition("Valid", status="True")
         until(lambda: namespace.get("deploy/qwen-decode") is None, "the Deployment to give way")
-        report(updatedReplicas=1, readyReplicas=1)
+        groups.start(0)
         until(lambda: namespace.pool("decode").get("readyRevision") == 2, "the group to count as ready")
         namespace.condition("Ready", status="True")
 
@@ -142,8 +131,6 @@ def test_several_nodes_need_the_leaderworkerset_crd_and_then_take_the_deployment
         until(
             lambda: not namespace.list("leaderworkersets") and namespace.get("deploy/qwen-decode"), "a Deployment again"
         )
-    finally:
-        plane.kubectl("delete", f"crd/leaderworkersets.{group}")
 
 
 def test_a_pool_at_zero_tries_a_new_spec_before_the_next_gets_it_and_is_handed_over_with_a_pod(

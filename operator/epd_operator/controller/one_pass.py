@@ -11,7 +11,7 @@ from epd_operator.controller.loop.mirror import Mirror
 from epd_operator.controller.memory import Memory
 from epd_operator.controller.observe.demand import Reading
 from epd_operator.controller.observe.routers import routers_among
-from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.rollout.step import Outstanding, Rollout
 from epd_operator.controller.rollout.strays import Strays
 from epd_operator.controller.rollout.suspension import suspension
@@ -153,18 +153,22 @@ class Pass:
         found, reported = self._children.by_role(WORKLOAD_KINDS), reported_pods(self._live)
         room_is_coming = time.monotonic() < self._memory.saw_a_pod_end + _SCHEDULER_BACKOFF
         spec = self._review.cluster.spec if self._review.cluster else None
-        return {
+        workloads = {
             role: Workload(
                 live=found[role],
                 pods=[pod for pod in self._children.pods if role_of(pod) in (role, follower_role(role))],
                 reported=reported.get(role),
                 room_is_coming=room_is_coming,
                 fewest=_fewest(spec, role) if spec else None,
+                min_ready=min_ready_of(spec, role) if spec else 0,
                 now=self._now,
             )
             for role in EVERY_ROLE
             if role in found
         }
+        changes = self._memory.target.changes(workloads) if self._memory.target else {}
+        waiting = {role for role, change in changes.items() if change != "add" and role != "router"}
+        return {role: replace(each, is_awaited=True) if waiting - {role} else each for role, each in workloads.items()}
 
     async def _report(self, outstanding: Outstanding, obstacle: Verdict | None, acted_on: int) -> None:
         memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()

@@ -37,9 +37,23 @@ def first_pod(template: Object) -> Object:
     return pod
 
 
-def most_down(workload: Object) -> int:
+def with_pod_annotations(template: Object, annotations: dict[str, str]) -> Object:
+    """Adds them to the pods that answer requests, and to their followers."""
+    if kind_for(template) == GROUPS:
+        pods = template.keys() & {"leaderTemplate", "workerTemplate"}
+        return template | {pod: with_pod_annotations(template[pod], annotations) for pod in pods}
+    metadata = template.get("metadata", {})
+    return template | {"metadata": metadata | {"annotations": metadata.get("annotations", {}) | annotations}}
+
+
+def pace_of(workload: Object) -> Object:
     outer, inner = _PACE[workload["kind"]]
-    return int(workload["spec"][outer][inner]["maxUnavailable"])
+    pace: Object = workload["spec"].get(outer, {}).get(inner, {})
+    return pace
+
+
+def most_down(workload: Object) -> int:
+    return int(pace_of(workload)["maxUnavailable"])
 
 
 def with_pace(workload: Object, pace: Object) -> Object:

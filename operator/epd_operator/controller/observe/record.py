@@ -7,19 +7,22 @@ Later releases must go on reading it.
 from datetime import datetime
 
 import msgspec
+from blake3 import blake3
 
 from epd_operator.kube.objects import annotations_of, with_metadata
 from epd_operator.render import Object
 from epd_operator.render.children import render_role
-from epd_operator.render.workload_kinds import template_of, with_template, workload_in
+from epd_operator.render.workload_kinds import template_of, with_pod_annotations, with_template, workload_in
 from epd_operator.spec import EPDCluster
 from epd_operator.spec.plan.pod_layout import PodRole, pod_roles
 from epd_operator.spec.review import parse_stored
 
 ANNOTATION = "epd.dev/record"
+STAMP_ANNOTATION = "epd.dev/template"
+"""On each pod: the stamp of the template that it was made from."""
 
 
-class Record(msgspec.Struct, frozen=True, rename="camel"):
+class Record(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     revision: int
     since: datetime
     spec: Object
@@ -28,6 +31,16 @@ class Record(msgspec.Struct, frozen=True, rename="camel"):
 
     key_id: str
     template: Object
+
+    stamp: str | None = None
+    """A digest of the template, which tells its pods from others. The first release gave none."""
+
+    proven_stamp: str | None = None
+    """The stamp of the last earlier template that was rolled out. Going back to that is a revert."""
+
+    def stamped(self, proven_stamp: str | None) -> "Record":
+        stamp = blake3(msgspec.json.encode(self.template, order="sorted")).hexdigest(8)
+        return msgspec.structs.replace(self, stamp=stamp, proven_stamp=proven_stamp)
 
     @property
     def runtime_image(self) -> str:
@@ -50,7 +63,10 @@ def record_of(workload: Object) -> Record | None:
 
 def with_record(workload: Object, record: Record) -> Object:
     annotations = {ANNOTATION: msgspec.json.encode(record, order="sorted").decode()}
-    return with_template(with_metadata(workload, annotations=annotations), record.template)
+    template = record.template
+    if record.stamp:
+        template = with_pod_annotations(template, {STAMP_ANNOTATION: record.stamp})
+    return with_template(with_metadata(workload, annotations=annotations), template)
 
 
 def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, record: Record) -> bool:

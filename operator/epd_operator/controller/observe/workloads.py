@@ -8,12 +8,14 @@ from functools import cached_property
 
 from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.record import Record, record_of
+from epd_operator.controller.observe.trial import Trial
 from epd_operator.controller.verdicts import Fault
 from epd_operator.kube.objects import condition_of, is_ending
 from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
 from epd_operator.render.workload_kinds import GROUPS, first_pod, template_of
-from epd_operator.spec.fields.units import parse_quantity
+from epd_operator.spec import Spec
+from epd_operator.spec.fields.units import format_duration, parse_quantity
 from epd_operator.spec.plan.pod_layout import container_in
 
 _OLD_CONTROLLER_ACTS_WITHIN = timedelta(seconds=10)
@@ -30,6 +32,10 @@ class Workload:
     room_is_coming: bool = False
     fewest: int | None = None
     """How many ready pods are enough, if the operator chooses the number."""
+
+    min_ready: float = 0
+    is_awaited: bool = False
+    """Whether another pool has yet to be updated or removed."""
 
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
@@ -75,9 +81,29 @@ class Workload:
     def is_rolled_out(self) -> bool:
         return not self.is_replacing_pods and min(self.updated, self.ready) >= self.replicas
 
+    @cached_property
+    def trial(self) -> Trial | None:
+        """None once the template is proven, and in a first start, which has no good pod to lose."""
+        record, proven = self.record, (self.reported or {}).get("readyRevision")
+        if not (record and record.stamp) or proven == record.revision:
+            return None
+        trial = Trial(self.live, self.pods, record.stamp, self.min_ready, self.now)
+        return trial if proven or self.is_awaited or trial.has_old_pods else None
+
+    @cached_property
+    def hold(self) -> Fault | None:
+        """Why no more old pods may stop, here or in a later pool. A revert is never held."""
+        if not (self.trial and self.record) or self.record.stamp == self.record.proven_stamp:
+            return None
+        return self.trial.restart if self.is_awaited or self.trial.has_old_pods else None
+
+    @property
+    def proven_stamp(self) -> str | None:
+        return (self.record.stamp if self.is_proven else self.record.proven_stamp) if self.record else None
+
     @property
     def ready_revision(self) -> int | None:
-        if self.record and self.replicas and self.is_rolled_out:
+        if self.record and self.replicas and self.is_rolled_out and self._has_stayed_up:
             return self.record.revision
         return (self.reported or {}).get("readyRevision")
 
@@ -98,7 +124,8 @@ class Workload:
     def is_overdue(self) -> bool:
         """After a revert, the Deployment goes on saying so of the template before, until a pod moves."""
         if self.live["kind"] == GROUPS and self.record and self.replicas and not self.is_proven:
-            return self.now > self.record.since + self.replicas * _time_to_start(first_pod(self.record.template))
+            each = _time_to_start(first_pod(self.record.template)) + timedelta(seconds=self.min_ready)
+            return self.now > self.record.since + self.replicas * each
         progress = self._condition("Progressing")
         if self.is_proven or progress.get("reason") != "ProgressDeadlineExceeded":
             return False
@@ -115,13 +142,22 @@ class Workload:
             return "the rollout has not begun"
         if not self.replicas:
             return "scaled to zero"
+        if self.hold:
+            return self.hold.message
         if self.is_rolled_out:
-            return None
+            return None if self.is_proven else f"the new pods must stay ready for {format_duration(self.min_ready)}"
         if self.is_replacing_pods:
             state = f"rolling out, {self.updated} of {self.replicas} pods updated"
         else:
             state = f"{self.ready} of {self.replicas} pods ready"
         return f"{state}: {self.fault.message}" if self.fault else state
+
+    @property
+    def _has_stayed_up(self) -> bool:
+        if not self.trial:
+            return True
+        steady = len(self.trial.steady_groups) if self.live["kind"] == GROUPS else self._count("availableReplicas")
+        return steady >= self.replicas and not self.hold
 
     @property
     def _is_observed(self) -> bool:
@@ -135,6 +171,11 @@ class Workload:
 
     def _condition(self, kind: str) -> Object:
         return condition_of(self.live, kind) if self._is_observed else {}
+
+
+def min_ready_of(spec: Spec, role: str) -> float:
+    """Returns the role's minReady. The routers, and a pool that is being removed, take decode's."""
+    return next((pool for name, pool in spec.pools.items() if name == role), spec.decode).rollout.min_ready
 
 
 def _time_to_start(pod: Object) -> timedelta:

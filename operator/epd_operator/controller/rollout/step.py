@@ -8,8 +8,9 @@ from typing import cast
 from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
 from epd_operator.controller.observe.record import Record, with_record
-from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.rollout.download import tend_download
+from epd_operator.controller.rollout.holding import held_back, with_min_ready
 from epd_operator.controller.rollout.order import Change, Standing, is_making_room, next_steps
 from epd_operator.controller.rollout.replicas import paced, with_replicas
 from epd_operator.controller.rollout.suspension import resumed, suspended
@@ -90,6 +91,8 @@ class Rollout:
 
     def _wanted(self, role: str) -> Object:
         wanted = self.target.workloads[role]
+        if role == "router":
+            wanted = with_min_ready(wanted, min_ready_of(self.target.cluster.spec, role))
         return with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
 
     async def _download(self, workloads: Mapping[str, Workload]) -> Fault | None:
@@ -122,7 +125,7 @@ class Rollout:
         record, wanted, spec = workload.record if workload else None, self._wanted(role), self.target.cluster.spec
         if is_its_turn:
             last = max(record.revision if record else 0, self.reported.get(role, {}).get("revision", 0))
-            record = self.target.record(role, last + 1, self.now)
+            record = self.target.record(role, last + 1, self.now).stamped(workload.proven_stamp if workload else None)
         if record is None or kind_for(record.template) != wanted["kind"]:
             return
         wanted = with_record(wanted, record)
@@ -135,7 +138,7 @@ class Rollout:
         if workload and role != "router":
             replicas = wanted["spec"].get("replicas", workload.replicas)
             wanted = with_pace(wanted, rolling_update(spec, cast(Role, role), replicas))
-        await self.children.apply(wanted)
+        await self.children.apply(held_back(wanted, workload, is_its_turn=is_its_turn) if workload else wanted)
         self.remembered[role] = record
         if is_its_turn and workload:
             self.events.add("Updating", f"{role} takes revision {record.revision}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from epd_operator.controller.observe.trial import HELD
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
 from epd_operator.controller.rollout.step import Outstanding
@@ -22,7 +23,7 @@ INVALID = Verdict(
 
 _AWAITED = {"add": "added", "update": "updated", "remove": "removed"}
 _OVERDUE = "ProgressDeadlineExceeded"
-_STALLING = {INVALID.reason, FAILED, _OVERDUE}
+_STALLING = {INVALID.reason, FAILED, HELD, _OVERDUE}
 """Flux gives up on these at once. The other obstacles often pass as the rest of a repository is applied."""
 
 
@@ -115,6 +116,8 @@ def _faults(
     for role, workload in workloads.items():
         if workload.fault:
             yield Fault(workload.fault.reason, f"{role}: {workload.fault.message}")
+        if workload.hold and role not in outstanding.changes:
+            yield Fault(HELD, f"{role}: {workload.hold.message}")
         if workload.is_overdue and role not in outstanding.changes:
             yield Fault(_OVERDUE, f"{role}: no new pod became ready in the time that startupTimeout allows")
     yield from outstanding.faults

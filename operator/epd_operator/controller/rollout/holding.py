@@ -1,0 +1,66 @@
+"""Keeps a workload from stopping its next old pod until its new pods have stayed up. Pure."""
+
+import json
+import math
+from datetime import timedelta
+
+from epd_operator.controller.observe.trial import LEADERS_ANNOTATION
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.kube.objects import annotations_of, with_metadata
+from epd_operator.render import Object
+from epd_operator.render.workload_kinds import GROUPS, most_down, pace_of, with_pace
+
+_FOR_EVER = 10 * 365 * 24 * 3600
+_DEFAULT_DEADLINE = 600
+"""That of Kubernetes, in seconds."""
+
+_SURGE_WITHIN = timedelta(minutes=1)
+
+
+def with_min_ready(wanted: Object, seconds: float) -> Object:
+    """Gives a Deployment this minReadySeconds, and moves its deadline along, which must be the longer."""
+    spec = wanted["spec"]
+    to_start = spec.get("progressDeadlineSeconds", _DEFAULT_DEADLINE) - spec.get("minReadySeconds", 0)
+    wait = math.ceil(seconds)
+    return wanted | {"spec": spec | {"minReadySeconds": wait, "progressDeadlineSeconds": to_start + wait}}
+
+
+def held_back(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
+    """Returns `wanted`, able to go only as far as the new pods have earned. Each new template starts afresh."""
+    if wanted["kind"] != workload.live["kind"]:
+        return wanted
+    if wanted["kind"] == GROUPS:
+        return _partitioned(wanted, workload, is_its_turn=is_its_turn)
+    # Not `paused`, after which the next template would replace a good pod first. The ReplicaSet keeps this value, so
+    # its pods count as unavailable even then, and are the first to go.
+    return with_min_ready(wanted, _FOR_EVER) if workload.hold and not is_its_turn else wanted
+
+
+def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
+    """A LeaderWorkerSet has no minReadySeconds. It updates groups from the last one down to its partition."""
+    replicas = wanted["spec"].get("replicas", workload.replicas)
+    if is_its_turn:
+        partition = replicas - most_down(wanted)
+    elif trial := workload.trial:
+        leaders = json.dumps(trial.first_leaders, sort_keys=True)
+        wanted = with_metadata(wanted, annotations=annotations_of(wanted) | {LEADERS_ANNOTATION: leaders})
+        partition = min(pace_of(workload.live).get("partition", 0), replicas)
+        if not workload.hold:
+            # It never rises, since a group below it would come back on the old template.
+            partition = min(partition, _earned(workload, replicas, most_down(wanted)))
+    else:
+        return wanted
+    return with_pace(wanted, pace_of(wanted) | {"partition": partition}) if partition > 0 and workload.ready else wanted
+
+
+def _earned(workload: Workload, replicas: int, may_be_down: int) -> int:
+    """Returns the lowest partition that leaves enough groups that are old or steady."""
+    if not (trial := workload.trial) or not workload.record:
+        return 0
+    steady = trial.steady_groups
+    to_do = max((index + 1 for index in range(replicas) if index not in steady), default=0)
+    step = may_be_down + sum(index >= replicas for index in steady)
+    # The controller gives up its surge towards the end, and some releases never make one for a lone group.
+    has_surge = any(index >= replicas for index in trial.leaders)
+    is_surge_coming = workload.now < workload.record.since + _SURGE_WITHIN and not steady
+    return to_do - (step if has_surge or is_surge_coming else max(step, 1))
