@@ -7,6 +7,7 @@ import aiohttp
 
 from epd_operator.controller.children.keys import Keys
 from epd_operator.controller.children.writer import Settled
+from epd_operator.controller.last_valid import resource_of
 from epd_operator.controller.observe.demand import DemandWatch
 from epd_operator.controller.observe.record import Record
 from epd_operator.controller.observe.transfers import Transfers
@@ -16,7 +17,9 @@ from epd_operator.controller.scaling.sleep import Sleep
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import Address
 from epd_operator.render import Names, Object
-from epd_operator.spec.review import review_stored
+from epd_operator.spec import EPDCluster
+from epd_operator.spec.fields.status import LastValid
+from epd_operator.spec.review import parse_stored, review_stored
 
 
 class Memory:
@@ -26,6 +29,7 @@ class Memory:
         self.uid: str = metadata["uid"]
         self.generation: int = metadata["generation"]
         self.review = review_stored(live)
+        self._parsed: tuple[LastValid, EPDCluster | None] | None = None
         self.target: Target | None = None
         self.keys = Keys(api, Names(metadata["name"], metadata["namespace"]))
         self.settled: dict[Address, Settled] = {}
@@ -40,6 +44,12 @@ class Memory:
         if self.generation != live["metadata"]["generation"]:
             self.generation, self.review, self.target = live["metadata"]["generation"], review_stored(live), None
             self.keys.distrust()
+
+    def cluster_of(self, valid: LastValid, live: Object) -> EPDCluster | None:
+        """Returns the resource with that spec. It is not checked again, as this release may have more checks."""
+        if self._parsed is None or self._parsed[0] != valid:
+            self._parsed, self.target = (valid, parse_stored(resource_of(valid, live))), None
+        return self._parsed[1]
 
     def close(self) -> None:
         for busy in self.transfers, self.demand, self.sleep:

@@ -7,24 +7,28 @@ from datetime import UTC, datetime
 from epd_operator.controller.children.commits import keep_commits
 from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
+from epd_operator.controller.last_valid import last_valid, resource_of
 from epd_operator.controller.loop.mirror import Mirror
 from epd_operator.controller.memory import Memory
 from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.record import Record
 from epd_operator.controller.observe.routers import routers_among
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
+from epd_operator.controller.obstacles import Obstacles
 from epd_operator.controller.rollout.step import Outstanding, Rollout
 from epd_operator.controller.rollout.strays import Strays
 from epd_operator.controller.rollout.suspension import suspension
 from epd_operator.controller.rollout.target import Target
 from epd_operator.controller.status.building import build_status, differs
-from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, is_paused
-from epd_operator.controller.verdicts import Obstacle, Verdict
-from epd_operator.kube.api import Api, Refused
+from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
+from epd_operator.controller.verdicts import Verdict
+from epd_operator.kube.api import Api
 from epd_operator.kube.objects import is_ending, reference_to, role_of
 from epd_operator.kube.pods import is_draining, key_id_of
 from epd_operator.render import Names, Object
+from epd_operator.render.key import key_ref
 from epd_operator.render.names import follower_role
-from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS
+from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS, template_of
 from epd_operator.spec import EPDCluster, Problem, Review, Spec
 from epd_operator.spec.fields.status import UNSEEN, reported_pods
 from epd_operator.spec.plan.pod_layout import EVERY_ROLE
@@ -48,7 +52,10 @@ class Pass:
         self._review = _with_what_is_missing(memory.review, mirror)
         self._events, self._now = Events(live), datetime.now(UTC)
         self._children = Children(api, mirror, live, memory.settled, self._events)
-        self._is_paused = is_paused(live)
+        self._is_paused, self._obstacles = is_paused(live), Obstacles()
+        owned, pods = self._children.owned.values(), self._children.pods
+        self._valid = last_valid(live, owned, pods, is_valid=self._review.cluster is not None)
+        self._running = memory.cluster_of(self._valid, live) if self._valid else None
         self._commits: dict[str, str] = live.get("status", {}).get("commits", {})
         self._loaded = memory.transfers.commits(self._children.pods)
 
@@ -58,65 +65,103 @@ class Pass:
             memory.saw_a_pod_end = time.monotonic()
         acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else memory.generation
         try:
+            await self._note_the_valid_spec()
             await memory.keys.recall()
             outstanding, obstacle = await self._act(is_edited=acted_on != memory.generation)
             await self._report(outstanding, obstacle, acted_on)
         finally:
             await self._events.send(self._api, self._now)
 
+    async def _note_the_valid_spec(self) -> None:
+        """Writes it before it is acted on, so that no later operator can fall back to an earlier one."""
+        earlier = self._live.get("status", UNSEEN)
+        if self._valid and (noted := self._valid.model_dump(exclude_none=True)) != earlier.get("lastValid"):
+            status = earlier | {"lastValid": noted}
+            await self._api.apply({**reference_to(self._live), "status": status}, subresource="/status")
+            self._live = self._live | {"status": status}
+
     async def _act(self, *, is_edited: bool) -> tuple[Outstanding, Verdict | None]:
         """Returns what is left to do, and what stands in the way, if anything does."""
-        cluster = self._review.cluster
-        if cluster and not self._is_paused:
-            return await self._advance(cluster)
-        self._memory.demand.stop()
-        if not cluster:
-            return Outstanding(), INVALID
-        outstanding = self._held_back(cluster)
-        return outstanding, PAUSED if outstanding.changes or is_edited else None
+        if not (self._valid and self._running) or self._is_paused:
+            self._memory.demand.stop()
+            outstanding = self._held_back(self._running) if self._running else Outstanding()
+            if not self._review.cluster:
+                return outstanding, INVALID
+            return outstanding, PAUSED if outstanding.changes or is_edited else None
+        outstanding = Outstanding()
+        with self._obstacles.noted():
+            outstanding = await self._advance(self._running)
+        invalid = [] if self._review.cluster else [invalid_but_running(self._valid, self._memory.generation)]
+        if not (found := [*invalid, *self._obstacles.found]):
+            return outstanding, None
+        return outstanding, found[0]._replace(message=" ".join(each.message for each in found[: len(invalid) + 1]))
 
-    async def _advance(self, cluster: EPDCluster) -> tuple[Outstanding, Verdict | None]:
-        memory, children, spec = self._memory, self._children, cluster.spec
-        try:
-            target = self._target(cluster, await self._keep_keys(cluster))
+    async def _advance(self, cluster: EPDCluster) -> Outstanding:
+        memory, children, spec, obstacles = self._memory, self._children, cluster.spec, self._obstacles
+        if not (key_id := await self._keep_keys(cluster)):
+            return Outstanding()
+        target = self._target(cluster, key_id)
+        with obstacles.noted():
             await self._keep_commits(cluster)
-            reading = self._demand(spec)
+        reading = self._demand(spec)
+        with obstacles.noted():
             await memory.sleep.tend(spec, children, reading, memory.keys.of)
-            self._demand(spec)  # a drain may just have begun
-            scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
-            outstanding = await Rollout(
-                target=target,
-                children=children,
-                events=self._events,
-                look=self._workloads,
-                reported=reported_pods(self._live),
-                remembered=memory.records,
-                scaled=scaled,
-                now=self._now,
-            ).advance()
-            if spec.state == "Running" and not outstanding.changes:
-                await self._strays().replace_one(self._api, self._workloads().values(), self._events)
-        except Obstacle as obstacle:
-            return Outstanding(), obstacle.verdict
-        except Refused as refusal:
-            if not refusal.is_lasting:
-                raise
-            return Outstanding(), Verdict(False, "ChildRefused", str(refusal))
-        return outstanding, None
+        self._demand(spec)  # a drain may just have begun
+        scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
+        outstanding = await Rollout(
+            target=target,
+            children=children,
+            events=self._events,
+            look=self._workloads,
+            reported=reported_pods(self._live),
+            remembered=memory.records,
+            scaled=scaled,
+            now=self._now,
+            obstacles=obstacles,
+            has_key=self._has_key(target),
+        ).advance()
+        if spec.state == "Running" and not outstanding.changes and not obstacles.found:
+            await self._strays().replace_one(self._api, self._workloads().values(), self._events)
+        return outstanding
 
-    async def _keep_keys(self, cluster: EPDCluster) -> str:
-        """Returns the id of the one that the spec asks for."""
+    async def _keep_keys(self, cluster: EPDCluster) -> str | None:
+        """Returns the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
         keys, workloads = self._memory.keys, self._workloads().values()
-        key_id = await keys.current(cluster, self._live)
-        if await keys.ensure_api_key(cluster, self._live) and workloads:
-            message = f"clients need the new key in the Secret {Names.of(cluster).api_key_secret}"
-            self._events.add("NewApiKey", message, is_bad=True)
+        records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
+        key_id = None
+        with self._obstacles.noted():
+            key_id = await keys.current(cluster, self._live)
+        if not key_id and records:
+            key_id = self._key_in_use() or max(records, key=lambda record: record.since).key_id
+        if not key_id:
+            return None
+        with self._obstacles.noted():
+            if await keys.ensure_api_key(cluster, self._live) and workloads:
+                message = f"clients need the new key in the Secret {Names.of(cluster).api_key_secret}"
+                self._events.add("NewApiKey", message, is_bad=True)
         # An old ReplicaSet can still make a pod with a key that none has now.
         if not any(each.is_replacing_pods for each in workloads):
-            records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
             keys.forget_all_but({key_id, *(each.key_id for each in records), *map(key_id_of, self._children.pods)})
-        await keys.store(self._live)
+        with self._obstacles.noted():
+            await keys.store(self._live)
         return key_id
+
+    def _has_key(self, target: Target) -> bool:
+        """Returns whether the target's key is known, and is the one that its spec names, even if the Secret is gone."""
+        if self._memory.keys.of(template_of(target.workloads["router"])) is None:
+            return False
+        if not self._obstacles.lack_the_key:
+            return True
+        then = record.cluster(self._live) if (record := self._routers_record()) else None
+        return then is not None and key_ref(then) == key_ref(target.cluster)
+
+    def _key_in_use(self) -> str:
+        """Returns the id of the router's, which is the first to get each key."""
+        return record.key_id if (record := self._routers_record()) else ""
+
+    def _routers_record(self) -> Record | None:
+        router = self._workloads().get("router")
+        return router.record if router else self._memory.records.get("router")
 
     async def _keep_commits(self, cluster: EPDCluster) -> None:
         workloads, records = self._workloads().values(), self._memory.records.values()
@@ -138,22 +183,21 @@ class Pass:
         return Reading()
 
     def _held_back(self, cluster: EPDCluster) -> Outstanding:
-        """By a pause. The router is the first to get each key."""
-        workloads = self._workloads()
-        record = workloads["router"].record if "router" in workloads else None
-        return Outstanding(self._target(cluster, record.key_id if record else "").changes(workloads))
+        """By a pause."""
+        return Outstanding(self._target(cluster, self._key_in_use()).changes(self._workloads()))
 
     def _target(self, cluster: EPDCluster, key_id: str) -> Target:
         memory, installation = self._memory, self._installation
         if memory.target is None or memory.target.key_id != key_id:
-            memory.target = Target(self._live, cluster, key_id, installation.runtime_image, installation.namespace)
+            live = resource_of(self._valid, self._live) if self._valid else self._live
+            memory.target = Target(live, cluster, key_id, installation.runtime_image, installation.namespace)
         return memory.target
 
     def _workloads(self) -> dict[str, Workload]:
         found, reported = self._children.by_role(WORKLOAD_KINDS), reported_pods(self._live)
         room_is_coming = time.monotonic() < self._memory.saw_a_pod_end + _SCHEDULER_BACKOFF
-        spec = self._review.cluster.spec if self._review.cluster else None
-        workloads = {
+        spec = self._running.spec if self._running else None
+        workloads: dict[str, Workload] = {
             role: Workload(
                 live=found[role],
                 pods=[pod for pod in self._children.pods if role_of(pod) in (role, follower_role(role))],
@@ -172,7 +216,7 @@ class Pass:
 
     async def _report(self, outstanding: Outstanding, obstacle: Verdict | None, acted_on: int) -> None:
         memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()
-        state = live["spec"].get("state") or "Running"
+        state = self._running.spec.state if self._running else "Running"
         if state == "Suspended":
             outstanding = replace(outstanding, state=suspension(pods), faults=memory.demand.faults(pods))
         else:
@@ -189,6 +233,7 @@ class Pass:
             waiting=outstanding.changes,
             commits=self._commits,
             default_image=self._installation.runtime_image,
+            last_valid=self._valid,
         )
         earlier = live.get("status", UNSEEN)
         if differs(status, earlier):

@@ -12,6 +12,7 @@ from epd_operator.controller.children.ownership import NameTaken, in_place_of, i
 from epd_operator.controller.events import Events
 from epd_operator.controller.loop.mirror import Mirror
 from epd_operator.controller.loop.queue import Key
+from epd_operator.controller.verdicts import Obstacle
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import Address, address_of, annotations_of, reference_to, role_of, with_metadata
 from epd_operator.render import Object
@@ -33,6 +34,7 @@ class Children:
         """`settled` outlives this object."""
         self._api, self._mirror, self._cluster, self._settled, self._events = api, mirror, cluster, settled, events
         self._key = Key(cluster["metadata"]["namespace"], cluster["metadata"]["name"])
+        self._taken: list[Address] = []
         found = mirror.of(self._key)
         self.pods = [each for each in found if each["kind"] == "Pod"]
         self.owned = {address_of(each): each for each in found if is_owned(each, cluster)}
@@ -54,10 +56,15 @@ class Children:
             elif live:
                 taken.append(address)
         if taken:
+            self._taken += taken
             raise NameTaken(taken)
 
     async def apply(self, child: Object) -> None:
         address, wanted = address_of(child), _digest(child)
+        if address in self._taken:
+            raise NameTaken([address])
+        if child["kind"] in self._mirror.unknown_kinds:
+            raise Obstacle("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
         live, settled = self.owned.get(address), self._settled.get(address)
         if live and settled == Settled(wanted, _outcome(child, live)):
             return

@@ -62,5 +62,5 @@ def _earned(workload: Workload, replicas: int, may_be_down: int) -> int:
     step = may_be_down + sum(index >= replicas for index in steady)
     # The controller gives up its surge towards the end, and some releases never make one for a lone group.
     has_surge = any(index >= replicas for index in trial.leaders)
-    is_surge_coming = workload.now < workload.record.since + _SURGE_WITHIN and not steady
+    is_surge_coming = workload.now < workload.record.since + _SURGE_WITHIN and to_do == replicas
     return to_do - (step if has_surge or is_surge_coming else max(step, 1))

@@ -9,6 +9,7 @@ from epd_operator.controller.children.writer import Children
 from epd_operator.controller.events import Events
 from epd_operator.controller.observe.record import Record, with_record
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
+from epd_operator.controller.obstacles import Obstacles
 from epd_operator.controller.rollout.download import tend_download
 from epd_operator.controller.rollout.holding import held_back, with_min_ready
 from epd_operator.controller.rollout.order import Change, Standing, is_making_room, next_steps
@@ -20,6 +21,7 @@ from epd_operator.kube.objects import Address, address_of, is_ending, role_of
 from epd_operator.kube.pods import sleep_level_of
 from epd_operator.render import Names, Object
 from epd_operator.render.ingress import own_pods
+from epd_operator.render.names import follower_role
 from epd_operator.render.pool import rolling_update
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_down, template_of, with_pace
 from epd_operator.spec.fields.engines import Role
@@ -55,39 +57,68 @@ class Rollout:
     """The replicas of the pools that the operator scales."""
 
     now: datetime
+    obstacles: Obstacles
+    has_key: bool
+    """Whether new pods would get the key that the spec asks for."""
 
     async def advance(self) -> Outstanding:
-        target, children = self.target, self.children
+        target, children, obstacles = self.target, self.children, self.obstacles
         wanted = [address_of(each) for each in (*target.others, *target.workloads.values())]
-        await children.read(address for address in wanted if address not in children.owned)
+        with obstacles.noted():
+            await children.read(address for address in wanted if address not in children.owned)
+        if not (self._may_update or self.look() or self.remembered):
+            return Outstanding()  # nothing runs yet, so no more names are claimed
         if target.changes(workloads := self.look()):
             # Pods are not stopped on the word of a mirror that may be behind.
             await children.read(address_of(each.live) for each in workloads.values())
+        await self._apply_others()
         await self._restore_workloads()
-        changes = target.changes(workloads := self.look())
-        download = await self._download(workloads)
+        changes, download = target.changes(workloads := self.look()), None
+        with obstacles.noted():
+            download = await self._download(workloads)
         roles = [role for role in EVERY_ROLE if role in workloads or role in changes]
         standings = [self._standing(role, changes.get(role), workloads.get(role)) for role in roles]
-        going = next_steps(standings) & ({"router"} if download else set(EVERY_ROLE))
-        waiting = {role: change for role, change in changes.items() if role not in going}
+        going = next_steps(standings) & ({"router"} if download else set(EVERY_ROLE)) if self._may_update else set()
 
-        for child in target.others:
-            role = role_of(child)
-            has_earlier_pods = role in workloads and (role in changes or workloads[role].has_earlier_pods)
-            await children.apply(self._with_earlier_ports(child) if has_earlier_pods else child)
         for role in sorted(target.workloads, key=lambda each: each != "router"):
             may_grow = role == "router" or not is_making_room(standings)
-            await self._deploy(role, workloads.get(role), is_its_turn=role in going, may_grow=may_grow)
-        await self._prune({*wanted, *([address_of(target.job)] if target.job else [])}, waiting)
+            if role in going:
+                going.remove(role)
+                with obstacles.noted():
+                    await self._deploy(role, workloads.get(role), is_its_turn=True, may_grow=may_grow)
+                    going.add(role)
+            if role not in going:  # also one whose new template was refused
+                with obstacles.noted():
+                    await self._deploy(role, workloads.get(role), is_its_turn=False, may_grow=may_grow)
+        waiting = {role: change for role, change in changes.items() if role not in going}
+        if self._may_update:
+            await self._prune({*wanted, *([address_of(target.job)] if target.job else [])}, waiting)
         return Outstanding(waiting, download)
 
+    @property
+    def _may_update(self) -> bool:
+        return self.has_key and not self.obstacles.stop_updates
+
+    async def _apply_others(self) -> None:
+        changes = self.target.changes(workloads := self.look())
+        for child in self.target.others:
+            role = role_of(child)
+            has_earlier_pods = role in workloads and (role in changes or workloads[role].has_earlier_pods)
+            comes_back = role in self.remembered and role not in workloads
+            with self.obstacles.noted():
+                await self.children.apply(self._with_earlier_ports(child) if has_earlier_pods or comes_back else child)
+
     async def _restore_workloads(self) -> None:
-        """As they were, since the latest spec may be bad, or its weights not there."""
+        """As they were, since the latest spec may be bad, or its weights not there. Never without their guards."""
+        guards = [each for each in self.target.others if each["kind"] in ("NetworkPolicy", "ServiceAccount")]
+        unguarded = {role_of(each) for each in guards if address_of(each) not in self.children.owned}
         for role in self.remembered.keys() - self.target.workloads.keys():
             del self.remembered[role]
         for role in self.remembered.keys() - self.look().keys():
-            if kind_for(self.remembered[role].template) == self.target.workloads[role]["kind"]:
-                await self.children.apply(with_record(self._wanted(role), self.remembered[role]))
+            is_same_kind = kind_for(self.remembered[role].template) == self.target.workloads[role]["kind"]
+            if is_same_kind and not unguarded & {role, follower_role(role)}:
+                with self.obstacles.noted():
+                    await self.children.apply(with_record(self._wanted(role), self.remembered[role]))
 
     def _wanted(self, role: str) -> Object:
         wanted = self.target.workloads[role]

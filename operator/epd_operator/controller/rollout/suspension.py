@@ -24,6 +24,10 @@ def resumed(wanted: Object, workload: Workload) -> Object:
     return with_replicas(wanted, count) if count and "replicas" not in wanted["spec"] else wanted
 
 
+def is_suspended(workload: Workload) -> bool:
+    return _before_suspension(workload) is not None
+
+
 def suspension(pods: Iterable[Object]) -> Verdict:
     """How far it has come."""
     if running := sorted(name_of(pod) for pod in pods if pod.get("status", {}).get("phase") == "Running"):

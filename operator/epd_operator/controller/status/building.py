@@ -9,7 +9,7 @@ from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.objects import timestamp
 from epd_operator.render import Names, Object
 from epd_operator.spec.fields.cluster import topology
-from epd_operator.spec.fields.status import Condition, Connectors, Pods, Status
+from epd_operator.spec.fields.status import Condition, Connectors, LastValid, Pods, Status
 
 _MAX_MESSAGE = 8000
 _STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
@@ -25,6 +25,7 @@ def build_status(
     waiting: Collection[str] = (),
     commits: dict[str, str] | None = None,
     default_image: str = "",
+    last_valid: LastValid | None = None,
 ) -> Object:
     """`acted_on` is a generation of the spec, and `waiting` the roles that have not been given it yet."""
     metadata = cluster["metadata"]
@@ -46,6 +47,7 @@ def build_status(
         router=pods.get("router"),
         pods=summary or None,
         endpoint=Names(metadata["name"], metadata["namespace"]).endpoint if "router" in pods else None,
+        last_valid=last_valid,
     )
     return status.model_dump(by_alias=True, exclude_none=True)
 

@@ -10,6 +10,7 @@ from epd_operator.controller.verdicts import Fault, Verdict
 from epd_operator.kube.objects import annotations_of
 from epd_operator.render import Object
 from epd_operator.spec import Problem, Review
+from epd_operator.spec.fields.status import LastValid
 from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
 _PAUSE_ANNOTATION = "epd.dev/paused"
@@ -17,9 +18,7 @@ _TRUE = ("true", "True", "TRUE")
 """YAML's spellings, which templates write for a boolean. deploy/argocd/health.yaml must know the same ones."""
 
 PAUSED = Verdict(False, "Paused", f"The annotation {_PAUSE_ANNOTATION} keeps the operator from changing anything.")
-INVALID = Verdict(
-    False, "InvalidSpec", "The spec was not applied, and pools are left as they are, unscaled; see Valid."
-)
+INVALID = Verdict(False, "InvalidSpec", "The spec was not applied; see Valid.")
 
 _AWAITED = {"add": "added", "update": "updated", "remove": "removed"}
 _OVERDUE = "ProgressDeadlineExceeded"
@@ -29,6 +28,17 @@ _STALLING = {INVALID.reason, FAILED, HELD, _OVERDUE}
 
 def is_paused(cluster: Object) -> bool:
     return annotations_of(cluster).get(_PAUSE_ANNOTATION) in _TRUE
+
+
+def invalid_but_running(valid: LastValid, generation: int) -> Verdict:
+    """Says which spec runs in place of the latest, which has this generation."""
+    if valid.generation == generation:
+        message = f"Generation {generation} was valid when it was applied, and goes on running; see Valid."
+    elif valid.generation is None:
+        message = f"{INVALID.message} The last valid one, as recovered from the cluster's objects, goes on running."
+    else:
+        message = f"{INVALID.message} Generation {valid.generation}, the last valid one, goes on running."
+    return INVALID._replace(message=message)
 
 
 def conditions(

@@ -1,0 +1,39 @@
+"""What stood in the way in one pass. An obstacle stops its own step, and repair and scaling go on around it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from epd_operator.controller.verdicts import Obstacle, Verdict
+from epd_operator.kube.api import Refused
+
+_NO_KEY = "KeyUnusable"
+
+
+class Obstacles:
+    def __init__(self) -> None:
+        self.found: list[Verdict] = []
+
+    @property
+    def stop_updates(self) -> bool:
+        """Whether new pods might lack something. They do not need the key's Secret, since they read the keyring."""
+        return any(each.reason != _NO_KEY for each in self.found)
+
+    @property
+    def lack_the_key(self) -> bool:
+        return any(each.reason == _NO_KEY for each in self.found)
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """Ends the block at an obstacle, and keeps that. A failure that may pass by itself still ends the pass."""
+        try:
+            yield
+        except Obstacle as obstacle:
+            self._keep(obstacle.verdict)
+        except Refused as refusal:
+            if not refusal.is_lasting:
+                raise
+            self._keep(Verdict(False, "ChildRefused", str(refusal)))
+
+    def _keep(self, verdict: Verdict) -> None:
+        if verdict not in self.found:
+            self.found.append(verdict)

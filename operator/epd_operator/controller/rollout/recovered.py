@@ -1,0 +1,86 @@
+"""Works out the last valid spec from a cluster's children, where the status does not have it. Pure.
+
+The newest record is right about the pods. A later edit that restarted no pod shows only in the children themselves.
+"""
+
+from collections.abc import Collection, Mapping
+
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.suspension import is_suspended
+from epd_operator.kube.objects import role_of
+from epd_operator.kube.pods import sleep_level_of
+from epd_operator.render import Object
+from epd_operator.render.names import MANAGER
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS, pace_of
+from epd_operator.spec.review import review_stored
+
+
+def recovered_spec(live: Object, owned: Collection[Object], pods: Collection[Object]) -> Object | None:
+    """Returns a spec that leaves the children as they are, or None if none has a record."""
+    workloads = {role_of(each): Workload(each) for each in owned if each["kind"] in WORKLOAD_KINDS}
+    records = [each.record for each in workloads.values() if each.record]
+    if not records:
+        return None
+    spec, latest = dict(max(records, key=lambda record: record.since).spec), live["spec"]
+    policies = {role_of(each): each["spec"].get("ingress", []) for each in owned if each["kind"] == "NetworkPolicy"}
+    spec["security"] = _section(spec, "security") | {"networkPolicy": _network_policy(policies, spec, latest)}
+    spec["state"] = _state(workloads.values(), pods, latest)
+    for role, workload in workloads.items():
+        if role in spec or role == "router":
+            spec[role] = _sized(role, _section(spec, role), workload, _section(latest, role))
+    # No child shows a pool's autoscaling, so that of the latest spec is taken unless it is at fault.
+    for role in workloads.keys() & spec.keys():
+        if policy := _section(latest, role).get("autoscaling"):
+            scaled = spec | {role: _without(spec[role], "replicas") | {"autoscaling": policy}}
+            spec = scaled if _errors(live, scaled) <= _errors(live, spec) else spec
+    return spec
+
+
+def _sized(role: str, recorded: Object, workload: Workload, latest: Object) -> Object:
+    """The count is fixed at what it is, unless the latest spec leaves it to something else."""
+    section = _without(recorded, "replicas", "autoscaling")
+    if latest.get("replicas") is not None:
+        section["replicas"] = workload.replicas
+    if role != "router":
+        section["rollout"] = _section(recorded, "rollout") | _without(pace_of(workload.live), "partition")
+    return section
+
+
+def _state(workloads: Collection[Workload], pods: Collection[Object], latest: Object) -> str:
+    if any(map(is_suspended, workloads)):
+        return "Suspended"
+    return "Sleeping" if latest.get("state") == "Sleeping" and any(map(sleep_level_of, pods)) else "Running"
+
+
+def _network_policy(policies: Mapping[str, list[Object]], recorded: Object, latest: Object) -> Object:
+    """It admits whom the policies admit. Without the router's, clients are limited if either spec limits them."""
+    then, now = (_section(_section(each, "security"), "networkPolicy") for each in (recorded, latest))
+    if not policies and now.get("enabled") is False:
+        return {"enabled": False}
+    to_engines = [policies[role][0] for role in ("decode", "prefill", "encoder") if policies.get(role)]
+    scrapers = _peers(to_engines[0])[1:] if to_engines else []  # after the routers
+    if not policies.get("router"):
+        return {"clientsFrom": now.get("clientsFrom") or then.get("clientsFrom") or [], "metricsFrom": scrapers}
+    clients = _peers(policies["router"][0])
+    if len(clients) > len(scrapers) > 0 and clients[-len(scrapers) :] == scrapers:  # one rule admitted both
+        clients = clients[: -len(scrapers)]
+    return {"clientsFrom": clients, "metricsFrom": scrapers}
+
+
+def _peers(rule: Object) -> list[Object]:
+    """Without the operator, who comes last, and never alone."""
+    peers: list[Object] = rule.get("from", [])
+    is_operator = peers[1:] and peers[-1].get("podSelector") == {"matchLabels": {"app.kubernetes.io/name": MANAGER}}
+    return peers[:-1] if is_operator else peers
+
+
+def _errors(live: Object, spec: Object) -> set[str]:
+    return set(map(str, review_stored(live | {"spec": spec}).errors))
+
+
+def _section(parent: Object, name: str) -> Object:
+    return parent.get(name) or {}
+
+
+def _without(section: Object, *names: str) -> Object:
+    return {name: value for name, value in section.items() if name not in names}
