@@ -1,7 +1,8 @@
 """Gives each distinct item its bytes and an id that no client can choose."""
 
 import asyncio
-from collections import Counter
+import re
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
-from epd_router.media.pixels import PixelCounter
+from epd_router.media.pixels import PixelCounter, Result
 from epd_router.media.slots import DownloadSlots
 from epd_router.request_json import Strings
 from epd_router.settings import Limits
@@ -22,6 +23,7 @@ from epd_router.settings import Limits
 # Above this, hashing or encoding would hold up other requests for longer than a thread takes to wake.
 _THREAD_SIZE = 1 << 20
 _MAX_HEADER_LENGTH = 1024
+_ASCII_ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 # Disks hold KV cache with wrong positions under the ids that videos had without this.
 _VIDEO_ID_VERSION = 2
 
@@ -38,6 +40,7 @@ class Identifier:
         self._fetcher = fetcher
         self._limits = limits
         self._slots = DownloadSlots()
+        self._measured = OrderedDict[str, Result]()
 
     async def identify(self, parts: Sequence[Part], scope: object, strings: Strings, share: Share) -> dict[Part, Item]:
         """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
@@ -48,7 +51,7 @@ class Identifier:
         urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
         with allowance.downloading():
             fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
-        items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings)
+        items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings, self._measured)
         for part in parts:
             item = items[part] = await self._item(part.modality, fetched.get(part.url, part.url), scope, strings)
             await pixels.add(part.modality, item.id, item.data_url)
@@ -69,10 +72,13 @@ class Identifier:
     async def _item(self, modality: Modality, url: str, scope: object, strings: Strings) -> Item:
         """Name an item. Entries on users' disks are found by this id, so it may change only to drop wrong ones."""
         header, comma, _ = strings.start_of(url, _MAX_HEADER_LENGTH).partition(b",")
-        if not comma or not header.endswith(b";base64"):
+        # An engine reads JSON's escapes, so one must not hide where the data starts or what its type is.
+        unescaped = _ASCII_ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), header)
+        if not comma or not header.endswith(b";base64") or b"," in unescaped:
             raise ApiError.of(400, "A data URL must have the form data:TYPE;base64,DATA", "messages")
         # Of all media types, only this one changes how vLLM reads the data: as a list of frames.
-        frames = header.lower().replace(b"\\/", b"/").startswith(b'"data:video/jpeg;')
+        written = unescaped if modality == "video" else header
+        frames = written.lower().replace(b"\\/", b"/").startswith(b'"data:video/jpeg;')
         version = [_VIDEO_ID_VERSION] if modality == "video" else []
         pieces, skipped = strings.pieces([modality, frames, scope, *version], "sorted"), len(header)
         for piece in strings.pieces(url):

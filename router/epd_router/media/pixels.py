@@ -8,6 +8,7 @@ holds up no ordinary image.
 import asyncio
 import subprocess
 import sys
+from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +23,7 @@ from epd_router.settings import Limits
 
 _START_SIZE = 1 << 15
 _SMALL_SIZE = 1 << 22
+_REMEMBERED = 4096
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -84,18 +86,20 @@ _QUICK, _SLOW = _Reader(seconds=0.05), _Reader(seconds=2)
 class PixelCounter:
     """Counts one request's pixels. Engines themselves bound what audio and video files decode to."""
 
-    def __init__(self, limits: Limits, strings: Strings) -> None:
-        self._limits, self._strings = limits, strings
-        self._by_id: dict[str, Result] = {}
+    def __init__(self, limits: Limits, strings: Strings, measured: OrderedDict[str, Result]) -> None:
+        """`measured` holds the latest items of all requests by id, as each turn of a chat sends its images again."""
+        self._limits, self._strings, self._measured = limits, strings, measured
         self._total = 0
 
     async def add(self, modality: Modality, item_id: str, data_url: str) -> None:
         """Count an item once more, as an engine decodes it for each part that shows it."""
         if modality == "audio":
             return
-        if item_id not in self._by_id:
-            self._by_id[item_id] = await self._measure(modality == "video", data_url)
-        result = self._by_id[item_id]
+        result = self._measured.pop(item_id, None) or await self._measure(modality == "video", data_url)
+        if result.outcome == "measured":
+            self._measured[item_id] = result
+            if len(self._measured) > _REMEMBERED:
+                self._measured.popitem(last=False)
         what = "A video frame" if modality == "video" else "An image"
         if result.outcome == "unfinished":
             raise _refused(f"{what} takes too much time or memory to measure; send less metadata or fewer frames")

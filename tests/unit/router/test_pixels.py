@@ -197,7 +197,7 @@ async def test_huge_images_and_costly_headers_hold_up_no_other_client(stack):
         for child in (first := children()):
             child.kill()
         await eventually(lambda: all(child.status() == "zombie" for child in first), "the readers to die")
-        assert "maxImagePixels" in (await stack.ask(stack.image(png(13000, 13000)))).error
+        assert "maxImagePixels" in (await stack.ask(stack.image(png(13000, 12000)))).error
         (last,) = set(children()) - set(first)
     await eventually(lambda: not last.is_running() or last.status() == "zombie", "the reader to end with the router")
 
@@ -212,3 +212,16 @@ async def test_an_encoder_decodes_two_of_a_requests_files_at_a_time(stack, key):
     assert len(stack.encoder.calls) == 3
     stack.encoder.resume.set()
     assert ((await files).route, len(stack.encoder.calls)) == ("encode=remote,prefill=remote", 7)
+
+
+async def test_a_list_of_frames_is_not_taken_for_the_same_bytes_as_a_file(start):
+    stack, contents = await start(limits=SMALL_LIMITS), (jpeg_after(comments(1), (64, 64)), png(65, 64))
+    assert (await stack.ask({"video_url": data_url(*contents, kind="video/mp4")})).status == 200
+    body = json.dumps(stack.chat(frames(*contents))).replace("video/jpeg", "video\\u002fjpeg")
+    assert "maxImagePixels" in (await stack.request("POST", CHAT, data=body)).error
+
+
+async def test_an_escaped_comma_cannot_hide_data_from_the_id(stack):
+    url = "data:video/jpeg;base64COMMAQUJDCOMMA;base64," + "QUJD" * 4096
+    body = json.dumps(stack.chat({"video_url": url})).replace("COMMA", "\\u002c")
+    assert ((await stack.request("POST", CHAT, data=body)).status, stack.encoder.calls) == (400, [])
