@@ -60,7 +60,7 @@ def without_token(cluster, hub, connections, at_first):
         encoderCache={"bufferSize": "1Mi", **disks, **brief},
         kvCache=brief,
         security={"networkPolicy": {"clientsFrom": [{"ipBlock": {"cidr": f"{OUTSIDE}/32"}}]}},
-        **{pool: {"resources": {"limits": {ACCELERATOR: 1}}} for pool in POOLS},
+        **{pool: {"resources": {"limits": {ACCELERATOR: 1}}, "rollout": {"minReady": "3s"}} for pool in POOLS},
     )
     # The rig's image is offline, and has a cache of its own.
     variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": "/models/huggingface/hub"}
