@@ -21,7 +21,7 @@ from rig.monitoring import TARGET_LABELS
 from rig.paths import CHECKOUT
 
 README, DOCS = CHECKOUT / "README.md", CHECKOUT / "docs"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
+PAGES = [README, CHECKOUT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 PACKAGES = [CHECKOUT / path for path in ("operator/epd_operator", "router/epd_router", "connector/epd_connector")]
 FOLDERS = "benchmarks", "charts", "connector", "crds", "deploy", "examples", "hack", "operator", "router", "schemas"
 OTHER_PROGRAMS_KEYS = {"externalRules"}
