@@ -65,6 +65,6 @@ def _defaults(spec: Spec, role: Role) -> Iterator[str]:
         # vLLM would look for the model's commit in the tokenizer's repository.
         yield f"--tokenizer-revision={spec.model.revision or 'main'}"
     if role == "encoder":
-        # vLLM's guide to disaggregated encoders asks for both.
+        # vLLM's guide to disaggregated encoders asks for both. Its example's large --max-num-batched-tokens is unsafe,
+        # as an encoder's memory is never profiled. vLLM's default suits the card, and a larger item still gets a step.
         yield from ("--enforce-eager", "--no-enable-prefix-caching")
-        yield from spec.engine.profile.encoder_args

@@ -96,6 +96,8 @@ def _variables(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str,
         "HOME": PATHS["home"],
         "TMPDIR": PATHS["tmp"],
         "USER": "vllm",  # torch asks for the user's name on import, and an image may have no entry for the UID
+        # Only an engine can measure the frames of a video file.
+        "VLLM_MAX_IMAGE_PIXELS": str(cluster.spec.router.limits.max_image_pixels),
         **profile.environment,
         **connector_variables(cluster.spec, role),
     }

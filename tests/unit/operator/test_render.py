@@ -189,12 +189,12 @@ def test_every_pod_is_locked_down_and_can_pull_its_images(children):
 def test_a_pools_settings_override_the_engines_and_ours(children):
     objects = children(
         engine={"env": [{"name": "A", "value": "all"}, {"name": "HOME", "value": "/tmp"}]},
-        encoder={"env": [{"name": "A", "value": "one"}], "args": ["--max_num_batched_tokens", "4096"]},
+        encoder={"env": [{"name": "A", "value": "one"}], "args": ["--no_enforce_eager"]},
     )
 
     assert (variables(objects, "encoder")["A"], variables(objects, "decode")["A"]) == ("one", "all")
     assert [each["value"] for each in container(objects, "decode")["env"] if each["name"] == "HOME"] == ["/tmp"]
-    assert [arg for arg in container(objects, "encoder")["args"] if "batched" in arg] == ["--max_num_batched_tokens"]
+    assert [arg for arg in container(objects, "encoder")["args"] if "eager" in arg] == ["--no_enforce_eager"]
 
 
 AWKWARD = st.sampled_from(["$", "(", ")", "$(EPD_CACHE_KEY)", "\n---\n", "{{ x }}", '"', "\\", "\x85", "\u2028", ": #"])

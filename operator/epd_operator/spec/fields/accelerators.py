@@ -51,9 +51,6 @@ class Profile:
     site_group: str | None = None
     """The group that owns the device files, if its number differs from site to site."""
 
-    encoder_args: tuple[str, ...] = ()
-    """Defaults for encoders, each of which gives way to the same flag in the user's `args`."""
-
     has_sleep_mode: bool = True
     """Whether vLLM takes --enable-sleep-mode there. Without it an engine pauses, and frees nothing."""
 
@@ -71,10 +68,6 @@ class Profile:
         return resource == self.resource or bool(self.other_resources and re.fullmatch(self.other_resources, resource))
 
 
-# The token budget is meant for a language model, and would keep an encoder's batches small.
-# This is the value in vLLM's own disaggregated encoder example.
-_LARGE_BATCHES = ("--max-num-batched-tokens=114688",)
-
 _CANN = "/usr/local/Ascend/ascend-toolkit/latest"
 
 PROFILES: dict[Accelerator, Profile] = {
@@ -86,7 +79,6 @@ PROFILES: dict[Accelerator, Profile] = {
         packages=("Mooncake", "NIXL"),
         resource="nvidia.com/gpu",
         other_resources=r"nvidia\.com/(gpu\.shared|mig-.+)",
-        encoder_args=_LARGE_BATCHES,
     ),
     # Resources: instinct.docs.amd.com/projects/k8s-device-plugin. The image holds all of ROCm's user space, and the
     # plugin passes /dev/kfd and /dev/dri with the node's own group: github.com/ROCm/k8s-device-plugin/issues/39.
@@ -97,7 +89,6 @@ PROFILES: dict[Accelerator, Profile] = {
         resource="amd.com/gpu",
         other_resources=r"amd\.com/[a-z]px_nps\d",
         site_group="render",
-        encoder_args=_LARGE_BATCHES,
     ),
     # Mounts and releases: docs.vllm.ai/projects/ascend, whose newest, 0.34.0rc, is for an older vLLM.
     # Resource, group and variables: the MindCluster and CANN guides at hiascend.com.
