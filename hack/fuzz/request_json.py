@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from epd_router import json_strings
+from epd_router import json_strings, request_json
 from epd_router.errors import ApiError
 from epd_router.request_json import MAX_DEPTH, Strings
 
@@ -21,12 +21,12 @@ _LOOP = asyncio.new_event_loop()
 @contextmanager
 def _scaled_down(slice_size):
     """Make short inputs have long strings and many slices."""
-    before = json_strings.LONG, json_strings.SLICE
-    json_strings.LONG, json_strings.SLICE = _LONG, slice_size
+    before = json_strings.LONG, json_strings.SLICE, request_json._SLIGHT
+    json_strings.LONG, json_strings.SLICE, request_json._SLIGHT = _LONG, slice_size, _LONG
     try:
         yield
     finally:
-        json_strings.LONG, json_strings.SLICE = before
+        json_strings.LONG, json_strings.SLICE, request_json._SLIGHT = before
 
 
 def _plainly(body):

@@ -45,7 +45,6 @@ class Survey:
     long_strings: list[Span] = field(default_factory=list)
     """Keys are not among them, because their order and sameness matter."""
     values: int = 0
-    containers: int = 0
     keys: int = 0
     _quotes: int = 0
     _unpaused: int = 0
@@ -77,9 +76,7 @@ class Survey:
                 await asyncio.sleep(0)
 
     def _count(self, structure: bytes, quotes: int) -> None:
-        containers = structure.count(b"[") + structure.count(b"{")
-        self.containers += containers
-        self.values += containers + structure.count(b",")
+        self.values += structure.count(b",") + structure.count(b"[") + structure.count(b"{")
         self.keys += structure.count(b":")
         self._quotes += quotes
         if max(self.values, self._quotes // 4) > MAX_VALUES:

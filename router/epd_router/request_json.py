@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from epd_router.errors import ApiError
-from epd_router.json_strings import Span, Survey, normalize, plain_strings
+from epd_router.json_strings import SLICE, Span, Survey, normalize, plain_strings
 
 Json = dict[str, Any]
 Piece = bytes | memoryview
@@ -21,6 +21,8 @@ _COPIES = 3
 """What is not set aside is copied, decoded, and encoded for an engine."""
 _WIDEST_CHARACTER = 4
 """One emoji makes Python take as many bytes for every character of its string."""
+_SLIGHT = 1 << 10
+"""So few bytes have no long string among them, and decode to little."""
 _NEGLIGIBLE = 1 << 14
 _WIDE_LEVEL = 4096
 
@@ -56,16 +58,13 @@ class Strings:
 
         `take` is told beforehand how much memory that needs beside the body, and raises if there is no room.
         """
-        plain, survey = plain_strings(body), Survey()
-        await survey.read(body, plain)
-        size = len(body) - sum(end - start for start, end in plain + survey.long_strings)
-        if (needed := _COPIES * size + _VALUE_SIZE * survey.values + _KEY_SIZE * survey.keys) > _NEGLIGIBLE:
-            take(needed)
+        plain = plain_strings(body)
+        size = len(body) - sum(end - start for start, end in plain)
         try:
-            kept = {span: span for span in plain} | {span: await normalize(body, span) for span in survey.long_strings}
-            rest = self._without(body, kept)
-            if needed > _NEGLIGIBLE and (not rest.isascii() or b"\\u" in rest):
-                take((_WIDEST_CHARACTER - 1) * size)
+            if size <= _SLIGHT:
+                rest = self._without(body, {span: span for span in plain})
+            else:
+                rest = await self._surveyed(body, plain, take)
             fields: Json = msgspec.json.decode(rest, type=dict)
         except ValueError as error:
             why = (
@@ -74,9 +73,21 @@ class Strings:
             raise ApiError.of(400, f"The body must be a JSON object: {why}") from None
         except RecursionError:
             raise _too_deep() from None
-        if survey.containers > MAX_DEPTH:
+        if len(rest) > SLICE or rest.count(b"[") + rest.count(b"{") > MAX_DEPTH:
             await _check_depth(fields)
         return fields
+
+    async def _surveyed(self, body: bytearray, plain: list[Span], take: Callable[[int], None]) -> bytes:
+        """Return the body without any of its long strings, once there is room to decode that."""
+        await (survey := Survey()).read(body, plain)
+        size = len(body) - sum(end - start for start, end in plain + survey.long_strings)
+        if (needed := _COPIES * size + _VALUE_SIZE * survey.values + _KEY_SIZE * survey.keys) > _NEGLIGIBLE:
+            take(needed)
+        kept = {span: span for span in plain} | {span: await normalize(body, span) for span in survey.long_strings}
+        rest = self._without(body, kept)
+        if needed > _NEGLIGIBLE and (not rest.isascii() or b"\\u" in rest):
+            take((_WIDEST_CHARACTER - 1) * size)
+        return rest
 
     def _without(self, body: bytearray, kept: dict[Span, Span]) -> bytes:
         """Return the body with a stand-in for each of these strings, whose text is at the span that it maps to."""

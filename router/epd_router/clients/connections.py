@@ -18,7 +18,7 @@ CLIENT_TIMEOUT = 60.0
 _CHECKS_A_TIMEOUT = 20
 _LAST_WORD_TIMEOUT = 0.1
 _LARGEST_READ = 256 << 10
-_ALL_READS = 32 << 20
+_ALL_READS = 16 << 20
 
 
 class Connections:
@@ -30,6 +30,11 @@ class Connections:
         self.waiting: dict[Connection, float] = {}
         """Those with no request in flight, and since when their clients have been awaited, in that order."""
         self.buffer = memoryview(bytearray(_LARGEST_READ))
+
+    @property
+    def read_size(self) -> int:
+        """Every connection can be read before any handler counts what came, so many get less each."""
+        return max(MAX_HEAD_SIZE, min(_LARGEST_READ, _ALL_READS // (len(self.open) + 1)))
 
     def add(self, connection: "Connection") -> None:
         if len(self.open) >= self._most and self.waiting:
@@ -71,6 +76,8 @@ class Connection(asyncio.BufferedProtocol):
         """Take note that aiohttp turns to this request, whose head is here."""
         self._body, self._body_length = request.content, request.content_length or 0
         self._body_seen = self._body.total_bytes
+        if self._body_length > self._body_seen:
+            self._body.set_read_chunk_size(self._all.read_size)
         if not self._has_queue():
             if self._head_size >= MAX_HEAD_SIZE:
                 self._transport.resume_reading()
@@ -106,13 +113,18 @@ class Connection(asyncio.BufferedProtocol):
         self._handler.connection_made(transport)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        """Every connection can be read before any handler counts what came, so many get less each."""
-        of_body = min(self._body_length - self._body.total_bytes, _ALL_READS // (len(self._all.open) + 1))
+        if not self.is_mid_request:
+            return self._all.buffer[: self._all.read_size]
+        of_body = min(self._body_length - self._body.total_bytes, self._all.read_size)
         return self._all.buffer[: max(of_body, MAX_HEAD_SIZE - self._head_size, 1)]
 
     def buffer_updated(self, nbytes: int) -> None:
         was_idle, was_open = not self.is_mid_request, not self._body.is_eof()
-        self._handler.data_received(bytes(self._all.buffer[:nbytes]))
+        # The first read of a request can bring much of its body, which is passed on only once a head has been found.
+        first = min(nbytes, MAX_HEAD_SIZE) if was_idle else nbytes
+        self._handler.data_received(bytes(self._all.buffer[:first]))
+        if first < nbytes and self._has_queue():
+            self._handler.data_received(bytes(self._all.buffer[first:nbytes]))
         has_moved = self._body.total_bytes > self._body_seen or (was_open and self._body.is_eof())
         self._body_seen = self._body.total_bytes
         self._head_size = 0 if has_moved else self._head_size + nbytes

@@ -110,9 +110,7 @@ class Endpoint:
         self._unfinished += 1
         self._budget.holders[exchange.share] = exchange
         try:
-            async with exchange.within(timeout):
-                if refusal := await _large_refusal(serve, exchange):
-                    await exchange.send(*refusal)
+            await exchange.run(_answer(serve, exchange), timeout)
         except TimeoutError:
             awaited = " or ".join(sorted(exchange.trace.awaited))
             what = f"No {awaited} pod became ready in" if awaited else "The request took more than"
@@ -122,14 +120,15 @@ class Endpoint:
             self._unfinished -= 1
 
 
-async def _large_refusal(serve: Serve, exchange: Exchange) -> tuple[int, bytes] | None:
+async def _answer(serve: Serve, exchange: Exchange) -> None:
     """Serve the request. An engine's refusal can quote all of it, and must then be sent within the limits too."""
     try:
         if exchange.request.method != "POST":
             exchange.admit()
-        await serve(exchange)
+        return await serve(exchange)
     except ApiError as error:
         if len(error.body) <= FITS_THE_SOCKET or exchange.response is not None:
             raise
-        return error.status, error.body
+        status, body = error.status, error.body
+    await exchange.send(status, body)  # out here, as the error's traceback holds the request
     return None

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -52,12 +52,11 @@ class Exchange:
         since = self._awaited_since or self.share.downloads_awaited_since
         return since is not None and time.monotonic() > since + STALLED_AFTER
 
-    @asynccontextmanager
-    async def within(self, timeout: float) -> AsyncIterator[None]:
+    async def run(self, work: Awaitable[None], timeout: float) -> None:
         """Bound the request's time, let it be shed meanwhile, and give back all that it holds at the end."""
         try:
             async with asyncio.timeout(timeout) as self._deadline:
-                yield
+                await work
         except TimeoutError:
             self._raise_if_shed()
             raise
