@@ -6,6 +6,8 @@ from typing import Protocol
 
 from epd_router.errors import ApiError
 
+_LEAST_FREED = 1 / 64
+"""Making room looks at every request, so it makes enough for many reads."""
 _FULL = "The router holds as many bytes of requests as it may (router.limits.maxTotalSize)"
 _GAVE_WAY = "The router ran out of room, and this request was among the slowest or largest (router.limits.maxTotalSize)"
 
@@ -83,8 +85,12 @@ class Share:
             if share is not self and share._taken
             if holder.is_stalled or (holder.is_uploading and share._taken > own)
         }
-        shares = sorted(ranks, key=ranks.__getitem__, reverse=True)
-        for count, share in enumerate(shares, 1):
-            if (lacking := lacking - share._taken) <= 0:
-                return shares[:count]
-        raise ApiError.of(429, _FULL)
+        shares, freed = list[Share](), 0
+        for share in sorted(ranks, key=ranks.__getitem__, reverse=True):
+            if freed >= max(lacking, budget.size * _LEAST_FREED):
+                break
+            shares.append(share)
+            freed += share._taken
+        if freed < lacking:
+            raise ApiError.of(429, _FULL)
+        return shares

@@ -34,7 +34,7 @@ class Connections:
     @property
     def read_size(self) -> int:
         """Every connection can be read before any handler counts what came, so many get less each."""
-        return max(MAX_HEAD_SIZE, min(_LARGEST_READ, _ALL_READS // (len(self.open) + 1)))
+        return min(_LARGEST_READ, _ALL_READS // (len(self.open) + 1))
 
     def add(self, connection: "Connection") -> None:
         if len(self.open) >= self._most and self.waiting:
@@ -76,7 +76,7 @@ class Connection(asyncio.BufferedProtocol):
         """Take note that aiohttp turns to this request, whose head is here."""
         self._body, self._body_length = request.content, request.content_length or 0
         self._body_seen = self._body.total_bytes
-        if self._body_length > self._body_seen:
+        if not self._body.is_eof():
             self._body.set_read_chunk_size(self._all.read_size)
         if not self._has_queue():
             if self._head_size >= MAX_HEAD_SIZE:
@@ -114,7 +114,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         if not self.is_mid_request:
-            return self._all.buffer[: self._all.read_size]
+            return self._all.buffer[: max(self._all.read_size, MAX_HEAD_SIZE)]
         of_body = min(self._body_length - self._body.total_bytes, self._all.read_size)
         return self._all.buffer[: max(of_body, MAX_HEAD_SIZE - self._head_size, 1)]
 

@@ -35,10 +35,10 @@ class Exchange:
         self.request, self.share = request, share
         self._limit, self._received, self._stopping = limit, 0, stopping
         self._admission, self._connection = admission, connection_of(request)
-        self._deadline: asyncio.Timeout
+        self._deadline: asyncio.Timeout | None = None
         self._shed_for: tuple[int, str] | None = None
         self._awaited_since: float | None = None
-        self.is_uploading = False
+        self._upload: bytearray | None = None
         self._stream: Stream | None = None
         self.trace = Trace()
         self.response: web.StreamResponse | None = None
@@ -46,6 +46,10 @@ class Exchange:
         """For metrics: 499 until the client has its answer, and the error's status for a stream that broke."""
         self._given_id = _usable_id(request.headers.get(REQUEST_ID))
         self.id = self._given_id or secrets.token_hex(16)
+
+    @property
+    def is_uploading(self) -> bool:
+        return self._upload is not None
 
     @property
     def is_stalled(self) -> bool:
@@ -61,6 +65,7 @@ class Exchange:
             self._raise_if_shed()
             raise
         finally:
+            self._deadline = None  # it leads to the task, whose traceback would keep the body until a collection
             self.share.release()
             self._admission.in_flight.discard(self)
             if self._connection:
@@ -74,7 +79,9 @@ class Exchange:
 
     def shed(self, status: int, message: str) -> None:
         self._shed_for = status, message
-        if not self._deadline.expired():
+        if self._upload:
+            self._upload.clear()  # its room is taken at once, and the request ends some turns of the event loop later
+        if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
     def engine_headers(self, id_in_body: object = None) -> str:
@@ -94,15 +101,15 @@ class Exchange:
     async def body(self) -> bytearray:
         """Read the body and admit the request. Unlike `Request.read`, this never copies the whole at once."""
         body, content = bytearray(), self.request.content
-        self.is_uploading, self._awaited_since = True, time.monotonic()
+        self._upload, self._awaited_since = body, time.monotonic()
         try:
             while not content.at_eof():
-                self._count(len(chunk := await content.readany()))
-                body += chunk
+                body += self._counted(await content.readany())
         except web.RequestPayloadError:
             raise ApiError.of(400, "The body does not match its Transfer-Encoding or its length") from None
         finally:
-            self.is_uploading, self._awaited_since = False, None
+            self._upload = self._awaited_since = None
+        self._raise_if_shed()
         self.admit()
         return body
 
@@ -153,14 +160,16 @@ class Exchange:
         if transport := self.request.transport:
             transport.abort()
 
-    def _count(self, size: int) -> None:
+    def _counted(self, chunk: bytes) -> bytes:
         self._raise_if_shed()
+        size = len(chunk)
         if (self._received + size) // _STEP > self._received // _STEP:
             self._awaited_since = time.monotonic()
         self._received += size
         if self._received > self._limit:
             raise self._too_large()
         self.share.take(size)
+        return chunk
 
     async def _write(self, response: web.StreamResponse, data: bytes) -> None:
         """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""

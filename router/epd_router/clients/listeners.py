@@ -12,7 +12,8 @@ from epd_router.clients.connections import Connection, Connections, connection_o
 
 BACKLOG = 2048
 FLUSH_TIMEOUT = 5.0
-_READ_BUFFER_SIZE = 32 << 10
+_READ_BUFFER_SIZE = 8 << 10
+"""A connection raises it for a body while there are few others."""
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,14 @@ async def test_uploads_that_never_finish_give_way_though_they_trickle_and_come_b
             uploads.append(await connect(stack, head(64 * MIB, path), almost))
 
 
+async def test_two_thousand_uploads_at_once_stay_within_the_advised_memory(start, connect):
+    stack, sent = await start("decode"), head(700_000) + bytes(600_000)
+    async with router_process(stack):
+        await asyncio.gather(*(connect(stack, sent) for _ in range(2000)))
+        await metric_reaches(stack, "requests_total", 1000, status="429")
+        await others_are_served(stack)
+
+
 async def test_stalled_uploads_give_way_to_a_larger_one_and_are_told_why(start, connect):
     stack = await start("decode", limits={"max_total_size": MIB, "max_body_size": MIB})
     async with router_process(stack):
