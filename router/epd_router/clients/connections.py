@@ -63,7 +63,7 @@ class Connection(asyncio.BufferedProtocol):
         self._all, self._handler = connections, handler
         self._transport: asyncio.Transport
         self._body: StreamReader = EMPTY_PAYLOAD
-        self._body_length = self._body_seen = 0
+        self._body_length = 0
         self._head_size = 0
         """Bytes since a request began or its body grew. They are heads, trailers, or requests that were sent ahead."""
         self.shed_with: int | None = None
@@ -75,7 +75,6 @@ class Connection(asyncio.BufferedProtocol):
     def begin(self, request: web.BaseRequest) -> None:
         """Take note that aiohttp turns to this request, whose head is here."""
         self._body, self._body_length = request.content, request.content_length or 0
-        self._body_seen = self._body.total_bytes
         if not self._body.is_eof():
             self._body.set_read_chunk_size(self._all.read_size)
         if not self._has_queue():
@@ -120,22 +119,22 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         was_idle, was_open = not self.is_mid_request, not self._body.is_eof()
+        body_size = self._body.total_bytes
         # The first read of a request can bring much of its body, which is passed on only once a head has been found.
         first = min(nbytes, MAX_HEAD_SIZE) if was_idle else nbytes
         self._handler.data_received(bytes(self._all.buffer[:first]))
         if first < nbytes and self._has_queue():
             self._handler.data_received(bytes(self._all.buffer[first:nbytes]))
-        has_moved = self._body.total_bytes > self._body_seen or (was_open and self._body.is_eof())
-        self._body_seen = self._body.total_bytes
+        has_moved = was_open and (self._body.total_bytes > body_size or self._body.is_eof())
         self._head_size = 0 if has_moved else self._head_size + nbytes
-        is_waiting = self in self._all.waiting
-        if is_waiting and (was_idle or has_moved):
+        if self in self._all.waiting and (was_idle or has_moved):
             self.expose()
-        if self._head_size >= MAX_HEAD_SIZE:
-            if is_waiting and not self._has_queue():
-                self.shed(ApiError.of(431, f"The request's headers are larger than {MAX_HEAD_SIZE} bytes"))
-            else:
-                self._transport.pause_reading()
+        if self._head_size < MAX_HEAD_SIZE:
+            return
+        if self._has_queue():
+            self._transport.pause_reading()
+        else:
+            self.shed(ApiError.of(431, f"The request's headers are larger than {MAX_HEAD_SIZE} bytes"))
 
     def pause_writing(self) -> None:
         self._handler.pause_writing()
