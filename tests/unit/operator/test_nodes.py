@@ -6,7 +6,6 @@ from epd_operator.spec import review
 
 HALVES = {"parallelism": {"tensor": 4, "nodes": 2}}
 MOONCAKE = {"encoder": {}, "encoderCache": {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}}
-DATA = "spec.decode.parallelism.data"
 NODES = "spec.decode.parallelism.nodes"
 
 
@@ -140,8 +139,8 @@ def test_what_stays_within_a_pod_is_accepted(resource, spec):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "args", "paths"), [(2, [], {DATA}), (4, [], {DATA, NODES}), (4, ["--enable-expert-parallel"], {DATA})]
+    ("nodes", "args", "paths"), [(2, [], set()), (4, [], {NODES}), (4, ["--enable-expert-parallel"], set())]
 )
-def test_data_ranks_on_followers_get_a_warning(resource, nodes, args, paths):
+def test_data_ranks_on_followers_get_a_warning_only_if_each_spans_pods(resource, nodes, args, paths):
     checked = review(resource(decode={"parallelism": {"tensor": 2, "data": 2, "nodes": nodes}, "args": args}))
     assert ({problem.path for problem in checked.warnings}, list(checked.errors)) == (paths, [])

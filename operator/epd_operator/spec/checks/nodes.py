@@ -34,16 +34,6 @@ def ranks_divide_among_the_nodes(spec: Spec) -> Iterator[Problem]:
             )
 
 
-def the_leader_drains_every_request(spec: Spec) -> Iterator[Problem]:
-    for role, sizes, _ in _spanning(spec):
-        if sizes.data > 1:
-            yield Risk(
-                f"spec.{role}.parallelism.data",
-                "puts data ranks on followers, and vLLM drains only the leader's, so the others' requests are lost "
-                "whenever an engine is stopped; unless experts must span the pods, set it to 1 and add replicas",
-            )
-
-
 def memory_is_shared_within_a_pod(spec: Spec) -> Iterator[Problem]:
     for role, _, path in _spanning(spec):
         if kv_offload(spec, role):
@@ -69,7 +59,6 @@ def mooncake_finds_its_ranks_on_the_leader(spec: Spec) -> Iterator[Problem]:
 
 CHECKS = (
     ranks_divide_among_the_nodes,
-    the_leader_drains_every_request,
     memory_is_shared_within_a_pod,
     mooncake_finds_its_ranks_on_the_leader,
 )
