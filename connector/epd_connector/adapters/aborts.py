@@ -70,8 +70,13 @@ class ReportAborts:
             await self._app(scope, receive, send)
             return
         _response.set(response := _Response(send))
-        if not await self._drain.run(partial(self._app, scope, receive, response.send)):
-            await response.end_with(_ABORTED)
+        try:
+            if not await self._drain.run(partial(self._app, scope, receive, response.send)):
+                await response.end_with(_ABORTED)
+        except Exception:
+            if not response.error:
+                raise
+            await response.end_with(response.error)  # the route has tripped over the unfinished output
 
 
 async def _note_finish_reasons(generate: Any, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:

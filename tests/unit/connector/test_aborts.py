@@ -79,6 +79,7 @@ async def begin(engine, monkeypatch):
         async for _ in engine.generate(scope["reasons"]):
             if is_stream:
                 await send({"type": "http.response.body", "body": b"data: token\n\n", "more_body": True})
+        assert scope["path"] != "/brittle"
         if not is_stream:
             await send(start | {"headers": []})
         await send({"type": "http.response.body", "body": b"complete"})
@@ -99,6 +100,13 @@ async def test_each_response_ends_as_its_own_generation_did(begin, path):
     outcomes = {"abort": ABORTED, "stop": "complete", "error": FAILED, "length": "complete", "repetition": "complete"}
     calls = {reason: await begin(path) for reason in outcomes}
     assert {reason: await call.finish(reason) for reason, call in calls.items()} == outcomes
+
+
+async def test_a_route_that_trips_over_an_aborted_output_reports_the_abort(begin):
+    """As a transcription with timestamps does. A route's other faults stay its own."""
+    assert await (await begin("/brittle")).finish("abort") == ABORTED
+    with pytest.raises(AssertionError, match="brittle"):
+        await (await begin("/brittle")).finish("stop")
 
 
 @BOTH_KINDS
