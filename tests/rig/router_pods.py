@@ -9,8 +9,7 @@ from epd_operator.local.objects import Objects
 from epd_operator.local.plan import Planner
 from rig.asking import Endpoint
 from rig.run import Logged, free_port
-
-READY = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+from rig.tenant import running
 
 
 def generated_key(namespace):
@@ -33,7 +32,7 @@ class RouterPods(ExitStack):
             self._running.pop(name)[0].stop()
         for name in pods.keys() - self._running.keys():
             self._running[name] = self._start(pods[name])
-            self._namespace.patch(f"pod/{name}", READY, "--subresource=status")
+            self._namespace.patch(f"pod/{name}", {"status": running()}, "--subresource=status")
         return [endpoint for _, endpoint in self._running.values()]
 
     def _start(self, pod):
