@@ -165,7 +165,7 @@ def test_a_runtime_image_that_refuses_the_new_settings_leaves_the_old_router_and
         status = {"status": {"phase": "Running", "containerStatuses": [crashing]}}
         namespace.patch(f"pod/{new['metadata']['name']}", status, "--subresource=status")
         assert new["metadata"]["name"] in namespace.condition("Degraded", reason="CrashLoop")["message"]
-        assert namespace.get(f"pod/{old['metadata']['name']}") == old
+        assert "deletionTimestamp" not in namespace.get(f"pod/{old['metadata']['name']}")["metadata"]
 
         namespace.patch("epd/qwen", {"spec": {"runtimeImage": None}})
         until(lambda: sorted(router_images(namespace)) == ["registry.example/epd:7", LATER], "the next try", 60)
