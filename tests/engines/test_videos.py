@@ -1,9 +1,17 @@
 """Videos of ordinary rates and lengths get a plain server's response, wherever their embeddings come from."""
 
-import pytest
+import http.client
+import json
+from contextlib import closing
+from urllib.parse import urlsplit
 
-from rig.asking import question
+import pytest
+from blake3 import blake3
+
+from epd_connector.keys import ClusterKey
+from rig.asking import CHAT, question
 from rig.pictures import film, frame_list, noise
+from rig.stack import KEY, TOKEN
 from rig.wait import until
 
 from .test_disks import crowd_out
@@ -73,3 +81,51 @@ def test_videos_from_disks_are_answered_as_by_a_plain_server(stack, plain):
     before = hits()
     assert tower_runs(stack, plain, [about("Stored.", clip) for clip in clips]) == {}
     until(lambda: hits() - before >= len(clips), "a hit on a disk for each video")
+
+
+def ask_as_the_first_release_did(stack, media, text):
+    """Send an item to prefill under its first id and by whatever metadata the encoder returns."""
+    asked = question(media, text)
+    part = asked["messages"][0]["content"][0]
+    modality, data = part["type"].removesuffix("_url"), part[part["type"]]["url"].partition(",")[2]
+    named = f'["{modality}",false,[null,null,null]],{data}"'.encode()
+    part["uuid"] = blake3(named, key=ClusterKey(KEY).derive("media identity")).hexdigest()
+    offers = stack.encoder.request(CHAT, asked | {"max_tokens": 1}, TOKEN).json()["ec_transfer_params"]
+    (entry,) = offers.values()
+    kind = f"{modality}_embeds"
+    asked["messages"][0]["content"][0] = {"type": kind, kind: entry["metadata"], "uuid": part["uuid"]}
+    return stack.prefill.ask(asked | {"ec_transfer_params": offers}, TOKEN)
+
+
+def empty_kv_cache_in_memory(pod):
+    path, headers = "/reset_prefix_cache?reset_external=true", {"Authorization": f"Bearer {TOKEN}"}
+
+    def is_emptied():
+        with closing(http.client.HTTPConnection(urlsplit(pod.url).netloc, timeout=30)) as connection:
+            connection.request("POST", path, headers=headers)
+            return json.load(connection.getresponse())["success"]
+
+    until(is_emptied, "the prefix cache to be reset")
+
+
+@pytest.mark.stacks("disks")
+def test_kv_cache_that_the_first_release_stored_misses_for_a_video_and_hits_for_an_image(stack, plain):
+    prefill, text = stack.prefill, " ".join(f"Line {number} after the item." for number in range(40))
+    clip, image = film("first release", 5, SMALL, 0.2), noise("first release", SMALL)
+    written = prefill.metric("epd_kv_cache_disk_writes_total")
+    of_clip, of_image = (ask_as_the_first_release_did(stack, media, text) for media in (clip, image))
+    assert of_clip.logprobs != pytest.approx(plain.ask(question(clip, text)).logprobs, abs=1e-3), "it was not wrong"
+    chunks = [answer.usage["prompt_tokens"] // 128 for answer in (of_clip, of_image)]
+    assert min(chunks) > 0
+    until(lambda: prefill.metric("epd_kv_cache_disk_writes_total") == written + sum(chunks), "every chunk's write")
+
+    def from_disk(media):
+        """Return how many of the prompt's tokens prefill did not compute, and which pools ran their tower."""
+        empty_kv_cache_in_memory(prefill)
+        start, asked = len(prefill.log()), question(media, text)
+        towers = tower_runs(stack, plain, [asked])
+        return plain.ask(asked).usage["prompt_tokens"] - prefill.tokens_run(start), towers
+
+    assert from_disk(image) == (128 * chunks[1], {})
+    assert from_disk(clip) == (0, {"encoder": 1})
+    assert from_disk(clip) == (128 * chunks[0], {})
