@@ -36,7 +36,6 @@ def cluster_of(**spec):
 
 @pytest.fixture(scope="module")
 def encoder_config():
-    """vLLM gives a CPU the same default number of tokens for a step as a GPU of under 70 GiB."""
     spec = cluster_of(engine={"accelerator": "nvidia", "args": REAL_LIMITS}).spec
     args = parse(engine_args(spec, "encoder", "f"))
     args.model = args.model_tag

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from epd_router.cluster import Cluster
 from epd_router.engines.engine import Engine
-from epd_router.errors import EngineFailure
+from epd_router.errors import ApiError, EngineFailure
 from epd_router.handoffs.delivery import Delivery
 from epd_router.media.encoded import Media
 from epd_router.media.parts import Part
@@ -18,6 +18,7 @@ from epd_router.prompts.base import Prompt
 from epd_router.replies.whole import EC_PARAMS
 from epd_router.tasks import together
 
+_PAST_THE_ENCODERS_BUDGET = b"exceeds the pre-allocated encoder cache size"
 FILES_PER_ENCODER = 2
 """How many of a request's videos and audio clips are encoded at once, for each encoder. Only an engine knows what one
 decodes to, and its limit on that is for one call."""
@@ -89,6 +90,10 @@ class EncodeStage:
             except EngineFailure as failure:
                 self._failures.add(encoder, failure)
                 cluster.load.back_off(encoder, encoders)
+            except ApiError as refusal:
+                if _PAST_THE_ENCODERS_BUDGET not in refusal.body:
+                    raise
+                return False  # another pool's budget may be larger, and otherwise that pool refuses it too
             else:
                 return True
             finally:
