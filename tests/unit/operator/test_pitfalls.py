@@ -86,6 +86,7 @@ def test_a_certain_failure_is_refused(errors, spec, path, words):
         ({"encoder": args("--mm-processor-device=cuda")}, "encoder.args[0]", "video.backend"),
         ({"encoder": args("--mm-tensor-ipc=torch_shm")}, "encoder.args[0]", "video.backend"),
         ({"prefill": {}, "decode": args("--language-model-only")}, "decode.args[0]", "refuse media"),
+        ({"encoder": {}, "decode": args('--limit-mm-per-prompt={"video":0}')}, "decode.args[0]", "refuse video"),
         ({"prefill": TWO, "decode": TWO | args("-dcp=2"), "kvCache": NIXL}, "decode.args[0]", "MLA"),
         (
             {"prefill": TWO, "engine": env(VLLM_KV_CACHE_LAYOUT="NHD"), "kvCache": NIXL},

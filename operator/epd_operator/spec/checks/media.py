@@ -26,6 +26,21 @@ def engines_take_media(spec: Spec) -> Iterator[Problem]:
             )
 
 
+def engines_take_what_encoders_do(spec: Spec) -> Iterator[Problem]:
+    if not spec.encoder:
+        return
+    encoded = _media_limits(flags_of(spec, "encoder"))
+    for role in spec.pools:
+        flags = flags_of(spec, role)
+        kinds = [kind for kind, count in _media_limits(flags).items() if count == 0 and encoded.get(kind) != 0]
+        if kinds and not _refusal_of_media(flags) and (flag := flags.last("--limit-mm-per-prompt")):
+            yield Risk(
+                flag.path,
+                f"{role} engines then refuse {' and '.join(kinds)}, which they are sent when a transfer fails, and "
+                "always for some models; give them the encoders' limit",
+            )
+
+
 def _refusal_of_media(flags: Flags) -> Flag | None:
     limits = _media_limits(flags)
     # Only the model's files say whether it takes audio.
@@ -94,6 +109,7 @@ def pruned_videos_stay_on_one_engine(spec: Spec) -> Iterator[Problem]:
 
 CHECKS = (
     engines_take_media,
+    engines_take_what_encoders_do,
     only_encoders_preprocess_on_the_accelerator,
     tensors_are_shared_with_one_rank,
     pools_decode_videos_alike,

@@ -57,6 +57,11 @@ def _adapters_can_be_resolved(value: str, spec: Spec) -> bool:
     return has_resolver or value.strip().lower() not in ("1", "true")
 
 
+def _may_be_a_plugin(value: str, spec: Spec) -> bool:
+    """A media connector of the user's own also decodes the `data:` URLs that the router sends."""
+    return value == "http" or not spec.engine.has_stock_image
+
+
 _FETCHES = "the router fetches media, and engines never see a URL"
 _HOSTS = "set spec.router.media.allowPublic to false and list the hosts in spec.router.media.allowedHosts"
 _CORS = "the router sends no CORS headers; remove it, and set them at a Gateway in front of the Service"
@@ -122,7 +127,7 @@ VOID_VARIABLES: dict[str, Void[str]] = {
     ),
     "VLLM_MEDIA_CACHE": Void(_NO_MEDIA_CACHE, _is_one_of("")),
     **dict.fromkeys(["VLLM_MEDIA_CACHE_MAX_SIZE_MB", "VLLM_MEDIA_CACHE_TTL_HOURS"], Void(_NO_MEDIA_CACHE)),
-    "VLLM_MEDIA_CONNECTOR": Void(f"{_FETCHES}; use spec.router.media, with http or https URLs", _is_one_of("http")),
+    "VLLM_MEDIA_CONNECTOR": Void(f"{_FETCHES}; use spec.router.media, with http or https URLs", _may_be_a_plugin),
     "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": Void(f"the router reads clients' bodies; {_BODY_SIZE}", _is_the_body_size(1)),
     "VLLM_ENABLE_RESPONSES_API_STORE": Void(
         "the next request may reach another pod, so nothing is stored; remove it, and send the whole conversation", _OFF
