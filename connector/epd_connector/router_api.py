@@ -29,4 +29,4 @@ class Verification(msgspec.Struct):
     pods: list[str]
     """The engine pods that the router lists as ready and not terminating, sorted by name."""
     commits: dict[str, str] = {}
-    """By pod: the hub commit that its engine says it has loaded. Pods with local weights are left out."""
+    """By pod: the hub commit that its engine says it has loaded, or `unknown`. Pods with local weights are left out."""

@@ -1,6 +1,7 @@
 """Makes an engine answer only its own cluster. vLLM's own API key leaves `/invocations` and other routes open."""
 
 import hmac
+from types import ModuleType
 
 from epd_connector.adapters.aborts import ReportAborts
 from epd_connector.adapters.asgi import App, Error, Message, Receive, Send
@@ -21,11 +22,12 @@ class RequireClusterKey:
         self._expected = f"Bearer {ClusterKey.from_environment().engine_token()}".encode()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] in (LOADED_PATH, DRY_RUN_PATH) and self._has_key(scope):
-            from epd_connector.adapters.router_routes import answer  # it needs vLLM, and the check of the key does not
-
-            await answer(scope, receive, send)
-        elif scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(scope):
+        if scope["type"] == "lifespan":
+            _router_routes().note_what_is_loaded(scope["app"].state)
+            await self._app(scope, receive, send)
+        elif scope["type"] == "http" and scope["path"] in (LOADED_PATH, DRY_RUN_PATH) and self._has_key(scope):
+            await _router_routes().answer(scope, receive, send)
+        elif scope["path"] in OPEN_PATHS or self._has_key(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
@@ -34,3 +36,10 @@ class RequireClusterKey:
 
     def _has_key(self, scope: Message) -> bool:
         return hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self._expected)
+
+
+def _router_routes() -> ModuleType:
+    """Import them on first use, as they need vLLM and the check of the key does not."""
+    from epd_connector.adapters import router_routes
+
+    return router_routes

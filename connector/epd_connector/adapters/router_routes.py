@@ -1,6 +1,5 @@
 """Serves the routes of `engine_api` inside vLLM's API server."""
 
-import asyncio
 from typing import Any
 
 import msgspec
@@ -17,27 +16,24 @@ from epd_connector.adapters.engine import loaded_weights
 from epd_connector.engine_api import LOADED_PATH, DryRun, DryRunResult, Loaded
 
 
+def note_what_is_loaded(state: Any) -> None:
+    """Run as each API server starts, because a model's folder can change under a running engine."""
+    model = state.vllm_config.model_config
+    weights = loaded_weights(model)
+    takes_any_name = envs.VLLM_SKIP_MODEL_NAME_VALIDATION or envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+    state.epd_loaded = Loaded(weights, commit_of(state.args.model, model.model, weights), takes_any_name)
+
+
 async def answer(scope: Any, receive: Any, send: Any) -> None:
     """Answer one request to either route."""
     state = scope["app"].state
     reply: msgspec.Struct
     if scope["path"] == LOADED_PATH:
-        reply = await _loaded(state)
+        reply = state.epd_loaded
     else:
         dry_run = msgspec.json.decode(await Request(scope, receive).body(), type=DryRun)
         reply = DryRunResult(await _is_refused(state, dry_run))
     await Response(msgspec.json.encode(reply), media_type="application/json")(scope, receive, send)
-
-
-async def _loaded(state: Any) -> Loaded:
-    """The first answer is kept, because a model's folder can change under a running engine."""
-    if not hasattr(state, "epd_loaded"):
-        weights = await asyncio.to_thread(loaded_weights, state.vllm_config.model_config)
-        commit = commit_of(state.args.model, state.vllm_config.model_config.model, weights)
-        takes_any_name = envs.VLLM_SKIP_MODEL_NAME_VALIDATION or envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
-        state.epd_loaded = Loaded(weights, commit, takes_any_name)
-    loaded: Loaded = state.epd_loaded
-    return loaded
 
 
 async def _is_refused(state: Any, dry_run: DryRun) -> bool:

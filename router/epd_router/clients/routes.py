@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+import msgspec
+
 from epd_router.clients.exchange import Exchange
 from epd_router.cluster import Cluster
 from epd_router.engines.client import MODELS_PATH, Call
@@ -19,7 +21,7 @@ from epd_router.prompts.completion import Completion
 from epd_router.prompts.responses import NO_STORE, Responses
 from epd_router.replies.streams import Stream
 from epd_router.replies.whole import Whole
-from epd_router.request_json import Strings
+from epd_router.request_json import Json, Strings
 from epd_router.settings import Fallback
 
 Serve = Callable[[Exchange], Awaitable[None]]
@@ -99,11 +101,22 @@ class Routes:
         await exchange.deliver(reply)
 
     async def _ask_for_models(self, exchange: Exchange, failures: Failures) -> Whole | None:
-        cluster = self._cluster
-        while servers := [one for one in failures.remaining() if one.role != "encoder" and not one.rank]:
+        """Ask one engine, and then each that has a name which those before it lack, as during a rollout."""
+        cluster, merged, names = self._cluster, None, set[str]()
+        cards: dict[object, Json] = {}
+        while servers := [
+            one
+            for one in failures.remaining()
+            if one.role != "encoder" and not one.rank and (merged is None or one.description.names - names)
+        ]:
             engine = min(servers, key=lambda one: (one.role != "decode", cluster.load.of(one)))
             try:
-                return await cluster.client.ask(engine, Call(MODELS_PATH), exchange.engine_headers())
+                merged = await cluster.client.ask(engine, Call(MODELS_PATH), exchange.engine_headers())
             except EngineFailure as failure:
                 failures.add(engine, failure)
-        return None
+                continue
+            names |= engine.description.names
+            for card in msgspec.json.decode(merged.fields["data"], type=list[Json]):
+                cards.setdefault(card.get("id"), card)
+            merged.fields["data"] = msgspec.Raw(msgspec.json.encode(list(cards.values())))
+        return merged

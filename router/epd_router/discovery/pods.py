@@ -21,6 +21,7 @@ DATA_RANKS_ANNOTATION = "epd.dev/data-ranks"
 KEY_ID_ANNOTATION = "epd.dev/cache-key-id"
 POOLS_ANNOTATION = "epd.dev/pools"
 ENCODER_CONNECTOR_ANNOTATION = "epd.dev/encoder-connector"
+MODEL_ANNOTATION = "epd.dev/model"
 _MOST_RANKS = 256
 _ENGINE_CONTAINER = "vllm"
 _CACHE_PORT = re.compile(r"ec-ctl-(\d+)-\d+")
@@ -101,6 +102,7 @@ def engines_of(pod: Pod, key: HeldKey, config: Config) -> list[Engine]:
         _stages_of(pools),
         annotations.get(ENCODER_CONNECTOR_ANNOTATION, config.encoder_connector) == "mooncake",
         sum(one.restart_count for one in pod.status.containers if one.name == _ENGINE_CONTAINER),
+        annotations.get(MODEL_ANNOTATION),
     )
     ports = _cache_ports(pod.spec)
     if role == "encoder":

@@ -152,11 +152,12 @@ class Roster:
     def _described(self, engines: list[Engine]) -> list[Engine]:
         """Set apart a pod whose weights are not those of the first of its fingerprint.
 
-        A branch or a folder can change under one name, and Mooncake and NIXL would move caches between the two.
+        A branch or a folder can change under one name, and Mooncake and NIXL would move caches between the two. An
+        engine that does not say what it has loaded may have any commit of a branch, so it gets no peer that does.
         """
         description, fingerprint = self._descriptions[engines[0]], engines[0].fingerprint
-        weights = description.loaded.weights
-        if weights and weights != self._first_weights.setdefault(fingerprint, weights):
+        weights, can_move = description.loaded.weights, engines[0].moving_revision is not None
+        if weights and (can_move or weights != self._first_weights.setdefault(fingerprint, weights)):
             fingerprint += f"/{weights}"
         return [msgspec.structs.replace(one, fingerprint=fingerprint, description=description) for one in engines]
 

@@ -146,6 +146,6 @@ async def _read(connection: Connection, dialect: Dialect) -> Whole | Stream:
             await (stream := Stream(connection.read_some, dialect)).open()
             return stream
         dialect.check(answer := Whole.parse(await connection.read_all()))
-    except ValueError:
+    except (ValueError, RecursionError):
         raise EngineFailure("bad_answer") from None
     return answer

@@ -35,6 +35,8 @@ class Engine(Struct, frozen=True, cache_hash=True):
     has_mooncake: bool
     restarts: int
     """Tells a new container from the old one, if the router did not see the time between them."""
+    moving_revision: str | None
+    """The model with its branch or tag, unless the pod was given a commit or a folder."""
     rank: int | None = None
     """None if the pod has no others, and need not be told."""
     inbox: tuple[str, ...] = ()

@@ -61,6 +61,8 @@ class Form(Prompt):
         name, filename = (content_disposition_filename(parameters, key) for key in ("name", "filename"))
         if not _NAME.fullmatch(name or ""):
             raise ValueError
+        if name == "model":
+            self.fields["model"] = str(content[:MAX_OPTIONS_SIZE], errors="replace")
         head = f'--{self._boundary}\r\nContent-Disposition: form-data; name="{name}"'
         if filename is not None:
             head += f'; filename="{_UNSAFE.sub("_", filename)}"'

@@ -50,8 +50,7 @@ class Verifier:
     def verify(self) -> Verification:
         if not self._round or self._round.done():
             self._round = asyncio.create_task(self._send_round())
-        loaded = {engine.name: engine.description.loaded for engine in self._roster.every_engine()}
-        commits = {name: one.commit for name, one in loaded.items() if one.commit}
+        commits = {one.name: commit for one in self._roster.every_engine() if (commit := _commit_of(one))}
         return msgspec.structs.replace(self._judge(self._roster.names()), commits=commits)
 
     def _judge(self, pods: list[str]) -> Verification:
@@ -192,6 +191,12 @@ class Verifier:
 
     def _forget(self, pod: str) -> None:
         self._tried = {name: tried for name, tried in self._tried.items() if pod not in name[1:]}
+
+
+def _commit_of(engine: Engine) -> str | None:
+    """When its call to the hub fails, vLLM goes on with the branch's name, and such a pod gets no peer."""
+    loaded, revision = engine.description.loaded, engine.moving_revision
+    return loaded.commit or ("unknown" if revision and loaded.weights in (revision, f"{revision}@main") else None)
 
 
 def _name(target: Target) -> PairName:

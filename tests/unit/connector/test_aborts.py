@@ -6,11 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from epd_connector.adapters.middleware import RequireClusterKey
-from epd_connector.keys import ClusterKey
+from epd_connector.adapters.aborts import ReportAborts
 from rig.wait import eventually
 
-KEY = "a key for the middleware's tests"
 ABORTED = {"type": "RequestAbortedError", "code": 503}
 FAILED = {"type": "InternalServerError", "code": 500}
 BOTH_KINDS = pytest.mark.parametrize("path", ["/whole", "/stream"])
@@ -40,7 +38,6 @@ class Call:
     def __init__(self, middleware, path):
         self.sent, self.reasons = [], asyncio.Queue()
         self.reasons.put_nowait(None)
-        headers = [(b"authorization", f"Bearer {ClusterKey(KEY).engine_token()}".encode())]
         scope = {"type": "http", "method": "POST", "path": path, "headers": headers, "reasons": self.reasons}
         self.task = asyncio.create_task(middleware(scope, None, self._send))
 
@@ -69,7 +66,7 @@ def engine():
 
 
 @pytest.fixture
-async def begin(engine, monkeypatch):
+async def begin(engine):
     async def route(scope, receive, send):
         if scope["type"] == "lifespan":
             return
@@ -89,8 +86,7 @@ async def begin(engine, monkeypatch):
         await eventually(lambda: call.reasons.empty() or call.task.done(), "the first token")
         return call
 
-    monkeypatch.setenv("EPD_CACHE_KEY", KEY)
-    middleware, app = RequireClusterKey(route), SimpleNamespace(state=SimpleNamespace(engine_client=engine))
+    middleware, app = ReportAborts(route), SimpleNamespace(state=SimpleNamespace(engine_client=engine))
     await middleware({"type": "lifespan", "app": app}, None, None)
     return begin
 

@@ -174,3 +174,35 @@ async def test_an_output_limit_of_the_whole_context_is_split_as_vllm_accepts_it(
         engine.max_model_len = 2048
     await rejoined(stack)
     assert (await stack.ask(stack.image(), max_tokens=2048)).route == "encode=remote,prefill=remote"
+
+
+async def test_an_engine_that_does_not_tell_its_commit_of_a_branch_gets_no_cache_from_one_that_does(start):
+    stack = await start("prefill", "decode")
+    stack.prefill.loaded, stack.decode.loaded, stack.prefill.speaks_nixl = loaded(NEW), None, True
+    stack.annotate("prefill", model="qwen")
+    await rejoined(stack)
+    assert (await stack.ask()).route == "encode=none,prefill=fallback"
+    assert not any("kv_transfer_params" in body for engine in stack.engines for body in engine.calls)
+
+
+async def test_an_engine_that_could_not_resolve_its_branch_is_reported_for_the_operator_to_replace(start):
+    stack = await start("prefill", "decode")
+    stack.prefill.loaded, stack.decode.loaded = loaded(NEW), {"weights": "qwen@main"}
+    stack.annotate("prefill", "decode", model="qwen")
+    await rejoined(stack)
+    assert (await stack.verification()).json["commits"] == {"prefill": NEW, "decode": "unknown"}
+
+
+async def test_every_name_that_a_pod_serves_is_listed_once(start):
+    stack = await start(*DECODES)
+    stack.decode4.names, stack.decode5.names = ["new"], ["new", "qwen"]
+    await rejoined(stack)
+    listed = (await stack.request("GET", "/v1/models")).json["data"]
+    assert sorted(model["id"] for model in listed) == ["new", "qwen"]
+
+
+async def test_an_item_past_the_encoders_budget_is_left_to_the_engine_that_prefills(stack):
+    stack.encoder.refuse(
+        400, "item with 20000 embedding tokens, which exceeds the pre-allocated encoder cache size 16384"
+    )
+    assert (await stack.ask(stack.image())).route == "encode=fallback,prefill=remote"
