@@ -38,7 +38,7 @@ class Call:
     def __init__(self, middleware, path):
         self.sent, self.reasons = [], asyncio.Queue()
         self.reasons.put_nowait(None)
-        scope = {"type": "http", "method": "POST", "path": path, "headers": headers, "reasons": self.reasons}
+        scope = {"type": "http", "method": "POST", "path": path, "reasons": self.reasons}
         self.task = asyncio.create_task(middleware(scope, None, self._send))
 
     async def _send(self, message):
