@@ -34,6 +34,7 @@ _WRAPPERS = ("BLP", "IPTC")
 _ALLOCATED_ON_OPEN = (b"RIFF", b"\0\0\1\0")
 _NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/".encode()))
 _OWN_MEMORY = 96 << 20
+_CPU_SECONDS = 2
 _STUCK_SECONDS = 60
 
 
@@ -44,56 +45,32 @@ class _Stop(BaseException):
         self.result = result
 
 
-class _Start(io.RawIOBase):
-    """The first bytes of a file. Pillow must not take their end for the file's, as the size could follow."""
-
-    def __init__(self, content: bytes) -> None:
-        self._content = io.BytesIO(content)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            raise _Stop(Result("unfinished"))
-        return self._content.seek(offset, whence)
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        if not (size := self._content.readinto(buffer)):
-            raise _Stop(Result("unfinished"))
-        return size
-
-
 def _measure(job: Job, source: IO[bytes]) -> Result:
     """Read the URL as vLLM does, but skip what is not base64, so that no engine can find more in it."""
     url = source.read(job.size)
     resource.setrlimit(resource.RLIMIT_DATA, _memory_limits(_OWN_MEMORY + 2 * job.size))
-    signal.setitimer(signal.ITIMER_PROF, job.seconds)
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
     if b"\\" in url:
         url = url.replace(b"\\/", b"/")
     if b"\\" in url:
         url = url.decode("unicode_escape", "ignore").encode("ascii", "ignore")
-    header, _, url = url.partition(b",")
-    if job.is_video and header.lower().startswith(b'"data:video/jpeg;'):
-        return _measure_frames(url, job) if job.is_whole else Result("unfinished")
+    url = url.partition(b",")[2]
+    if job.kind == "frames":
+        return Result("measured", _largest_frame(url, job.most))
     content = _decode(url)
     del url
-    file = io.BytesIO(content) if job.is_whole else io.BufferedReader(_Start(content))
-    pixels = _count(file, _VIDEO_FORMATS if job.is_video else IMAGE_FORMATS, job.most)
-    return Result("measured", pixels, pixels)
+    formats = _VIDEO_FORMATS if job.kind == "video" else IMAGE_FORMATS
+    return Result("measured", _count(io.BytesIO(content), formats, job.most))
 
 
-def _measure_frames(frames: bytes, job: Job) -> Result:
-    """Count every frame, as the request or the engine's flags may ask for all of them."""
-    largest = total = 0
+def _largest_frame(frames: bytes, most: int) -> int:
+    """Look at every frame, as the request or the engine's flags may ask for all of them."""
+    largest = 0
     for frame in re.finditer(b"[^,]+", frames):
-        if not (pixels := _count(io.BytesIO(_decode(frame[0])), IMAGE_FORMATS, job.most)):
+        if not (pixels := _count(io.BytesIO(_decode(frame[0])), IMAGE_FORMATS, most)):
             break  # as an engine does
-        largest, total = max(largest, pixels), total + pixels
-    return Result("measured", largest, total)
+        largest = max(largest, pixels)
+    return largest
 
 
 def _decode(text: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from epd_router.budget import Share
 from epd_router.errors import ApiError
 from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
-from epd_router.media.pixels import PixelCounter, Result
+from epd_router.media.pixels import PixelCounter
 from epd_router.media.slots import DownloadSlots
 from epd_router.request_json import Strings
 from epd_router.settings import Limits
@@ -32,6 +32,7 @@ _VIDEO_ID_VERSION = 2
 class Item:
     id: str
     data_url: str
+    is_frame_list: bool = False
 
 
 class Identifier:
@@ -40,7 +41,6 @@ class Identifier:
         self._fetcher = fetcher
         self._limits = limits
         self._slots = DownloadSlots()
-        self._measured = OrderedDict[str, Result]()
 
     async def identify(self, parts: Sequence[Part], scope: object, strings: Strings, share: Share) -> dict[Part, Item]:
         """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
@@ -51,10 +51,10 @@ class Identifier:
         urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
         with allowance.downloading():
             fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
-        items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings, self._measured)
+        items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings)
         for part in parts:
             item = items[part] = await self._item(part.modality, fetched.get(part.url, part.url), scope, strings)
-            await pixels.add(part.modality, item.id, item.data_url)
+            await pixels.add(part.modality, item.is_frame_list, item.data_url)
         return items
 
     async def _download(self, url: str, times: int, strings: Strings, allowance: Allowance) -> str:
@@ -90,7 +90,7 @@ class Identifier:
                 await asyncio.to_thread(digest.update, piece)
             else:
                 digest.update(piece)
-        return Item(digest.hexdigest(), url)
+        return Item(digest.hexdigest(), url, frames)
 
 
 def _is_data(url: str, strings: Strings) -> bool:

@@ -1,59 +1,57 @@
 """Refuses images that would take an engine too much memory to decode.
 
-Two child processes read the headers (see `image_headers`). The quick one gets an image's first bytes, and then all of a
-small image if that was too little. What it cannot finish in a moment goes to the slow one, so that a costly header
-holds up no ordinary image.
+The router itself reads the size of an ordinary PNG, JPEG, GIF or WebP image (see `image_sizes`), so these wait for no
+other request. Other formats and unusual files queue for one child process, which asks Pillow (see `image_headers`).
 """
 
 import asyncio
+import re
 import subprocess
 import sys
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import msgspec
 
 from epd_router.errors import ApiError
+from epd_router.media.image_sizes import scan
 from epd_router.media.parts import Modality
 from epd_router.request_json import Piece, Strings
 from epd_router.settings import Limits
 
-_START_SIZE = 1 << 15
-_SMALL_SIZE = 1 << 22
-_REMEMBERED = 4096
+_FRAME_START = re.compile(rb",|\\u002[cC]")
+_SEARCHED_AT_ONCE = 1 << 18
+_MOST_SCANNED_FRAMES = 4096
+
+Kind = Literal["image", "video", "frames"]
 
 
 class Job(msgspec.Struct, frozen=True):
     size: int
-    """The bytes that follow: a data URL as a JSON string, or the start of one."""
-    is_whole: bool
-    is_video: bool
+    """The bytes that follow: a data URL as a JSON string."""
+    kind: Kind
     most: int
     """An image with more pixels need not be opened."""
-    seconds: float
-    """Of CPU time."""
 
 
 class Result(msgspec.Struct, frozen=True):
     outcome: Literal["measured", "unfinished", "wrapped"]
-    largest: int = 0
-    total: int = 0
-    """The pixels of all frames. There are none if Pillow does not know the bytes."""
+    pixels: int = 0
+    """Those of the largest frame. There are none if Pillow does not know the bytes."""
 
 
 class _Reader:
     """A child process, which starts when it is needed and takes one job at a time."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "image-headers")
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def read(self, pieces: Sequence[Piece], is_whole: bool, is_video: bool, most: int) -> Result:
-        job = Job(sum(map(len, pieces)), is_whole, is_video, most, self._seconds)
+    async def read(self, pieces: Sequence[Piece], kind: Kind, most: int) -> Result:
+        job = Job(sum(map(len, pieces)), kind, most)
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, job, pieces)
 
     def _ask(self, job: Job, pieces: Sequence[Piece]) -> Result:
@@ -80,50 +78,68 @@ def _start() -> subprocess.Popen[bytes]:
     return process
 
 
-_QUICK, _SLOW = _Reader(seconds=0.05), _Reader(seconds=2)
+_READER = _Reader()
 
 
 class PixelCounter:
-    """Counts one request's pixels. Engines themselves bound what audio and video files decode to."""
+    """Counts one request's pixels.
 
-    def __init__(self, limits: Limits, strings: Strings, measured: OrderedDict[str, Result]) -> None:
-        """`measured` holds the latest items of all requests by id, as each turn of a chat sends its images again."""
-        self._limits, self._strings, self._measured = limits, strings, measured
+    A video counts as one frame. An engine chooses how many it loads, of a list as of a file, and charges them to its
+    own budget (VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES).
+    """
+
+    def __init__(self, limits: Limits, strings: Strings) -> None:
+        self._limits, self._strings = limits, strings
         self._total = 0
 
-    async def add(self, modality: Modality, item_id: str, data_url: str) -> None:
+    async def add(self, modality: Modality, is_frame_list: bool, data_url: str) -> None:
         """Count an item once more, as an engine decodes it for each part that shows it."""
         if modality == "audio":
             return
-        result = self._measured.pop(item_id, None) or await self._measure(modality == "video", data_url)
-        if result.outcome == "measured":
-            self._measured[item_id] = result
-            if len(self._measured) > _REMEMBERED:
-                self._measured.popitem(last=False)
+        result = await self._measure("frames" if modality == "video" and is_frame_list else modality, data_url)
         what = "A video frame" if modality == "video" else "An image"
         if result.outcome == "unfinished":
             raise _refused(f"{what} takes too much time or memory to measure; send less metadata or fewer frames")
         if result.outcome == "wrapped":
             raise _refused(f"{what} in the BLP or IPTC format does not state its size; send PNG, JPEG or WebP")
-        if result.largest > (most := self._limits.max_image_pixels):
-            raise _refused(f"{what} has {result.largest} pixels; the most is {most} (router.limits.maxImagePixels)")
-        self._total += result.total
+        if result.pixels > (most := self._limits.max_image_pixels):
+            raise _refused(f"{what} has {result.pixels} pixels; the most is {most} (router.limits.maxImagePixels)")
+        self._total += result.pixels
         if self._total > (most := self._limits.max_request_pixels):
             raise _refused(
-                f"The request's images and frames have {self._total} pixels or more; "
+                f"The request's images have {self._total} pixels or more; "
                 f"the most is {most} (router.limits.maxRequestPixels)"
             )
 
-    async def _measure(self, is_video: bool, data_url: str) -> Result:
-        whole, most = self._strings.pieces(data_url), self._limits.max_image_pixels
-        size, result = sum(map(len, whole)), Result("unfinished")
-        if size > _START_SIZE:
-            result = await _QUICK.read([self._strings.start_of(data_url, _START_SIZE)], False, is_video, most)
-        if result.outcome == "unfinished" and size <= _SMALL_SIZE:
-            result = await _QUICK.read(whole, True, is_video, most)
-        if result.outcome == "unfinished":
-            result = await _SLOW.read(whole, True, is_video, most)
-        return result
+    async def _measure(self, kind: Kind, data_url: str) -> Result:
+        if kind == "frames":
+            pixels = await _scan_frames(self._strings.pieces(data_url))
+        else:
+            pixels = scan(partial(self._strings.start_of, data_url), is_video_file=kind == "video")
+        if pixels is not None:
+            return Result("measured", pixels)
+        return await _READER.read(self._strings.pieces(data_url), kind, self._limits.max_image_pixels)
+
+
+async def _scan_frames(pieces: Sequence[Piece]) -> int | None:
+    """Return the pixels of a list's largest frame, or None if only Pillow can tell."""
+    sizes = list[int]()
+    for piece in pieces:
+        for start in range(0, len(piece), _SEARCHED_AT_ONCE):
+            # The slices overlap, as an escape may lie across their border.
+            for comma in _FRAME_START.finditer(piece, start, start + _SEARCHED_AT_ONCE + 5):
+                if comma[0] != b"," or len(sizes) == _MOST_SCANNED_FRAMES:
+                    return None
+                if (pixels := scan(partial(_start_of, memoryview(piece)[comma.start() :]))) is None:
+                    return None
+                sizes.append(pixels)
+                await asyncio.sleep(0)
+            await asyncio.sleep(0)
+    return max(sizes)
+
+
+def _start_of(text: memoryview, size: int) -> bytes:
+    return bytes(text[:size])
 
 
 def _refused(message: str) -> ApiError:

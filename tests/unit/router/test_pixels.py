@@ -5,6 +5,7 @@ import base64
 import functools
 import io
 import json
+import random
 import struct
 import zlib
 
@@ -126,15 +127,29 @@ async def test_a_size_is_found_however_the_base64_is_written(start, write, segme
 
 
 @pytest.mark.parametrize("slash", ["/", "\\/", "\\u002f"])
-async def test_each_frame_of_a_list_counts(start, slash):
+async def test_a_list_is_measured_by_its_largest_frame(start, slash):
     async def ask(*parts):
         body = json.dumps(stack.chat(*parts)).replace("video/jpeg", f"video{slash}jpeg")
         return await stack.request("POST", CHAT, data=body)
 
     stack, frame = await start(limits=SMALL_LIMITS), jpeg_after(comments(1), (64, 64))
     assert_refused(stack, await ask(frames(frame, png(65, 64))), 65 * 64)
-    assert_refused(stack, await ask(stack.image(frame), frames(*[frame] * 3)), 4 * 64 * 64, "maxRequestPixels")
-    assert (await ask(frames(*[frame] * 3))).status == 200
+    assert_refused(stack, await ask(frames(frame, saved("TIFF", (65, 64)), frame)), 65 * 64)
+    assert_refused(stack, await ask(*[frames(frame, frame)] * 4), 4 * 64 * 64, "maxRequestPixels")
+    assert (await ask(frames(*[frame] * 9))).status == 200
+
+
+@pytest.mark.parametrize(("count", "size"), [(150, (1920, 1080)), (300, (1280, 720))])
+async def test_a_long_list_of_frames_is_served(stack, count, size):
+    """vLLM loads `num_frames` of them, and charges those to its own budget."""
+    assert (await stack.ask(frames(*[saved("JPEG", size)] * count))).status == 200
+
+
+async def test_an_escaped_comma_hides_no_frame(start):
+    stack = await start(limits=SMALL_LIMITS)
+    url = frames(jpeg_after(comments(1), (64, 64)), png(65, 64))["video_url"]
+    body = json.dumps(stack.chat({"video_url": "COMMA".join(url.rsplit(",", 1))})).replace("COMMA", "\\u002C")
+    assert_refused(stack, await stack.request("POST", CHAT, data=body), 65 * 64)
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP"])
@@ -185,7 +200,7 @@ async def test_huge_images_and_costly_headers_hold_up_no_other_client(stack):
             assert_refused(stack, answer, 169_000_000)
         slow = [asyncio.create_task(stack.ask(stack.image(content))) for content in costly]
         children = psutil.Process(router.process.pid).children
-        await eventually(lambda: len(children()) == 2, "a costly header to be read")
+        await eventually(children, "a costly header to be read")
 
         assert (await stack.ask(stack.image(png(64, 64)))).status == 200
 
@@ -196,10 +211,35 @@ async def test_huge_images_and_costly_headers_hold_up_no_other_client(stack):
 
         for child in (first := children()):
             child.kill()
-        await eventually(lambda: all(child.status() == "zombie" for child in first), "the readers to die")
-        assert "maxImagePixels" in (await stack.ask(stack.image(png(13000, 12000)))).error
+        await eventually(lambda: all(child.status() == "zombie" for child in first), "the reader to die")
+        assert "BLP" in (await stack.ask(stack.image(saved("BLP", (8, 8), "P")))).error
         (last,) = set(children()) - set(first)
     await eventually(lambda: not last.is_running() or last.status() == "zombie", "the reader to end with the router")
+
+
+@pytest.mark.parametrize("escapes", [{}, {"/": "\\/"}, {"+": "\\u002B"}], ids=["plain", "slashes", "pluses"])
+async def test_ordinary_media_are_served_while_other_requests_wait_for_the_reader(stack, escapes):
+    noise = random.Random(0).randbytes(600_000)
+    photo = saved("JPEG", (640, 480), exif=b"Exif\0\0" + bytes(60_000), icc_profile=noise)
+    ordinary = [
+        *(stack.image(saved(kind, (64, 64), icc_profile=noise)) for kind in ("PNG", "GIF", "WEBP")),
+        stack.image(photo),
+        stack.image(png(64, 64, chunk(b"iCCP", b"a\0\0" + zlib.compress(bytes(1_000_000))) * 25)),
+        frames(photo, saved("JPEG", (640, 480)), photo),
+        {"video_url": data_url(b"\0\0\0\x18ftypmp42" + noise, kind="video/mp4")},
+    ]
+    body = json.dumps(stack.chat(*ordinary)).translate(str.maketrans(escapes))
+    async with router_process(stack) as router:
+        assert (await stack.ask(stack.image(saved("TIFF", (8, 8))))).status == 200
+        (reader,) = psutil.Process(router.process.pid).children()
+        reader.suspend()
+        try:
+            waiting = [asyncio.create_task(stack.ask(stack.image(saved("TIFF", (9, side))))) for side in range(1, 9)]
+            assert (await asyncio.wait_for(stack.request("POST", CHAT, data=body), 20)).status == 200
+            assert not any(task.done() for task in waiting)
+        finally:
+            reader.resume()
+        assert {answer.status for answer in await asyncio.gather(*waiting)} == {200}
 
 
 @pytest.mark.parametrize("key", ["video_url", "audio_url"])
