@@ -70,9 +70,9 @@ def steps_for(cluster, config, items):
     return [step for step in steps if step]
 
 
-def test_an_encoder_takes_large_images_one_at_a_time(cluster, encoder_config):
+def test_an_encoder_takes_at_most_two_large_images_in_a_step(cluster, encoder_config):
     photos = [Picture(f"photo {index}", PHOTO_TOKENS) for index in range(7)]
-    assert steps_for(cluster, encoder_config, lambda _: photos) == [[PHOTO_TOKENS]] * 7
+    assert steps_for(cluster, encoder_config, lambda _: photos) == [[PHOTO_TOKENS] * 2, *[[PHOTO_TOKENS]] * 5]
 
 
 def test_an_encoder_takes_small_images_together_and_the_longest_video_whole(cluster, encoder_config):
@@ -81,8 +81,7 @@ def test_an_encoder_takes_small_images_together_and_the_longest_video_whole(clus
         return [*(Picture(f"small {index}", 256) for index in range(8)), longest, Picture("photo", PHOTO_TOKENS)]
 
     steps = steps_for(cluster, encoder_config, items)
-    assert steps[0] == [256] * 8
-    assert sorted(steps[1:]) == [[PHOTO_TOKENS], [114688]]
+    assert steps == [[*[256] * 8, PHOTO_TOKENS], [114688]]
 
 
 def test_the_router_knows_the_image_formats_that_vllm_does():

@@ -14,8 +14,8 @@ from epd_operator.spec.plan.vllm_parser import flags_of, read_flags, without
 # An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
 _NOT_FOR_ENCODERS = ("--enable-lora", "--lora-modules", "--default-mm-loras")
 _ENCODER_STEP = 16384
-"""Tokens. An encoder's memory is never profiled, and this starts one 12-megapixel image a step. It is also vLLM's
-largest default, so an encoder on a small card takes every item that the other pools do."""
+"""Tokens. An encoder's memory is never profiled, and this starts two 12-megapixel images a step at most. It is also
+vLLM's largest default, so an encoder on a small card takes every item that the other pools do."""
 _NOT_FOR_FOLLOWERS = ("--api-server-count",)
 
 # LeaderWorkerSet's webhook puts both variables in front of every container's own.
