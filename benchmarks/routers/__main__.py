@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ from collections.abc import Callable
 
 import aiohttp
 import uvloop
+from PIL import Image
 
 from benchmarks.routers import entrants
 from benchmarks.routers.backends import HOSTS, PORT, TOKENS
@@ -31,10 +33,12 @@ def _body(*parts: object, **fields: object) -> bytes:
 
 
 def _pictures(size: int, **fields: object) -> Callable[[], bytes]:
-    """Each is new, so that no cache flatters a router."""
-    url = "data:image/jpeg;base64," + base64.b64encode(os.urandom(size)).decode()
-    head, tail = _body({"type": "image_url", "image_url": {"url": url}}, **fields).split(b"base64,")
-    return lambda: b"%bbase64,%012d%b" % (head, next(_numbers), tail)
+    """Each is new, so that no cache flatters a router, and begins as a real JPEG, whose header ours reads."""
+    Image.new("RGB", (64, 64)).save(jpeg := io.BytesIO(), "JPEG")
+    data = base64.b64encode(jpeg.getvalue() + os.urandom(size - jpeg.tell())).decode()
+    url = f"data:image/jpeg;base64,{data[:-16]}NUMBER{data[-4:]}"
+    head, _, tail = _body({"type": "image_url", "image_url": {"url": url}}, **fields).rpartition(b"NUMBER")
+    return lambda: b"%b%012d%b" % (head, next(_numbers), tail)
 
 
 async def _ask(session: aiohttp.ClientSession, entrant: Entrant, body: bytes) -> bytes:
