@@ -66,8 +66,9 @@ def test_a_video_is_answered_as_by_a_plain_server(stack, plain):
 
 
 @pytest.mark.stacks("e-p-d")
-def test_a_video_too_large_for_the_encoder_is_refused_and_the_next_is_answered(stack):
-    assert stack.request(CHAT, question(film("long", frames=32, size=(448, 448)))).status == 400
+def test_a_video_too_large_for_the_encoder_is_refused_and_the_next_is_answered(stack, plain):
+    long = question(film("long", frames=32, size=(448, 448), fps=2))
+    assert stack.request(CHAT, long).status == plain.request(CHAT, long).status == 400
     assert stack.ask(question(film("short"))).route == {"encode": "remote", "prefill": "remote"}
 
 
