@@ -22,7 +22,7 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        self.answer({})
+        self.answer({"data": [{"id": "/models/un modèle"}]} if self.path == "/v1/models" else {})
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
