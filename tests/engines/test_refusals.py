@@ -5,6 +5,7 @@ import pytest
 from epd_connector.engine_api import LOADED_PATH
 from epd_connector.keys import ClusterKey
 from rig.asking import CHAT, MODEL, question
+from rig.paths import HUB_CACHE
 from rig.pictures import data_url, noise
 from rig.stack import KEY
 
@@ -67,5 +68,7 @@ def test_engines_tell_their_weights_to_their_cluster_alone(stack):
     commit = stack.decode.request(LOADED_PATH, token=token).json()["commit"]
     is_local = str(stack.recipe.model.name).startswith("/")
     assert len(weights) == 32  # offline, vLLM loads a hub model from its snapshot's folder
-    assert commit is None if is_local else f"epd: engines load commit {commit} " in stack.run.output
+    cached = HUB_CACHE / f"models--{str(stack.recipe.model.name).replace('/', '--')}" / "refs" / "main"
+    assert commit == (None if is_local else cached.read_text())
+    assert "found no commit" not in stack.run.output
     assert stack.decode.request(LOADED_PATH).status == 401

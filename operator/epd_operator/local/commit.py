@@ -23,6 +23,8 @@ async def at_one_commit(pods: list[Pod], report: Path, janitor: Janitor) -> list
     ref = next(filter(None, (model_ref_of({"metadata": pod.metadata}) for pod in pods)), None)
     if not (ref and engines):
         return pods
+    if engines[-1].environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        return pods  # every engine then takes the commit that the hub's cache has
     model, _, revision = ref.partition("@")
     options = [f"--revision={revision}", "--load-format=dummy", f"--report={report}"]
     download = replace(engines[-1], argv=command_line("python3", ["-m", "epd_connector.download", model, *options]))
