@@ -13,9 +13,6 @@ from epd_operator.spec.plan.vllm_parser import flags_of, read_flags, without
 
 # An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
 _NOT_FOR_ENCODERS = ("--enable-lora", "--lora-modules", "--default-mm-loras")
-_ENCODER_STEP = 16384
-"""Tokens. An encoder's memory is never profiled, and this starts two 12-megapixel images a step at most. It is also
-vLLM's largest default, so an encoder on a small card takes every item that the other pools do."""
 _NOT_FOR_FOLLOWERS = ("--api-server-count",)
 
 # LeaderWorkerSet's webhook puts both variables in front of every container's own.
@@ -70,5 +67,4 @@ def _defaults(spec: Spec, role: Role) -> Iterator[str]:
     if role == "encoder":
         # vLLM's guide to disaggregated encoders asks for both.
         yield from ("--enforce-eager", "--no-enable-prefix-caching")
-        if spec.engine.accelerator in ("nvidia", "amd"):
-            yield f"--max-num-batched-tokens={_ENCODER_STEP}"
+        yield from spec.engine.profile.encoder_args

@@ -51,6 +51,9 @@ class Profile:
     site_group: str | None = None
     """The group that owns the device files, if its number differs from site to site."""
 
+    encoder_args: tuple[str, ...] = ()
+    """Defaults for encoders, each of which gives way to the same flag in the user's `args`."""
+
     has_sleep_mode: bool = True
     """Whether vLLM takes --enable-sleep-mode there. Without it an engine pauses, and frees nothing."""
 
@@ -68,6 +71,10 @@ class Profile:
         return resource == self.resource or bool(self.other_resources and re.fullmatch(self.other_resources, resource))
 
 
+# An encoder's memory is never profiled, and this starts two 12-megapixel images a step at most. It is also vLLM's
+# largest default, so an encoder on a small card takes every item that the other pools do.
+_ENCODER_STEP = ("--max-num-batched-tokens=16384",)
+
 _CANN = "/usr/local/Ascend/ascend-toolkit/latest"
 
 PROFILES: dict[Accelerator, Profile] = {
@@ -79,6 +86,7 @@ PROFILES: dict[Accelerator, Profile] = {
         packages=("Mooncake", "NIXL"),
         resource="nvidia.com/gpu",
         other_resources=r"nvidia\.com/(gpu\.shared|mig-.+)",
+        encoder_args=_ENCODER_STEP,
     ),
     # Resources: instinct.docs.amd.com/projects/k8s-device-plugin. The image holds all of ROCm's user space, and the
     # plugin passes /dev/kfd and /dev/dri with the node's own group: github.com/ROCm/k8s-device-plugin/issues/39.
@@ -89,6 +97,7 @@ PROFILES: dict[Accelerator, Profile] = {
         resource="amd.com/gpu",
         other_resources=r"amd\.com/[a-z]px_nps\d",
         site_group="render",
+        encoder_args=_ENCODER_STEP,
     ),
     # Mounts and releases: docs.vllm.ai/projects/ascend, whose newest, 0.34.0rc, is for an older vLLM.
     # Resource, group and variables: the MindCluster and CANN guides at hiascend.com.
