@@ -24,7 +24,7 @@ help: ## List the targets
 setup: python ## Install the project and its tools into .venv; the command is .venv/bin/epd
 	@$(INSTALL) project
 
-demo: engine ## Ask about a picture through real encoder, prefill and decode engines; no root, cluster or GPU
+demo: engine ## Ask about an image through real encoder, prefill and decode engines; no root, cluster or GPU
 	@$(RUN) hack.demo local
 
 serve: engine ## Keep the demo's engines serving on 127.0.0.1:8000; FILE and PORT change what and where
@@ -69,7 +69,7 @@ charts: $(if $(HELM),,kube) ## Package both Helm charts into build/, with the he
 	@$(if $(HELM),"$(HELM)",$(RIG_HELM)) package charts/epd-operator charts/epd-cluster --destination build
 
 crd: setup ## Generate the CRD, the JSON Schema and the field reference from the models
-	.venv/bin/python -m epd_operator.crd
+	.venv/bin/python -m epd_operator.crdgen
 	cp crds/epdclusters.epd.dev.yaml deploy/kustomize/crd.yaml
 
 kustomize: kube ## Generate the Kustomize base from the operator's chart

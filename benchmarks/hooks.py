@@ -62,14 +62,14 @@ def run() -> list[Cost]:
 
 
 def _busy_steps(cluster: Any, encoder: Any, prefill: Any, decode: Any) -> tuple[float, float]:
-    """The median step of a decode engine. Each request has two pictures, and in each step one leaves and one comes."""
-    from rig.scripted_cluster import Picture
+    """The median step of a decode engine. Each request has two images, and in each step one leaves and one comes."""
+    from rig.scripted_cluster import Image
 
     def handed_off(number: int) -> Any:
-        pictures = [Picture(f"{number} {index}", rows=16) for index in range(2)]
-        offers = cluster.encode(encoder, *pictures)
-        ticket = cluster.prefill(prefill, *pictures, [9], ec=offers)
-        return cluster.request(*pictures, [9], ec=offers, kv=ticket, max_tokens=900)
+        images = [Image(f"{number} {index}", rows=16) for index in range(2)]
+        offers = cluster.encode(encoder, *images)
+        ticket = cluster.prefill(prefill, *images, [9], ec=offers)
+        return cluster.request(*images, [9], ec=offers, kv=ticket, max_tokens=900)
 
     requests = iter([handed_off(number) for number in range(RUNNING + STEPS)])
     running = collections.deque(map(decode.add, itertools.islice(requests, RUNNING)))

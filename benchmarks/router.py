@@ -8,8 +8,8 @@ from benchmarks.routers.entrants import EXAMPLE, OURS, RUST
 from benchmarks.table import Cost, Share
 from rig.namespace import private_network
 
-TARGETS = {("text", EXAMPLE): 0.6, ("picture", EXAMPLE): 0.6, ("picture", RUST): 1.0}
-WORK = {"text": "CPU time for a text request", "picture": "CPU time for one with a 200 KB picture"}
+TARGETS = {("text", EXAMPLE): 0.6, ("image", EXAMPLE): 0.6, ("image", RUST): 1.0}
+WORK = {"text": "CPU time for a text request", "image": "CPU time for one with a 200 KB image"}
 
 
 def run() -> list[Share | Cost]:
@@ -23,6 +23,6 @@ def run() -> list[Share | Cost]:
             for work, times in figures["cpu"].items()
             for peer in (EXAMPLE, RUST)
         ),
-        Cost("Memory with 1,000 streams, each of a picture", "MiB", memory, "before them", idle_memory, 300),
+        Cost("Memory with 1,000 streams, each of an image", "MiB", memory, "before them", idle_memory, 300),
         Cost("Slowest /health while 50 MiB bodies arrive", "ms", health, "when idle", idle_health, 100),
     ]

@@ -1,4 +1,4 @@
-# Each picture is encoded once, and each prompt prefilled once, across restarts and replicas.
+# Each image is encoded once, and each prompt prefilled once, across restarts and replicas.
 apiVersion: epd.dev/v1alpha1
 kind: EPDCluster
 metadata: {name: qwen-disks}

@@ -1,4 +1,4 @@
-# Encoders apart, and a decode pool that also prefills: for requests with many or large pictures.
+# Encoders apart, and a decode pool that also prefills: for requests with many or large images.
 apiVersion: epd.dev/v1alpha1
 kind: EPDCluster
 metadata: {name: qwen-e-pd}

@@ -14,7 +14,7 @@ spec:
       - --enforce-eager
       - --max-num-seqs=4
       - --kv-cache-memory-bytes=268435456
-      # One tile a picture. With the model's default, a request takes half a minute.
+      # One tile an image. With the model's default, a request takes half a minute.
       - '--mm-processor-kwargs={"do_image_splitting":false,"size":{"longest_edge":512}}'
   encoder: {replicas: 1}
   prefill: {replicas: 1}

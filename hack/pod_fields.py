@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kubernetes import client
 
-FILE = Path(__file__).parents[1] / "operator/epd_operator/spec/fields/pod_fields.json"
+FILE = Path(__file__).parents[1] / "operator/epd_operator/api/pod_fields.json"
 
 _SCALARS = {"str": "str", "int": "int", "bool": "bool", "object": "int-or-str"}
 # The package has these as plain text.

@@ -7,7 +7,7 @@ import typing
 from rig.paths import CHECKOUT
 from rig.vllm_parser import spellings
 
-FLAG_LIST = CHECKOUT / "operator/epd_operator/spec/plan/vllm_flags.json"
+FLAG_LIST = CHECKOUT / "operator/epd_operator/plan/vllm_flags.json"
 VARIABLE_LIST = FLAG_LIST.with_name("vllm_variables.json")
 
 _COUNTS = {0: "none", None: "one", "?": "optional", "+": "many"}

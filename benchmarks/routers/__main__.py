@@ -32,7 +32,7 @@ def _body(*parts: object, **fields: object) -> bytes:
     return json.dumps(chat, separators=(",", ":")).encode()
 
 
-def _pictures(size: int, **fields: object) -> Callable[[], bytes]:
+def _images(size: int, **fields: object) -> Callable[[], bytes]:
     """Each is new, so that no cache flatters a router, and begins as a real JPEG, whose header ours reads."""
     Image.new("RGB", (64, 64)).save(jpeg := io.BytesIO(), "JPEG")
     data = base64.b64encode(jpeg.getvalue() + os.urandom(size - jpeg.tell())).decode()
@@ -69,7 +69,7 @@ async def _turn(session: aiohttp.ClientSession, entrant: Entrant, make: Callable
 
 async def _cpu(session: aiohttp.ClientSession, routers: dict[str, Entrant]) -> dict[str, dict[str, float]]:
     figures = {}
-    for work, make, count in ("text", _body, 2000), ("picture", _pictures(200_000), 800):
+    for work, make, count in ("text", _body, 2000), ("image", _images(200_000), 800):
         turns = [[await _turn(session, one, make, count) for one in routers.values()] for _ in range(1 + TURNS)][1:]
         figures[work] = dict(zip(routers, map(statistics.median, zip(*turns, strict=True)), strict=True))
     return figures
@@ -77,7 +77,7 @@ async def _cpu(session: aiohttp.ClientSession, routers: dict[str, Entrant]) -> d
 
 async def _streams(session: aiohttp.ClientSession, router: Entrant) -> float:
     """The most memory that the process has had. The streams start over two seconds, and last for ten."""
-    make = _pictures(200_000, stream=True)
+    make = _images(200_000, stream=True)
 
     async def stream(number: int) -> None:
         await asyncio.sleep(2 * number / STREAMS)
@@ -107,7 +107,7 @@ def _probe(router: Entrant, going: Callable[[], bool]) -> float:
 
 async def _health(session: aiohttp.ClientSession, router: Entrant) -> tuple[float, float]:
     """The slowest answer while idle, and while the bodies arrive. They are made first, as that holds the GIL."""
-    end, make = time.monotonic() + 1, _pictures((50 << 20) * 3 // 4)
+    end, make = time.monotonic() + 1, _images((50 << 20) * 3 // 4)
     idle = await asyncio.to_thread(_probe, router, lambda: time.monotonic() < end + 1)
 
     async def client(body: bytes) -> None:

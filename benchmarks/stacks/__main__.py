@@ -24,7 +24,7 @@ SHARE_OF_EQUAL_ANSWERS = 0.75
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("file", help="an EPDCluster with all three pools, whose model takes four pictures")
+    parser.add_argument("file", help="an EPDCluster with all three pools, whose model takes four images")
     parser.add_argument("--proxy", required=True, help="disagg_epd_proxy.py, from the examples in vLLM's source")
     parser.add_argument("--no-rewrite", action="store_true", help="the proxy's flag, for models that need raw media")
     parser.add_argument("--together", action="store_true", help="keep all stacks up, and alternate them by request")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.stacks import commands
-from epd_operator.commands.inputs import load
+from epd_operator.cli.inputs import load
 from rig.asking import Endpoint
 from rig.run import free_port
 from rig.wait import until

@@ -12,8 +12,8 @@ from PIL import Image
 Question = list[dict[str, object]]
 """The parts of one user message."""
 
-PICTURE_SIZE = (512, 512)
-USES_OF_A_REPEATED_PICTURE = 5
+IMAGE_SIZE = (512, 512)
+USES_OF_A_REPEATED_IMAGE = 5
 _WORDS = ("red", "green", "house", "tree", "river", "small", "large", "near", "under", "over", "light", "dark")
 
 
@@ -21,10 +21,10 @@ def _text(dice: random.Random, words: int) -> dict[str, object]:
     return {"type": "text", "text": " ".join([str(dice.randrange(10**5, 10**6)), *dice.choices(_WORDS, k=words)])}
 
 
-def _picture(dice: random.Random) -> dict[str, object]:
+def _image(dice: random.Random) -> dict[str, object]:
     """Noise, as `vllm bench serve` makes it."""
     file = io.BytesIO()
-    Image.frombytes("RGB", PICTURE_SIZE, dice.randbytes(PICTURE_SIZE[0] * PICTURE_SIZE[1] * 3)).save(file, "JPEG")
+    Image.frombytes("RGB", IMAGE_SIZE, dice.randbytes(IMAGE_SIZE[0] * IMAGE_SIZE[1] * 3)).save(file, "JPEG")
     url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -33,14 +33,14 @@ def _only_text(dice: random.Random) -> Iterator[Question]:
     return ([_text(dice, 350)] for _ in count())
 
 
-def _new_pictures(number: int) -> Callable[[random.Random], Iterator[Question]]:
-    return lambda dice: ([_text(dice, 20), *(_picture(dice) for _ in range(number))] for _ in count())
+def _new_images(number: int) -> Callable[[random.Random], Iterator[Question]]:
+    return lambda dice: ([_text(dice, 20), *(_image(dice) for _ in range(number))] for _ in count())
 
 
-def _repeated_pictures(dice: random.Random) -> Iterator[Question]:
+def _repeated_images(dice: random.Random) -> Iterator[Question]:
     while True:
-        picture = _picture(dice)
-        yield from ([_text(dice, 20), picture] for _ in range(USES_OF_A_REPEATED_PICTURE))
+        image = _image(dice)
+        yield from ([_text(dice, 20), image] for _ in range(USES_OF_A_REPEATED_IMAGE))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Workload:
 
 
 TEXT = Workload("Text", _only_text)
-ONE_NEW = Workload("One new picture", _new_pictures(1))
-FOUR_NEW = Workload("Four new pictures", _new_pictures(4))
-REPEATED = Workload("80% repeated pictures", _repeated_pictures, USES_OF_A_REPEATED_PICTURE)
+ONE_NEW = Workload("One new image", _new_images(1))
+FOUR_NEW = Workload("Four new images", _new_images(4))
+REPEATED = Workload("80% repeated images", _repeated_images, USES_OF_A_REPEATED_IMAGE)
 WORKLOADS = (TEXT, ONE_NEW, FOUR_NEW, REPEATED)

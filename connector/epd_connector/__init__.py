@@ -6,13 +6,13 @@ import this package's settings without torch or vLLM.
 
 import importlib
 
-from epd_connector.versions import require_supported_vllm
+from epd_connector.contracts.versions import require_supported_vllm
 
 _PUBLIC = {
-    "EPDEncoderConnector": "epd_connector.adapters.encoder_connector",
-    "EPDKVConnector": "epd_connector.adapters.kv_connector",
-    "EPDOffloadingConnector": "epd_connector.adapters.offloading_connector",
-    "RequireClusterKey": "epd_connector.adapters.middleware",
+    "EPDEncoderConnector": "epd_connector.vllm_adapter.encoder_connector",
+    "EPDKVConnector": "epd_connector.vllm_adapter.kv_connector",
+    "EPDOffloadingConnector": "epd_connector.vllm_adapter.offloading_connector",
+    "RequireClusterKey": "epd_connector.vllm_adapter.middleware",
 }
 
 

@@ -1,4 +1,4 @@
-# Made by `make crd` from the models in operator/epd_operator/spec. Do not edit.
+# Made by `make crd` from the models in operator/epd_operator/api. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -1,1 +1,1 @@
-"""`make demo` and `make demo-cluster`: one question about a picture, through encoder, prefill and decode."""
+"""`make demo` and `make demo-cluster`: one question about an image, through encoder, prefill and decode."""

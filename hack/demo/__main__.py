@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 from hack.demo import report
-from hack.demo.picture import draw_house
+from hack.demo.image import draw_house
 
 from rig.asking import Endpoint, question
 from rig.engine import engine_environment
@@ -19,7 +19,7 @@ from rig.paths import VENV
 from rig.run import Run, free_port
 
 EXAMPLE = Path("examples/smolvlm-cpu.yaml")
-PICTURE = Path("build/demo.png")
+IMAGE = Path("build/demo.png")
 QUESTION = "Describe this picture in one sentence."
 START_TIMEOUT = 900
 _START = time.monotonic()
@@ -78,11 +78,11 @@ def main():
         signal.signal(number, signal.default_int_handler)
 
     resource = yaml.safe_load(EXAMPLE.read_text())
-    draw_house(PICTURE)
-    request = question(PICTURE.read_bytes(), QUESTION, model=resource["spec"]["model"]["name"], max_tokens=48)
+    draw_house(IMAGE)
+    request = question(IMAGE.read_bytes(), QUESTION, model=resource["spec"]["model"]["name"], max_tokens=48)
     try:
         with serve(resource) as endpoint:
-            print(f"\nPicture:  {PICTURE}\nQuestion: {QUESTION}", flush=True)
+            print(f"\nImage:    {IMAGE}\nQuestion: {QUESTION}", flush=True)
             report.show(endpoint.ask(request))
     except (AssertionError, ClusterError, OSError, report.NotDisaggregated) as error:
         sys.exit(f"The demo failed: {error}")

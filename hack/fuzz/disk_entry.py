@@ -5,12 +5,12 @@ import io
 import os
 import struct
 
+from epd_connector.contracts.keys import ClusterKey
 from epd_connector.disk.entry import Namespace
 from epd_connector.disk.faults import DiskError, Fault
 from epd_connector.encoder import stored_file
 from epd_connector.encoder.output import Output
-from epd_connector.keys import ClusterKey
-from epd_connector.wire.messages import Item
+from epd_connector.transport.messages import Item
 
 NAMESPACE = Namespace(ClusterKey("the key of the fuzzed store"), {"weights": "a"})
 NAME = NAMESPACE.name(b"item")

@@ -12,12 +12,12 @@ import ssl
 
 import msgspec
 
-from epd_connector.failures import TransferError
-from epd_connector.keys import ClusterKey
-from epd_connector.wire import messages
-from epd_connector.wire.certificates import tls_context
-from epd_connector.wire.handshake import Credentials, greet_consumer, greet_producer
-from epd_connector.wire.link import FRAME_UNIT, Link
+from epd_connector.contracts.failures import TransferError
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.transport import messages
+from epd_connector.transport.certificates import tls_context
+from epd_connector.transport.handshake import Credentials, greet_consumer, greet_producer
+from epd_connector.transport.link import FRAME_UNIT, Link
 
 KEY = ClusterKey("the key of the fuzzed cluster")
 IDENTITY = {"weights": "a", "dtype": "torch.float32"}

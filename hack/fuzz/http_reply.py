@@ -3,11 +3,11 @@
 import asyncio
 import json
 
-from epd_router.engines.client import _read
-from epd_router.engines.connection import Connection
+from epd_router.api.response_formats import CHOICES, END, RESPONSES
+from epd_router.api.streams import Stream
+from epd_router.engine_client.client import _read
+from epd_router.engine_client.connection import Connection
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.replies.dialects import CHOICES, END, RESPONSES
-from epd_router.replies.streams import Stream
 
 JSON, EVENTS = b"application/json", b"text/event-stream"
 _LOOP = asyncio.new_event_loop()

@@ -15,7 +15,7 @@ from hack.soak.clients import Clients
 from hack.soak.faults import ROLES, TRANSFER_TIMEOUT, Faults
 from hack.soak.questions import with_answers
 
-from epd_connector.failures import Reason
+from epd_connector.contracts.failures import Reason
 from rig.stack import TINY_QWEN, Recipe, running_plain, running_stack
 from rig.wait import until
 

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 
-from epd_connector.failures import Reason
+from epd_connector.contracts.failures import Reason
 from rig.wait import until
 
 ROLES = ("encoder", "prefill", "decode")

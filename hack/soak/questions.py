@@ -3,8 +3,8 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+from rig import images
 from rig.asking import CHAT, question
-from rig.pictures import film, noise
 
 NEAR_TIE = 1e-3
 """Between the two likeliest tokens. The shape of a batch moves the last digits, and could then change the text."""
@@ -20,15 +20,15 @@ def with_answers(plain, count):
 
 
 def _question(chance):
-    def picture():
+    def image():
         seed = chance.randrange(150)  # so that some come again, in other prompts
-        return noise(seed, SIZES[seed % len(SIZES)])
+        return images.noise(seed, SIZES[seed % len(SIZES)])
 
     def video():
         seed = chance.randrange(30)
-        return film(seed, frames=5 + seed % 4, fps=FRAME_RATES[seed % len(FRAME_RATES)])
+        return images.video(seed, frames=5 + seed % 4, fps=FRAME_RATES[seed % len(FRAME_RATES)])
 
-    media = chance.choice([[], [picture], [picture], [picture, picture], [video]])
+    media = chance.choice([[], [image], [image], [image, image], [video]])
     opening, ending = (" ".join(chance.choices(WORDS, k=chance.choice([1, 20, 200]))) for _ in range(2))
     return question(opening, *(make() for make in media), ending, max_tokens=chance.choice([1, 8, 24]))
 

@@ -12,12 +12,12 @@ from contextlib import closing, suppress
 
 import uvloop
 
+from epd_router.app import serving
+from epd_router.connectors.leases import Leases
 from epd_router.discovery.file import follow_file
-from epd_router.discovery.roster import Roster
-from epd_router.engines.keyring import Keyring
-from epd_router.handoffs.leases import Leases
-from epd_router.server import serving
+from epd_router.engine_client.keyring import Keyring
 from epd_router.settings import Settings
+from epd_router.state.endpoints import EndpointRegistry
 from epd_router.telemetry.logs import configure_logging
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -26,25 +26,25 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 log = logging.getLogger("epd_router")
 
 
-def _discovery(settings: Settings, roster: Roster) -> Coroutine[None, None, None]:
+def _discovery(settings: Settings, endpoints: EndpointRegistry) -> Coroutine[None, None, None]:
     if settings.pods_file:
-        return follow_file(settings.pods_file, roster)
+        return follow_file(settings.pods_file, endpoints)
     # The Kubernetes client takes more than a second to import.
     from epd_router.discovery.api import follow_api
 
-    return follow_api(settings.namespace, settings.config.cluster, roster)
+    return follow_api(settings.namespace, settings.config.cluster, endpoints)
 
 
 async def _run(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    roster = Roster(settings.config, Keyring(settings.key, settings.config.keyring_folder))
-    discovery = asyncio.create_task(_discovery(settings, roster))
+    endpoints = EndpointRegistry(settings.config, Keyring(settings.key, settings.config.keyring_folder))
+    discovery = asyncio.create_task(_discovery(settings, endpoints))
     # A router that no longer follows its pods would look healthy while it goes stale, so it exits instead.
     discovery.add_done_callback(lambda _: stop.set())
     with closing(Leases(settings.config.control_timeout)) as leases:
-        async with serving(settings, roster, leases.release) as port:
+        async with serving(settings, endpoints, leases.release) as port:
             log.info("Listening on port %d", port)
             await stop.wait()
             log.info("Finishing the requests in flight")

@@ -2,27 +2,27 @@
 
 from dataclasses import dataclass
 
-from epd_router.discovery.roster import Roster
-from epd_router.engines.client import EngineClient
-from epd_router.handoffs.connectors import Connectors
-from epd_router.pipeline.known_items import KnownItems
-from epd_router.placement.load import Load
-from epd_router.placement.prefixes import Prefixes
-from epd_router.scaling.work import Work
-from epd_router.settings import Config
+from epd_connector.contracts.router_config import Config
+from epd_router.connectors.connectors import Connectors
+from epd_router.engine_client.client import EngineClient
+from epd_router.scheduling.load import Load
+from epd_router.scheduling.prefixes import Prefixes
+from epd_router.state.encoder_cache_index import EncoderCacheIndex
+from epd_router.state.endpoints import EndpointRegistry
+from epd_router.state.in_flight import Work
+from epd_router.state.transfer_stats import TransferStats
 from epd_router.telemetry.metrics import Metrics
-from epd_router.verification.evidence import Evidence
 
 
 @dataclass(frozen=True)
 class Cluster:
     config: Config
-    roster: Roster
+    endpoints: EndpointRegistry
     load: Load
     work: Work
     prefixes: Prefixes
-    known: KnownItems
+    known: EncoderCacheIndex
     client: EngineClient
     metrics: Metrics
     connectors: Connectors
-    evidence: Evidence
+    evidence: TransferStats

@@ -9,9 +9,10 @@ import re
 import pytest
 from pydantic import ValidationError
 
-from epd_operator.crd.rules import RULES
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.crdgen.rules import RULES
 from epd_operator.documents import read_source
-from epd_operator.spec import EPDCluster, review
+from epd_operator.validation.validate import validate
 
 REF = {"name": "a", "key": "b"}
 MOONCAKE, NIXL = {"encoderCache.connector": "mooncake"}, {"kvCache.connector": "nixl"}
@@ -132,9 +133,9 @@ def server(plane, edges):
 @pytest.mark.parametrize("index", range(len(EDGES) + 1), ids=[*(edge[1] for edge in EDGES), "metadata.name"])
 def test_both_draw_the_line_in_the_same_place_and_blame_the_same_field(edges, server, index):
     good, bad = edges[index]
-    assert (review(good).errors, server[good["metadata"]["name"]]) == ([], "")
+    assert (validate(good).errors, server[good["metadata"]["name"]]) == ([], "")
 
-    ours = {re.sub(r"\[\d+\]\.name$", "", error.path) for error in review(bad).errors}
+    ours = {re.sub(r"\[\d+\]\.name$", "", error.path) for error in validate(bad).errors}
     assert any(path in server[bad["metadata"]["name"]] for path in ours), (ours, server[bad["metadata"]["name"]])
 
 
@@ -153,7 +154,7 @@ def is_valid(document):
         EPDCluster.model_validate(document)
     except ValidationError:
         return False
-    return bool(review(document).cluster)
+    return bool(validate(document).cluster)
 
 
 def test_the_server_never_refuses_what_validate_accepts(plane):
@@ -216,7 +217,7 @@ def test_what_kubectl_gets_is_valid(namespace, output):
     (document,) = read_source("", io.BytesIO(printed.encode())).documents
 
     assert {"managedFields", "uid", "annotations"} <= document.body["metadata"].keys()
-    assert review(document.body).errors == []
+    assert validate(document.body).errors == []
 
 
 def test_metadata_is_judged_alike(plane):
@@ -226,4 +227,4 @@ def test_metadata_is_judged_alike(plane):
     resources = [resource("", {}) | {"metadata": {"name": f"m{index}", **case}} for index, case in enumerate(cases)]
 
     theirs = [not words for words in refusals(plane, resources).values()]
-    assert [bool(review(each).cluster) for each in resources] == theirs
+    assert [bool(validate(each).cluster) for each in resources] == theirs

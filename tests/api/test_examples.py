@@ -6,10 +6,10 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from epd_operator.cli import app
+from epd_operator.api.pod_merge import merge
+from epd_operator.cli.app import app
 from epd_operator.render import render
-from epd_operator.spec import review
-from epd_operator.spec.fields.pod_merge import merge
+from epd_operator.validation.validate import validate
 from rig.paths import CHECKOUT
 from rig.wait import until
 
@@ -139,7 +139,9 @@ def test_the_api_server_refuses_the_pods_that_the_checks_say_it_would(namespace)
 
     def checked(pod):
         spec = {"model": {"name": "/models/qwen"}, "decode": {"podTemplate": {"spec": pod}}}
-        return review({"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "q"}, "spec": spec})
+        return validate(
+            {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "q"}, "spec": spec}
+        )
 
     def is_admitted(pod):
         deployment = render(checked({}).cluster, "runtime:1")[0]

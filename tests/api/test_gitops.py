@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 from rig.kube_programs import CONDA, LUA
 from rig.paths import CHECKOUT
 from rig.wait import until
@@ -258,4 +258,4 @@ def test_the_flux_example_has_values_that_the_charts_take():
         rendered(each["spec"]["values"], CHECKOUT / each["spec"]["chart"]["spec"]["chart"]) for each in releases
     )
     assert operator["Deployment"]["spec"]["replicas"] == 2
-    assert not review(cluster["EPDCluster"]).errors
+    assert not validate(cluster["EPDCluster"]).errors

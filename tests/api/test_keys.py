@@ -1,7 +1,7 @@
 import base64
 import json
 
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
 from rig.wait import until
 
 MINE = {"security": {"cacheKeySecretRef": {"name": "mine", "key": "k"}}}

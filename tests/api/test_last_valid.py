@@ -2,7 +2,7 @@
 
 import json
 
-from epd_connector.router_api import ASLEEP_ANNOTATION
+from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
 from rig.wait import until
 
 TYPO = {"args": ["--max-num-seqs=8", "--port=1"]}

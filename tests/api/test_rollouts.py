@@ -2,7 +2,7 @@
 
 import json
 
-from epd_operator.spec.fields.pod_merge import merge
+from epd_operator.api.pod_merge import merge
 from rig.controller import IMAGE
 from rig.wait import until
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from epd_connector.router_api import ASLEEP_ANNOTATION
+from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
 from rig.groups import leader_worker_sets
 from rig.wait import until
 

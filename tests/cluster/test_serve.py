@@ -8,9 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from rig import monitoring
 from rig.asking import CHAT, Endpoint, question
 from rig.engine import Forwards, count_forwards
+from rig.images import noise
 from rig.kube_programs import ENGINE_IMAGE
 from rig.on_node import POOLS, identity
-from rig.pictures import noise
 from rig.traffic import blocked
 from rig.wait import until
 
@@ -68,7 +68,7 @@ def test_each_engine_does_only_its_own_stage_of_an_answer_through_the_service(qw
     }
 
 
-def test_the_answer_depends_on_the_picture(qwen):
+def test_the_answer_depends_on_the_image(qwen):
     with qwen.service() as service:
         first, second = (service.ask(question(noise(seed), "What is this?")) for seed in (1, 2))
     assert first.logprobs != pytest.approx(second.logprobs, abs=1e-3)

@@ -2,10 +2,10 @@
 
 from rig.asking import CHAT, question
 from rig.engine import count_forwards
+from rig.images import noise
 from rig.installed import OPERATOR_NAMESPACE, listed
 from rig.kube_programs import ENGINE_IMAGE
 from rig.on_node import LONG, POOLS, create, everything, tokens_in
-from rig.pictures import noise
 from rig.traffic import is_allowed, steady_load
 from rig.wait import until
 
@@ -114,7 +114,7 @@ def test_the_policies_allow_every_connection_that_was_made_and_none_joined_two_f
     assert not any(is_allowed(policies, *each) for each in closed)
 
 
-def test_with_the_encoder_scaled_away_a_picture_comes_from_the_shared_volume(cluster, qwen):
+def test_with_the_encoder_scaled_away_an_image_comes_from_the_shared_volume(cluster, qwen):
     asked = question(noise("shared"), "What is this?")
     with qwen.service() as service:
         first = service.ask(asked)

@@ -90,8 +90,8 @@ class Stack:
             connection.close()
         return answer
 
-    def ask(self, picture, headers=None, **fields):
-        url = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
+    def ask(self, image, headers=None, **fields):
+        url = f"data:image/png;base64,{base64.b64encode(image).decode()}"
         content = [{"type": "image_url", "image_url": {"url": url}}]
         body = {"model": "qwen", "messages": [{"role": "user", "content": content}], **fields}
         self.calls.clear()

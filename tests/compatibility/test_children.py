@@ -86,7 +86,7 @@ def test_the_runtime_image_is_asked_only_what_the_first_release_understands(rend
         if command[0] == "python3":
             facts += [f"command {re.sub(r'=[^ ]+', '=VALUE', ' '.join(command))}"]
         facts += [f"flag {arg}" for arg in args if arg.startswith("--middleware")]
-        if "epd_connector.download" in command:
+        if "epd_connector.pod.download" in command:
             facts += [f"download flag {arg.partition('=')[0]}" for arg in args if arg.startswith("--")]
         for flag, config in connector_flags(container):
             side = flag[2:4]

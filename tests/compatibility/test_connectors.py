@@ -4,8 +4,8 @@ import pytest
 
 import epd_connector
 from compatibility.pins import KEY, assert_pinned, described, fields_in, old_key
-from epd_connector import settings
-from epd_connector.versions import is_supported
+from epd_connector.contracts import settings
+from epd_connector.contracts.versions import is_supported
 
 SETTINGS = {
     "EPDEncoderConnector": settings.EncoderCacheSettings,

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from compatibility.pins import STORED, assert_pinned, described, fields_in, leaves
-from epd_operator.spec.fields.cluster import topology
+from epd_operator.api.cluster import topology
 from rig.paths import CHECKOUT
 
 CRD = yaml.safe_load((CHECKOUT / "crds/epdclusters.epd.dev.yaml").read_text())["spec"]

@@ -10,14 +10,14 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from compatibility.pins import KEY
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
 from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.suspension import resumed
-from epd_operator.controller.rollout.target import Target
-from epd_operator.controller.scaling.sleep_calls import wake
+from epd_operator.controller.sleep.executor import wake
 from epd_operator.render import Names
 from epd_operator.render.key import keyring_secret
-from epd_operator.spec.review import review_stored
+from epd_operator.validation.validate import validate_stored
 
 KEY_ID = ClusterKey(KEY).id()
 POOLS = ("encoder", "prefill", "decode")
@@ -33,9 +33,9 @@ def target(left_behind):
     def with_edits(**spec):
         live = copy.deepcopy(left_behind["EPDCluster/qwen"])
         live["spec"] |= spec
-        checked = review_stored(live)
+        checked = validate_stored(live)
         assert not checked.errors
-        return Target(live, checked.cluster, KEY_ID, "registry.example/epd:later", "epd-system")
+        return DesiredState(live, checked.cluster, KEY_ID, "registry.example/epd:later", "epd-system")
 
     return with_edits
 
@@ -76,5 +76,5 @@ async def test_an_engine_that_an_old_operator_put_to_sleep_gets_its_weights_back
 
 def test_traces_leave_a_pod_as_every_epd_command_expects(tmp_path):
     (tmp_path / "epd-1.json").write_text("trace")
-    sent = subprocess.run([sys.executable, "-m", "epd_connector.profiler", tmp_path, "epd-1"], capture_output=True)
+    sent = subprocess.run([sys.executable, "-m", "epd_connector.pod.profiler", tmp_path, "epd-1"], capture_output=True)
     assert sent.stdout == b'{"type":"File","path":"epd-1.json","size":5}\ntrace{"type":"Done"}\n'

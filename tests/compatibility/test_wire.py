@@ -12,13 +12,13 @@ import msgspec
 
 from compatibility.old_peer import old_consumer
 from compatibility.pins import KEY, assert_pinned, pinned
-from epd_connector import handoff
-from epd_connector.failures import Reason
-from epd_connector.keys import ClusterKey
-from epd_connector.wire import messages
-from epd_connector.wire.certificates import tls_context
-from epd_connector.wire.handshake import Credentials, greet_consumer
-from epd_connector.wire.link import Link
+from epd_connector.contracts import handoff
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.transport import messages
+from epd_connector.transport.certificates import tls_context
+from epd_connector.transport.handshake import Credentials, greet_consumer
+from epd_connector.transport.link import Link
 
 VALUES = {
     "Hello": {"identity": {"vllm": "0.35.0"}},

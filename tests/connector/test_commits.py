@@ -16,16 +16,16 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils import repo_utils
 
 from connector.test_download import NAME, job  # noqa: F401 (a fixture)
-from epd_connector.adapters.commit import commit_of
-from epd_connector.adapters.engine import loaded_weights
-from epd_connector.download.__main__ import main
+from epd_connector.pod.download.__main__ import main
+from epd_connector.vllm_adapter.commit import commit_of
+from epd_connector.vllm_adapter.engine import loaded_weights
 from epd_operator.local.groups import replica_templates
 from epd_operator.local.objects import Objects
 from epd_operator.local.variables import container_variables, expand
+from epd_operator.plan.revision import model_ref
 from epd_operator.render import Names, render
 from epd_operator.render.commits import commits_config_map
-from epd_operator.spec import review
-from epd_operator.spec.plan.revision import model_ref
+from epd_operator.validation.validate import validate
 from rig.engine import TINY_QWEN
 from rig.hub import Hub
 from rig.run import Run, free_port
@@ -61,7 +61,7 @@ def resource(**spec):
 
 def commands(commit=None, **spec):
     """The arguments of each engine and of the Job, as a kubelet fills them in once `commit` is recorded."""
-    cluster = review(resource(**spec)).cluster
+    cluster = validate(resource(**spec)).cluster
     children, ref = render(cluster, "runtime:1"), model_ref(cluster.spec)
     objects = Objects([*children, *([commits_config_map(Names.of(cluster), [ref], {ref: commit})] if commit else [])])
     pods = [pod for each in objects.workloads() for pod in replica_templates(each, "pod", "127.0.0.1").values()]

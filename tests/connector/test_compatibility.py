@@ -16,9 +16,9 @@ import epd_connector
 from compatibility.old_peer import old_consumer, release
 from compatibility.pins import KEY, assert_pinned
 from epd_connector.disk.faults import Fault
-from epd_connector.identity import digest_model_files
+from epd_connector.transport.identity import digest_model_files
 from rig.engine import TINY_QWEN
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 from rig.scripted_model import WIDTH, embeddings_of
 
 
@@ -61,20 +61,20 @@ def test_the_connectors_have_their_metrics(cluster, tmp_path):
 
 
 def test_an_old_consumer_reads_embeddings(cluster):
-    encoder, picture = cluster.start("encoder", ec={"fingerprint": "f"}), Picture("uuid:a")
-    offer = cluster.encode(encoder, picture)["uuid:a"]["epd"]
+    encoder, image = cluster.start("encoder", ec={"fingerprint": "f"}), Image("uuid:a")
+    offer = cluster.encode(encoder, image)["uuid:a"]["epd"]
     peer = {"host": os.environ["VLLM_HOST_IP"], "control": encoder.port, "data": encoder.port + 1}
-    assert offer == {"lease": offer["lease"], "peer": peer, "size": picture.size}
+    assert offer == {"lease": offer["lease"], "peer": peer, "size": image.size}
     with old_consumer(peer["host"], peer["data"]) as consumer:
         assert consumer.ask("Hello", identity(cache="encoder")) == ["Welcome", []]
-        assert consumer.ask("ReadItem", "uuid:a", False) == ["Item", picture.rows, WIDTH, "float32"]
-        assert consumer.read(picture.size) == embeddings_of("uuid:a", picture.rows).numpy().tobytes()
+        assert consumer.ask("ReadItem", "uuid:a", False) == ["Item", image.rows, WIDTH, "float32"]
+        assert consumer.read(image.size) == embeddings_of("uuid:a", image.rows).numpy().tobytes()
     release(peer, offer["lease"])
 
 
 def test_an_old_consumer_reads_pages(cluster):
     prefill = cluster.start("prefill", kv={"fingerprint": "f"})
-    ticket = cluster.prefill(prefill, list(range(100, 110)), Picture("uuid:a", 30), [7], cache_salt="tenant")["epd"]
+    ticket = cluster.prefill(prefill, list(range(100, 110)), Image("uuid:a", 30), [7], cache_salt="tenant")["epd"]
     assert (ticket["tokens"], ticket["prompt"]) == (41, "af35e8fdde1b97550f8720ede2dda878")
     own = identity(
         cache="kv",

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from epd_connector.download.__main__ import main
-from epd_connector.download.files import NOT_WITH_TOKENIZER
+from epd_connector.pod.download.__main__ import main
+from epd_connector.pod.download.files import NOT_WITH_TOKENIZER
 from rig import requirements
 from rig.hub import SIGNATURE, Hub
 from rig.wait import until
@@ -26,7 +26,7 @@ INDEX = "model.safetensors.index.json"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 SMALL = ["config.json", "tokenizer.json", "modeling_rig.py", "additional_chat_templates/tools[1].jinja"]
 UNUSED = ["onnx/model.onnx", "tf_model.h5", "rig-Q8_0.gguf", "original/consolidated.00.pth", "logo.png"]
-PROGRAM = [sys.executable, "-m", "epd_connector.download"]
+PROGRAM = [sys.executable, "-m", "epd_connector.pod.download"]
 
 
 class Job:

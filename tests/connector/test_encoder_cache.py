@@ -4,11 +4,11 @@ import pytest
 import torch
 from vllm.v1.engine import FinishReason
 
-from epd_connector.handoff import read_offer, read_report
+from epd_connector.contracts.handoff import read_offer, read_report
 from rig import scripted_model
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 
-CAT, DOG = Picture("cat"), Picture("dog", rows=64)
+CAT, DOG = Image("cat"), Image("dog", rows=64)
 QUESTION = [11, 12, 13]
 MIB = 1 << 20
 SHORT = {"transfer_timeout": 0.2, "lease_timeout": 0.3}
@@ -16,7 +16,7 @@ SHORT = {"transfer_timeout": 0.2, "lease_timeout": 0.3}
 
 def large(name):
     """Three of these fit in a mebibyte, and four do not."""
-    return Picture(name, rows=300)
+    return Image(name, rows=300)
 
 
 @pytest.mark.parametrize("metadata_only", [False, True])
@@ -42,9 +42,9 @@ def test_the_encoder_answers_with_metadata_and_the_size(cluster):
     assert read_offer(entry).size == CAT.size
 
 
-def test_video_and_audio_move_as_pictures_do(cluster):
+def test_video_and_audio_move_as_images_do(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    items = Picture("film", 90, "video"), Picture("song", 7, "audio"), CAT
+    items = Image("film", 90, "video"), Image("song", 7, "audio"), CAT
     answer = cluster.ask(consumer, *items, QUESTION, ec=cluster.encode(encoder, *items))
     assert (consumer.encoded, read_report(answer.ec_transfer_params).bytes) == ([], sum(each.size for each in items))
 
@@ -82,10 +82,10 @@ def test_a_decode_engine_with_a_full_buffer_does_not_fill_the_encoder_with_lease
     encoder, prefill = cluster.start("encoder", ec={"buffer_size": MIB}), cluster.start("prefill")
     decoder = cluster.start("decode", ec={"buffer_size": MIB}, blocks=512)
     answering = []
-    for picture in map(large, "abcdefgh"):
-        offer = cluster.encode(encoder, picture)
-        ticket = cluster.prefill(prefill, picture, QUESTION, ec=offer)
-        answering.append(decoder.add(cluster.request(picture, QUESTION, ec=offer, kv=ticket, max_tokens=700)))
+    for image in map(large, "abcdefgh"):
+        offer = cluster.encode(encoder, image)
+        ticket = cluster.prefill(prefill, image, QUESTION, ec=offer)
+        answering.append(decoder.add(cluster.request(image, QUESTION, ec=offer, kv=ticket, max_tokens=700)))
         cluster.run_until(lambda: not encoder.ec_figures["leases"], "the lease to be released")
     assert (prefill.encoded, answering[0].is_finished()) == ([], False)
     for request in answering:
@@ -113,14 +113,14 @@ def test_items_that_do_not_fit_a_consumer_together_are_partly_encoded_there(clus
 
 def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer", ec={"buffer_size": MIB})
-    pictures = [large(name) for name in "abcd"]
-    offers = cluster.encode(encoder, *pictures)
-    endless = consumer.add(cluster.request(*pictures[:3], QUESTION, ec=offers, max_tokens=100))
+    images = [large(name) for name in "abcd"]
+    offers = cluster.encode(encoder, *images)
+    endless = consumer.add(cluster.request(*images[:3], QUESTION, ec=offers, max_tokens=100))
     cluster.run_until(lambda: endless.num_output_tokens, "the buffer to be full")
     ledger = consumer.scheduler.ec_connector._admission.ledger
     ledger._settings = ledger._settings.model_copy(update={"transfer_timeout": 1e-6})
 
-    answer = cluster.ask(consumer, pictures[3], QUESTION, ec=offers)
+    answer = cluster.ask(consumer, images[3], QUESTION, ec=offers)
     assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["d"], "buffer_full")
 
 
@@ -131,7 +131,7 @@ def test_a_lease_that_nobody_releases_ends(cluster):
     assert encoder.ec_figures["expired_leases"] == 1
 
 
-def test_a_repeated_picture_crosses_the_network_once(cluster):
+def test_a_repeated_image_crosses_the_network_once(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
     for question in ([21], [22]):
         cluster.ask(consumer, question, CAT, QUESTION, CAT, [9], ec=cluster.encode(encoder, CAT), metadata_only=True)
@@ -166,16 +166,16 @@ def test_an_item_that_left_the_store_but_not_vllms_cache_is_offered_again(cluste
 
 def test_an_item_that_left_vllms_cache_but_not_the_store_is_offered_again(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    for picture in map(large, "abcdefghijkla"):  # more than vLLM's own cache has room for
-        cluster.ask(consumer, [len(encoder.encoded)], picture, QUESTION, ec=cluster.encode(encoder, picture))
+    for image in map(large, "abcdefghijkla"):  # more than vLLM's own cache has room for
+        cluster.ask(consumer, [len(encoder.encoded)], image, QUESTION, ec=cluster.encode(encoder, image))
     assert (encoder.encoded, consumer.encoded) == ([*"abcdefghijkla"], [])
 
 
 def test_buffers_stay_within_their_size(cluster):
     encoder = cluster.start("encoder", ec={"buffer_size": MIB})
     consumer = cluster.start("consumer", ec={"buffer_size": MIB})
-    for picture in map(large, "abcdefg"):
-        cluster.ask(consumer, picture, QUESTION, ec=cluster.encode(encoder, picture), metadata_only=True)
+    for image in map(large, "abcdefg"):
+        cluster.ask(consumer, image, QUESTION, ec=cluster.encode(encoder, image), metadata_only=True)
         assert 0 < encoder.ec_figures["buffer_bytes"] <= MIB
         assert 0 < consumer.ec_figures["buffer_bytes"] <= MIB
     assert consumer.ec_figures["bytes:received"] == 7 * large("a").size
@@ -183,18 +183,18 @@ def test_buffers_stay_within_their_size(cluster):
 
 def test_requests_take_turns_at_a_small_buffer(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer", ec={"buffer_size": MIB}, blocks=256)
-    pictures = [large(name) for name in "abcdefg"]
-    offers = cluster.encode(encoder, *pictures)
-    requests = [consumer.add(cluster.request(each, QUESTION, ec=offers, metadata_only=True)) for each in pictures]
+    images = [large(name) for name in "abcdefg"]
+    offers = cluster.encode(encoder, *images)
+    requests = [consumer.add(cluster.request(each, QUESTION, ec=offers, metadata_only=True)) for each in images]
     assert {cluster.finish(consumer, request).finish_reason for request in requests} == {FinishReason.LENGTH}
 
 
 def test_an_encoder_full_of_leased_items_keeps_them(cluster):
     encoder, consumer = cluster.start("encoder", ec={"buffer_size": MIB}), cluster.start("consumer")
-    pictures = [large(name) for name in "abcd"]
-    offers = cluster.encode(encoder, *pictures)
-    for picture in reversed(pictures):
-        cluster.ask(consumer, picture, QUESTION, ec=offers)
+    images = [large(name) for name in "abcd"]
+    offers = cluster.encode(encoder, *images)
+    for image in reversed(images):
+        cluster.ask(consumer, image, QUESTION, ec=offers)
     assert consumer.encoded == ["d"]
     assert consumer.ec_figures["recomputations:buffer_full"] == 1
 
@@ -220,14 +220,14 @@ def test_a_lost_item_without_its_media_fails_only_its_request(cluster):
 
 def test_embeddings_of_another_length_are_not_loaded(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    cluster.ask(consumer, Picture("cat", rows=41), QUESTION, ec=cluster.encode(encoder, CAT))
+    cluster.ask(consumer, Image("cat", rows=41), QUESTION, ec=cluster.encode(encoder, CAT))
     assert consumer.ec_figures["recomputations:wrong_layout"] == 1
 
 
 def test_one_identifier_for_two_lengths_fails_the_second_request(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
     cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
-    assert cluster.ask(consumer, [3], Picture("cat", rows=41), QUESTION).finish_reason == FinishReason.ERROR
+    assert cluster.ask(consumer, [3], Image("cat", rows=41), QUESTION).finish_reason == FinishReason.ERROR
 
 
 @pytest.mark.parametrize(

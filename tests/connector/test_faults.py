@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from epd_connector.handoff import read_offer, read_report, read_ticket
-from epd_connector.wire import handshake
+from epd_connector.contracts.handoff import read_offer, read_report, read_ticket
+from epd_connector.transport import handshake
 from rig.relay import Relay, rerouted
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 
 SHORT = {"transfer_timeout": 0.3, "lease_timeout": 0.4}
 MID_PAGE = 20_001
@@ -25,7 +25,7 @@ class Embeddings:
     roles, key = ("encoder", "consumer"), "ec"
 
     def parts(self, number):
-        return Picture(f"picture {number}"), [11, 12]
+        return Image(f"picture {number}"), [11, 12]
 
     def produce(self, cluster, engine, number):
         return cluster.encode(engine, self.parts(number)[0])

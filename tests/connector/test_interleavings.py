@@ -19,17 +19,17 @@ from hypothesis.stateful import (
 )
 from vllm.v1.engine import FinishReason
 
-from epd_connector.handoff import read_offer, read_report, read_ticket
-from epd_connector.keys import ClusterKey
-from epd_connector.wire.leases import LeaseKeeper
-from rig.scripted_cluster import Picture, ScriptedCluster
+from epd_connector.contracts.handoff import read_offer, read_report, read_ticket
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.transport.leases import LeaseKeeper
+from rig.scripted_cluster import Image, ScriptedCluster
 from rig.scripted_config import CHUNKED, FULL, SLIDING
 
 EXAMPLES = int(os.environ.get("EPD_RIG_EXAMPLES", "20"))
 ROLES = ("encoder", "prefill", "decode")
 BUFFER = 1 << 20
 # Together they are larger than a buffer, and two requests with the largest fill decode's blocks.
-PICTURES = [Picture(f"picture {number}", rows) for number, rows in enumerate((3, 40, 64, 180, 200, 220, 240, 260))]
+IMAGES = [Image(f"picture {number}", rows) for number, rows in enumerate((3, 40, 64, 180, 200, 220, 240, 260))]
 BLOCKS_A_GROUP = 40
 AT_ONCE = 6
 
@@ -65,18 +65,18 @@ class Interleavings(RuleBasedStateMachine):
             self._start(role)
 
     @rule(
-        pictures=st.lists(st.sampled_from(PICTURES), max_size=2),
+        images=st.lists(st.sampled_from(IMAGES), max_size=2),
         opening=st.integers(1, 3),
         words=st.integers(1, 40),
         max_tokens=st.sampled_from([1, 4, 40]),
         metadata_only=st.booleans(),
     )
-    def ask(self, pictures, opening, words, max_tokens, metadata_only):
+    def ask(self, images, opening, words, max_tokens, metadata_only):
         if len(self.journeys) == AT_ONCE:
             return
-        journey = Journey([[opening], *pictures, [8] * words], max_tokens, metadata_only)
+        journey = Journey([[opening], *images, [8] * words], max_tokens, metadata_only)
         self.journeys.append(journey)
-        self._send(journey, "encoder" if pictures else "prefill")
+        self._send(journey, "encoder" if images else "prefill")
 
     @rule(roles=st.lists(st.sampled_from(ROLES), min_size=1, max_size=12))
     def step(self, roles):

@@ -10,12 +10,12 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
-from epd_connector.handoff import read_report, read_ticket
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.handoff import read_report, read_ticket
+from epd_connector.contracts.keys import ClusterKey
 from epd_connector.kv import receiver
-from epd_connector.wire.leases import LeaseKeeper
+from epd_connector.transport.leases import LeaseKeeper
 from rig.relay import Relay
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 from rig.scripted_config import CHUNKED, FULL, SLIDING
 
 PROMPT = list(range(100, 170))
@@ -154,15 +154,15 @@ def test_the_scheduler_hooks_do_no_io(cluster):
             sys.setprofile(None)
 
     encoder, prefill, decoder = engines = [cluster.start(role) for role in ("encoder", "prefill", "decode")]
-    modules, picture = set(), Picture("cat")
+    modules, image = set(), Image("cat")
     for engine, hook in itertools.product(engines, ("add_request", "schedule", "update_from_output")):
         setattr(engine.scheduler, hook, functools.partial(profiled, getattr(engine.scheduler, hook)))
     for _ in range(2):
         modules.clear()  # of what the first request imports
-        offers = cluster.encode(encoder, picture)
-        cluster.ask(decoder, picture, PROMPT, ec=offers, kv=cluster.prefill(prefill, picture, PROMPT, ec=offers))
+        offers = cluster.encode(encoder, image)
+        cluster.ask(decoder, image, PROMPT, ec=offers, kv=cluster.prefill(prefill, image, PROMPT, ec=offers))
 
-    assert "epd_connector.wire.leases" in modules
+    assert "epd_connector.transport.leases" in modules
     assert not {name.partition(".")[0] for name in modules} & {"zmq", "socket", "_socket", "ssl", "io", "_io", "select"}
 
 
@@ -197,10 +197,10 @@ def test_a_ticket_for_another_prompt_is_not_used(cluster):
     assert (tokens, report.failure) == (len(PROMPT), "wrong_prompt")
 
 
-def test_a_ticket_for_the_same_text_with_another_picture_is_not_used(cluster):
+def test_a_ticket_for_the_same_text_with_another_image_is_not_used(cluster):
     prefill, decoder = cluster.start("prefill"), cluster.start("decode")
-    ticket = cluster.prefill(prefill, Picture("1 ends alike"), PROMPT)
-    answer = cluster.ask(decoder, Picture("2 ends alike"), PROMPT, kv=ticket)
+    ticket = cluster.prefill(prefill, Image("1 ends alike"), PROMPT)
+    answer = cluster.ask(decoder, Image("2 ends alike"), PROMPT, kv=ticket)
     assert read_report(answer.kv_transfer_params).failure == "wrong_prompt"
 
 
@@ -264,10 +264,10 @@ def test_parameters_of_the_wrong_type_mean_prefilling_here(cluster, role, params
 def test_a_preempted_request_without_its_media_still_finishes(cluster):
     encoder, prefill, decoder = cluster.start("encoder"), cluster.start("prefill"), cluster.start("decode", blocks=10)
     requests = []
-    for picture in (Picture("cat"), Picture("dog")):
-        options = {"ec": cluster.encode(encoder, picture), "metadata_only": True}
-        ticket = cluster.prefill(prefill, picture, PROMPT[:8], **options)
-        requests.append(cluster.request(picture, PROMPT[:8], kv=ticket, max_tokens=80, **options))
+    for image in (Image("cat"), Image("dog")):
+        options = {"ec": cluster.encode(encoder, image), "metadata_only": True}
+        ticket = cluster.prefill(prefill, image, PROMPT[:8], **options)
+        requests.append(cluster.request(image, PROMPT[:8], kv=ticket, max_tokens=80, **options))
     for request in requests:
         decoder.add(request)
 

@@ -24,7 +24,7 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from epd_connector import EPDKVConnector
-from epd_connector.handoff import read_report
+from epd_connector.contracts.handoff import read_report
 from epd_connector.memory import region
 from epd_connector.memory.region import as_bytes
 from rig.scripted_config import BLOCK_SIZE

@@ -10,10 +10,10 @@ from vllm.config import ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 
-from epd_connector.adapters import offloading_connector
+from epd_connector.vllm_adapter import offloading_connector
 from rig.disks import MIB, bytes_in, entries_in
 from rig.mounts import small_disk
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 from rig.scripted_config import BLOCK_SIZE, SLIDING
 
 CHUNKS = 12
@@ -83,18 +83,18 @@ def test_pages_of_another_layout_are_not_found(cluster, tmp_path, after):
 
 def test_pages_stored_for_a_model_whose_images_had_wrong_positions_are_not_found(cluster, tmp_path):
     """The first engine stores them under the identity that every model had, which has no architecture in it."""
-    stored_by_an_engine_that_is_gone(cluster, offload(tmp_path), image := Picture("cat", 20), PROMPT)
+    stored_by_an_engine_that_is_gone(cluster, offload(tmp_path), image := Image("cat", 20), PROMPT)
     with mock.patch.object(ModelConfig, "architecture", "MiniCPMV4_7ForConditionalGeneration"):
         engine = cluster.start("pd", offload=offload(tmp_path))
     assert computed(cluster, engine, image, PROMPT) == image.rows + len(PROMPT)
 
 
-def test_adapters_salts_and_pictures_never_get_each_others_pages(cluster, tmp_path):
+def test_adapters_salts_and_images_never_get_each_others_pages(cluster, tmp_path):
     variants = [
         ([PROMPT], {}),
         *(([PROMPT], {"cache_salt": salt}) for salt in "ab"),
         *(([PROMPT], {"lora_request": LoRARequest(name, 1, path)}) for name, path in ("a/", "b/", "b.")),
-        *(([Picture(f"{first}-same-ending", 16), PROMPT], {}) for first in "ab"),
+        *(([Image(f"{first}-same-ending", 16), PROMPT], {}) for first in "ab"),
     ]
     for hits in False, True:
         engine = cluster.start("pd", offload=offload(tmp_path))

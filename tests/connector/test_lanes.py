@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
-from epd_connector.handoff import read_report
+from epd_connector.contracts.handoff import read_report
+from epd_connector.contracts.limits import LANES_AN_ENGINE, MAX_LANES
 from epd_connector.memory import region
-from epd_connector.memory.limits import LANES_AN_ENGINE, MAX_LANES
-from epd_connector.wire.link import Link
+from epd_connector.transport.link import Link
 from rig.relay import Relay
 
 MID_PAGE = 20_000

@@ -10,11 +10,11 @@ from vllm.usage.usage_lib import UsageContext
 
 from epd_operator.render import render
 from epd_operator.render.command import engine_args
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 from epd_router.media.image_headers import IMAGE_FORMATS
 from rig.engine import TINY_QWEN
-from rig.pictures import film
-from rig.scripted_cluster import Picture
+from rig.images import video
+from rig.scripted_cluster import Image
 from rig.scripted_config import FULL, cache_config, plain_attention
 from rig.scripted_engine import ScriptedEngine
 from rig.scripted_model import WIDTH
@@ -31,7 +31,7 @@ REAL_LIMITS = [
 def cluster_of(**spec):
     spec = {"model": {"name": TINY_QWEN, "dtype": "float32"}, "encoder": {}, "decode": {}, **spec}
     resource = {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "qwen"}, "spec": spec}
-    return review(resource).cluster
+    return validate(resource).cluster
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +71,14 @@ def steps_for(cluster, config, items):
 
 
 def test_an_encoder_takes_at_most_two_large_images_in_a_step(cluster, encoder_config):
-    photos = [Picture(f"photo {index}", PHOTO_TOKENS) for index in range(7)]
+    photos = [Image(f"photo {index}", PHOTO_TOKENS) for index in range(7)]
     assert steps_for(cluster, encoder_config, lambda _: photos) == [[PHOTO_TOKENS] * 2, *[[PHOTO_TOKENS]] * 5]
 
 
 def test_an_encoder_takes_small_images_together_and_the_longest_video_whole(cluster, encoder_config):
     def items(scheduler):
-        longest = Picture("video", scheduler.encoder_cache_manager.cache_size, "video")
-        return [*(Picture(f"small {index}", 256) for index in range(8)), longest, Picture("photo", PHOTO_TOKENS)]
+        longest = Image("video", scheduler.encoder_cache_manager.cache_size, "video")
+        return [*(Image(f"small {index}", 256) for index in range(8)), longest, Image("photo", PHOTO_TOKENS)]
 
     steps = steps_for(cluster, encoder_config, items)
     assert steps == [[*[256] * 8, PHOTO_TOKENS], [114688]]
@@ -90,7 +90,7 @@ def test_the_router_knows_the_image_formats_that_vllm_does():
 
 def test_an_engine_refuses_a_video_whose_frames_are_past_the_routers_limit(monkeypatch):
     def load(size):
-        return VideoMediaIO(ImageMediaIO()).load_bytes(base64.b64decode(film(1, 2, size).partition(",")[2])).media[0]
+        return VideoMediaIO(ImageMediaIO()).load_bytes(base64.b64decode(video(1, 2, size).partition(",")[2])).media[0]
 
     children = render(cluster_of(prefill={}, router={"limits": {"maxImagePixels": 112 * 112}}), "runtime:1")
     pods = [child["spec"]["template"]["spec"] for child in children if child["kind"] == "Deployment"]

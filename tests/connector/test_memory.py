@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from epd_connector.failures import TransferError
+from epd_connector.contracts.failures import TransferError
 from epd_connector.memory import region, streams
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import download, upload

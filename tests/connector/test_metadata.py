@@ -26,8 +26,8 @@ from epd_router.media.items import Item
 from epd_router.media.parts import read_part
 from rig.asking import question
 from rig.engine import TINY_QWEN
+from rig.images import frame_list, noise, video
 from rig.paths import CHECKOUT
-from rig.pictures import film, frame_list, noise
 
 COMPLETE_FOR = {
     # The placeholder's length and M-RoPE follow from the grid. `patch_positions` goes to LLaVA-OneVision-2's tower.
@@ -151,12 +151,12 @@ SMALL = (64, 64)
 SIZE = {"shortest_edge": 96 * 96, "longest_edge": 128 * 128}
 MEDIA = {
     "images": lambda: [noise(1, (112, 56)), noise(2, (200, 300))],
-    "29.97 fps": lambda: [film(1, 100, SMALL, 29.97)],
-    "time-lapse": lambda: [film(1, 5, SMALL, 0.2)],
-    "one pair of frames": lambda: [film(1, 2, SMALL, 24)],
+    "29.97 fps": lambda: [video(1, 100, SMALL, 29.97)],
+    "time-lapse": lambda: [video(1, 5, SMALL, 0.2)],
+    "one pair of frames": lambda: [video(1, 2, SMALL, 24)],
     "frame list": lambda: [frame_list(1, 5, SMALL)],
-    "videos of one length": lambda: [film(1, 48, SMALL, 24), film(2, 50, SMALL, 25)],
-    "mixed": lambda: [film(1, 90, SMALL, 30), noise(1, SMALL), film(2, 7, SMALL, 1)],
+    "videos of one length": lambda: [video(1, 48, SMALL, 24), video(2, 50, SMALL, 25)],
+    "mixed": lambda: [video(1, 90, SMALL, 30), noise(1, SMALL), video(2, 7, SMALL, 1)],
 }
 
 

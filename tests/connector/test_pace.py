@@ -7,8 +7,8 @@ import pytest
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCoreProc
 
-from epd_connector.adapters import pace
-from rig.scripted_cluster import Picture
+from epd_connector.vllm_adapter import pace
+from rig.scripted_cluster import Image
 from rig.wait import until
 
 PROMPT = list(range(100, 170))
@@ -41,7 +41,7 @@ def start_in_a_core(cluster, role):
 
 
 def take_a_lease(cluster, engine, role, name):
-    return cluster.encode(engine, Picture(name)) if role == "encoder" else cluster.prefill(engine, PROMPT)
+    return cluster.encode(engine, Image(name)) if role == "encoder" else cluster.prefill(engine, PROMPT)
 
 
 @pytest.mark.parametrize("role", ["encoder", "prefill"])
@@ -65,10 +65,10 @@ def test_a_producer_that_only_holds_a_lease_rests_until_it_is_sent_something(clu
 def test_an_idle_consumer_runs_a_request_in_its_second_step(cluster, monkeypatch):
     monkeypatch.setattr(pace, "PATIENCE", 60)
     (_, prefill), (_, decode) = (start_in_a_core(cluster, role) for role in ("prefill", "decode"))
-    offers = cluster.encode(cluster.start("encoder"), picture := Picture("quick"))
+    offers = cluster.encode(cluster.start("encoder"), image := Image("quick"))
 
     def two_steps(engine, **params):
-        request = engine.add(cluster.request(picture, PROMPT, max_tokens=1, ec=offers, **params))
+        request = engine.add(cluster.request(image, PROMPT, max_tokens=1, ec=offers, **params))
         engine.step()
         engine.step()
         return engine.finished[request.request_id]

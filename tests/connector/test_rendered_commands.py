@@ -16,16 +16,17 @@ from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_scheduler import NixlBaseConnectorScheduler
 
-from epd_connector.ports import encoder_ports, prefill_ports
-from epd_connector.settings import EncoderCacheSettings, KVCacheSettings, KVOffloadSettings
+from epd_connector.contracts.ports import encoder_ports, prefill_ports
+from epd_connector.contracts.settings import EncoderCacheSettings, KVCacheSettings, KVOffloadSettings
+from epd_operator.api.caches import MOONCAKE_LEASE
+from epd_operator.api.cluster import Spec
 from epd_operator.local.groups import replica_templates
 from epd_operator.local.variables import expand
+from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES
+from epd_operator.plan.ports import plan_ports
 from epd_operator.render import render
 from epd_operator.render.command import engine_args
-from epd_operator.spec import Spec, review
-from epd_operator.spec.fields.caches import MOONCAKE_LEASE
-from epd_operator.spec.plan.owned_flags import OWNED_ENGINE_VARIABLES
-from epd_operator.spec.plan.ports import plan_ports
+from epd_operator.validation.validate import validate
 from rig.paths import CHECKOUT
 from rig.resources import resources
 from rig.scripted_config import FULL, cache_config, engine_config, plain_attention
@@ -142,7 +143,7 @@ def test_vllm_accepts_every_rendered_command_and_opens_the_planned_ports():
     @settings(derandomize=True, max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(resources())
     def check(document):
-        checked = review(document)
+        checked = validate(document)
         assert not checked.errors
         spec = checked.cluster.spec
         children = {(child["kind"], child["metadata"]["name"]): child for child in render(checked.cluster, "runtime:1")}
@@ -167,7 +168,7 @@ def test_vllm_accepts_every_rendered_command_and_opens_the_planned_ports():
 @pytest.mark.parametrize("path", sorted((CHECKOUT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
 def test_vllm_accepts_the_commands_of_each_example(path):
     (document,) = (each for each in yaml.safe_load_all(path.read_text()) if each["kind"] == "EPDCluster")
-    cluster = review(document).cluster
+    cluster = validate(document).cluster
     workloads = [child for child in render(cluster, "runtime:1") if child["kind"] in ("Deployment", "LeaderWorkerSet")]
     pods = [pod["spec"] for workload in workloads for pod in replica_templates(workload, "pod", POD_IP).values()]
     engines = [as_started(each)[0] for pod in pods for each in pod["containers"] if each["name"] == "vllm"]
@@ -207,7 +208,7 @@ def unchecked_args(document, role):
 )
 def test_mooncake_refuses_the_encoders_that_we_refuse(fields, path, complaint):
     document = document_with(**fields)
-    assert [error.path for error in review(document).errors] == [f"spec.{path}"]
+    assert [error.path for error in validate(document).errors] == [f"spec.{path}"]
     with pytest.raises(ValueError, match=complaint):
         MooncakeECConfig.from_vllm_config(config_of(unchecked_args(document, "encoder")))
 
@@ -217,9 +218,9 @@ def test_mooncakes_last_port_is_ours():
         document_with(decode={"parallelism": {"tensor": 4, "data": 2}}, encoderCache=MOONCAKE | {"port": port})
         for port in (65528, 65529)
     )
-    assert not review(fits).errors
+    assert not validate(fits).errors
     assert MooncakeECConfig.from_vllm_config(config_of(unchecked_args(fits, "decode"), dp_rank=1)).control_port == 65532
-    assert [error.path for error in review(spills).errors] == ["spec.encoderCache.port"]
+    assert [error.path for error in validate(spills).errors] == ["spec.encoderCache.port"]
     with pytest.raises(ValueError, match="65535"):
         MooncakeECConfig.from_vllm_config(config_of(unchecked_args(spills, "decode"), dp_rank=1))
 
@@ -241,7 +242,7 @@ def test_mooncake_refuses_the_values_that_we_refuse(field, key, values):
         cache = copy.deepcopy(SHARING)
         outer, _, inner = field.rpartition(".")
         (cache[outer] if outer else cache)[inner] = value
-        assert [error.path for error in review(document_with(encoderCache=cache)).errors] == [
+        assert [error.path for error in validate(document_with(encoderCache=cache)).errors] == [
             f"spec.encoderCache.{field}"
         ]
 
@@ -259,7 +260,7 @@ def test_only_an_encoder_pool_can_share_embeddings():
     with pytest.raises(ValueError, match="Encoder-only"):
         MooncakeECConfig.from_vllm_config(config_of(args))
     del document["spec"]["encoder"]
-    assert [error.path for error in review(document).errors] == ["spec.encoderCache.crossEncoderCache.enabled"]
+    assert [error.path for error in validate(document).errors] == ["spec.encoderCache.crossEncoderCache.enabled"]
 
 
 def test_mooncakes_lease_is_the_one_that_we_check_against():
@@ -268,7 +269,7 @@ def test_mooncakes_lease_is_the_one_that_we_check_against():
 
 def test_nixl_refuses_pipeline_stages_on_decode_as_we_do():
     document = document_with(prefill={}, decode={"parallelism": {"pipeline": 2}}, kvCache={"connector": "nixl"})
-    assert [error.path for error in review(document).errors] == ["spec.decode.parallelism.pipeline"]
+    assert [error.path for error in validate(document).errors] == ["spec.decode.parallelism.pipeline"]
     config = config_of(unchecked_args(document, "decode"))
     connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
     with pytest.raises(NotImplementedError, match="only for kv_producer"):

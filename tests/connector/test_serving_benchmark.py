@@ -33,12 +33,12 @@ def test_vllms_own_stack_has_the_resources_flags_and_nothing_of_ours(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("workload", "pictures", "new"),
+    ("workload", "images", "new"),
     [(workloads.TEXT, 0, 0), (workloads.ONE_NEW, 10, 10), (workloads.FOUR_NEW, 40, 40), (workloads.REPEATED, 10, 2)],
 )
-def test_each_workload_has_its_share_of_new_pictures_and_no_prompt_begins_like_another(workload, pictures, new):
+def test_each_workload_has_its_share_of_new_images_and_no_prompt_begins_like_another(workload, images, new):
     questions = workload.sample(10, "seed")
     urls = Counter(part["image_url"]["url"] for question in questions for part in question[1:])
-    assert (urls.total(), len(urls)) == (pictures, new)
+    assert (urls.total(), len(urls)) == (images, new)
     assert len({question[0]["text"][:6] for question in questions}) == 10
     assert questions == workload.sample(10, "seed") != workload.sample(10, "another")

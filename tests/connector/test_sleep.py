@@ -6,14 +6,14 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from epd_connector.failures import Reason
-from epd_connector.handoff import read_report, read_ticket
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.handoff import read_report, read_ticket
 from rig.disks import MIB
 from rig.relay import Relay
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 
 PROMPT = list(range(100, 170))
-CAT = Picture("cat")
+CAT = Image("cat")
 
 
 def reset_encoder_cache(engine):

@@ -12,12 +12,12 @@ import torch
 from epd_connector.encoder import peers, stored_file, tensors
 from epd_connector.encoder.output import Output
 from epd_connector.memory.region import memory_of
-from epd_connector.wire.messages import Item
+from epd_connector.transport.messages import Item
 from rig.disks import MIB, bytes_in, entries_in
 from rig.mounts import small_disk
-from rig.scripted_cluster import Picture
+from rig.scripted_cluster import Image
 
-A, B = Picture("a"), Picture("b")
+A, B = Image("a"), Image("b")
 REPORT = {"epd_report": True}
 ACROSS = {"cross_encoder_cache": {"enabled": True}}
 
@@ -30,18 +30,18 @@ def common(folder, size=64 * MIB, **more):
     return {"shared_storage": {"folder": str(folder), "size": size, **more}}
 
 
-def deliver(cluster, encoder, *pictures, **options):
+def deliver(cluster, encoder, *images, **options):
     """To a new consumer that has only their metadata. Its model checks every value."""
-    offers, consumer = cluster.encode(encoder, *pictures, **options), cluster.start("pd")
-    answer = cluster.ask(consumer, *pictures, [3], metadata_only=True, ec=offers)
-    assert answer.ec_transfer_params["epd_report"]["bytes"] == sum(picture.size for picture in pictures)
+    offers, consumer = cluster.encode(encoder, *images, **options), cluster.start("pd")
+    answer = cluster.ask(consumer, *images, [3], metadata_only=True, ec=offers)
+    assert answer.ec_transfer_params["epd_report"]["bytes"] == sum(image.size for image in images)
     cluster.settle()
     consumer.kill()
 
 
-def written_by_an_encoder_that_is_gone(cluster, settings, *pictures):
-    deliver(cluster, encoder := cluster.start("encoder", ec=settings), *pictures)
-    assert encoder.encoded == [picture.identifier for picture in pictures]
+def written_by_an_encoder_that_is_gone(cluster, settings, *images):
+    deliver(cluster, encoder := cluster.start("encoder", ec=settings), *images)
+    assert encoder.encoded == [image.identifier for image in images]
     encoder.kill()
 
 
@@ -73,10 +73,10 @@ def test_an_item_that_was_hit_then_lost_from_memory_and_disk_is_still_delivered(
 def test_items_outlive_their_eviction_from_memory_and_move_between_the_disks(cluster, tmp_path):
     settings = own(tmp_path / "ssd", MIB, hdd={"folder": str(tmp_path / "hdd"), "size": 8 * MIB})
     small = {"buffer_size": MIB, "cross_encoder_cache": {"read_buffer_size": MIB}}
-    encoder, pictures = cluster.start("encoder", ec=settings | small), [Picture(f"p{n}", 400) for n in range(8)]
-    for picture in (*pictures, pictures[0]):
-        deliver(cluster, encoder, picture)
-    assert encoder.encoded == [picture.identifier for picture in pictures]
+    encoder, images = cluster.start("encoder", ec=settings | small), [Image(f"p{n}", 400) for n in range(8)]
+    for image in (*images, images[0]):
+        deliver(cluster, encoder, image)
+    assert encoder.encoded == [image.identifier for image in images]
     assert encoder.ec_figures["disk_hits:hdd"] == 1
     assert bytes_in(tmp_path / "ssd") <= MIB
 
@@ -161,10 +161,10 @@ def test_malformed_peers_are_ignored(cluster, params):
 @pytest.mark.parametrize("bound", [{"max_pending_items": 2}, {"max_pending_size": 2 * A.size}])
 def test_publishing_past_a_bound_is_skipped_and_counted_while_requests_go_on(cluster, tmp_path, bound):
     encoder = cluster.start("encoder", ec=common(tmp_path, timeout=60.0) | {"cross_encoder_cache": bound})
-    pictures, consumer = [Picture(f"p{number}") for number in range(4)], cluster.start("pd")
+    images, consumer = [Image(f"p{number}") for number in range(4)], cluster.start("pd")
     with (tmp_path / "journal").open() as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
-        cluster.ask(consumer, *pictures, [3], metadata_only=True, ec=cluster.encode(encoder, *pictures))
+        cluster.ask(consumer, *images, [3], metadata_only=True, ec=cluster.encode(encoder, *images))
     cluster.settle()
     assert (failures(encoder), len(entries_in(tmp_path))) == ({"shared:backlog": 2}, 2)
 
@@ -177,10 +177,10 @@ def test_an_item_larger_than_the_read_buffer_is_encoded_again_and_counted(cluste
 
 
 def test_a_burst_of_known_items_takes_turns_at_the_read_buffer_and_aborts_free_it(cluster, tmp_path):
-    pictures = [Picture(f"p{number}") for number in range(4)]
-    written_by_an_encoder_that_is_gone(cluster, own(tmp_path), *pictures)
+    images = [Image(f"p{number}") for number in range(4)]
+    written_by_an_encoder_that_is_gone(cluster, own(tmp_path), *images)
     encoder = cluster.start("encoder", ec=own(tmp_path) | {"cross_encoder_cache": {"read_buffer_size": A.size}})
-    aborted, *others = (encoder.add(cluster.request(picture, max_tokens=1)) for picture in pictures)
+    aborted, *others = (encoder.add(cluster.request(image, max_tokens=1)) for image in images)
     encoder.step()
     encoder.abort(aborted)
     assert all(cluster.finish(encoder, request).ec_transfer_params for request in others)

@@ -6,12 +6,12 @@ import shutil
 import vllm
 
 from epd_connector import disk
-from epd_connector.adapters import offloading_tier
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.settings import CrossEncoderSettings
 from epd_connector.encoder import archive, tensors
-from epd_connector.identity import digest_model_files
-from epd_connector.keys import ClusterKey
-from epd_connector.settings import CrossEncoderSettings
-from epd_connector.stats import Stats
+from epd_connector.transport.identity import digest_model_files
+from epd_connector.transport.stats import Stats
+from epd_connector.vllm_adapter import offloading_tier
 from rig.disks import FORMAT_1, FORMAT_1_IDENTITY, FORMAT_1_KEY, MIB, shared
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from epd_connector.encoder.output import Output
 from epd_connector.encoder.stored_file import as_safetensors
-from epd_connector.wire.messages import Item
+from epd_connector.transport.messages import Item
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 

@@ -1,7 +1,7 @@
 """A test that takes `stack` runs on every recipe but the brief ones, or on those that `@pytest.mark.stacks(...)` names.
 
 Tests are ordered by recipe, so each stack starts once and only one runs at a time. They share its caches: a test
-that counts work needs pictures and prompts that no other test uses.
+that counts work needs images and prompts that no other test uses.
 """
 
 from contextlib import ExitStack
@@ -28,7 +28,7 @@ TWO_HALVES = {"parallelism": {"tensor": 2}}
 TWO_NODES = {"parallelism": {"tensor": 2, "nodes": 2}}
 SLEEP_AND_PROFILER = {"sleep": {"enabled": True}, "profiler": {"enabled": True}}
 KV_OFFLOAD = {"offload": {"memory": "64Mi", "ssd": {"size": "64Mi"}}}
-# Four of the tests' pictures fill a buffer, and three the SSD.
+# Four of the tests' images fill a buffer, and three the SSD.
 EMBEDDINGS_ON_DISKS = {
     "bufferSize": "1Mi",
     "crossEncoderCache": {"enabled": True},

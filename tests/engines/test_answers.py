@@ -6,7 +6,7 @@ import pytest
 
 from rig.asking import question
 from rig.engine import Forwards
-from rig.pictures import circle, noise, served
+from rig.images import circle, noise, served
 
 ON_THE_TINY_MODEL = pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d", "mooncake", "mooncake+nixl")
 
@@ -18,14 +18,14 @@ def shares(stack, vision):
     return {role: Forwards(vision * (pod is looks), int(pod is reads)) for role, pod in stack.engines.items()}
 
 
-def route(stack, pictures=True):
+def route(stack, images=True):
     encode = "remote" if stack.encoder else "local"
-    return {"encode": encode if pictures else "none", "prefill": "remote" if stack.prefill else "local"}
+    return {"encode": encode if images else "none", "prefill": "remote" if stack.prefill else "local"}
 
 
 @pytest.mark.stacks(*ON_THE_TINY_MODEL.args, "tp2-dp2", "mooncake+bundled", "bundled+nixl", "smolvlm")
 @pytest.mark.parametrize("how", ["ask", "stream"])
-def test_a_picture_is_answered_as_by_a_plain_server(stack, plain, how):
+def test_an_image_is_answered_as_by_a_plain_server(stack, plain, how):
     asked = question(noise(how), "What is this?")
     with stack.counting_forwards() as ran:
         answer = getattr(stack, how)(asked)
@@ -40,10 +40,10 @@ def test_text_alone_skips_the_encoder(stack, plain):
         answer = stack.ask(asked)
     answer.assert_same_as(plain.ask(asked))
     assert ran == shares(stack, vision=0)
-    assert answer.route == route(stack, pictures=False)
+    assert answer.route == route(stack, images=False)
 
 
-def test_two_pictures_side_by_side_keep_their_order(stack, plain):
+def test_two_images_side_by_side_keep_their_order(stack, plain):
     square, wide = noise("square"), noise("wide", (336, 112))
     asked, swapped = question(square, wide, "Compare them."), question(wide, square, "Compare them.")
     with stack.counting_forwards() as ran:
@@ -51,17 +51,17 @@ def test_two_pictures_side_by_side_keep_their_order(stack, plain):
     answer.assert_same_as(plain.ask(asked))
     other.assert_same_as(plain.ask(swapped))
     assert answer.logprobs != pytest.approx(other.logprobs, abs=1e-3), "the comparison is blind to the pictures"
-    # Two pictures may share one run of the vision tower.
+    # Two images may share one run of the vision tower.
     assert {role: (count.vision > 0, count.prefill) for role, count in ran.items()} == {
         role: (count.vision > 0, 2 * count.prefill) for role, count in shares(stack, vision=1).items()
     }
 
 
-def test_a_known_picture_is_not_encoded_again(stack, plain):
-    picture = noise("known")
-    stack.ask(question(picture, "What is this?"))
+def test_a_known_image_is_not_encoded_again(stack, plain):
+    image = noise("known")
+    stack.ask(question(image, "What is this?"))
     # Text in front keeps the prefix cache from standing in for the embeddings.
-    asked = question("Look once more.", picture)
+    asked = question("Look once more.", image)
     with stack.counting_forwards() as ran:
         answer = stack.ask(asked)
     answer.assert_same_as(plain.ask(asked))
@@ -69,7 +69,7 @@ def test_a_known_picture_is_not_encoded_again(stack, plain):
 
 
 @ON_THE_TINY_MODEL
-def test_one_picture_twice_in_a_request_is_encoded_once(stack, plain):
+def test_one_image_twice_in_a_request_is_encoded_once(stack, plain):
     asked = question(noise("twice"), "and", noise("twice"))
     with stack.counting_forwards() as ran:
         answer = stack.ask(asked)
@@ -89,7 +89,7 @@ def test_a_repeated_request_gets_the_same_answer_and_true_cache_counts(stack, pl
 
 
 @pytest.mark.stacks("e-p-d", "e-pd", "tp1-tp2", "d")
-def test_a_picture_by_url_is_downloaded_once(stack, plain):
+def test_an_image_by_url_is_downloaded_once(stack, plain):
     with served(noise("url")) as (url, downloads), stack.counting_forwards() as ran:
         answer = stack.ask(question(url, "What is this?"))
     answer.assert_same_as(plain.ask(question(noise("url"), "What is this?")))
@@ -109,5 +109,5 @@ def test_requests_at_once_each_get_their_own_answer(stack, plain):
 
 
 @pytest.mark.stacks("smolvlm")
-def test_a_trained_model_sees_what_is_in_the_picture(stack):
+def test_a_trained_model_sees_what_is_in_the_image(stack):
     assert "red" in stack.ask(question(circle("red"), "What colour is the circle?")).text.lower()

@@ -10,7 +10,7 @@ import pytest
 from rig import engine
 from rig.asking import CHAT, MODEL, question
 from rig.comparing import assert_same_response
-from rig.pictures import data_url, noise, served
+from rig.images import data_url, noise, served
 from rig.wait import until
 
 BOTH = pytest.mark.stacks("e-p-d", "e-pd")
@@ -19,12 +19,12 @@ SCHEMA = {"type": "object", "properties": {"sunny": {"type": "boolean"}}, "requi
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA | {"additionalProperties": False}}}]
 
 
-def picture(seed):
+def image(seed):
     return noise(seed, (224, 224))
 
 
 def chat(**fields):
-    return lambda seed: (CHAT, question(picture(seed), "What is this?", **fields))
+    return lambda seed: (CHAT, question(image(seed), "What is this?", **fields))
 
 
 def completion(prompt=lambda seed: f"{seed} is", **fields):
@@ -33,7 +33,7 @@ def completion(prompt=lambda seed: f"{seed} is", **fields):
 
 def response(**fields):
     def make(seed):
-        parts = [{"type": "input_image", "image_url": data_url(picture(seed))}, {"type": "input_text", "text": "Say."}]
+        parts = [{"type": "input_image", "image_url": data_url(image(seed))}, {"type": "input_text", "text": "Say."}]
         asked = {"model": MODEL, "input": [{"role": "user", "content": parts}], "temperature": 0}
         return RESPONSES, asked | {"max_output_tokens": 12, **fields}
 
@@ -50,7 +50,7 @@ SPLIT = {
     "choice": chat(structured_outputs={"choice": ["left", "right"]}),
     "completion": completion(logprobs=2),
     "tokens": completion(lambda seed: list(seed.encode()), stop_token_ids=[5]),
-    "long chat": lambda seed: (CHAT, question(picture(seed), "word " * 300)),
+    "long chat": lambda seed: (CHAT, question(image(seed), "word " * 300)),
     "long response": lambda seed: response(instructions=f"{seed} " + "word " * 300)(seed),
     "response": response(instructions="Be brief.", include=["message.output_text.logprobs"]),
 }
@@ -113,11 +113,11 @@ def test_a_refusal_is_the_same_as_from_a_plain_server(stack, plain, name, stream
 
 
 @BOTH
-def test_tokenizing_counts_a_picture_that_only_the_router_fetches(stack, plain):
-    with served(picture("counted")) as (url, downloads):
+def test_tokenizing_counts_an_image_that_only_the_router_fetches(stack, plain):
+    with served(image("counted")) as (url, downloads):
         ours = stack.request("/tokenize", {"messages": question(url, "Count.")["messages"]})
     assert_same_response(
-        ours, plain.request("/tokenize", {"messages": question(picture("counted"), "Count.")["messages"]})
+        ours, plain.request("/tokenize", {"messages": question(image("counted"), "Count.")["messages"]})
     )
     assert (len(downloads), ours.json()["count"] > 64) == (1, True)
     tokens = {"tokens": stack.request("/tokenize", {"prompt": "A river."}).json()["tokens"]}
@@ -172,7 +172,7 @@ def test_a_client_that_leaves_stops_the_engines(stack, stream):
         return stack.decode.metric("vllm:generation_tokens_total")
 
     before = tokens()
-    asked = question(picture(f"left {stream}"), max_tokens=1900, ignore_eos=True, stream=stream, logprobs=False)
+    asked = question(image(f"left {stream}"), max_tokens=1900, ignore_eos=True, stream=stream, logprobs=False)
     with stack.sending(CHAT, asked):
         until(lambda: tokens() > before, "the answer to begin")
     stack.assert_nothing_held()
@@ -184,6 +184,6 @@ def test_a_client_that_leaves_stops_the_engines(stack, stream):
 @pytest.mark.stacks("e-p-d")
 def test_clients_that_leave_at_any_stage_leave_nothing_held(stack):
     for number in range(20):
-        with stack.sending(CHAT, question(picture(f"impatient {number}"), max_tokens=500, ignore_eos=True)) as call:
+        with stack.sending(CHAT, question(image(f"impatient {number}"), max_tokens=500, ignore_eos=True)) as call:
             select.select([call.sock], [], [], 0.01 + 0.004 * number)
         stack.assert_nothing_held()

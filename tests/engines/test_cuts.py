@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import aiohttp
 import pytest
 
-from epd_operator.controller.scaling.sleep_calls import put_to_sleep, wake
+from epd_operator.controller.sleep.executor import put_to_sleep, wake
 from rig.asking import CHAT, MODEL, question
 from rig.run import is_alive
 from rig.stack import TOKEN

@@ -7,7 +7,7 @@ import pytest
 from rig import monitoring
 from rig.asking import question
 from rig.disks import entries_in
-from rig.pictures import noise
+from rig.images import noise
 from rig.wait import until
 
 ON_DISKS = pytest.mark.stacks("disks")
@@ -17,9 +17,9 @@ def total(pods, name, **labels):
     return sum(pod.metric(f"epd_encoder_cache_{name}_total", **labels) for pod in pods)
 
 
-def answered_without_vision(stack, plain, pictures, text):
+def answered_without_vision(stack, plain, images, text):
     """Text in front keeps KV cache from standing in for the embeddings. Returns how they came."""
-    asked = [question(text, picture) for picture in pictures]
+    asked = [question(text, image) for image in images]
     with stack.counting_forwards() as ran:
         answers = [stack.ask(one) for one in asked]
     assert {role: forwards.vision for role, forwards in ran.items()} == {"encoder": 0, "prefill": 0, "decode": 0}
@@ -46,8 +46,8 @@ def test_a_new_encoder_takes_what_the_other_computed_from_shared_storage_or_from
     first, second = ([noise(f"{half} {number}") for number in range(4)] for half in ("stored", "asked for"))
     with new.killed():
         before = old.forwards()
-        for picture in first + second:
-            stack.ask(question(picture, max_tokens=1))
+        for image in first + second:
+            stack.ask(question(image, max_tokens=1))
         assert (old.forwards() - before).vision == 8
 
     assert answered_without_vision(stack, plain, first, "Again.") == {"remote"}
@@ -60,29 +60,29 @@ def test_a_new_encoder_takes_what_the_other_computed_from_shared_storage_or_from
 
 
 @ON_DISKS
-def test_a_picture_outlives_its_encoders_in_shared_storage_and_on_their_own_disks(stack, plain):
-    encoders, picture = stack.pools["encoder"], noise("lasting")
-    stack.ask(question(picture, "What is this?"))
+def test_an_image_outlives_its_encoders_in_shared_storage_and_on_their_own_disks(stack, plain):
+    encoders, image = stack.pools["encoder"], noise("lasting")
+    stack.ask(question(image, "What is this?"))
     crowd_out(stack, "before")
     consumers, before = (stack.prefill, stack.decode), total([stack.prefill], "disk_hits", tier="shared")
     looks = [pod.forwards().vision for pod in consumers]
     with ExitStack() as down:
         for encoder in encoders:
             down.enter_context(encoder.killed())
-        answer = stack.ask(asked := question("No encoder is up.", picture))
+        answer = stack.ask(asked := question("No encoder is up.", image))
     answer.assert_same_as(plain.ask(asked))
     assert answer.route == {"encode": "cached", "prefill": "remote"}
     assert (total([stack.prefill], "disk_hits", tier="shared") - before, stack.prefill.recomputed()) == (2, 0)
     assert [pod.forwards().vision for pod in consumers] == looks
 
     empty_shared_storage(stack)
-    assert answered_without_vision(stack, plain, [picture], "They are back.") == {"remote"}
+    assert answered_without_vision(stack, plain, [image], "They are back.") == {"remote"}
     until(lambda: total(encoders, "disk_hits", tier="hdd") == 1, "the hit on the slow disk")
 
     crowd_out(stack, "after")
     empty_shared_storage(stack)
     received = total([stack.prefill], "transfers", direction="received")
-    assert answered_without_vision(stack, plain, [picture], "It was hit, and then evicted.") == {"remote"}
+    assert answered_without_vision(stack, plain, [image], "It was hit, and then evicted.") == {"remote"}
     until(lambda: total([stack.prefill], "transfers", direction="received") == received + 2, "both ranks to get it")
     assert total(encoders, "disk_failures") == 0
 

@@ -3,7 +3,7 @@
 import pytest
 
 from rig.asking import CHAT, MODEL, question
-from rig.pictures import noise
+from rig.images import noise
 from rig.sockets import listening
 from rig.stack import TOKEN
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from rig.asking import CHAT, question
-from rig.pictures import noise
+from rig.images import noise
 from rig.stack import TOKEN
 from rig.wait import until
 

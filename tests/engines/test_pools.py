@@ -9,7 +9,7 @@ import pytest
 
 from rig.asking import CHAT, question
 from rig.comparing import events_of
-from rig.pictures import noise
+from rig.images import noise
 from rig.stack import ADAPTER
 from rig.wait import until
 
@@ -17,12 +17,12 @@ pytestmark = pytest.mark.stacks("pairs")
 SMALL = (112, 112)
 
 
-def test_two_routers_and_two_encoders_encode_each_of_ten_pictures_once(stack, plain):
+def test_two_routers_and_two_encoders_encode_each_of_ten_images_once(stack, plain):
     asked = [question(f"Question {n}:", noise(f"one of ten {n // 2 % 10}", SMALL), max_tokens=2) for n in range(100)]
-    before = [pod.pictures_seen() for pod in stack.pools["encoder"]]
+    before = [pod.images_seen() for pod in stack.pools["encoder"]]
     with stack.another_router() as other, stack.counting_forwards() as ran, ThreadPoolExecutor(8) as clients:
         answers = list(clients.map(lambda router, one: router.ask(one), itertools.cycle([stack, other]), asked))
-    seen = [pod.pictures_seen() - earlier for pod, earlier in zip(stack.pools["encoder"], before, strict=True)]
+    seen = [pod.images_seen() - earlier for pod, earlier in zip(stack.pools["encoder"], before, strict=True)]
     assert (sum(seen), min(seen) > 0, ran["prefill"].vision, ran["decode"].vision) == (10, True, 0, 0)
     assert [answer.route["encode"] for answer in answers].count("cached") == 80
     for answer, one in zip(answers[::9], asked[::9], strict=True):
@@ -53,14 +53,14 @@ def test_an_engine_whose_loop_hangs_is_left_out_until_it_runs_again(stack, plain
 
 @contextmanager
 def steady_load(stack, seed):
-    """Yields the responses so far. Half are streamed, and a third show a known picture."""
+    """Yields the responses so far. Half are streamed, and a third show a known image."""
     done, stop, numbers = [], threading.Event(), itertools.count()
 
     def client():
         while not stop.is_set():
             number = next(numbers)
-            picture = noise(f"{seed} {number if number % 3 else 0}", SMALL)
-            asked = question(f"Question {number}:", picture, max_tokens=16, stream=number % 2 == 0)
+            image = noise(f"{seed} {number if number % 3 else 0}", SMALL)
+            asked = question(f"Question {number}:", image, max_tokens=16, stream=number % 2 == 0)
             done.append((asked, stack.request(CHAT, asked)))
 
     with ThreadPoolExecutor(4) as clients:

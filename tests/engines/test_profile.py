@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 import pytest
 import typer
 
-from epd_operator.commands.profile.command import record
+from epd_operator.cli.profile.command import record
 from rig.asking import question
+from rig.images import noise
 from rig.kubectl_exec import kubectl_for
-from rig.pictures import noise
 from rig.stack import KEY
 
 

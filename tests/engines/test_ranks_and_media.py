@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rig.asking import CHAT, question
-from rig.pictures import film, noise, sound
+from rig.images import noise, sound, video
 from rig.wait import until
 
 
@@ -56,7 +56,7 @@ def test_each_data_rank_of_decode_pulls_for_its_own_requests(stack, plain):
 
 @pytest.mark.stacks("e-p-d", "tp2-dp2")
 def test_a_video_is_answered_as_by_a_plain_server(stack, plain):
-    asked, other = (question(film(seed), noise("still", (112, 112)), "What happens?") for seed in ("one", "two"))
+    asked, other = (question(video(seed), noise("still", (112, 112)), "What happens?") for seed in ("one", "two"))
     stack.ask(other)
     with stack.counting_forwards() as ran:
         answer = stack.ask(asked)
@@ -67,21 +67,21 @@ def test_a_video_is_answered_as_by_a_plain_server(stack, plain):
 
 @pytest.mark.stacks("e-p-d")
 def test_a_video_too_large_for_the_encoder_is_refused_and_the_next_is_answered(stack, plain):
-    long = question(film("long", frames=32, size=(448, 448), fps=2))
+    long = question(video("long", frames=32, size=(448, 448), fps=2))
     assert stack.request(CHAT, long).status == plain.request(CHAT, long).status == 400
-    assert stack.ask(question(film("short"))).route == {"encode": "remote", "prefill": "remote"}
+    assert stack.ask(question(video("short"))).route == {"encode": "remote", "prefill": "remote"}
 
 
 @pytest.mark.stacks("e-p-d")
 def test_two_videos_under_one_uuid_each_get_their_own_answer(stack, plain):
     for frames in 4, 8:
-        asked, labelled = (question(film("labelled", frames), "What happens?") for _ in range(2))
+        asked, labelled = (question(video("labelled", frames), "What happens?") for _ in range(2))
         labelled["messages"][0]["content"][0]["uuid"] = "the same"
         stack.ask(labelled).assert_same_as(plain.ask(asked))
 
 
 @pytest.mark.stacks("e-p-d")
-def test_one_picture_with_two_sets_of_options_is_two_items_and_both_are_kept(stack, plain):
+def test_one_image_with_two_sets_of_options_is_two_items_and_both_are_kept(stack, plain):
     sizes = [{"mm_processor_kwargs": {"max_pixels": side * side}} for side in (112, 224)]
     for opening, encodings in ("First.", 2), ("Again.", 0):
         asked = [question(opening, noise("options"), **size) for size in sizes]

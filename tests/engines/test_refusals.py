@@ -2,11 +2,11 @@
 
 import pytest
 
-from epd_connector.engine_api import LOADED_PATH
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.engine_api import LOADED_PATH
+from epd_connector.contracts.keys import ClusterKey
 from rig.asking import CHAT, MODEL, question
+from rig.images import data_url, noise
 from rig.paths import HUB_CACHE
-from rig.pictures import data_url, noise
 from rig.stack import KEY
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from rig.asking import CHAT, question
-from rig.pictures import noise
+from rig.images import noise
 from rig.run import is_alive
 from rig.stack import TOKEN
 

@@ -6,9 +6,9 @@ from itertools import chain
 import aiohttp
 import pytest
 
-from epd_operator.controller.scaling.sleep_calls import SleepFailed, put_to_sleep, wake
+from epd_operator.controller.sleep.executor import SleepFailed, put_to_sleep, wake
 from rig.asking import CHAT, question
-from rig.pictures import noise
+from rig.images import noise
 from rig.stack import TOKEN
 from rig.wait import until
 

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from rig.asking import CHAT, question
-from rig.pictures import noise
+from rig.images import noise
 from rig.stack import TOKEN
 from rig.wait import until
 
-# A 448-pixel picture on the tiny model: 256 tokens of 256 float32 values.
+# A 448-pixel image on the tiny model: 256 tokens of 256 float32 values.
 EMBEDDINGS = 256 * 256 * 4
 # Its prompt fills three blocks of 128 tokens, in 2 layers of 2 heads, with 64 float32 values each of K and V.
 PAGES = 3 * 128 * 2 * 2 * 2 * 64 * 4
@@ -28,19 +28,19 @@ def request_bytes(stack, asked):
 
 
 @pytest.mark.stacks("e-p-d", "e-pd")
-def test_only_the_encoder_gets_the_picture_when_the_model_takes_metadata(stack):
-    picture = noise("metadata")
-    sizes = request_bytes(stack, question(picture, "What is this?"))
-    assert sizes.pop("encoder") > len(picture)
-    assert max(sizes.values()) < len(picture) / 100
+def test_only_the_encoder_gets_the_image_when_the_model_takes_metadata(stack):
+    image = noise("metadata")
+    sizes = request_bytes(stack, question(image, "What is this?"))
+    assert sizes.pop("encoder") > len(image)
+    assert max(sizes.values()) < len(image) / 100
 
 
 @pytest.mark.stacks("smolvlm")
-def test_a_model_that_needs_the_picture_gets_it_and_still_encodes_once(stack):
-    picture = noise("raw")
+def test_a_model_that_needs_the_image_gets_it_and_still_encodes_once(stack):
+    image = noise("raw")
     with stack.counting_forwards() as ran:
-        sizes = request_bytes(stack, question(picture, "What is this?"))
-    assert min(sizes.values()) > len(picture)
+        sizes = request_bytes(stack, question(image, "What is this?"))
+    assert min(sizes.values()) > len(image)
     assert ran == {"encoder": (1, 0), "prefill": (0, 1), "decode": (0, 0)}
 
 

@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from epd_connector.keys import ClusterKey
-from epd_connector.router_api import VERIFY_PATH
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.router_api import VERIFY_PATH
 from rig.stack import KEY
 from rig.wait import until
 

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import pytest
 from blake3 import blake3
 
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
 from rig.asking import CHAT, question
-from rig.pictures import film, frame_list, noise
+from rig.images import frame_list, noise, video
 from rig.stack import KEY, TOKEN
 from rig.wait import until
 
@@ -22,7 +22,7 @@ RATES_AND_LENGTHS = [(1, 6), (2, 8), (24, 48), (25, 7), (25, 100), (29.97, 45), 
 
 
 def videos(seed):
-    files = [film(f"{seed} {fps}", frames, SMALL, fps) for fps, frames in RATES_AND_LENGTHS]
+    files = [video(f"{seed} {fps}", frames, SMALL, fps) for fps, frames in RATES_AND_LENGTHS]
     return [*files, frame_list(f"{seed} even", 4), frame_list(f"{seed} odd", 5)]
 
 
@@ -54,9 +54,9 @@ def test_videos_are_encoded_once_and_answered_as_by_a_plain_server_cold_and_warm
 
 @pytest.mark.stacks("e-p-d", "e-pd", "mooncake", "mooncake+nixl")
 def test_a_video_beside_an_image_is_answered_as_by_a_plain_server(stack, plain):
-    clip = film("beside", 45, SMALL, 29.97)
+    clip = video("beside", 45, SMALL, 29.97)
     assert tower_runs(stack, plain, [about("Both.", noise("beside", SMALL), clip)]) == {"encoder": 2}
-    assert tower_runs(stack, plain, [about("Alone.", film("alone", 9, SMALL, 24))]) == {"encoder": 1}
+    assert tower_runs(stack, plain, [about("Alone.", video("alone", 9, SMALL, 24))]) == {"encoder": 1}
 
 
 @pytest.mark.stacks("e-pd")
@@ -66,7 +66,7 @@ def test_a_video_beside_an_image_is_answered_as_by_a_plain_server(stack, plain):
     ids=["media_io_kwargs", "mm_processor_kwargs"],
 )
 def test_a_video_with_options_is_answered_as_by_a_plain_server(stack, plain, options):
-    assert tower_runs(stack, plain, [about("Options.", film("options", 12, fps=3)) | options]) == {"encoder": 1}
+    assert tower_runs(stack, plain, [about("Options.", video("options", 12, fps=3)) | options]) == {"encoder": 1}
 
 
 @pytest.mark.stacks("disks")
@@ -111,7 +111,7 @@ def empty_kv_cache_in_memory(pod):
 @pytest.mark.stacks("disks")
 def test_kv_cache_that_the_first_release_stored_misses_for_a_video_and_hits_for_an_image(stack, plain):
     prefill, text = stack.prefill, " ".join(f"Line {number} after the item." for number in range(40))
-    clip, image = film("first release", 5, SMALL, 0.2), noise("first release", SMALL)
+    clip, image = video("first release", 5, SMALL, 0.2), noise("first release", SMALL)
     written = prefill.metric("epd_kv_cache_disk_writes_total")
     of_clip, of_image = (ask_as_the_first_release_did(stack, media, text) for media in (clip, image))
     assert of_clip.logprobs != pytest.approx(plain.ask(question(clip, text)).logprobs, abs=1e-3), "it was not wrong"

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from rig.asking import CHAT, question
-from rig.pictures import noise
+from rig.images import noise
 from rig.sockets import listening
 from rig.stack import TOKEN
 from rig.wait import until
@@ -43,13 +43,13 @@ def test_no_other_machine_can_reach_a_run(stack):
 @pytest.mark.stacks("mooncake")
 def test_an_encoder_reuses_what_another_put_in_the_store(stack):
     first, second = stack.pools["encoder"]
-    picture = noise("shared")
+    image = noise("shared")
     stored = stack.store.metric("master_key_count")
     before = first.forwards(), second.forwards()
 
-    assert first.request(CHAT, question(picture, max_tokens=1), TOKEN).status == 200
+    assert first.request(CHAT, question(image, max_tokens=1), TOKEN).status == 200
     until(lambda: stack.store.metric("master_key_count") > stored, "the store to have the item")
-    assert second.request(CHAT, question(picture, max_tokens=1), TOKEN).status == 200
+    assert second.request(CHAT, question(image, max_tokens=1), TOKEN).status == 200
 
     assert ((first.forwards() - before[0]).vision, (second.forwards() - before[1]).vision) == (1, 0)
 
@@ -74,7 +74,7 @@ def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
 
 @pytest.mark.stacks("mooncake+bundled")
 def test_pushes_for_refused_requests_leave_room_for_the_next(stack, plain):
-    """Each rank's buffer holds six such pictures. The last is then asked about again, after its push was cancelled."""
+    """Each rank's buffer holds six such images. The last is then asked about again, after its push was cancelled."""
     for index in range(16):
         assert stack.request(CHAT, question(noise(f"unclaimed {index}"), "word " * 3000)).status == 400
     asked = question(noise("unclaimed 15"), "What is this?")

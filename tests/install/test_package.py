@@ -20,7 +20,7 @@ IMPORT_EVERYTHING = """
 import importlib, importlib.util, pkgutil, sys
 for name in "epd_operator", "epd_router":
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-        if module.name != "epd_operator.crd.__main__":
+        if module.name != "epd_operator.crdgen.__main__":
             importlib.import_module(module.name)
 print(*filter(importlib.util.find_spec, sys.argv[1:]), end="")
 """

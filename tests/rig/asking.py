@@ -10,15 +10,15 @@ from email.message import Message
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from rig.images import data_url
 from rig.namespace import Machine
-from rig.pictures import data_url
 
 MODEL = "model"
 CHAT = "/v1/chat/completions"
 
 
 def question(*parts, **fields):
-    """A greedy request. Each part is a PNG's bytes, a picture's URL, a data URL or text."""
+    """A greedy request. Each part is a PNG's bytes, an image's URL, a data URL or text."""
     message = {"role": "user", "content": [_part(part) for part in parts]}
     return {"model": MODEL, "messages": [message], "temperature": 0, "max_tokens": 12, "logprobs": True, **fields}
 
@@ -55,7 +55,7 @@ class Answer:
         return dict(re.findall(r"(\w+)=(\w+)", self.headers["x-epd-route"]))
 
     def assert_same_as(self, other):
-        """Sums of float32 differ in their last digits with the batch's shape; another picture moves the first ones."""
+        """Sums of float32 differ in their last digits with the batch's shape; another image moves the first ones."""
         assert self.text == other.text, f"{self.text!r} is not {other.text!r}"
         assert self.logprobs, "there are no log-probabilities to compare"
         pairs = zip(self.logprobs, other.logprobs, strict=True)

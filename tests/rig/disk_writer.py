@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from epd_connector.settings import OffloadSettings
+from epd_connector.contracts.settings import OffloadSettings
 from rig.disks import Stored
 
 

@@ -17,7 +17,7 @@ ENGINE_FLAGS = [
     "--enable-prompt-tokens-details",
 ]
 TINY_QWEN_FLAGS = ['--limit-mm-per-prompt={"image":2,"video":{"count":1,"num_frames":8,"width":112,"height":112}}']
-# One tile a picture. With the model's default, a request takes half a minute.
+# One tile an image. With the model's default, a request takes half a minute.
 SMOLVLM_FLAGS = ['--mm-processor-kwargs={"do_image_splitting":false,"size":{"longest_edge":512}}']
 
 # For every engine, in a pod or not. VLLM_TARGET_DEVICE=cpu does not belong here: it skips platform plugins.

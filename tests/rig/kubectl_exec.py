@@ -3,7 +3,7 @@
 import json
 import sys
 
-from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
+from epd_operator.plan.pod_layout import TRACES_FOLDER
 
 _PROGRAM = f"""
 import json, os, sys

@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 
-from epd_connector.wire.stream import family_of
+from epd_connector.transport.stream import family_of
 
 
 def rerouted(params, peer, port):

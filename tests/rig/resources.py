@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from epd_operator.spec.fields.accelerators import PROFILES
+from epd_operator.api.accelerators import PROFILES
 
 TEXT = st.lists(
     st.sampled_from([*"a \"'\\#:=,.{}%é猫\n", "$", "$$", "$(VLLM_HOST_IP)", "$(EPD_CACHE_KEY)", "{{ x }}", "true"]),

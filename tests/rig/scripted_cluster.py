@@ -29,7 +29,7 @@ _IMAGE_TOKEN = 5
 _REPORT = {"epd_report": True}
 
 
-class Picture(NamedTuple):
+class Image(NamedTuple):
     identifier: str
     rows: int = 40
     modality: str = "image"
@@ -39,14 +39,14 @@ class Picture(NamedTuple):
         return self.rows * WIDTH * 4
 
 
-def _feature(picture, offset, metadata_only):
-    data = {"image_grid_thw": torch.tensor([1, 2, 2 * picture.rows])}
+def _feature(image, offset, metadata_only):
+    data = {"image_grid_thw": torch.tensor([1, 2, 2 * image.rows])}
     if not metadata_only:
         data["pixel_values"] = torch.zeros(1)
     fields = {key: MultiModalFieldElem(data=value, field=MultiModalBatchedField()) for key, value in data.items()}
-    position = PlaceholderRange(offset=offset, length=picture.rows)
+    position = PlaceholderRange(offset=offset, length=image.rows)
     return MultiModalFeatureSpec(
-        MultiModalKwargsItem(fields), picture.modality, picture.identifier, position, is_metadata_only=metadata_only
+        MultiModalKwargsItem(fields), image.modality, image.identifier, position, is_metadata_only=metadata_only
     )
 
 
@@ -86,10 +86,10 @@ class ScriptedCluster:
         return engine
 
     def request(self, *parts, max_tokens=3, metadata_only=False, ec=None, kv=None, **identity):
-        """A part is a Picture, or a list of tokens."""
+        """A part is a Image, or a list of tokens."""
         tokens, features = [], []
         for part in parts:
-            if isinstance(part, Picture):
+            if isinstance(part, Image):
                 features.append(_feature(part, len(tokens), metadata_only))
                 tokens += [_IMAGE_TOKEN] * part.rows
             else:
@@ -124,19 +124,17 @@ class ScriptedCluster:
     def ask(self, engine, *parts, **options):
         return self.finish(engine, engine.add(self.request(*parts, **options)))
 
-    def encode(self, encoder, *pictures, peers=()):
+    def encode(self, encoder, *images, peers=()):
         """The `ec_transfer_params` for a consumer."""
         host = os.environ["VLLM_HOST_IP"]
         asked = {"epd_peers": [{"host": host, "control": peer.port, "data": peer.port + 1} for peer in peers]}
-        answers = [
-            self.ask(encoder, [1], picture, [2], max_tokens=1, ec=asked if peers else None) for picture in pictures
-        ]
+        answers = [self.ask(encoder, [1], image, [2], max_tokens=1, ec=asked if peers else None) for image in images]
         return {key: entry for answer in answers for key, entry in answer.ec_transfer_params.items()} | _REPORT
 
-    def until_saved(self, encoder, picture):
+    def until_saved(self, encoder, image):
         """An encoder answers before its thread has the copy. Until then a peer misses it, and a reset spares it."""
         store = encoder.ranks[0].ec.ec_connector._sender.store
-        self.run_until(lambda: store.ready(picture.identifier), f"the copy of {picture.identifier}")
+        self.run_until(lambda: store.ready(image.identifier), f"the copy of {image.identifier}")
 
     def prefill(self, engine, *parts, **options):
         """The `kv_transfer_params` for a decode engine."""

@@ -28,8 +28,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import ec_connector, kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from epd_connector.adapters import engine as engine_facts
-from epd_connector.stats import merge
+from epd_connector.transport.stats import merge
+from epd_connector.vllm_adapter import engine as engine_facts
 from rig.scripted_config import BLOCK_SIZE
 from rig.scripted_model import ScriptedModel
 

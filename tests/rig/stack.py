@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
 from rig import engine, mooncake_store, paths
 from rig.asking import MODEL, Endpoint
 from rig.namespace import Machine, private_network
@@ -110,7 +110,7 @@ class Engine(Endpoint):
     def forwards(self):
         return engine.count_forwards(self.log())
 
-    def pictures_seen(self):
+    def images_seen(self):
         """By the tiny model's vision tower, which takes several in one forward."""
         return sum(map(int, re.findall(r"EPD_RIG_FORWARD vision items=(\d+)", self.log())))
 

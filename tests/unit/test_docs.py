@@ -10,13 +10,14 @@ import pytest
 import typer
 import yaml
 
+from epd_connector.contracts.failures import Reason
 from epd_connector.disk.faults import Fault
-from epd_connector.failures import Reason
-from epd_connector.stats import DISK_METRICS, METRICS, TRANSFER_METRICS
-from epd_operator.cli import app
-from epd_operator.spec import Spec, review
-from epd_operator.spec.field_tree import fields_of, section_in
-from epd_operator.spec.fields.status import Status
+from epd_connector.transport.stats import DISK_METRICS, METRICS, TRANSFER_METRICS
+from epd_operator.api.cluster import Spec
+from epd_operator.api.status import Status
+from epd_operator.cli.app import app
+from epd_operator.validation.field_tree import fields_of, section_in
+from epd_operator.validation.validate import validate
 from rig.monitoring import TARGET_LABELS
 from rig.paths import CHECKOUT
 
@@ -133,11 +134,11 @@ def mistakes_in_values(chart, values):
 def mistakes(shown):
     """A block shows an object, a spec or some of its fields, or a chart's values. Anything else is a typo."""
     if "kind" in shown:
-        return review(shown).errors if shown["kind"] == "EPDCluster" else []
+        return validate(shown).errors if shown["kind"] == "EPDCluster" else []
     if "spec" in shown:
-        return [*review(whole(shown["spec"])).errors, *mistakes_in_values("epd-cluster", shown)]
+        return [*validate(whole(shown["spec"])).errors, *mistakes_in_values("epd-cluster", shown)]
     if fields_of(Spec).keys() & shown:
-        return review(whole(shown)).errors
+        return validate(whole(shown)).errors
     return [] if shown.keys() <= OTHER_PROGRAMS_KEYS else mistakes_in_values("epd-operator", shown)
 
 
@@ -178,7 +179,7 @@ def test_the_sizing_example_has_the_floors_that_the_checks_work_out():
     spec = documents(page)[0]["spec"]
     for role in "encoder", "prefill", "decode":
         spec[role]["resources"]["limits"]["memory"] = "4Gi"
-    errors = [str(error) for error in review(whole(spec)).errors]
+    errors = [str(error) for error in validate(whole(spec)).errors]
     floors = [re.search(r"= (\w+), besides", error)[1] for error in errors]
     assert f"| **The floor** | | {' | '.join(floors)} |" in page.read_text()
     assert errors[-1] in [" ".join(block.split()) for block in blocks(page, "text")]

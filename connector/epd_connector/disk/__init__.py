@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from epd_connector.identity import Identity
-from epd_connector.keys import ClusterKey
-from epd_connector.settings import Disks
-from epd_connector.stats import Stats
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.settings import Disks
+from epd_connector.transport.identity import Identity
+from epd_connector.transport.stats import Stats
 
 if TYPE_CHECKING:
     from epd_connector.disk.store import DiskStore

@@ -14,9 +14,9 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from epd_connector.contracts.keys import ClusterKey
 from epd_connector.disk.faults import DiskError, Fault
-from epd_connector.identity import Identity
-from epd_connector.keys import ClusterKey
+from epd_connector.transport.identity import Identity
 
 FORMAT = 1
 PART = ".part"

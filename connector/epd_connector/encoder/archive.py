@@ -5,15 +5,15 @@ import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.settings import CrossEncoderSettings, Disks, EncoderCacheSettings
 from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
 from epd_connector.encoder import stored_file
 from epd_connector.encoder.output import Output
-from epd_connector.identity import Identity
-from epd_connector.keys import ClusterKey
 from epd_connector.memory.host import HOST_MEMORY
-from epd_connector.settings import CrossEncoderSettings, Disks, EncoderCacheSettings
-from epd_connector.stats import Stats
+from epd_connector.transport.identity import Identity
+from epd_connector.transport.stats import Stats
 
 
 class Archive:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from epd_connector.failures import Reason
-from epd_connector.handoff import Offer, Peer
-from epd_connector.stats import Outcome
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.handoff import Offer, Peer
+from epd_connector.transport.stats import Outcome
 
 
 class Search(NamedTuple):

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.handoff import Offer, Peer
+from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.claims import Claim, Search
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
-from epd_connector.failures import Reason
-from epd_connector.handoff import Offer, Peer
-from epd_connector.settings import EncoderCacheSettings
-from epd_connector.stats import Outcome, Stats, first_failure
+from epd_connector.transport.stats import Outcome, Stats, first_failure
 
 _ABOUT_THE_PEER = frozenset({Reason.PEER_LOST, Reason.TIMEOUT})
 

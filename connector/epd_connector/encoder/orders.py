@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from epd_connector.handoff import Peer
+from epd_connector.contracts.handoff import Peer
 
 
 class Promise(NamedTuple):

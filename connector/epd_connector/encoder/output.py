@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from epd_connector.wire.messages import Item
+from epd_connector.transport.messages import Item
 
 
 class Output(NamedTuple):

@@ -8,20 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from epd_connector.contracts.failures import Reason, logger
+from epd_connector.contracts.limits import CHUNK_SIZE
+from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder import tensors
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
 from epd_connector.encoder.output import Output
-from epd_connector.failures import Reason, logger
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import upload
-from epd_connector.memory.limits import CHUNK_SIZE
-from epd_connector.settings import EncoderCacheSettings
-from epd_connector.stats import Outcome, Stats
-from epd_connector.wire.dialer import Dialer
-from epd_connector.wire.handshake import Credentials
-from epd_connector.wire.link import Link
-from epd_connector.wire.messages import Item, ReadItem, Welcome
-from epd_connector.wire.puller import Part, Puller
+from epd_connector.transport.dialer import Dialer
+from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.link import Link
+from epd_connector.transport.messages import Item, ReadItem, Welcome
+from epd_connector.transport.puller import Part, Puller
+from epd_connector.transport.stats import Outcome, Stats
 
 SEARCHES_AT_ONCE = 16
 

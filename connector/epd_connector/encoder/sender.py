@@ -8,24 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from epd_connector.contracts.failures import Reason, logger
+from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.limits import CHUNK_SIZE
+from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.archive import NO_ARCHIVES, Archives
 from epd_connector.encoder.orders import ProducerOrders
 from epd_connector.encoder.output import Output
 from epd_connector.encoder.peers import PEER_PATIENCE
 from epd_connector.encoder.store import Store
-from epd_connector.failures import Reason, logger
-from epd_connector.handoff import Peer
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.embeddings import download
 from epd_connector.memory.host import HOST_MEMORY
-from epd_connector.memory.limits import CHUNK_SIZE
 from epd_connector.memory.streams import Mark
-from epd_connector.settings import EncoderCacheSettings
-from epd_connector.stats import Stats
-from epd_connector.wire.handshake import Credentials
-from epd_connector.wire.link import Link
-from epd_connector.wire.listener import listen
-from epd_connector.wire.messages import Item, ReadItem, Refusal, Release, Renew, Welcome
+from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.link import Link
+from epd_connector.transport.listener import listen
+from epd_connector.transport.messages import Item, ReadItem, Refusal, Release, Renew, Welcome
+from epd_connector.transport.stats import Stats
 
 
 class EmbeddingSender:

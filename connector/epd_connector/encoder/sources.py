@@ -1,10 +1,10 @@
 """Where an item that has no offer is sought, the nearest place first."""
 
+from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.archive import Archive, Archives
 from epd_connector.encoder.peers import Peers
 from epd_connector.encoder.receiver import Source
 from epd_connector.encoder.store import Store
-from epd_connector.settings import EncoderCacheSettings
 
 
 def for_a_consumer(settings: EncoderCacheSettings, archives: Archives) -> list[Source]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from epd_connector.contracts.failures import Reason
 from epd_connector.encoder.output import Output
-from epd_connector.failures import Reason
-from epd_connector.stats import Stats
-from epd_connector.wire.server import RefusedError
+from epd_connector.transport.server import RefusedError
+from epd_connector.transport.stats import Stats
 
 
 class _State(Enum):

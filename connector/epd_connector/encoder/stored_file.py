@@ -7,10 +7,10 @@ import struct
 
 import msgspec
 
+from epd_connector.contracts.handoff import Count
 from epd_connector.disk.faults import DiskError, Fault
 from epd_connector.encoder.output import Output
-from epd_connector.handoff import Count
-from epd_connector.wire.messages import Item
+from epd_connector.transport.messages import Item
 
 HEADER_SIZE = 128
 """What is written, padded so that the values are aligned."""

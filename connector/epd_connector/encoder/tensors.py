@@ -2,11 +2,11 @@
 
 import torch
 
+from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.encoder.output import Output
-from epd_connector.failures import Reason, TransferError
 from epd_connector.memory.host import HOST_MEMORY
-from epd_connector.wire.link import Link
-from epd_connector.wire.messages import Item
+from epd_connector.transport.link import Link
+from epd_connector.transport.messages import Item
 
 _DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 

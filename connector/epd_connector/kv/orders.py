@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from epd_connector.handoff import Ticket
+from epd_connector.contracts.handoff import Ticket
 
 Blocks = tuple[dict[int, int], ...]
 """For each cache group, a block's position in the request to its id. Blocks outside a window are left out."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from blake3 import blake3
 
-from epd_connector.failures import Reason, TransferError
+from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.memory.region import Region, as_bytes
 
 

@@ -2,20 +2,20 @@
 
 import functools
 
-from epd_connector.failures import Reason, TransferError
-from epd_connector.kv import sharding
+from epd_connector.contracts import sharding
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.contracts.limits import LANES_AN_ENGINE
+from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv.orders import Load, Orders
 from epd_connector.kv.pages import PagedCache
 from epd_connector.memory.copier import Copier
-from epd_connector.memory.limits import LANES_AN_ENGINE
 from epd_connector.memory.streams import Mark
-from epd_connector.settings import KVCacheSettings
-from epd_connector.stats import Outcome, Stats
-from epd_connector.wire.dialer import Dialer
-from epd_connector.wire.handshake import Credentials
-from epd_connector.wire.link import Link
-from epd_connector.wire.messages import Pages, ReadPages, Welcome
-from epd_connector.wire.puller import Part, Puller
+from epd_connector.transport.dialer import Dialer
+from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.link import Link
+from epd_connector.transport.messages import Pages, ReadPages, Welcome
+from epd_connector.transport.puller import Part, Puller
+from epd_connector.transport.stats import Outcome, Stats
 
 SMALLEST_STRIPE = 16 << 20
 

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Sequence
 
-from epd_connector.failures import Reason, TransferError
-from epd_connector.handoff import Peer
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv.holds import Holds
 from epd_connector.kv.orders import Hold, Orders
 from epd_connector.kv.pages import PagedCache
@@ -12,13 +13,12 @@ from epd_connector.kv.turns import Turns
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.region import Region
 from epd_connector.memory.streams import Mark
-from epd_connector.settings import KVCacheSettings
-from epd_connector.stats import Stats
-from epd_connector.wire.handshake import Credentials
-from epd_connector.wire.link import Link
-from epd_connector.wire.listener import listen
-from epd_connector.wire.messages import Pages, ReadPages, Release, Renew, Welcome
-from epd_connector.wire.server import RefusedError
+from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.link import Link
+from epd_connector.transport.listener import listen
+from epd_connector.transport.messages import Pages, ReadPages, Release, Renew, Welcome
+from epd_connector.transport.server import RefusedError
+from epd_connector.transport.stats import Stats
 
 _STEPS_REMEMBERED = 8
 

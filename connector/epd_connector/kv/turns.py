@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-from epd_connector.failures import Reason
-from epd_connector.memory.limits import LANES_AN_ENGINE
-from epd_connector.wire.server import RefusedError
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.limits import LANES_AN_ENGINE
+from epd_connector.transport.server import RefusedError
 
 
 class Turns:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from epd_connector.failures import Reason, TransferError
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.contracts.limits import CHUNK_SIZE, MAX_LANES
 from epd_connector.memory import streams
 from epd_connector.memory.lane import Chunk, Lane, Mover
-from epd_connector.memory.limits import CHUNK_SIZE, MAX_LANES
 from epd_connector.memory.region import Region
 from epd_connector.memory.streams import Mark
 

@@ -12,11 +12,11 @@ from functools import partial
 import uvloop
 from aiohttp import web
 
-from epd_operator.controller.loop.election import Election
-from epd_operator.controller.loop.mirror import Mirror
-from epd_operator.controller.loop.queue import Key, WorkQueue
-from epd_operator.controller.loop.watches import WATCHED, Watch
-from epd_operator.controller.one_pass import Installation
+from epd_operator.controller.cache import Cache
+from epd_operator.controller.election import Election
+from epd_operator.controller.handlers import WATCHED, Watch
+from epd_operator.controller.queue import Key, WorkQueue
+from epd_operator.controller.reconcile import Installation
 from epd_operator.controller.reconciler import Reconciler
 from epd_operator.kube.api import Api, NoCredentials
 
@@ -33,9 +33,9 @@ async def operate(api: Api, options: argparse.Namespace) -> None:
         return await reconciler.reconcile(key)
 
     queue = WorkQueue(reconcile)
-    mirror = Mirror(queue.add)
-    reconciler = Reconciler(api, mirror, queue.add, Installation(options.runtime_image, options.own_namespace))
-    watches = [Watch(api, mirror, kind, scope) for kind in WATCHED for scope in set(options.watch_namespace or [None])]
+    cache = Cache(queue.add)
+    reconciler = Reconciler(api, cache, queue.add, Installation(options.runtime_image, options.own_namespace))
+    watches = [Watch(api, cache, kind, scope) for kind in WATCHED for scope in set(options.watch_namespace or [None])]
     async with aclosing(reconciler), aclosing(queue), asyncio.TaskGroup() as group:
         for watch in watches:
             group.create_task(watch.run())

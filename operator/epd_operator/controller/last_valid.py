@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 import msgspec
 
+from epd_operator.api.status import LastValid
 from epd_operator.controller.rollout.recovered import recovered_spec
 from epd_operator.kube.objects import condition_of
 from epd_operator.render import Object
-from epd_operator.spec.fields.status import LastValid
 
 
 def last_valid(

@@ -5,21 +5,21 @@ from collections.abc import Callable
 
 import aiohttp
 
-from epd_operator.controller.children.keys import Keys
-from epd_operator.controller.children.writer import Settled
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.status import LastValid
+from epd_operator.controller.apply.keys import Keys
+from epd_operator.controller.apply.writer import Settled
+from epd_operator.controller.autoscaling.autoscaler import Autoscaler
 from epd_operator.controller.last_valid import resource_of
 from epd_operator.controller.observe.demand import DemandWatch
-from epd_operator.controller.observe.record import Record
+from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.transfers import Transfers
-from epd_operator.controller.rollout.target import Target
-from epd_operator.controller.scaling.autoscaler import Autoscaler
-from epd_operator.controller.scaling.sleep import Sleep
+from epd_operator.controller.rollout.desired_state import DesiredState
+from epd_operator.controller.sleep.planner import Sleep
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import Address
 from epd_operator.render import Names, Object
-from epd_operator.spec import EPDCluster
-from epd_operator.spec.fields.status import LastValid
-from epd_operator.spec.review import parse_stored, review_stored
+from epd_operator.validation.validate import parse_stored, validate_stored
 
 
 class Memory:
@@ -28,12 +28,12 @@ class Memory:
         metadata = live["metadata"]
         self.uid: str = metadata["uid"]
         self.generation: int = metadata["generation"]
-        self.review = review_stored(live)
+        self.validation = validate_stored(live)
         self._parsed: tuple[LastValid, EPDCluster | None] | None = None
-        self.target: Target | None = None
+        self.target: DesiredState | None = None
         self.keys = Keys(api, Names(metadata["name"], metadata["namespace"]))
         self.settled: dict[Address, Settled] = {}
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, PoolRevision] = {}
         self.saw_a_pod_end = -math.inf
         self.autoscaler = Autoscaler()
         self.transfers = Transfers(session, notify)
@@ -42,7 +42,7 @@ class Memory:
 
     def catch_up(self, live: Object) -> None:
         if self.generation != live["metadata"]["generation"]:
-            self.generation, self.review, self.target = live["metadata"]["generation"], review_stored(live), None
+            self.generation, self.validation, self.target = live["metadata"]["generation"], validate_stored(live), None
             self.keys.distrust()
 
     def cluster_of(self, valid: LastValid, live: Object) -> EPDCluster | None:

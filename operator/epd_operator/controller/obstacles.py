@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from epd_operator.controller.verdicts import Obstacle, Verdict
+from epd_operator.controller.conditions import Condition, Obstacle
 from epd_operator.kube.api import Refused
 
 _NO_KEY = "KeyUnusable"
@@ -11,7 +11,7 @@ _NO_KEY = "KeyUnusable"
 
 class Obstacles:
     def __init__(self) -> None:
-        self.found: list[Verdict] = []
+        self.found: list[Condition] = []
 
     @property
     def stop_updates(self) -> bool:
@@ -32,8 +32,8 @@ class Obstacles:
         except Refused as refusal:
             if not refusal.is_lasting:
                 raise
-            self._keep(Verdict(False, "ChildRefused", str(refusal)))
+            self._keep(Condition(False, "ChildRefused", str(refusal)))
 
-    def _keep(self, verdict: Verdict) -> None:
+    def _keep(self, verdict: Condition) -> None:
         if verdict not in self.found:
             self.found.append(verdict)

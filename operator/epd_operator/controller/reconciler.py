@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
-from epd_operator.controller.loop.mirror import Mirror
-from epd_operator.controller.loop.queue import Key, Retry
+from epd_operator.api.cluster import KIND
+from epd_operator.controller.cache import Cache
 from epd_operator.controller.memory import Memory
 from epd_operator.controller.observe.routers import pod_session
-from epd_operator.controller.one_pass import Installation, Pass
+from epd_operator.controller.queue import Key, Retry
+from epd_operator.controller.reconcile import Installation, Pass
 from epd_operator.kube.api import FAILURES, Api, describe
 from epd_operator.kube.objects import is_ending
-from epd_operator.spec import KIND
 
 
 class Reconciler:
-    def __init__(self, api: Api, mirror: Mirror, notify: Callable[[Key], None], installation: Installation) -> None:
-        self._api, self._mirror, self._notify, self._installation = api, mirror, notify, installation
+    def __init__(self, api: Api, cache: Cache, notify: Callable[[Key], None], installation: Installation) -> None:
+        self._api, self._mirror, self._notify, self._installation = api, cache, notify, installation
         self._session = pod_session()
         self._memories: dict[Key, Memory] = {}
 

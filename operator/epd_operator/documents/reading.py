@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from epd_operator.api.cluster import GROUP, KIND
 from epd_operator.documents.syntax import Malformed, split
 from epd_operator.documents.text import decode
 from epd_operator.documents.tree import MAX_SIZE, Builder, Finding, TooLarge, Tree
-from epd_operator.spec import GROUP, KIND, Problem
-from epd_operator.spec.problems import Location, path_of
+from epd_operator.validation.field_error import FieldError, Location, path_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Document:
         value = metadata.get(name) if isinstance(metadata, dict) else None
         return value if isinstance(value, str) else ""
 
-    def locate(self, problem: Problem) -> Finding:
+    def locate(self, problem: FieldError) -> Finding:
         return Finding(self.tree.line_of(self.body, problem.path, self.line), problem.path, problem.message)
 
 

@@ -12,7 +12,7 @@ import yaml
 from epd_operator.documents.scalars import Scalar, read_plain, read_tagged
 from epd_operator.documents.syntax import Events, Malformed
 from epd_operator.documents.text import UNDECODED
-from epd_operator.spec.problems import Location
+from epd_operator.validation.field_error import Location
 
 MAX_SIZE = 10 << 20
 MAX_DEPTH = 100

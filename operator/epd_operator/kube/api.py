@@ -16,10 +16,10 @@ import yaml
 from aiohttp.http import HttpProcessingError
 from kubernetes.aio import client, config
 
+from epd_operator.api.cluster import GROUP, KIND, PLURAL, VERSION
 from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 from epd_operator.render.templating import quote
-from epd_operator.spec import GROUP, KIND, PLURAL, VERSION
 
 
 class Resource(NamedTuple):

@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
+from epd_connector.contracts.labels import ROLE_LABEL
 from epd_operator.render import Object
-from epd_operator.render.names import ROLE_LABEL
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS
 
 Address = tuple[str, str]

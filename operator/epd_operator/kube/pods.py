@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
+from epd_connector.contracts.labels import KEY_ID_ANNOTATION
+from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.kube.objects import annotations_of, condition_of, is_ending
+from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
-from epd_operator.render.names import KEY_ID_ANNOTATION
-from epd_operator.spec.plan.ports import HTTP_PORT
 
 
 def is_ready(pod: Object) -> bool:

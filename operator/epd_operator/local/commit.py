@@ -8,11 +8,11 @@ from pathlib import Path
 
 from epd_operator.local import console
 from epd_operator.local.image import command_line
-from epd_operator.local.janitor import Janitor
 from epd_operator.local.plan import Container, Pod
 from epd_operator.local.process import running
+from epd_operator.local.reaper import Janitor
+from epd_operator.plan.revision import REVISION_VARIABLE, is_commit
 from epd_operator.render.commits import model_ref_of
-from epd_operator.spec.plan.revision import REVISION_VARIABLE, is_commit
 
 _PATIENCE = 120
 
@@ -27,7 +27,7 @@ async def at_one_commit(pods: list[Pod], report: Path, janitor: Janitor) -> list
         return pods  # every engine then takes the commit that the hub's cache has
     model, _, revision = ref.partition("@")
     options = [f"--revision={revision}", "--load-format=dummy", f"--report={report}"]
-    download = replace(engines[-1], argv=command_line("python3", ["-m", "epd_connector.download", model, *options]))
+    download = replace(engines[-1], argv=command_line("python3", ["-m", "epd_connector.pod.download", model, *options]))
     commit = None
     async with running(download, partial(console.output, "download"), janitor) as process:
         with suppress(TimeoutError, FileNotFoundError):

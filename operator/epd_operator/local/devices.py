@@ -5,9 +5,9 @@ import subprocess
 from collections import Counter
 from collections.abc import Mapping
 
+from epd_operator.api.accelerators import maker_of
+from epd_operator.api.units import parse_quantity
 from epd_operator.local.objects import CannotRun, Manifest
-from epd_operator.spec.fields.accelerators import maker_of
-from epd_operator.spec.fields.units import parse_quantity
 
 # By the start of the resource's name. vLLM on ROCm wants its two variables to agree.
 _SELECTORS = {

@@ -6,12 +6,12 @@ from collections.abc import Coroutine
 from typing import Any, NoReturn, Self, TypeVar
 
 from epd_operator.local import console
-from epd_operator.local.janitor import Janitor
 from epd_operator.local.log_end import LogEnd
 from epd_operator.local.objects import CannotRun
 from epd_operator.local.plan import Container, Pod
+from epd_operator.local.pod_list import Roster
 from epd_operator.local.process import running
-from epd_operator.local.roster import Roster
+from epd_operator.local.reaper import Janitor
 
 _FIRST_STARTS = 2
 """A kubelet tries for ever, but here someone waits for the error, and each try may load a model."""

@@ -6,9 +6,9 @@ import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from epd_operator.local.janitor import Janitor
 from epd_operator.local.objects import CannotRun
 from epd_operator.local.plan import Container
+from epd_operator.local.reaper import Janitor
 
 GRACE = 10.0
 _GRACE_FOR_CHILDREN = 2.0

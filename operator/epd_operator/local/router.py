@@ -2,8 +2,8 @@
 
 import json
 
-from epd_operator.spec import EPDCluster
-from epd_operator.spec.fields.pod_merge import Template
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.pod_merge import Template
 
 _CONFIG = "EPD_ROUTER_CONFIG"
 

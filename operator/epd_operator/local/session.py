@@ -11,12 +11,12 @@ from pathlib import Path
 
 from epd_operator.local import console
 from epd_operator.local.commit import at_one_commit
-from epd_operator.local.janitor import Janitor
 from epd_operator.local.kubelet import run_replica
 from epd_operator.local.network import SERVICE_HOST, reserve
 from epd_operator.local.objects import CannotRun, Manifest, Objects
 from epd_operator.local.plan import Planner, Pod
-from epd_operator.local.roster import Roster
+from epd_operator.local.pod_list import Roster
+from epd_operator.local.reaper import Janitor
 
 # A unix socket's path has 107 bytes. vLLM's names under TMPDIR take 37 of them, and our folders 21.
 _LONGEST_TEMPORARY_ROOT = 48

@@ -1,20 +1,20 @@
 """All the objects of one cluster."""
 
+from epd_connector.contracts.labels import Role
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.pod_merge import PROBES, merge
+from epd_operator.plan import pod_layout
+from epd_operator.plan.pod_layout import PodRole, container_in, pod_roles
+from epd_operator.plan.ports import HTTP_PORT
+from epd_operator.plan.revision import model_ref
 from epd_operator.render.commits import commits_config_map
 from epd_operator.render.download import download_values, weights
-from epd_operator.render.ingress import follower_ingress, ingress
 from epd_operator.render.names import Names, follower_role
+from epd_operator.render.network_policy import follower_ingress, ingress
 from epd_operator.render.pool import follower_values, pool_values
 from epd_operator.render.router import router_values
 from epd_operator.render.templating import Object, fill
 from epd_operator.render.workload_kinds import first_pod, template_of, workload_in
-from epd_operator.spec import EPDCluster
-from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.fields.pod_merge import PROBES, merge
-from epd_operator.spec.plan import pod_layout
-from epd_operator.spec.plan.pod_layout import PodRole, container_in, pod_roles
-from epd_operator.spec.plan.ports import HTTP_PORT
-from epd_operator.spec.plan.revision import model_ref
 
 
 def render(

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from epd_connector.contracts.labels import Role
+from epd_operator.api.cluster import Spec
+from epd_operator.plan.owned_flags import OWNED_FLAGS
+from epd_operator.plan.ports import MASTER_PORT
+from epd_operator.plan.revision import REVISION_VARIABLE, model_ref, other_repository
+from epd_operator.plan.vllm_parser import flags_of, read_flags, without
 from epd_operator.render.connectors import PACKAGE, POD_ADDRESS, connector_args
 from epd_operator.render.environment import literal
-from epd_operator.spec import Spec
-from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.plan.owned_flags import OWNED_FLAGS
-from epd_operator.spec.plan.ports import MASTER_PORT
-from epd_operator.spec.plan.revision import REVISION_VARIABLE, model_ref, other_repository
-from epd_operator.spec.plan.vllm_parser import flags_of, read_flags, without
 
 # An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
 _NOT_FOR_ENCODERS = ("--enable-lora", "--lora-modules", "--default-mm-loras")

@@ -7,11 +7,11 @@ only the entry, so learning the commit restarts nothing and leaves the fingerpri
 import hashlib
 from collections.abc import Iterable, Mapping
 
+from epd_connector.contracts.labels import MODEL_ANNOTATION
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object, fill
 
 ROLE = "commits"
-MODEL_ANNOTATION = "epd.dev/model"
 
 
 def commits_config_map(names: Names, refs: Iterable[str], commits: Mapping[str, str]) -> Object:

@@ -3,20 +3,18 @@
 import math
 from collections.abc import Iterator
 
-from epd_connector.settings import (
+from epd_connector.contracts.labels import Role
+from epd_connector.contracts.settings import (
     CrossEncoderSettings,
     KVOffloadSettings,
     OffloadSettings,
     SharedStorageSettings,
     TierSettings,
 )
-from epd_operator.render.environment import compact_json, from_pod
-from epd_operator.render.templating import Object
-from epd_operator.spec import Spec
-from epd_operator.spec.fields.caches import EncoderCache, KVCache
-from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.fields.storage import KVOffload, Offload
-from epd_operator.spec.plan.disks import (
+from epd_operator.api.caches import EncoderCache, KVCache
+from epd_operator.api.cluster import Spec
+from epd_operator.api.storage import KVOffload, Offload
+from epd_operator.plan.disks import (
     encoder_offload,
     kv_offload,
     reuses_embeddings,
@@ -24,7 +22,7 @@ from epd_operator.spec.plan.disks import (
     shared_storage,
     tier_disks,
 )
-from epd_operator.spec.plan.links import (
+from epd_operator.plan.links import (
     joins_mooncake_store,
     mooncake_buffer_device,
     moves_embeddings,
@@ -32,6 +30,8 @@ from epd_operator.spec.plan.links import (
     uses_mooncake,
     uses_nixl,
 )
+from epd_operator.render.environment import compact_json, from_pod
+from epd_operator.render.templating import Object
 
 PACKAGE = "epd_connector"
 

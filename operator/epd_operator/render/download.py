@@ -7,17 +7,17 @@ import hashlib
 import json
 import math
 
-from epd_connector.download import NEEDS_A_PERSON
-from epd_connector.keys import KEY_VARIABLE
+from epd_connector.contracts.keys import KEY_VARIABLE
+from epd_connector.contracts.labels import MODEL_ANNOTATION
+from epd_connector.pod.download import NEEDS_A_PERSON
+from epd_operator.api.cluster import Spec
+from epd_operator.plan.pod_layout import PATHS, container_in
+from epd_operator.plan.revision import is_switched_on, model_ref
+from epd_operator.plan.vllm_parser import flags_of
 from epd_operator.render.command import RECORDED_REVISION
-from epd_operator.render.commits import MODEL_ANNOTATION
 from epd_operator.render.environment import literal
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object
-from epd_operator.spec import Spec
-from epd_operator.spec.plan.pod_layout import PATHS, container_in
-from epd_operator.spec.plan.revision import is_switched_on, model_ref
-from epd_operator.spec.plan.vllm_parser import flags_of
 
 ROLE = "download"
 

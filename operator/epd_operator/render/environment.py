@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from epd_operator.api.containers import EnvVar, KeyRef
 from epd_operator.render.templating import Object
-from epd_operator.spec.fields.containers import EnvVar, KeyRef
 
 
 def literal(text: str) -> str:

@@ -3,11 +3,11 @@
 import base64
 from collections.abc import Mapping
 
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.containers import KeyRef
+from epd_operator.plan.pod_layout import API_KEYS_FIELD
 from epd_operator.render.names import Names
 from epd_operator.render.templating import Object, fill
-from epd_operator.spec import EPDCluster
-from epd_operator.spec.fields.containers import KeyRef
-from epd_operator.spec.plan.pod_layout import API_KEYS_FIELD
 
 KEY_FIELD = "key"
 

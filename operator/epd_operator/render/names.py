@@ -3,13 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from epd_operator.spec import EPDCluster
-from epd_operator.spec.plan.ports import HTTP_PORT
+from epd_connector.contracts.labels import CLUSTER_LABEL, ROLE_LABEL
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.plan.ports import HTTP_PORT
 
-CLUSTER_LABEL = "epd.dev/cluster"
-ROLE_LABEL = "epd.dev/role"
-FINGERPRINT_LABEL = "epd.dev/fingerprint"
-KEY_ID_ANNOTATION = "epd.dev/cache-key-id"
 MANAGER = "epd-operator"
 
 

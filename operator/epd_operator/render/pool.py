@@ -2,7 +2,15 @@
 
 import math
 
-from epd_connector.keys import KEY_VARIABLE
+from epd_connector.contracts.keys import KEY_VARIABLE
+from epd_connector.contracts.labels import Role
+from epd_operator.api.cluster import EPDCluster, Spec
+from epd_operator.plan import pod_layout
+from epd_operator.plan.pod_layout import PATHS
+from epd_operator.plan.pod_resources import resources
+from epd_operator.plan.ports import plan_ports
+from epd_operator.plan.revision import REVISION_VARIABLE, model_ref
+from epd_operator.plan.stopping import engine_stopping, follower_stopping
 from epd_operator.render.command import LEADER_ADDRESS, engine_args
 from epd_operator.render.commits import from_commits
 from epd_operator.render.connectors import PACKAGE, connector_config_maps, connector_variables
@@ -11,18 +19,10 @@ from epd_operator.render.fingerprint import fingerprint
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import Names, follower_role
 from epd_operator.render.templating import Object
-from epd_operator.spec import EPDCluster, Spec
-from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.plan import pod_layout
-from epd_operator.spec.plan.pod_layout import PATHS
-from epd_operator.spec.plan.pod_resources import resources
-from epd_operator.spec.plan.ports import plan_ports
-from epd_operator.spec.plan.revision import REVISION_VARIABLE, model_ref
-from epd_operator.spec.plan.stopping import engine_stopping, follower_stopping
 
 _STARTUP_PROBE_PERIOD = 2
 IMAGE_PULL_ALLOWANCE = 600
-_FIRST_PROCESS = ("python3", "-m", f"{PACKAGE}.first_process")
+_ENTRYPOINT = ("python3", "-m", f"{PACKAGE}.pod.entrypoint")
 
 
 def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str, object]:
@@ -30,7 +30,7 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
     digest, volumes = fingerprint(cluster), pod_layout.volumes(spec, role)
     stopping = engine_stopping(spec)
     # A container ends with its first process, whatever else still runs in it.
-    waiting = [*_FIRST_PROCESS, f"--wait={stopping.clean_up}"]
+    waiting = [*_ENTRYPOINT, f"--wait={stopping.clean_up}"]
     return {
         "role": role,
         "serves": True,
@@ -74,7 +74,7 @@ def follower_values(cluster: EPDCluster, role: Role) -> dict[str, object]:
         "role": follower_role(role),
         "serves": False,
         "stopping": stopping,
-        "command": [*_FIRST_PROCESS, *waits, "vllm", "serve"],
+        "command": [*_ENTRYPOINT, *waits, "vllm", "serve"],
         "args": engine_args(spec, role, fingerprint(cluster), follower=True),
         "ports": [planned for planned in plan_ports(spec, role) if planned.field],
     }

@@ -11,8 +11,9 @@ import aiohttp
 import msgspec
 from kubernetes.aio import client, config
 
-from epd_router.discovery.pods import CLUSTER_LABEL, Metadata, Pod
-from epd_router.discovery.roster import Roster
+from epd_connector.contracts.labels import CLUSTER_LABEL
+from epd_router.discovery.pods import Metadata, Pod
+from epd_router.state.endpoints import EndpointRegistry
 
 WATCH_SECONDS = 30
 CALL_SECONDS = 10
@@ -42,7 +43,7 @@ class _Refused(Exception):
         self.status = status
 
 
-async def follow_api(namespace: str, cluster: str, roster: Roster) -> None:
+async def follow_api(namespace: str, cluster: str, endpoints: EndpointRegistry) -> None:
     """Follow the pods as this pod's ServiceAccount."""
     configuration = client.Configuration()
     config.load_incluster_config(configuration)
@@ -52,18 +53,23 @@ async def follow_api(namespace: str, cluster: str, roster: Roster) -> None:
     # Python 3.13 refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
     configuration.disable_strict_ssl_verification = True
     async with client.ApiClient(configuration) as api:
-        await PodWatch(client.CoreV1Api(api), namespace, cluster, roster).run()
+        await PodWatch(client.CoreV1Api(api), namespace, cluster, endpoints).run()
 
 
 class PodWatch:
     def __init__(
-        self, api: client.CoreV1Api, namespace: str, cluster: str, roster: Roster, silence: float | None = None
+        self,
+        api: client.CoreV1Api,
+        namespace: str,
+        cluster: str,
+        endpoints: EndpointRegistry,
+        silence: float | None = None,
     ) -> None:
         """`silence` bounds a watch on this side too, because its connection can die without closing."""
         self._api = api
         self._namespace = namespace
         self._selector = f"{CLUSTER_LABEL}={cluster}"
-        self._roster = roster
+        self._roster = endpoints
         self._silence = silence or WATCH_SECONDS + CALL_SECONDS
         self._version = ""
 

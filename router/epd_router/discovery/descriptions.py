@@ -6,11 +6,11 @@ from http import HTTPStatus
 
 import msgspec
 
-from epd_connector.engine_api import LOADED_PATH, Loaded
-from epd_router.discovery.roster import Roster
-from epd_router.engines.client import MODELS_PATH, EngineClient
-from epd_router.engines.engine import Description, Engine
+from epd_connector.contracts.engine_api import LOADED_PATH, Loaded
+from epd_router.engine_client.client import MODELS_PATH, EngineClient
+from epd_router.engine_client.engine import Description, Engine
 from epd_router.errors import EngineFailure
+from epd_router.state.endpoints import EndpointRegistry
 
 FIRST_TIMEOUT = 5.0
 """Requests that lack an engine wait for the first try, so it is short."""
@@ -29,33 +29,33 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-async def describe_pods(roster: Roster, client: EngineClient) -> None:
+async def describe_pods(endpoints: EndpointRegistry, client: EngineClient) -> None:
     """Run until cancelled, with one task for each pod that has yet to answer."""
     asking: dict[Engine, asyncio.Task[None]] = {}
     try:
         while True:
-            waiting = set(roster.undescribed())
+            waiting = set(endpoints.undescribed())
             for engine in asking.keys() - waiting:
                 asking.pop(engine).cancel()
             for engine in waiting - asking.keys():
-                asking[engine] = asyncio.create_task(_describe(roster, client, engine))
-            await roster.changed.wait()
+                asking[engine] = asyncio.create_task(_describe(endpoints, client, engine))
+            await endpoints.changed.wait()
     finally:
         for task in asking.values():
             task.cancel()
 
 
-async def _describe(roster: Roster, client: EngineClient, engine: Engine) -> None:
+async def _describe(endpoints: EndpointRegistry, client: EngineClient, engine: Engine) -> None:
     timeout = FIRST_TIMEOUT
-    while engine in roster.undescribed():
+    while engine in endpoints.undescribed():
         try:
             async with asyncio.timeout(timeout):
-                roster.describe(engine, await _ask(client, engine))
+                endpoints.describe(engine, await _ask(client, engine))
         except (EngineFailure, TimeoutError, ValueError) as error:
-            if engine.name not in roster.silent:
+            if engine.name not in endpoints.silent:
                 why = str(error) or "timeout"
                 log.warning("%s pod %s is not used until it says what it serves: %s", engine.role, engine.name, why)
-                roster.mark_silent(engine)
+                endpoints.mark_silent(engine)
             timeout = TIMEOUT
         await asyncio.sleep(RETRY_AFTER)
 

@@ -4,20 +4,20 @@ import asyncio
 import logging
 from pathlib import Path
 
-from epd_router.discovery.roster import Roster
+from epd_router.state.endpoints import EndpointRegistry
 
 POLL_INTERVAL = 0.1
 
 log = logging.getLogger(__name__)
 
 
-async def follow_file(path: Path, roster: Roster) -> None:
+async def follow_file(path: Path, endpoints: EndpointRegistry) -> None:
     loaded, complaint = None, None
     while True:
         try:
             content = await asyncio.to_thread(path.read_bytes)
             if content != loaded:
-                roster.replace(content)
+                endpoints.replace(content)
             loaded, complaint = content, None
         except (OSError, ValueError) as error:
             if str(error) != complaint:

@@ -3,27 +3,29 @@
 import re
 from collections.abc import Collection
 from functools import partial
-from typing import get_args
 
 import msgspec
 from msgspec import Struct, field
 
-from epd_connector.handoff import Peer
-from epd_connector.ports import encoder_rank_ports
-from epd_router.engines.engine import Engine, host_and_port
-from epd_router.engines.keyring import HeldKey
-from epd_router.settings import ROLE_OF, Config, Role, Stage
+from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.labels import (
+    CLUSTER_LABEL,
+    DATA_RANKS_ANNOTATION,
+    ENCODER_CONNECTOR_ANNOTATION,
+    ENGINE_CONTAINER,
+    FINGERPRINT_LABEL,
+    MODEL_ANNOTATION,
+    POOLS_ANNOTATION,
+    ROLE_LABEL,
+    ROLES,
+    Role,
+)
+from epd_connector.contracts.ports import encoder_rank_ports
+from epd_connector.contracts.router_config import ROLE_OF, Config, Stage
+from epd_router.engine_client.engine import Engine, host_and_port
+from epd_router.engine_client.keyring import HeldKey
 
-CLUSTER_LABEL = "epd.dev/cluster"
-ROLE_LABEL = "epd.dev/role"
-FINGERPRINT_LABEL = "epd.dev/fingerprint"
-DATA_RANKS_ANNOTATION = "epd.dev/data-ranks"
-KEY_ID_ANNOTATION = "epd.dev/cache-key-id"
-POOLS_ANNOTATION = "epd.dev/pools"
-ENCODER_CONNECTOR_ANNOTATION = "epd.dev/encoder-connector"
-MODEL_ANNOTATION = "epd.dev/model"
 _MOST_RANKS = 256
-_ENGINE_CONTAINER = "vllm"
 _CACHE_PORT = re.compile(r"ec-ctl-(\d+)-\d+")
 """By DP rank and TP rank. The bundled encoder connector listens on encoders, and Mooncake on consumers."""
 
@@ -73,7 +75,7 @@ class Pod(Struct):
 
     def is_engine_of(self, cluster: str) -> bool:
         labels = self.metadata.labels
-        return labels.get(CLUSTER_LABEL) == cluster and labels.get(ROLE_LABEL) in get_args(Role)
+        return labels.get(CLUSTER_LABEL) == cluster and labels.get(ROLE_LABEL) in ROLES
 
     @property
     def can_serve(self) -> bool:
@@ -101,7 +103,7 @@ def engines_of(pod: Pod, key: HeldKey, config: Config) -> list[Engine]:
         key,
         _stages_of(pools),
         annotations.get(ENCODER_CONNECTOR_ANNOTATION, config.encoder_connector) == "mooncake",
-        sum(one.restart_count for one in pod.status.containers if one.name == _ENGINE_CONTAINER),
+        sum(one.restart_count for one in pod.status.containers if one.name == ENGINE_CONTAINER),
         annotations.get(MODEL_ANNOTATION),
     )
     ports = _cache_ports(pod.spec)
@@ -121,7 +123,7 @@ def _stages_of(pools: Collection[str]) -> frozenset[Stage]:
 
 def _cache_ports(spec: PodSpec) -> dict[int, list[int]]:
     """From the pod and not from our settings, because a pool's pods differ while its parallelism or port changes."""
-    ports = [port for container in spec.containers if container.name == _ENGINE_CONTAINER for port in container.ports]
+    ports = [port for container in spec.containers if container.name == ENGINE_CONTAINER for port in container.ports]
     by_rank: dict[int, list[int]] = {}
     for port in sorted(ports, key=lambda one: one.container_port):
         if match := _CACHE_PORT.fullmatch(port.name):

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import msgspec
 
-from epd_connector.handoff import HANDLE_KEY, read_offer
-from epd_router.engines.engine import Engine
+from epd_connector.contracts.handoff import HANDLE_KEY, read_offer
+from epd_router.engine_client.engine import Engine
 from epd_router.media.items import Item
 from epd_router.media.metadata import is_complete
 from epd_router.media.parts import Modality, Part

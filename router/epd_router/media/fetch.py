@@ -16,12 +16,12 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from epd_router.budget import Share
+from epd_connector.contracts.router_config import MediaRules
 from epd_router.errors import ApiError
+from epd_router.flowcontrol.memory_limiter import Reservation
 from epd_router.media import addresses
 from epd_router.media.proxies import Proxies
 from epd_router.media.resolver import Resolver
-from epd_router.settings import MediaRules
 
 FETCH_TIMEOUT = 30.0
 RETRY_PAUSES = (0.5, 1.5)
@@ -41,7 +41,7 @@ class _TransientError(Exception):
 class Allowance:
     """The bytes that all of one request's downloads may take together."""
 
-    def __init__(self, size: int, share: Share) -> None:
+    def __init__(self, size: int, share: Reservation) -> None:
         self._size, self._share = size, share
         self._spent = self._held = self._taken = 0
 

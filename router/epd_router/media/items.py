@@ -10,15 +10,15 @@ import msgspec
 import pybase64
 from blake3 import blake3
 
-from epd_connector.keys import ClusterKey
-from epd_router.budget import Share
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.router_config import Limits
 from epd_router.errors import ApiError
+from epd_router.flowcontrol.memory_limiter import Reservation
 from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
 from epd_router.media.parts import Modality, Part
 from epd_router.media.pixels import PixelCounter
 from epd_router.media.slots import DownloadSlots
 from epd_router.request_json import Strings
-from epd_router.settings import Limits
 
 # Above this, hashing or encoding would hold up other requests for longer than a thread takes to wake.
 _THREAD_SIZE = 1 << 20
@@ -42,7 +42,9 @@ class Identifier:
         self._limits = limits
         self._slots = DownloadSlots()
 
-    async def identify(self, parts: Sequence[Part], scope: object, strings: Strings, share: Share) -> dict[Part, Item]:
+    async def identify(
+        self, parts: Sequence[Part], scope: object, strings: Strings, share: Reservation
+    ) -> dict[Part, Item]:
         """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
         if len(parts) > (most := self._limits.max_media_items):
             message = f"The request has {len(parts)} media items; the most is {most} (router.limits.maxMediaItems)"

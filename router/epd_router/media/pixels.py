@@ -16,11 +16,11 @@ from typing import Literal
 
 import msgspec
 
+from epd_connector.contracts.router_config import Limits
 from epd_router.errors import ApiError
 from epd_router.media.image_sizes import scan
 from epd_router.media.parts import Modality
 from epd_router.request_json import Piece, Strings
-from epd_router.settings import Limits
 
 _FRAME_START = re.compile(rb",|\\u002[cC]")
 _SEARCHED_AT_ONCE = 1 << 18

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from epd_connector.contracts.router_config import Stage
+from epd_router.api.base import Prompt
 from epd_router.cluster import Cluster
-from epd_router.engines.engine import Engine
+from epd_router.engine_client.engine import Engine
+from epd_router.flowcontrol.queue import FOR_A_DESCRIPTION, Hold, hold_for
 from epd_router.media.encoded import Media
 from epd_router.media.parts import Part
 from epd_router.pipeline.dry_run import is_plainly_refused
 from epd_router.pipeline.failures import Failures
-from epd_router.pipeline.holding import FOR_A_DESCRIPTION, Hold, hold_for
-from epd_router.placement import prefixes
-from epd_router.placement.lineups import Lineup, forbidden, lineups
-from epd_router.prompts.base import Prompt
-from epd_router.settings import Stage
+from epd_router.scheduling import prefixes
+from epd_router.scheduling.lineups import Lineup, forbidden, lineups
 
 _WHOLE: frozenset[Stage] = frozenset({"decode"})
 _WITHOUT_MEDIA: frozenset[Stage] = frozenset({"prefill", "decode"})
@@ -29,7 +29,7 @@ class Chooser:
         cluster = self._cluster
         fallback = cluster.config.fallback
         choices = lineups(self._failures.remaining(), self._wanted, cluster.load, self._choose_reader)
-        if cluster.roster.is_joining and not (choices and self._is_ideal(choices[0])):
+        if cluster.endpoints.is_joining and not (choices and self._is_ideal(choices[0])):
             return FOR_A_DESCRIPTION
         for lineup in choices:
             if not (lineup.missing and forbidden(lineup, fallback)):
@@ -53,9 +53,9 @@ class Chooser:
     def must_replace(self, *engines: Engine | None) -> bool:
         """A pod that has begun to terminate still serves for a moment, which beats refusing the request."""
         cluster = self._cluster
-        if not (gone := [engine.name for engine in engines if engine and not cluster.roster.has(engine)]):
+        if not (gone := [engine.name for engine in engines if engine and not cluster.endpoints.has(engine)]):
             return False
-        if not cluster.roster.asleep.isdisjoint(gone):
+        if not cluster.endpoints.asleep.isdisjoint(gone):
             return True
         choices = lineups(self._failures.remaining(), self._wanted, cluster.load, cluster.load.lightest)
         return any(not forbidden(lineup, cluster.config.fallback) for lineup in choices)

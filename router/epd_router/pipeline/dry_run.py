@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from epd_connector.engine_api import DRY_RUN_PATH, DryRun, DryRunResult
-from epd_router.engines.client import Call, EngineClient
-from epd_router.engines.engine import Engine
+from epd_connector.contracts.engine_api import DRY_RUN_PATH, DryRun, DryRunResult
+from epd_router.api.base import Prompt
+from epd_router.engine_client.client import Call, EngineClient
+from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
 from epd_router.media.parts import Part
-from epd_router.prompts.base import Prompt
 
 
 def is_plainly_refused(prompt: Prompt, engine: Engine) -> bool:

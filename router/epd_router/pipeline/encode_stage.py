@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from epd_router.api.base import Prompt
+from epd_router.api.whole import EC_PARAMS
 from epd_router.cluster import Cluster
-from epd_router.engines.engine import Engine
+from epd_router.connectors.delivery import Delivery
+from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.handoffs.delivery import Delivery
 from epd_router.media.encoded import Media
 from epd_router.media.parts import Part
 from epd_router.pipeline.failures import Failures
-from epd_router.pipeline.known_items import Key
-from epd_router.placement.lineups import Lineup
-from epd_router.placement.owners import encoders_for
-from epd_router.prompts.base import Prompt
-from epd_router.replies.whole import EC_PARAMS
+from epd_router.scheduling.lineups import Lineup
+from epd_router.scheduling.owners import encoders_for
+from epd_router.state.encoder_cache_index import Key
 from epd_router.tasks import together
 
 _PAST_THE_ENCODERS_BUDGET = b"exceeds the pre-allocated encoder cache size"
@@ -101,5 +101,7 @@ class EncodeStage:
         return False
 
     def _is_usable(self, encoder: Engine) -> bool:
-        roster = self._cluster.roster
-        return roster.has(encoder) and encoder.name not in roster.left_out and not self._failures.rules_out(encoder)
+        endpoints = self._cluster.endpoints
+        return (
+            endpoints.has(encoder) and encoder.name not in endpoints.left_out and not self._failures.rules_out(encoder)
+        )

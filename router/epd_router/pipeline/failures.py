@@ -2,10 +2,10 @@
 
 import logging
 
-from epd_router.discovery.roster import Roster
-from epd_router.engines.engine import Engine
+from epd_connector.contracts.router_config import ROLE_OF, Stage
+from epd_router.engine_client.engine import Engine
 from epd_router.errors import ASLEEP, ApiError, EngineFailure
-from epd_router.settings import ROLE_OF, Stage
+from epd_router.state.endpoints import EndpointRegistry
 from epd_router.telemetry.metrics import Metrics
 
 # If it is the request that breaks engines, it must not get to visit the whole pool.
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Failures:
-    def __init__(self, metrics: Metrics, roster: Roster, model: str | None = None) -> None:
-        self._metrics, self._roster, self._model = metrics, roster, model
+    def __init__(self, metrics: Metrics, endpoints: EndpointRegistry, model: str | None = None) -> None:
+        self._metrics, self._roster, self._model = metrics, endpoints, model
         self._failed: dict[Engine, EngineFailure] = {}
         self._doubted: Engine | None = None
 

@@ -1,17 +1,17 @@
 """Turns what a request learns of its transfers into its trace, and into evidence on the links."""
 
-from epd_connector.handoff import read_report
-from epd_router.engines.engine import Engine
+from epd_connector.contracts.handoff import read_report
+from epd_router.api.whole import Whole
+from epd_router.engine_client.engine import Engine
 from epd_router.media.encoded import Media
 from epd_router.pipeline.encode_stage import EncodeStage
-from epd_router.replies.whole import Whole
-from epd_router.telemetry.trace import Trace
-from epd_router.verification.evidence import Evidence, Link, as_label
+from epd_router.state.transfer_stats import Link, TransferStats, as_label
+from epd_router.telemetry.request_stats import RequestStats
 
 
 class Reports:
-    def __init__(self, evidence: Evidence, media: Media, encode_stage: EncodeStage, trace: Trace) -> None:
-        self._evidence, self._media, self._encode_stage, self._trace = evidence, media, encode_stage, trace
+    def __init__(self, evidence: TransferStats, media: Media, encode_stage: EncodeStage, stats: RequestStats) -> None:
+        self._evidence, self._media, self._encode_stage, self._trace = evidence, media, encode_stage, stats
         self._lost: list[tuple[Link, set[Engine], Engine, str]] = []
 
     def suspect_loss(self, link: Link, producers: set[Engine], consumer: Engine, reason: str) -> None:
@@ -26,17 +26,17 @@ class Reports:
     def read_embeddings(self, reply: Whole, engine: Engine) -> None:
         if not (reply.ec_params and (report := read_report(reply.ec_params))):
             return
-        trace = self._trace
+        stats = self._trace
         # The first consumer is the one that waited for them.
-        if trace.transfers.setdefault("embeddings", report) is report:
+        if stats.transfers.setdefault("embeddings", report) is report:
             if self._media.is_encoded:
                 self._evidence.reported("embeddings", self._media.encoders(), engine, report)
-            if report.complete and "encode" in trace.fallbacks:
-                del trace.fallbacks["encode"]
-                trace.encode = "cached"  # no encoder offered the items, and yet nobody computed them
+            if report.complete and "encode" in stats.fallbacks:
+                del stats.fallbacks["encode"]
+                stats.encode = "cached"  # no encoder offered the items, and yet nobody computed them
         if report.failure:
             self._encode_stage.distrust()
-            trace.fallbacks.setdefault("encode", as_label(report.failure))
+            stats.fallbacks.setdefault("encode", as_label(report.failure))
 
     def read_pages(self, reply: Whole, engine: Engine, prefill: Engine | None) -> None:
         """`prefill` is the engine whose pages this one was sent."""

@@ -16,8 +16,8 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Of an exception, its place and type. Its text may quote the request, as that of aiohttp's parser does."""
         kind, _, frames = record.exc_info or (None, None, None)
-        trace = {"exception": "".join(traceback.format_tb(frames)) + kind.__name__} if kind else {}
-        return _line(record.levelname.lower(), record.getMessage().encode(errors="replace").decode(), **trace)
+        stats = {"exception": "".join(traceback.format_tb(frames)) + kind.__name__} if kind else {}
+        return _line(record.levelname.lower(), record.getMessage().encode(errors="replace").decode(), **stats)
 
 
 def configure_logging() -> None:

@@ -4,7 +4,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from epd_connector.wire.link import Link
+from epd_connector.transport.link import Link
 
 
 @pytest.fixture(scope="session")

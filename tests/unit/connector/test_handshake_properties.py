@@ -12,10 +12,10 @@ from hack.fuzz.handshake import CONTEXTS, IDENTITY, KEY, WELCOME, Scene, framed,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epd_connector.failures import Reason, TransferError
-from epd_connector.wire.handshake import Credentials, greet_consumer, greet_producer
-from epd_connector.wire.link import Link
-from epd_connector.wire.messages import Hello, Refusal, Welcome, encode
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.transport.handshake import Credentials, greet_consumer, greet_producer
+from epd_connector.transport.link import Link
+from epd_connector.transport.messages import Hello, Refusal, Welcome, encode
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 IDENTITIES = st.dictionaries(st.text(max_size=20), st.text(max_size=100), max_size=4)

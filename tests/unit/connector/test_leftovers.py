@@ -4,12 +4,12 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from epd_connector.adapters.leftovers import noting_segments
+from epd_connector.vllm_adapter.leftovers import noting_segments
 
 ENGINE = """
 import mmap, sys
 from pathlib import Path
-from epd_connector.adapters.leftovers import noting_segments
+from epd_connector.vllm_adapter.leftovers import noting_segments
 
 folder, mapped = Path(sys.argv[1]), []
 for name in sys.argv[2:]:

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from epd_connector.failures import Reason, TransferError
-from epd_connector.wire import link, splice
-from epd_connector.wire.messages import Pages
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.transport import link, splice
+from epd_connector.transport.messages import Pages
 
 PAYLOAD = random.Random(0).randbytes(link.SMALLEST_LOAN + 12_345)
 

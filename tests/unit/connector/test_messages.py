@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epd_connector.failures import Reason, TransferError
-from epd_connector.wire import messages
-from epd_connector.wire.link import FRAME_UNIT
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.transport import messages
+from epd_connector.transport.link import FRAME_UNIT
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 NAMES, COUNTS, INDICES = st.text(min_size=1, max_size=300), st.integers(1, 1 << 48), st.integers(0, (1 << 31) - 1)

@@ -6,17 +6,17 @@ import sys
 
 import pytest
 
-from epd_connector.adapters.middleware import RequireClusterKey
-from epd_connector.identity import digest_model_files
-from epd_connector.install import install
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.pod.install import install
+from epd_connector.transport.identity import digest_model_files
+from epd_connector.vllm_adapter.middleware import RequireClusterKey
 
 SECRET = "the key of the cluster under test"
 
 
 def test_the_installed_copy_stands_alone(tmp_path):
     install(tmp_path)
-    script = "import epd_connector.wire.dialer as module; print(module.__file__)"
+    script = "import epd_connector.transport.dialer as module; print(module.__file__)"
     found = subprocess.check_output([sys.executable, "-c", script], env={"PYTHONPATH": str(tmp_path)}, text=True)
     assert found.startswith(str(tmp_path))
 

@@ -23,7 +23,9 @@ def test_an_unsupported_vllm_is_named_with_the_supported_range(monkeypatch, name
 )
 def test_patch_releases_start_and_an_untagged_build_gets_a_warning(monkeypatch, version, warns):
     warnings = []
-    monkeypatch.setattr("epd_connector.versions.logger", SimpleNamespace(warning=lambda *parts: warnings.append(parts)))
+    monkeypatch.setattr(
+        "epd_connector.contracts.versions.logger", SimpleNamespace(warning=lambda *parts: warnings.append(parts))
+    )
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
     assert epd_connector.RequireClusterKey.__name__ == "RequireClusterKey"
     assert bool(warnings) == warns

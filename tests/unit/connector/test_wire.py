@@ -13,20 +13,20 @@ from dataclasses import replace
 import pytest
 import zmq
 
-from epd_connector.failures import Reason, TransferError
-from epd_connector.handoff import Offer, Peer
-from epd_connector.keys import ClusterKey
-from epd_connector.settings import EncoderCacheSettings
-from epd_connector.stats import Stats
-from epd_connector.wire import control, handshake, messages, server
-from epd_connector.wire.certificates import tls_context
-from epd_connector.wire.dialer import Dialer
-from epd_connector.wire.handshake import Credentials
-from epd_connector.wire.leases import LeaseKeeper
-from epd_connector.wire.link import FRAME_UNIT
-from epd_connector.wire.listener import listen
-from epd_connector.wire.messages import Pages, ReadItem, Release, Welcome
-from epd_connector.wire.stream import family_of
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.contracts.handoff import Offer, Peer
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.settings import EncoderCacheSettings
+from epd_connector.transport import control, handshake, messages, server
+from epd_connector.transport.certificates import tls_context
+from epd_connector.transport.dialer import Dialer
+from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.leases import LeaseKeeper
+from epd_connector.transport.link import FRAME_UNIT
+from epd_connector.transport.listener import listen
+from epd_connector.transport.messages import Pages, ReadItem, Release, Welcome
+from epd_connector.transport.stats import Stats
+from epd_connector.transport.stream import family_of
 from rig.wait import until
 
 KEY = ClusterKey("the key of the cluster under test")

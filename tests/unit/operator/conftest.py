@@ -1,7 +1,7 @@
 import pytest
 
 from epd_operator.render import render
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def resource():
 @pytest.fixture(scope="session")
 def errors(resource):
     """The message of each field that is wrong."""
-    return lambda **spec: {problem.path: problem.message for problem in review(resource(**spec)).errors}
+    return lambda **spec: {problem.path: problem.message for problem in validate(resource(**spec)).errors}
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def children(resource):
     """The rendered objects, by Kind/name."""
 
     def build(**spec):
-        checked = review(resource(**spec))
+        checked = validate(resource(**spec))
         assert not checked.errors
         return {f"{child['kind']}/{child['metadata']['name']}": child for child in render(checked.cluster, "runtime:1")}
 

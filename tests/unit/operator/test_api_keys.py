@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from epd_operator import local
-from epd_operator.cli import app
+from epd_operator.cli.app import app
 from epd_operator.local.objects import Objects
 from epd_operator.local.plan import Planner
 from epd_router.settings import Settings

@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from epd_operator import local
-from epd_operator.cli import app
+from epd_operator.cli.app import app
 from rig.paths import CHECKOUT
 
 EXAMPLES = sorted((CHECKOUT / "examples").glob("*.yaml"))

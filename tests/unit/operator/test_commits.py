@@ -4,12 +4,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from epd_operator.controller.observe.record import with_record
+from epd_operator.controller.observe.revision import with_revision
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.rollout.target import Target
+from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.render import render
-from epd_operator.spec import review
-from epd_operator.spec.review import review_stored
+from epd_operator.validation.validate import validate, validate_stored
 
 MODELSCOPE = {"env": [{"name": "VLLM_USE_MODELSCOPE", "value": "1"}]}
 
@@ -28,7 +27,7 @@ MODELSCOPE = {"env": [{"name": "VLLM_USE_MODELSCOPE", "value": "1"}]}
     ],
 )
 def test_a_moving_revision_is_a_warning_only_where_vllm_cannot_take_a_commit(resource, spec, is_recorded, words):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     warnings = [each.message for each in checked.warnings if each.path == "spec.model.revision"]
     assert [words in each for each in warnings] == ([True] if words else [])
     assert ("ConfigMap" in [each["kind"] for each in render(checked.cluster, "runtime:1")]) == is_recorded
@@ -43,12 +42,12 @@ def test_pools_that_read_no_record_stay_through_an_upgrade_and_follow_the_first_
     def target(**spec):
         live = resource(model={"name": "org/m"}, prefill={}, **spec)
         live["metadata"] |= {"namespace": "default", "uid": "1"}
-        return Target(live, review_stored(live).cluster, "key", "runtime:1", None)
+        return DesiredState(live, validate_stored(live).cluster, "key", "runtime:1", None)
 
     def as_the_first_release_left_it(role):
         record = target().record(role, 1, datetime.now(UTC))
         record.template["metadata"]["annotations"].pop("epd.dev/model", None)
-        return Workload(with_record(target().workloads[role], record))
+        return Workload(with_revision(target().workloads[role], record))
 
     workloads = {role: as_the_first_release_left_it(role) for role in ("prefill", "decode", "router")}
     assert target().changes(workloads) == {}

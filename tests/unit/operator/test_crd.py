@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 import yaml
 
-from epd_operator import crd
+from epd_operator import crdgen as crd
 from rig.paths import CHECKOUT
 
 

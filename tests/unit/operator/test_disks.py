@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 MIB, GIB = 1 << 20, 1 << 30
 SHARED = {"sharedStorage": {"claimName": "embeddings", "size": "200Gi"}}
@@ -82,7 +82,7 @@ def test_without_a_prefill_pool_decode_offloads(children, resource):
     objects = children(encoder={}, kvCache={"offload": {}})
     assert config_of(objects, "decode", "kv")["kv_connector_extra_config"]["memory"] == 4 * GIB
     assert config_of(objects, "encoder", "kv") is None
-    assert not review(resource(encoder={}, kvCache={"offload": {}})).warnings
+    assert not validate(resource(encoder={}, kvCache={"offload": {}})).warnings
 
 
 def test_a_claim_that_is_named_twice_is_one_volume(children):
@@ -163,5 +163,5 @@ def test_a_mistake_is_reported_with_its_field_and_its_cause(errors, spec, path, 
     ],
 )
 def test_what_has_no_effect_or_is_risky_is_a_warning(resource, spec, paths):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     assert (checked.errors, [warning.path for warning in checked.warnings]) == ([], [f"spec.{each}" for each in paths])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 
 def decode_pod(children, **spec):
@@ -29,5 +29,5 @@ def test_an_engine_that_fails_its_probes_is_restarted_without_a_drain(children):
 )
 def test_a_short_grace_period_is_traced_to_the_field_that_sets_the_drain(resource, engine, field):
     template = {"podTemplate": {"spec": {"terminationGracePeriodSeconds": 200}}}
-    (warning,) = review(resource(engine=engine | template)).warnings
+    (warning,) = validate(resource(engine=engine | template)).warnings
     assert warning.message.endswith(f"spec.{field}")

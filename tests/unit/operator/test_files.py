@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from epd_operator.cli import app
+from epd_operator.cli.app import app
 from epd_operator.documents import dump_documents, read_source
 
 GOOD = """\

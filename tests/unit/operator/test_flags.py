@@ -3,7 +3,7 @@
 import pytest
 
 from epd_operator.render.fingerprint import fingerprint
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 POOLS = {"encoder": {}, "prefill": {}, "decode": {}}
 
@@ -68,12 +68,12 @@ def test_a_flag_that_would_stop_the_engine_is_refused(errors, args, words):
     ],
 )
 def test_sound_flags_pass_without_a_word(resource, args):
-    checked = review(resource(**POOLS, engine={"args": args}))
+    checked = validate(resource(**POOLS, engine={"args": args}))
     assert (checked.errors, checked.warnings) == ([], [])
 
 
 def test_another_image_may_have_flags_of_its_own(resource):
-    checked = review(resource(engine={"image": "registry.example/vllm:1", "args": ["--plugin-option=1"]}))
+    checked = validate(resource(engine={"image": "registry.example/vllm:1", "args": ["--plugin-option=1"]}))
     assert checked.cluster
     assert [warning.path for warning in checked.warnings] == ["spec.engine.args[0]"]
 
@@ -84,7 +84,7 @@ def test_another_image_may_have_flags_of_its_own(resource):
 )
 def test_an_encoder_must_take_media_and_the_other_pools_should(resource, errors, args):
     assert "no media to encode" in errors(encoder={"args": args})["spec.encoder.args[0]"]
-    assert [risk.path for risk in review(resource(encoder={}, decode={"args": args})).warnings] == [
+    assert [risk.path for risk in validate(resource(encoder={}, decode={"args": args})).warnings] == [
         "spec.decode.args[0]"
     ]
 
@@ -116,7 +116,7 @@ def test_an_owned_variable_is_refused_with_the_field_to_use(errors, name, words)
 def test_a_cache_setting_must_reach_every_pool_and_changes_the_fingerprint(resource, errors, setting):
     (message,) = errors(prefill=setting).values()
     assert f"move it to spec.engine.{next(iter(setting))}" in message
-    plain, changed = (review(resource(prefill={}, engine=engine)).cluster for engine in ({}, setting))
+    plain, changed = (validate(resource(prefill={}, engine=engine)).cluster for engine in ({}, setting))
     assert fingerprint(plain) != fingerprint(changed)
 
 

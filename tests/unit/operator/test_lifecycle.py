@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 EPD = {"encoder": {}, "prefill": {}}
 ON_VOLUME = {"name": "org/qwen", "revision": "0" * 40, "volume": {"claimName": "models"}}
@@ -35,7 +35,7 @@ def test_a_router_has_time_for_its_longest_request(children):
 def test_ascend_waits_for_its_clean_up_and_can_write_its_kernels(children):
     spec = pod(children(engine={"accelerator": "ascend", "image": "mine:1"}), "decode")
     (engine,) = spec["containers"]
-    assert engine["command"] == ["python3", "-m", "epd_connector.first_process", "--wait=30", "vllm", "serve"]
+    assert engine["command"] == ["python3", "-m", "epd_connector.pod.entrypoint", "--wait=30", "vllm", "serve"]
     assert spec["terminationGracePeriodSeconds"] == 5 + 600 + 30 + 15
     (mount,) = (each for each in engine["volumeMounts"] if each["mountPath"].endswith("/opp/static_kernel"))
     assert {"name": mount["name"], "emptyDir": {}} in spec["volumes"]
@@ -71,7 +71,7 @@ def grace(seconds):
     ],
 )
 def test_what_would_surprise_is_a_warning(resource, spec, paths):
-    assert [problem.path.removeprefix("spec.") for problem in review(resource(**spec)).warnings] == paths
+    assert [problem.path.removeprefix("spec.") for problem in validate(resource(**spec)).warnings] == paths
 
 
 def peers(*given):

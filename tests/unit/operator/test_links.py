@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from epd_operator.plan.buffers import host_buffers
+from epd_operator.plan.ports import pod_ports
 from epd_operator.render.fingerprint import fingerprint
-from epd_operator.spec import review
-from epd_operator.spec.plan.buffers import host_buffers
-from epd_operator.spec.plan.ports import pod_ports
+from epd_operator.validation.validate import validate
 
 MOONCAKE = {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}
 SHARING = {
@@ -143,7 +143,7 @@ def test_a_mistake_is_reported_with_its_field_and_its_fix(errors, spec, path, wo
     ],
 )
 def test_what_has_no_effect_or_is_risky_is_a_warning(resource, spec, paths):
-    checked = review(resource(**{"encoder": {}, "prefill": {}, **spec}))
+    checked = validate(resource(**{"encoder": {}, "prefill": {}, **spec}))
     assert not checked.errors
     assert [warning.path for warning in checked.warnings] == [f"spec.{path}" for path in paths]
 
@@ -168,7 +168,7 @@ def test_encoders_alone_join_the_store_under_the_clusters_fingerprint(children):
 
 def test_engines_with_different_connectors_are_kept_apart(resource):
     choices = {}, {"encoderCache": MOONCAKE}, {"kvCache": NIXL}
-    assert len({fingerprint(review(resource(encoder={}, prefill={}, **choice)).cluster) for choice in choices}) == 3
+    assert len({fingerprint(validate(resource(encoder={}, prefill={}, **choice)).cluster) for choice in choices}) == 3
 
 
 def test_a_publishers_port_that_the_user_names_is_declared_once(children):
@@ -178,7 +178,7 @@ def test_a_publishers_port_that_the_user_names_is_declared_once(children):
 
 
 def test_the_plan_has_users_containers(resource):
-    spec = review(resource(decode=with_port(9100))).cluster.spec
+    spec = validate(resource(decode=with_port(9100))).cluster.spec
     assert [(port.name, port.port) for port in pod_ports(spec, "decode")] == [("http", 8000), ("sidecar-9100", 9100)]
 
 
@@ -191,9 +191,9 @@ def test_the_plan_has_users_containers(resource):
     ],
 )
 def test_host_memory_follows_the_connector_and_the_device(resource, spec, encoder, prefill, decode):
-    checked = review(resource(encoder={}, prefill={"parallelism": {"tensor": 2, "data": 2}}, **spec)).cluster.spec
+    checked = validate(resource(encoder={}, prefill={"parallelism": {"tensor": 2, "data": 2}}, **spec)).cluster.spec
     assert [sum(host_buffers(checked, role).values()) for role in checked.pools] == [encoder, prefill, decode]
 
 
 def test_encryption_with_nothing_to_encrypt_is_a_warning(resource):
-    assert [risk.path for risk in review(resource(security=ENCRYPTED)).warnings] == ["spec.security.encryptTransfers"]
+    assert [risk.path for risk in validate(resource(security=ENCRYPTED)).warnings] == ["spec.security.encryptTransfers"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 HALVES = {"parallelism": {"tensor": 4, "nodes": 2}}
 MOONCAKE = {"encoder": {}, "encoderCache": {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}}
@@ -134,7 +134,7 @@ def test_what_cannot_span_nodes_is_refused(errors, spec, path, cause):
     ],
 )
 def test_what_stays_within_a_pod_is_accepted(resource, spec):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     assert [*checked.errors, *checked.warnings] == []
 
 
@@ -142,5 +142,5 @@ def test_what_stays_within_a_pod_is_accepted(resource, spec):
     ("nodes", "args", "paths"), [(2, [], set()), (4, [], {NODES}), (4, ["--enable-expert-parallel"], set())]
 )
 def test_data_ranks_on_followers_get_a_warning_only_if_each_spans_pods(resource, nodes, args, paths):
-    checked = review(resource(decode={"parallelism": {"tensor": 2, "data": 2, "nodes": nodes}, "args": args}))
+    checked = validate(resource(decode={"parallelism": {"tensor": 2, "data": 2, "nodes": nodes}, "args": args}))
     assert ({problem.path for problem in checked.warnings}, list(checked.errors)) == (paths, [])

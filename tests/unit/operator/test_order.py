@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from epd_operator.controller.rollout.order import Standing, next_steps
+from epd_operator.controller.rollout.order import PoolState, next_steps
 
 ROLES = ("encoder", "prefill", "decode")
 SPECS = [
@@ -30,8 +30,8 @@ def roll(old, new, spare=0, never_ready=()):
 
     def standing(role):
         if not (pod := pods.get(role)):
-            return Standing(role, "add")
-        return Standing(
+            return PoolState(role, "add")
+        return PoolState(
             role,
             "remove" if role not in new else None if pod.is_new else "update",
             ready=int(pod.is_ready),
@@ -88,21 +88,21 @@ def test_a_prefill_pool_that_comes_or_goes_stands_in_for_a_lone_decode_pod(pools
 
 
 def test_the_last_engine_is_not_removed_for_a_pod_that_may_fit_nowhere():
-    serving = Standing("prefill", "remove", ready=3, is_proven=True, has_served=True)
-    assert next_steps([serving, Standing("decode", has_served=True, is_starved=True)]) == set()
+    serving = PoolState("prefill", "remove", ready=3, is_proven=True, has_served=True)
+    assert next_steps([serving, PoolState("decode", has_served=True, is_starved=True)]) == set()
 
 
 def test_a_pool_scaled_to_zero_is_not_waited_for():
-    empty = Standing("prefill", wants_pods=False, is_proven=True, has_served=True)
-    assert next_steps([empty, Standing("decode", "update", ready=1, is_proven=True, has_served=True)]) == {"decode"}
+    empty = PoolState("prefill", wants_pods=False, is_proven=True, has_served=True)
+    assert next_steps([empty, PoolState("decode", "update", ready=1, is_proven=True, has_served=True)]) == {"decode"}
 
 
 def test_a_pool_that_is_down_by_chance_does_not_take_a_spec_that_another_is_stuck_on():
-    stuck = Standing("encoder", has_served=True)
-    restarting = Standing("decode", "update", ready=0, is_proven=True, has_served=True, is_replacing_pods=True)
+    stuck = PoolState("encoder", has_served=True)
+    restarting = PoolState("decode", "update", ready=0, is_proven=True, has_served=True, is_replacing_pods=True)
     assert next_steps([stuck, restarting]) == set()
 
 
 def test_a_fault_in_a_pool_that_was_rolled_out_holds_up_no_other():
-    sick = Standing("encoder", ready=0, is_proven=True, has_served=True)
-    assert next_steps([sick, Standing("decode", "update", ready=1, is_proven=True, has_served=True)]) == {"decode"}
+    sick = PoolState("encoder", ready=0, is_proven=True, has_served=True)
+    assert next_steps([sick, PoolState("decode", "update", ready=1, is_proven=True, has_served=True)]) == {"decode"}

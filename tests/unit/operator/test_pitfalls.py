@@ -3,7 +3,7 @@
 import pytest
 
 from epd_operator.render.fingerprint import fingerprint
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 NIXL = {"connector": "nixl"}
 MOONCAKE = {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}
@@ -111,7 +111,7 @@ def test_a_certain_failure_is_refused(errors, spec, path, words):
     ],
 )
 def test_a_likely_failure_gets_a_warning(resource, spec, path, words):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     assert not checked.errors
     (warning,) = checked.warnings
     assert (warning.path, words in warning.message) == (f"spec.{path}", True)
@@ -128,12 +128,12 @@ def test_a_likely_failure_gets_a_warning(resource, spec, path, words):
     ],
 )
 def test_the_remedy_passes_without_a_word(resource, spec):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     assert (checked.errors, checked.warnings) == ([], [])
 
 
 def test_pods_with_another_draft_model_are_kept_apart(resource):
-    one, other = (review(resource(prefill={}, engine=draft(revision))).cluster for revision in "ab")
+    one, other = (validate(resource(prefill={}, engine=draft(revision))).cluster for revision in "ab")
     assert fingerprint(one) != fingerprint(other)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 
 ASCEND = {"accelerator": "ascend", "image": "mine:1"}
 TWO = {"parallelism": {"tensor": 2}}
@@ -120,7 +120,7 @@ def test_a_wrong_resource_is_refused_with_its_field_and_its_fix(errors, spec, pa
     ],
 )
 def test_a_doubtful_choice_gets_a_warning(resource, spec, path):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     assert checked.cluster
     assert f"spec.{path}" in [warning.path for warning in checked.warnings]
 

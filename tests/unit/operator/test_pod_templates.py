@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd_operator.render import render
-from epd_operator.spec import review
+from epd_operator.validation.validate import validate
 from rig.paths import CHECKOUT
 
 
@@ -181,7 +181,7 @@ LOCK = {"capabilities": {"add": ["IPC_LOCK"]}}
     ],
 )
 def test_what_is_only_risky_gets_a_warning(resource, given, paths):
-    checked = review(resource(prefill={}, engine={"podTemplate": given}))
+    checked = validate(resource(prefill={}, engine={"podTemplate": given}))
     assert checked.cluster
     assert [warning.path for warning in checked.warnings] == [f"spec.engine.podTemplate.spec.{path}" for path in paths]
 
@@ -229,7 +229,7 @@ def test_any_value_anywhere_in_a_template_is_either_explained_or_rendered(resour
     node, key = places[data.draw(st.integers(0, len(places) - 1))]
     node[key] = copy.deepcopy(junk)
 
-    checked = review(resource(engine={"podTemplate": both[0]}, decode={"podTemplate": both[1]}))
+    checked = validate(resource(engine={"podTemplate": both[0]}, decode={"podTemplate": both[1]}))
 
     assert bool(checked.cluster) != bool(checked.errors)
     assert all(".podTemplate" in error.path for error in checked.errors)

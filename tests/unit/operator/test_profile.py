@@ -11,12 +11,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import typer
 
-from epd_connector.keys import ClusterKey
-from epd_connector.profiler import traces
-from epd_connector.router_api import ASLEEP_ANNOTATION
-from epd_operator.commands.profile import command, saving
-from epd_operator.commands.profile.choice import NoPod, choose
-from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
+from epd_connector.pod.profiler import traces
+from epd_operator.cli.profile import command, saving
+from epd_operator.cli.profile.choice import NoPod, choose
+from epd_operator.plan.pod_layout import TRACES_FOLDER
 from rig.kubectl_exec import kubectl_for
 from rig.wait import until
 
@@ -91,7 +91,7 @@ def engine(tmp_path, monkeypatch):
 @pytest.fixture
 def recording(engine):
     """The pod's half, in the middle of a long profile."""
-    program = ["python3", "-m", "epd_connector.profiler", TRACES_FOLDER, "epd-long", str(engine.server_port), "100"]
+    program = ["python3", "-m", "epd_connector.pod.profiler", TRACES_FOLDER, "epd-long", str(engine.server_port), "100"]
     argv = [*engine.kubectl, "leader", "--", *program]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert b"Started" in process.stdout.readline()

@@ -1,7 +1,7 @@
 import asyncio
 import contextlib
 
-from epd_operator.controller.loop.queue import Key, Retry, WorkQueue
+from epd_operator.controller.queue import Key, Retry, WorkQueue
 from rig.wait import eventually
 
 A, B = Key("default", "a"), Key("default", "b")

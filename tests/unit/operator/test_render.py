@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epd_connector.settings import EncoderCacheSettings, KVCacheSettings
+from epd_connector.contracts.settings import EncoderCacheSettings, KVCacheSettings
 from epd_operator.documents import dump_documents
 
 EPD = {"encoder": {}, "prefill": {}}

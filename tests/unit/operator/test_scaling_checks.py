@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from epd_operator.spec import review
-from epd_operator.spec.plan.pod_layout import TRACES_FOLDER
+from epd_operator.plan.pod_layout import TRACES_FOLDER
+from epd_operator.validation.validate import validate
 
 SLEEP, DEEP_SLEEP = {"sleep": {"enabled": True}}, {"sleep": {"enabled": True, "level": 2}}
 PROFILER = {"profiler": {"enabled": True}}
@@ -16,7 +16,7 @@ DRAFTER = '--speculative-config={"model":"org/draft","num_speculative_tokens":2}
 
 @pytest.fixture
 def warnings(resource):
-    return lambda **spec: {risk.path: risk.message for risk in review(resource(**spec)).warnings}
+    return lambda **spec: {risk.path: risk.message for risk in validate(resource(**spec)).warnings}
 
 
 def variable(name, value):

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from epd_connector.keys import ClusterKey
-from epd_connector.router_api import ASLEEP_ANNOTATION, DRAINING
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.controller.observe.demand import Reading
-from epd_operator.controller.scaling import sleep as sleeping
-from epd_operator.spec import review
+from epd_operator.controller.sleep import planner as sleeping
+from epd_operator.validation.validate import validate
 from rig.wait import eventually
 
 ENGINE = {"sleep": {"enabled": True}}
@@ -47,7 +47,7 @@ async def test_an_engine_that_has_just_woken_is_drained_again_before_it_sleeps(r
     sleep = sleeping.Sleep(None, lambda: None)
 
     async def tend(state):
-        spec = review(resource(engine=ENGINE, state=state)).cluster.spec
+        spec = validate(resource(engine=ENGINE, state=state)).cluster.spec
         await sleep.tend(spec, cluster, Reading(pods={"p": 1}), lambda pod: ClusterKey("a key of some length"))
 
     await tend("Running")
@@ -64,7 +64,7 @@ async def test_a_sleep_waits_for_requests_as_long_as_the_router_does(
     resource, children, monkeypatch, busy, seconds, is_draining
 ):
     cluster = OnePod(children(engine=ENGINE)["Deployment/qwen-decode"]["spec"]["template"])
-    spec, sleep = review(resource(engine=ENGINE, state="Sleeping")).cluster.spec, sleeping.Sleep(None, lambda: None)
+    spec, sleep = validate(resource(engine=ENGINE, state="Sleeping")).cluster.spec, sleeping.Sleep(None, lambda: None)
     await sleep.tend(spec, cluster, Reading(), lambda pod: None)
 
     later = time.monotonic() + seconds

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from epd_operator.controller.scaling.sleep_calls import SleepFailed, put_to_sleep, wake
+from epd_operator.controller.sleep.executor import SleepFailed, put_to_sleep, wake
 
 
 class Engine:

@@ -3,22 +3,22 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from epd_connector.router_api import Verification
+from epd_connector.contracts.router_api import Verification
+from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.faults import first_fault
-from epd_operator.controller.observe.record import Record, record_of, with_record
+from epd_operator.controller.observe.revision import PoolRevision, revision_of, with_revision
 from epd_operator.controller.observe.transfers import judge
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.step import Outstanding
 from epd_operator.controller.status.building import build_status
 from epd_operator.controller.status.conditions import conditions, is_paused
-from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.pods import is_draining
-from epd_operator.spec import Review
+from epd_operator.validation.validate import Validation
 
 DONE = {"observedGeneration": 2, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2}
 QUOTA = [{"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}]
 NOW = datetime(2002, 1, 1, 1, tzinfo=UTC)
-VERIFIED = Verdict(True, "Verified", "")
+VERIFIED = Condition(True, "Verified", "")
 
 
 def workload(wanted=2, pods=(), **seen):
@@ -29,7 +29,7 @@ def workload(wanted=2, pods=(), **seen):
 
 def verdicts(decode, transfers=VERIFIED):
     workloads = {"decode": decode, "router": workload()}
-    return conditions(Review(None, [], []), workloads, Outstanding(), None, transfers, paused=False)
+    return conditions(Validation(None, [], []), workloads, Outstanding(), None, transfers, paused=False)
 
 
 def pod(field="containerStatuses", **container):
@@ -138,8 +138,8 @@ def test_a_revert_is_not_stalled_by_the_deadline_that_the_bad_spec_missed():
             "lastUpdateTime": f"{missed_in}-01-01T00:00:00Z",
         }
         decode = workload(readyReplicas=1, conditions=[condition])
-        record = Record(2, datetime(2002, 1, 1, tzinfo=UTC), {}, "", "", {})
-        return "Stalled" in verdicts(Workload(with_record(decode.live, record)))
+        record = PoolRevision(2, datetime(2002, 1, 1, tzinfo=UTC), {}, "", "", {})
+        return "Stalled" in verdicts(Workload(with_revision(decode.live, record)))
 
     assert [is_stalled(2001), is_stalled(2003)] == [False, True]
 
@@ -147,8 +147,8 @@ def test_a_revert_is_not_stalled_by_the_deadline_that_the_bad_spec_missed():
 def test_a_group_that_never_becomes_ready_is_stalled_in_the_time_that_a_deployment_would_be():
     probe = {"periodSeconds": 2, "failureThreshold": 900}
     leader = {"spec": {"terminationGracePeriodSeconds": 140, "containers": [{"name": "vllm", "startupProbe": probe}]}}
-    record = Record(1, NOW, {}, "", "", {"leaderTemplate": leader, "workerTemplate": {}})
-    group = with_record(workload(1, replicas=1, readyReplicas=0).live | {"kind": "LeaderWorkerSet"}, record)
+    record = PoolRevision(1, NOW, {}, "", "", {"leaderTemplate": leader, "workerTemplate": {}})
+    group = with_revision(workload(1, replicas=1, readyReplicas=0).live | {"kind": "LeaderWorkerSet"}, record)
     assert [Workload(group, now=NOW + timedelta(seconds=later)).is_overdue for later in (2500, 2600)] == [False, True]
 
 
@@ -183,7 +183,7 @@ def test_a_record_of_the_first_format_is_read_and_its_spec_is_not_checked_again(
             "template": {},
         }
     )
-    record = record_of({"metadata": {"annotations": {"epd.dev/record": text}}})
+    record = revision_of({"metadata": {"annotations": {"epd.dev/record": text}}})
     live = {
         "apiVersion": "epd.dev/v1alpha1",
         "kind": "EPDCluster",
@@ -198,7 +198,7 @@ def test_only_a_spelling_of_true_pauses(value, pauses):
 
 
 def test_failing_transfers_degrade_a_cluster_that_stays_ready():
-    found = verdicts(workload(), Verdict(False, "TransfersFailing", "a to b"))
+    found = verdicts(workload(), Condition(False, "TransfersFailing", "a to b"))
     assert (found["Ready"].holds, found["Degraded"]) == (True, (True, "TransfersFailing", "a to b"))
 
 
@@ -230,5 +230,5 @@ def test_a_conditions_time_moves_only_when_its_status_does():
         cluster["status"] = build_status(cluster, {"Ready": verdict}, {}, datetime(year, 1, 1, tzinfo=UTC), acted_on=1)
         return cluster["status"]["conditions"][0]["lastTransitionTime"]
 
-    assert since(Verdict(False, "A", "a"), 2001) == since(Verdict(False, "B", "b"), 2002) == "2001-01-01T00:00:00Z"
-    assert since(Verdict(True, "C", "c"), 2003) == "2003-01-01T00:00:00Z"
+    assert since(Condition(False, "A", "a"), 2001) == since(Condition(False, "B", "b"), 2002) == "2001-01-01T00:00:00Z"
+    assert since(Condition(True, "C", "c"), 2003) == "2003-01-01T00:00:00Z"

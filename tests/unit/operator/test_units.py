@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from epd_operator.spec.fields.units import parse_duration, parse_size
+from epd_operator.api.units import parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from epd_operator.spec import review
-from epd_operator.spec.plan import void_flags
-from epd_operator.spec.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
+from epd_operator.plan import void_flags
+from epd_operator.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
+from epd_operator.validation.validate import validate
 from epd_router.media import fetch
 
 FLAGS = {
@@ -125,12 +125,12 @@ def test_an_allow_list_stands_only_if_the_router_keeps_to_it(errors, media, refu
     ],
 )
 def test_what_still_works_or_holds_anyway_passes_without_a_word(resource, spec):
-    checked = review(resource(**spec))
+    checked = validate(resource(**spec))
     assert (checked.errors, checked.warnings) == ([], [])
 
 
 def test_middleware_runs_and_its_author_learns_what_it_cannot_see(resource):
-    checked = review(resource(engine={"args": ["--middleware=mine.Audit"]}))
+    checked = validate(resource(engine={"args": ["--middleware=mine.Audit"]}))
     ((path, message),) = ((risk.path, risk.message) for risk in checked.warnings)
     assert (checked.errors, path) == ([], "spec.engine.args[0]")
     assert "spec.router.apiKeySecretRef" in message

@@ -12,12 +12,12 @@ import pytest
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from epd_connector.keys import ClusterKey
-from epd_router.discovery.roster import Roster
-from epd_router.engines.engine import Description
-from epd_router.engines.keyring import Keyring
-from epd_router.server import serving
+from epd_connector.contracts.keys import ClusterKey
+from epd_router.app import serving
+from epd_router.engine_client.engine import Description
+from epd_router.engine_client.keyring import Keyring
 from epd_router.settings import Settings
+from epd_router.state.endpoints import EndpointRegistry
 from rig.wait import eventually
 
 KEY = "a key for the router's tests"
@@ -236,7 +236,7 @@ class Stack:
         self.session = await self._exits.enter_async_context(aiohttp.ClientSession())
 
     def _new_roster(self):
-        return Roster(self.settings.config, Keyring(self.settings.key, self.settings.config.keyring_folder))
+        return EndpointRegistry(self.settings.config, Keyring(self.settings.key, self.settings.config.keyring_folder))
 
     def _release(self, key, handle):
         self.released.append(handle.lease)

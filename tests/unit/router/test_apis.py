@@ -7,7 +7,7 @@ import pytest
 
 RESPONSES, TRANSCRIPTIONS = "/v1/responses", "/v1/audio/transcriptions"
 DATA = "data:image/png;base64,QUJD"
-PICTURE = {"type": "input_image", "image_url": DATA, "detail": "low"}
+IMAGE = {"type": "input_image", "image_url": DATA, "detail": "low"}
 OPENING = [{"type": "response.created"}, {"type": "response.in_progress"}]
 DELTA = {"type": "response.output_text.delta", "delta": "event: response.completed\n"}
 REPORTED = {"kv_transfer_params": {"epd_report": {"bytes": 1}}}
@@ -38,9 +38,9 @@ async def test_a_completion_is_split_only_if_it_is_one_sequence(stack, fields, r
     )
 
 
-async def test_a_response_has_its_pictures_encoded_remotely_and_is_capped_at_prefill(stack):
-    body = asking(PICTURE, max_output_tokens=500, store=True)
-    body["input"].append({"type": "function_call_output", "call_id": "c", "output": [PICTURE | {"uuid": "mine"}]})
+async def test_a_response_has_its_images_encoded_remotely_and_is_capped_at_prefill(stack):
+    body = asking(IMAGE, max_output_tokens=500, store=True)
+    body["input"].append({"type": "function_call_output", "call_id": "c", "output": [IMAGE | {"uuid": "mine"}]})
     answer = await stack.request("POST", RESPONSES, json=body)
     assert (answer.json["output"][0]["content"][0]["text"], answer.route) == ("decode", "encode=remote,prefill=remote")
     assert [engine.paths for engine in stack.engines] == [["/v1/chat/completions"], [RESPONSES], [RESPONSES]]
@@ -57,10 +57,8 @@ async def test_a_response_has_its_pictures_encoded_remotely_and_is_capped_at_pre
 
 @pytest.mark.parametrize("fields", [{"truncation": "auto"}, {"tools": [{"type": "code_interpreter"}]}])
 async def test_a_response_that_cannot_be_split_goes_whole_with_its_bytes(stack, fields):
-    assert (
-        await stack.request("POST", RESPONSES, json=asking(PICTURE, **fields))
-    ).route == "encode=local,prefill=local"
-    assert PICTURE.items() < stack.decode.calls[0]["input"][0]["content"][0].items()
+    assert (await stack.request("POST", RESPONSES, json=asking(IMAGE, **fields))).route == "encode=local,prefill=local"
+    assert IMAGE.items() < stack.decode.calls[0]["input"][0]["content"][0].items()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +122,7 @@ async def test_a_response_that_shows_its_abort_is_done_again(stack, how):
 async def test_a_streamed_response_that_loses_an_item_is_retried_with_its_bytes(start):
     stack = await start("encoder", "decode")
     stack.decode.stream(*OPENING, "die")
-    answer = await stack.request("POST", RESPONSES, json=asking(PICTURE))
+    answer = await stack.request("POST", RESPONSES, json=asking(IMAGE))
     assert (answer.status, answer.route) == (200, "encode=fallback,prefill=local")
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from epd_router.clients import connections, exchange
+from epd_router.server import connections, exchange
 from rig.router_process import MIB, router_process
 from rig.sockets import listening
 from rig.wait import eventually

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from epd_router.scaling import work
-from epd_router.scaling.work import TICK, TICKS, Meter
+from epd_router.state import in_flight as work
+from epd_router.state.in_flight import TICK, TICKS, Meter
 from rig.wait import eventually
 
 IDLE = {"encoder": 0, "prefill": 0, "decode": 0}

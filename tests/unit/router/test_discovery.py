@@ -5,22 +5,22 @@ import pytest
 from aiohttp import web
 from kubernetes.aio import client
 
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.router_config import Config
 from epd_router.discovery.api import PodWatch
 from epd_router.discovery.file import follow_file
-from epd_router.discovery.roster import Roster
-from epd_router.engines.keyring import Keyring
-from epd_router.settings import Config
+from epd_router.engine_client.keyring import Keyring
+from epd_router.state.endpoints import EndpointRegistry
 from rig.wait import eventually
 
 
 @pytest.fixture
-def roster():
-    return Roster(Config("qwen", frozenset({"decode"})), Keyring(ClusterKey("k" * 16), None))
+def endpoints():
+    return EndpointRegistry(Config("qwen", frozenset({"decode"})), Keyring(ClusterKey("k" * 16), None))
 
 
-def names(roster):
-    return roster.names()
+def names(endpoints):
+    return endpoints.names()
 
 
 def pod_list(*pods, version="1"):
@@ -33,8 +33,8 @@ def in_background(exits, coroutine):
     exits.callback(task.cancel)
 
 
-def test_only_this_clusters_ready_engines_are_used(roster, pod):
-    roster.replace(
+def test_only_this_clusters_ready_engines_are_used(endpoints, pod):
+    endpoints.replace(
         pod_list(
             pod("good", address="fd00::1"),
             pod("starting", ready=False),
@@ -44,19 +44,19 @@ def test_only_this_clusters_ready_engines_are_used(roster, pod):
             {**pod("pending"), "status": {}},
         )
     )
-    assert [(engine.name, engine.authority) for engine in roster.undescribed()] == [("good", "[fd00::1]:8000")]
+    assert [(engine.name, engine.authority) for engine in endpoints.undescribed()] == [("good", "[fd00::1]:8000")]
 
 
-async def test_a_broken_pods_file_leaves_the_last_pods_in_use(roster, pod, tmp_path, exits, caplog):
+async def test_a_broken_pods_file_leaves_the_last_pods_in_use(endpoints, pod, tmp_path, exits, caplog):
     path = tmp_path / "pods.json"
     path.write_bytes(pod_list(pod("a")))
-    in_background(exits, follow_file(path, roster))
-    await eventually(lambda: names(roster) == ["a"], "the first pod")
+    in_background(exits, follow_file(path, endpoints))
+    await eventually(lambda: names(endpoints) == ["a"], "the first pod")
     path.write_text("{")
     await eventually(lambda: "Cannot read" in caplog.text, "a warning")
-    assert names(roster) == ["a"]
+    assert names(endpoints) == ["a"]
     path.write_bytes(pod_list(pod("b")))
-    await eventually(lambda: names(roster) == ["b"], "the second pod")
+    await eventually(lambda: names(endpoints) == ["b"], "the second pod")
 
 
 class Api:
@@ -85,15 +85,15 @@ class Api:
 
 
 @pytest.fixture
-def watch(serve, exits, roster, pod):
+def watch(serve, exits, endpoints, pod):
     async def watch(**options):
         api = Api()
         configuration = client.Configuration(host=f"http://{await serve(api.handle)}")
         configuration.proxy, configuration.client_session_kwargs = None, {"trust_env": False}
         connection = await exits.enter_async_context(client.ApiClient(configuration))
-        in_background(exits, PodWatch(client.CoreV1Api(connection), "ns", "qwen", roster, **options).run())
+        in_background(exits, PodWatch(client.CoreV1Api(connection), "ns", "qwen", endpoints, **options).run())
         assert await api.called() is None
-        assert not roster.is_listed
+        assert not endpoints.is_listed
         api.answer(pod_list(pod("a"), pod("b"), version="5"))
         assert await api.called() == "5"
         return api
@@ -101,7 +101,7 @@ def watch(serve, exits, roster, pod):
     return watch
 
 
-async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, roster, pod):
+async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, endpoints, pod):
     api = await watch()
     api.send(
         ("ADDED", pod("c", resourceVersion="6")),
@@ -110,25 +110,25 @@ async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, roster,
         ("BOOKMARK", {"metadata": {"resourceVersion": "9"}, "spec": {"containers": None}}),
     )
     assert await api.called() == "9"
-    assert names(roster) == ["c"]
+    assert names(endpoints) == ["c"]
 
 
-async def test_an_expired_watch_is_followed_by_a_new_list(watch, roster, pod):
+async def test_an_expired_watch_is_followed_by_a_new_list(watch, endpoints, pod):
     api = await watch()
     api.send(("ERROR", {"kind": "Status", "status": "Failure", "code": 410}))
     assert await api.called() is None
     api.answer(pod_list(pod("c"), version="20"))
     assert await api.called() == "20"
-    assert names(roster) == ["c"]
+    assert names(endpoints) == ["c"]
 
 
-async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, roster):
+async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, endpoints):
     api = await watch()
     api.answer(b"unavailable", 503)
     assert await api.called() is None
     api.answer(b"not JSON")
     assert await api.called() is None
-    assert names(roster) == ["a", "b"]
+    assert names(endpoints) == ["a", "b"]
 
 
 async def test_a_watch_that_goes_silent_is_replaced(watch):

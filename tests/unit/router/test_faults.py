@@ -186,7 +186,7 @@ async def test_a_client_that_leaves_stops_the_work(stack, role, stream):
 
 @pytest.mark.parametrize("role", ["encoder", "prefill"])
 async def test_a_lease_that_is_granted_just_after_the_client_left_is_given_back(stack, role, monkeypatch):
-    monkeypatch.setattr("epd_router.engines.client.LINGER", 30)
+    monkeypatch.setattr("epd_router.engine_client.client.LINGER", 30)
     engine = getattr(stack, role)
     engine.pause()
     asking = asyncio.create_task(stack.ask(stack.image()))

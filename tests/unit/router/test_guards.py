@@ -6,7 +6,7 @@ import json
 import aiohttp
 import pytest
 
-from epd_router.clients import api_keys
+from epd_router.server import api_keys
 from rig.wait import eventually
 
 CHAT = "/v1/chat/completions"
@@ -107,10 +107,10 @@ async def test_an_items_id_is_the_one_that_users_disks_know_it_by(start):
 async def test_a_requests_id_and_trace_reach_every_engine_its_answer_and_the_log(
     stack, capsys, headers, fields, passed, shown
 ):
-    trace = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
-    answer = await stack.request("POST", CHAT, json=stack.chat(stack.image(), **fields), headers=headers | trace)
+    stats = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
+    answer = await stack.request("POST", CHAT, json=stack.chat(stack.image(), **fields), headers=headers | stats)
     seen = {(engine.headers[0].get("X-Request-Id"), engine.headers[0]["traceparent"]) for engine in stack.engines}
-    assert (seen, answer.headers["X-Request-Id"]) == ({(passed, trace["traceparent"])}, shown)
+    assert (seen, answer.headers["X-Request-Id"]) == ({(passed, stats["traceparent"])}, shown)
     line = json.loads(capsys.readouterr().err)
     assert (line["id"], line["status"], line["route"]) == (shown, 200, answer.route)
     assert line["engines"] == {"prefill": "prefill", "decode": "decode"}

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from epd_connector.handoff import Offer, Peer
-from epd_connector.keys import ClusterKey
-from epd_router.engines.keyring import HeldKey, Keyring
-from epd_router.handoffs import leases
+from epd_connector.contracts.handoff import Offer, Peer
+from epd_connector.contracts.keys import ClusterKey
+from epd_router.connectors import leases
+from epd_router.engine_client.keyring import HeldKey, Keyring
 from rig.wait import eventually
 
 OLD_SECRET = "the key from before the change"
@@ -16,7 +16,7 @@ OLD = ClusterKey(OLD_SECRET)
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("epd_router.discovery.roster.KEYS_REREAD_AFTER", 0.01)
+    monkeypatch.setattr("epd_router.state.endpoints.KEYS_REREAD_AFTER", 0.01)
     (tmp_path / OLD.id()).write_text(OLD_SECRET + "\n")
     return tmp_path
 

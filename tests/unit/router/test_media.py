@@ -4,12 +4,12 @@ import gzip
 import pytest
 from aiohttp import web
 
-from epd_router.budget import Budget, Share
+from epd_connector.contracts.router_config import MediaRules
 from epd_router.errors import ApiError
+from epd_router.flowcontrol.memory_limiter import MemoryLimiter, Reservation
 from epd_router.media.addresses import is_listed, is_public, may_connect, may_try
 from epd_router.media.fetch import Allowance, Fetcher
 from epd_router.media.proxies import Proxies
-from epd_router.settings import MediaRules
 
 DATA = "data:x/y;base64,QUJD"
 LOOPBACK = {"allow_public": False, "allowed_hosts": ["127.0.0.1"]}
@@ -80,19 +80,19 @@ async def test_an_id_follows_the_bytes_the_options_and_the_salt_but_not_the_clie
         assert fields.items() <= stack.encoder.calls[-1].items()
         return stack.decode.parts[0]["uuid"]
 
-    picture = stack.image(b"A", uuid="mine")
+    image = stack.image(b"A", uuid="mine")
     ids = [
-        await id_of(picture),
+        await id_of(image),
         await id_of(stack.image(b"B", uuid="mine")),
         await id_of(stack.image(b"A" * 2**20)),
-        await id_of({"video_url": picture["image_url"]}),
-        await id_of(picture, cache_salt="tenant"),
-        await id_of(picture, media_io_kwargs={"image": {"a": 1}}),
-        await id_of(picture, mm_processor_kwargs={"a": 1, "b": 2}),
+        await id_of({"video_url": image["image_url"]}),
+        await id_of(image, cache_salt="tenant"),
+        await id_of(image, media_io_kwargs={"image": {"a": 1}}),
+        await id_of(image, mm_processor_kwargs={"a": 1, "b": 2}),
     ]
     assert len(set(ids)) == len(ids)
     assert await id_of(stack.image(b"A", uuid="other")) == ids[0]
-    assert await id_of(picture, mm_processor_kwargs={"b": 2, "a": 1}) == ids[-1]
+    assert await id_of(image, mm_processor_kwargs={"b": 2, "a": 1}) == ids[-1]
 
 
 @pytest.mark.parametrize(
@@ -114,14 +114,14 @@ async def test_only_videos_miss_what_the_first_release_stored(stack, kind, url, 
 async def test_a_url_is_fetched_once_byte_for_byte_and_named_by_its_content(start, serve):
     asked = []
 
-    async def picture(request):
+    async def image(request):
         asked.append(request.raw_path)
         if request.path == "/moved":
             return web.Response(status=302, headers={"Location": signed})
         return web.Response(body=b"version %d" % len(asked))
 
     signed = "/a%2fb%7E/c+d?sig=%2B%2f%3d&x=a:b,c&y="
-    host, stack = await serve(picture), await start(media=LOOPBACK)
+    host, stack = await serve(image), await start(media=LOOPBACK)
     await stack.ask(*[stack.image(f"http://{host}{signed}")] * 2, stack.image(b"version 1"))
     assert len({part["uuid"] for part in stack.decode.parts}) == 1
     await stack.ask(stack.image(f"http://{host}/moved"), stack.image(b"version 3"))
@@ -151,10 +151,10 @@ async def test_a_private_address_is_refused_on_every_hop(start, serve, name, red
 
 
 async def test_a_listed_name_may_be_private(start, serve):
-    async def picture(request):
+    async def image(request):
         return web.Response(body=b"a picture")
 
-    host = (await serve(picture)).replace("127.0.0.1", "localhost")
+    host = (await serve(image)).replace("127.0.0.1", "localhost")
     stack = await start("decode", media={"allow_public": False, "allowed_hosts": [host]})
     assert (await stack.ask(stack.image(f"http://{host}/"))).status == 200
 
@@ -189,10 +189,10 @@ async def test_a_failed_download_says_why_without_quoting_the_url(start, serve, 
 
 
 async def test_a_url_counts_for_each_part_that_names_it(start, serve):
-    async def picture(request):
+    async def image(request):
         return web.Response(body=bytes(4000))
 
-    host, stack = await serve(picture), await start(media=LOOPBACK, limits={"max_body_size": 10_000})
+    host, stack = await serve(image), await start(media=LOOPBACK, limits={"max_body_size": 10_000})
     assert [(await stack.ask(*[stack.image(f"http://{host}/")] * times)).status for times in (2, 3)] == [200, 413]
 
 
@@ -204,7 +204,7 @@ async def test_a_download_that_hangs_is_given_up(serve, exits):
     fetcher = Fetcher(MediaRules(allowed_hosts=(host,)), Proxies({}), None, timeout=0.05)
     exits.push_async_callback(fetcher.close)
     with pytest.raises(ApiError) as caught:
-        await fetcher.fetch(f"http://{host}/", Allowance(100, Share(Budget(1000))))
+        await fetcher.fetch(f"http://{host}/", Allowance(100, Reservation(MemoryLimiter(1000))))
     assert caught.value.status == 504
     assert b"took more than" in caught.value.body
 

@@ -7,13 +7,13 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.router_config import Config
+from epd_operator.api.cluster import EPDCluster
 from epd_operator.render import render
-from epd_operator.spec import EPDCluster
-from epd_router.discovery.roster import Roster
-from epd_router.engines.engine import Description
-from epd_router.engines.keyring import Keyring
-from epd_router.settings import Config
+from epd_router.engine_client.engine import Description
+from epd_router.engine_client.keyring import Keyring
+from epd_router.state.endpoints import EndpointRegistry
 from rig.wait import eventually
 
 RANK = "X-data-parallel-rank"
@@ -46,7 +46,7 @@ async def mooncake(start, monkeypatch):
         return stack
 
     yield mooncake
-    monkeypatch.setattr("epd_router.handoffs.errands.LAST_CHANCE", 0)  # nobody is left to answer
+    monkeypatch.setattr("epd_router.connectors.background_tasks.LAST_CHANCE", 0)  # nobody is left to answer
     for server in servers:
         server.cancel()
     await asyncio.gather(*servers, return_exceptions=True)
@@ -94,8 +94,8 @@ async def test_a_repeated_item_is_pushed_under_a_new_id_and_claimed_pushes_are_l
 async def test_a_video_gets_an_id_for_its_sound_too(mooncake):
     stack = await mooncake("encoder", "decode")
     await stack.ask({"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}})
-    picture, sound = ids(stack.encoder.calls[0])
-    assert ids(stack.decode.calls[0]) == [picture]
+    image, sound = ids(stack.encoder.calls[0])
+    assert ids(stack.decode.calls[0]) == [image]
     await until_cancelled(stack, [(stack.decode.ranks[0], sound)])
 
 
@@ -230,10 +230,10 @@ def test_a_rendered_pods_ranks_are_found_at_its_ipv6_address():
     children = render(EPDCluster.model_validate(resource), "runtime")
     [pod] = [one["spec"]["template"] for one in children if (one["kind"], one["metadata"]["name"]) == DECODE]
     pod["status"] = {"podIP": "fd00::7", "conditions": [{"type": "Ready", "status": "True"}]}
-    roster = Roster(Config("qwen", frozenset({"encoder", "decode"})), Keyring(ClusterKey("k" * 16), None))
-    roster.replace(json.dumps({"items": [pod]}).encode())
-    roster.describe(*roster.undescribed(), Description())
-    assert tuple((engine.rank, engine.inbox) for engine in roster.engines()) == (
+    endpoints = EndpointRegistry(Config("qwen", frozenset({"encoder", "decode"})), Keyring(ClusterKey("k" * 16), None))
+    endpoints.replace(json.dumps({"items": [pod]}).encode())
+    endpoints.describe(*endpoints.undescribed(), Description())
+    assert tuple((engine.rank, engine.inbox) for engine in endpoints.engines()) == (
         (0, ("tcp://[fd00::7]:7000", "tcp://[fd00::7]:7001")),
         (1, ("tcp://[fd00::7]:7002", "tcp://[fd00::7]:7003")),
     )

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from epd_router.verification.pair import BRIEF_HOLD, LONG_HOLD, Pair
+from epd_router.monitors.pair import BRIEF_HOLD, LONG_HOLD, Pair
 
 
 @pytest.fixture

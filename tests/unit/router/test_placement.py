@@ -5,8 +5,8 @@ import collections
 
 import pytest
 
-from epd_router.pipeline import known_items
-from epd_router.placement import owners
+from epd_router.scheduling import owners
+from epd_router.state import encoder_cache_index as known_items
 from rig.wait import eventually
 
 RANK = "X-data-parallel-rank"

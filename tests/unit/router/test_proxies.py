@@ -39,11 +39,11 @@ async def origin(serve, certificate):
     asked, tls = [], ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(certificate)
 
-    async def picture(request):
+    async def image(request):
         asked.append((request.host, request.raw_path))
         return web.Response(body=b"a picture")
 
-    return int((await serve(picture, tls)).partition(":")[2]), asked
+    return int((await serve(image, tls)).partition(":")[2]), asked
 
 
 @pytest.fixture

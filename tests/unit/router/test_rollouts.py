@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from epd_router.clients import endpoint
-from epd_router.placement import lineups
+from epd_router.scheduling import lineups
+from epd_router.server import endpoint
 from rig.wait import eventually
 
 STRICT = {"encode": False, "prefill": False, "decode": False}

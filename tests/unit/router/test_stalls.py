@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from epd_router.engines.client import Call, EngineClient
-from epd_router.engines.stalls import Stalls
+from epd_router.engine_client.client import Call, EngineClient
+from epd_router.monitors.health_checker import HealthChecker
 from rig.wait import eventually
 
 QUICK = {"stall_timeout": 0.4}
@@ -17,8 +17,8 @@ async def test_a_hung_engine_is_passed_over_and_left_out_until_it_runs_again(sta
     engine = getattr(stack, role)
     engine.pause()
     engine.loop_runs = False
-    for picture in b"A", b"B":
-        answer = await stack.ask(stack.image(picture))
+    for image in b"A", b"B":
+        answer = await stack.ask(stack.image(image))
         assert (answer.status, "fallback" in answer.route, len(engine.calls)) == (200, True, 1)
     await eventually(lambda: engine.aborted, "the engine to see the disconnect")
     assert await stack.metric("epd_router_fallbacks_total", reason="stalled") == 1
@@ -55,14 +55,14 @@ async def test_keep_alive_comments_hide_no_stall(start):
 
 
 async def test_one_lost_connection_ends_no_call_to_an_engine_that_answers(stack):
-    client, roster = EngineClient(()), stack._roster
-    [decode] = [engine for engine in roster.engines() if engine.role == "decode"]
+    client, endpoints = EngineClient(()), stack._roster
+    [decode] = [engine for engine in endpoints.engines() if engine.role == "decode"]
     stack.decode.pause()
     asking = asyncio.create_task(client.ask(decode, Call("/v1/completions", [b"{}"])))
     await eventually(lambda: stack.decode.calls, "the call")
     client.silent.add(decode)
-    watching = asyncio.create_task(Stalls(client, roster, 0.4).watch())
-    await eventually(lambda: stack.decode.probes and not roster.left_out, "the pod to be probed and taken back")
+    watching = asyncio.create_task(HealthChecker(client, endpoints, 0.4).watch())
+    await eventually(lambda: stack.decode.probes and not endpoints.left_out, "the pod to be probed and taken back")
     stack.decode.resume.set()
     assert "choices" in (await asking).fields
     watching.cancel()

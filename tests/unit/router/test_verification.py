@@ -9,7 +9,7 @@ import zlib
 
 import pytest
 
-from epd_router.verification import pair, samples, verifier
+from epd_router.monitors import pair, samples, verifier
 from rig.wait import eventually
 
 
@@ -164,7 +164,7 @@ async def test_an_engine_that_does_not_answer_is_not_a_failed_transfer(stack):
     assert await stack.metric("epd_router_engine_failures_total") == 0
 
 
-async def test_a_model_that_refuses_pictures_gets_sound(stack):
+async def test_a_model_that_refuses_images_gets_sound(stack):
     stack.encoder.refuse(400)
     await stack.verified_as("verified")
     assert stack.encoder.parts[0]["type"] == "audio_url"
@@ -225,8 +225,8 @@ async def test_with_mooncake_a_push_that_does_not_come_is_a_lost_item(start):
 
 
 def test_samples_are_well_formed_and_never_repeat():
-    png, wav = (base64.b64decode(part.url.partition(",")[2]) for part in (samples.picture(), samples.sound()))
+    png, wav = (base64.b64decode(part.url.partition(",")[2]) for part in (samples.image(), samples.sound()))
     assert len(zlib.decompress(png.partition(b"IDAT")[2][:-16])) == 64 * (1 + 3 * 64)
     with wave.open(io.BytesIO(wav)) as sound:
         assert sound.getnframes() == sound.getframerate()
-    assert (samples.picture().url != samples.picture().url, samples.sound().url != samples.sound().url) == (True, True)
+    assert (samples.image().url != samples.image().url, samples.sound().url != samples.sound().url) == (True, True)

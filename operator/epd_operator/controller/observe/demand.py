@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import aiohttp
 
-from epd_connector.router_api import DEMAND_PATH, Demand
+from epd_connector.contracts.router_api import DEMAND_PATH, Demand
+from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.routers import Router
-from epd_operator.controller.verdicts import Fault
 from epd_operator.kube.objects import is_ending, name_of
 from epd_operator.render import Object
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from epd_operator.controller.verdicts import Fault
+from epd_operator.controller.conditions import Fault
 from epd_operator.kube.objects import condition_of, name_of
 from epd_operator.kube.pods import is_over, is_ready
 from epd_operator.render import Object

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import aiohttp
 import msgspec
 
-from epd_connector.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey
 from epd_operator.kube.objects import name_of, role_of
 from epd_operator.kube.pods import url_of
 from epd_operator.render import Object

@@ -10,15 +10,15 @@ from typing import NoReturn
 import aiohttp
 from msgspec.structs import replace
 
-from epd_connector.router_api import VERIFY_PATH, Verification
+from epd_connector.contracts.labels import ROLES
+from epd_connector.contracts.router_api import VERIFY_PATH, Verification
+from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.routers import KeyOf, Router, routers_among
-from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.objects import name_of, role_of
 from epd_operator.kube.pods import is_ready, life_of, sleep_level_of
+from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
 from epd_operator.render.commits import model_ref_of
-from epd_operator.spec.fields.engines import ROLES
-from epd_operator.spec.plan.ports import HTTP_PORT
 
 _SOON, _LATER = 2, 10
 _MISSES_FORGIVEN = 2
@@ -37,7 +37,7 @@ class Transfers:
         self._answers: dict[str, Verification | None] = {}
         self._tasks: list[asyncio.Task[NoReturn]] = []
 
-    def verdict(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Verdict:
+    def verdict(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Condition:
         """From the answers so far, without waiting. `notify` is called when there are others."""
         ready = sorted(filter(is_ready, pods), key=name_of)
         engines = [pod for pod in ready if role_of(pod) in ROLES and not sleep_level_of(pod)]
@@ -45,11 +45,11 @@ class Transfers:
         has_news = engines and (has_links or any(map(model_ref_of, engines)))
         self._follow(routers_among(ready, key_of) if has_news else [], list(map(life_of, engines)))
         if not has_links:
-            return Verdict(True, "NothingToTransfer", "There is only a decode pool.")
+            return Condition(True, "NothingToTransfer", "There is only a decode pool.")
         found = judge([each.name for each in self._routers], [name_of(pod) for pod in engines], self._answers)
         # A router from before a pool was added does not miss it.
         if found.holds is not False and (empty := sorted(set(pools) - set(map(role_of, engines)))):
-            return Verdict(None, "Pending", f"The {empty[0]} pool has no pod that serves.")
+            return Condition(None, "Pending", f"The {empty[0]} pool has no pod that serves.")
         return found
 
     def commits(self, pods: Sequence[Object]) -> dict[str, str]:
@@ -88,18 +88,18 @@ class Transfers:
             await asyncio.sleep(_LATER if is_settled else _SOON)
 
 
-def judge(routers: Sequence[str], engines: Sequence[str], answers: Answers) -> Verdict:
+def judge(routers: Sequence[str], engines: Sequence[str], answers: Answers) -> Condition:
     """`routers` and `engines` are the names of the ready pods, sorted."""
     given = [answer for name in routers if (answer := answers.get(name))]
     if failing := [answer for answer in given if answer.state == "failing"]:
-        return Verdict(False, "TransfersFailing", failing[0].message)
+        return Condition(False, "TransfersFailing", failing[0].message)
     if not routers:
-        return Verdict(None, "Pending", "No router is ready.")
+        return Condition(None, "Pending", "No router is ready.")
     current = [answer for answer in given if answer.pods == engines]
     if verified := [answer for answer in current if answer.state == "verified"]:
-        return Verdict(True, "Verified", verified[0].message)  # the bytes cross between engines, whoever asked
+        return Condition(True, "Verified", verified[0].message)  # the bytes cross between engines, whoever asked
     if silent := [name for name in routers if name in answers and not answers[name]]:
-        return Verdict(None, "RouterUnreachable", f"The operator gets no answer from {silent[0]}, port {HTTP_PORT}.")
+        return Condition(None, "RouterUnreachable", f"The operator gets no answer from {silent[0]}, port {HTTP_PORT}.")
     if current:
-        return Verdict(None, "Pending" if current[0].state == "pending" else "Unverifiable", current[0].message)
-    return Verdict(None, "Pending", "The routers have not yet reported on the pods that run now.")
+        return Condition(None, "Pending" if current[0].state == "pending" else "Unverifiable", current[0].message)
+    return Condition(None, "Pending", "The routers have not yet reported on the pods that run now.")

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import msgspec
 
-from epd_operator.controller.observe.record import STAMP_ANNOTATION
-from epd_operator.controller.verdicts import Fault
+from epd_operator.controller.conditions import Fault
+from epd_operator.controller.observe.revision import STAMP_ANNOTATION
 from epd_operator.kube.objects import annotations_of, condition_of, is_ending, name_of, role_of
 from epd_operator.kube.pods import is_over, is_ready
 from epd_operator.render import Object

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
+from epd_operator.api.cluster import Spec
+from epd_operator.api.units import format_duration, parse_quantity
+from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.faults import first_fault
-from epd_operator.controller.observe.record import Record, record_of
+from epd_operator.controller.observe.revision import PoolRevision, revision_of
 from epd_operator.controller.observe.trial import Trial
-from epd_operator.controller.verdicts import Fault
 from epd_operator.kube.objects import condition_of, is_ending
+from epd_operator.plan.pod_layout import container_in
 from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
 from epd_operator.render.workload_kinds import GROUPS, first_pod, template_of
-from epd_operator.spec import Spec
-from epd_operator.spec.fields.units import format_duration, parse_quantity
-from epd_operator.spec.plan.pod_layout import container_in
 
 _OLD_CONTROLLER_ACTS_WITHIN = timedelta(seconds=10)
 """Early releases of LeaderWorkerSet do not say which generation they have seen."""
@@ -40,8 +40,8 @@ class Workload:
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @cached_property
-    def record(self) -> Record | None:
-        return record_of(self.live)
+    def record(self) -> PoolRevision | None:
+        return revision_of(self.live)
 
     @property
     def replicas(self) -> int:

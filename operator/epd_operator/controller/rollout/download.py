@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 import msgspec
 from blake3 import blake3
 
-from epd_operator.controller.children.writer import Children
+from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.faults import first_fault
-from epd_operator.controller.verdicts import Fault
 from epd_operator.kube.objects import address_of, annotations_of, condition_of, name_of, role_of, with_metadata
 from epd_operator.kube.pods import is_over
 from epd_operator.render import Object

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Change = Literal["add", "update", "remove"]
+from epd_connector.contracts.labels import WHOLE_ENGINES
 
-_WHOLE_ENGINES = ("prefill", "decode")
+Change = Literal["add", "update", "remove"]
 
 
 @dataclass(frozen=True)
-class Standing:
+class PoolState:
     """Of a pool, or of the router."""
 
     role: str
@@ -47,7 +47,7 @@ class Standing:
         return self.change == "remove" or (self.change == "update" and self.growth < 0)
 
 
-def next_steps(standings: Sequence[Standing]) -> set[str]:
+def next_steps(standings: Sequence[PoolState]) -> set[str]:
     """`standings` come in the order of a request, so a bad spec meets the pool that is easiest to do without."""
     if is_making_room(standings):
         standings = [
@@ -63,35 +63,35 @@ def next_steps(standings: Sequence[Standing]) -> set[str]:
     return going
 
 
-def is_making_room(standings: Sequence[Standing]) -> bool:
+def is_making_room(standings: Sequence[PoolState]) -> bool:
     """More pods must wait for this to end, or they could take the room that a whole engine needs to come back."""
     return any(each.growth < 0 for each in standings)
 
 
-def _risks_nothing(pool: Standing) -> bool:
+def _risks_nothing(pool: PoolState) -> bool:
     """The router surges. It goes first, because a new one can use old engines too."""
     return pool.role == "router" or pool.change == "add" or not (pool.has_served or pool.ready)
 
 
-def _urgency(pool: Standing) -> tuple[bool, bool, bool, int]:
+def _urgency(pool: PoolState) -> tuple[bool, bool, bool, int]:
     """First what is broken. Then what gives accelerators up, before what needs them.
 
     A pool that is to be removed goes last, as it can stand in for another until then.
     """
-    is_down = not pool.ready and pool.role in _WHOLE_ENGINES
+    is_down = not pool.ready and pool.role in WHOLE_ENGINES
     return pool.is_proven, not is_down, pool.change == "remove", (pool.growth > 0) - (pool.growth < 0)
 
 
-def _may_go(pool: Standing, underway: Sequence[Standing], standings: Sequence[Standing]) -> bool:
-    def waits_for_its_room(other: Standing) -> bool:
+def _may_go(pool: PoolState, underway: Sequence[PoolState], standings: Sequence[PoolState]) -> bool:
+    def waits_for_its_room(other: PoolState) -> bool:
         return other.is_starved and pool.frees_accelerators
 
     # One that is stuck on the last spec takes the next at once, which is how a revert recovers.
     if pool.is_proven and not all(map(waits_for_its_room, underway)):
         return False
-    if pool.role not in _WHOLE_ENGINES or not pool.ready or (pool.change == "update" and pool.keeps_a_pod):
+    if pool.role not in WHOLE_ENGINES or not pool.ready or (pool.change == "update" and pool.keeps_a_pod):
         return True
-    others = [each for each in standings if each.role in _WHOLE_ENGINES and each.role != pool.role and each.wants_pods]
+    others = [each for each in standings if each.role in WHOLE_ENGINES and each.role != pool.role and each.wants_pods]
     # Where a new pool has room only after this step, it is downtime or never. One that had room before may have been
     # given a spec that fits nowhere, so the last engine is not given up for it.
     return all(other.ready or (waits_for_its_room(other) and not other.has_served) for other in others)

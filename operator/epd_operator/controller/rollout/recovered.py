@@ -12,7 +12,7 @@ from epd_operator.kube.pods import sleep_level_of
 from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, pace_of
-from epd_operator.spec.review import review_stored
+from epd_operator.validation.validate import validate_stored
 
 
 def recovered_spec(live: Object, owned: Collection[Object], pods: Collection[Object]) -> Object | None:
@@ -75,7 +75,7 @@ def _peers(rule: Object) -> list[Object]:
 
 
 def _errors(live: Object, spec: Object) -> set[str]:
-    return set(map(str, review_stored(live | {"spec": spec}).errors))
+    return set(map(str, validate_stored(live | {"spec": spec}).errors))
 
 
 def _section(parent: Object, name: str) -> Object:

@@ -5,27 +5,27 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import cast
 
-from epd_operator.controller.children.writer import Children
+from epd_connector.contracts.labels import Role
+from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.conditions import Condition, Fault
 from epd_operator.controller.events import Events
-from epd_operator.controller.observe.record import Record, with_record
+from epd_operator.controller.observe.revision import PoolRevision, with_revision
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.obstacles import Obstacles
+from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.download import tend_download
 from epd_operator.controller.rollout.holding import held_back, with_min_ready
-from epd_operator.controller.rollout.order import Change, Standing, is_making_room, next_steps
+from epd_operator.controller.rollout.order import Change, PoolState, is_making_room, next_steps
 from epd_operator.controller.rollout.replicas import paced, with_replicas
 from epd_operator.controller.rollout.suspension import resumed, suspended
-from epd_operator.controller.rollout.target import Target
-from epd_operator.controller.verdicts import Fault, Verdict
 from epd_operator.kube.objects import Address, address_of, is_ending, role_of
 from epd_operator.kube.pods import sleep_level_of
+from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
-from epd_operator.render.ingress import own_pods
 from epd_operator.render.names import follower_role
+from epd_operator.render.network_policy import own_pods
 from epd_operator.render.pool import rolling_update
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_down, template_of, with_pace
-from epd_operator.spec.fields.engines import Role
-from epd_operator.spec.plan.pod_layout import EVERY_ROLE
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Outstanding:
     changes: Mapping[str, Change] = field(default_factory=dict)
     download: Fault | None = None
 
-    state: Verdict | None = None
+    state: Condition | None = None
     """How far sleeping, waking or suspending has come."""
 
     faults: Sequence[Fault] = ()
@@ -43,14 +43,14 @@ class Outstanding:
 
 @dataclass(frozen=True)
 class Rollout:
-    target: Target
+    target: DesiredState
     children: Children
     events: Events
     look: Callable[[], dict[str, Workload]]
     reported: Mapping[str, Object]
     """What the status last said of each role."""
 
-    remembered: dict[str, Record]
+    remembered: dict[str, PoolRevision]
     """Each role's last record. It outlives this object, and the role's workload."""
 
     scaled: Mapping[str, int]
@@ -118,7 +118,7 @@ class Rollout:
             is_same_kind = kind_for(self.remembered[role].template) == self.target.workloads[role]["kind"]
             if is_same_kind and not unguarded & {role, follower_role(role)}:
                 with self.obstacles.noted():
-                    await self.children.apply(with_record(self._wanted(role), self.remembered[role]))
+                    await self.children.apply(with_revision(self._wanted(role), self.remembered[role]))
 
     def _wanted(self, role: str) -> Object:
         wanted = self.target.workloads[role]
@@ -133,13 +133,13 @@ class Rollout:
         is_in_use = any(target.has_weights_of(each.record) for role, each in workloads.items() if role != "router")
         return await tend_download(self.children, target.job, target.weights, is_in_use=is_in_use, now=self.now)
 
-    def _standing(self, role: str, change: Change | None, workload: Workload | None) -> Standing:
+    def _standing(self, role: str, change: Change | None, workload: Workload | None) -> PoolState:
         if workload is None:
-            return Standing(role, change, has_served="readyRevision" in self.reported.get(role, {}))
+            return PoolState(role, change, has_served="readyRevision" in self.reported.get(role, {}))
         wanted = self._wanted(role) if role in self.target.workloads else None
         replicas = wanted["spec"].get("replicas", workload.replicas) if wanted else workload.replicas
         is_same_kind = wanted is not None and wanted["kind"] == workload.live["kind"]
-        return Standing(
+        return PoolState(
             role,
             change,
             ready=workload.ready,
@@ -159,7 +159,7 @@ class Rollout:
             record = self.target.record(role, last + 1, self.now).stamped(workload.proven_stamp if workload else None)
         if record is None or kind_for(record.template) != wanted["kind"]:
             return
-        wanted = with_record(wanted, record)
+        wanted = with_revision(wanted, record)
         if spec.state == "Suspended":
             wanted = suspended(wanted, workload)
         elif workload and workload.live["kind"] != wanted["kind"]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from epd_operator.controller.children.commits import WHOLE_ENGINES
+from epd_connector.contracts.labels import WHOLE_ENGINES
+from epd_operator.controller.conditions import Fault
 from epd_operator.controller.events import Events
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.verdicts import Fault
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import name_of, role_of
 from epd_operator.kube.pods import is_ready, sleep_level_of

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from epd_operator.controller.children.field_managers import gives_up_replicas
+from epd_operator.controller.apply.field_managers import gives_up_replicas
+from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.replicas import with_replicas
-from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.objects import annotations_of, name_of, with_metadata
 from epd_operator.render import Object
 
@@ -28,11 +28,11 @@ def is_suspended(workload: Workload) -> bool:
     return _before_suspension(workload) is not None
 
 
-def suspension(pods: Iterable[Object]) -> Verdict:
+def suspension(pods: Iterable[Object]) -> Condition:
     """How far it has come."""
     if running := sorted(name_of(pod) for pod in pods if pod.get("status", {}).get("phase") == "Running"):
-        return Verdict(False, "Suspending", f"Still running: {', '.join(running)}")
-    return Verdict(True, "Suspended", "No pod runs. Volumes and keys are kept.")
+        return Condition(False, "Suspending", f"Still running: {', '.join(running)}")
+    return Condition(True, "Suspended", "No pod runs. Volumes and keys are kept.")
 
 
 def _before_suspension(workload: Workload) -> int | None:

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Literal
 
+from epd_operator.api.cluster import topology
+from epd_operator.api.status import Condition as StatusCondition
+from epd_operator.api.status import Connectors, LastValid, Pods, Status
+from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.verdicts import Verdict
 from epd_operator.kube.objects import timestamp
 from epd_operator.render import Names, Object
-from epd_operator.spec.fields.cluster import topology
-from epd_operator.spec.fields.status import Condition, Connectors, LastValid, Pods, Status
 
 _MAX_MESSAGE = 8000
 _STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
@@ -17,7 +18,7 @@ _STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True",
 
 def build_status(
     cluster: Object,
-    verdicts: Mapping[str, Verdict],
+    verdicts: Mapping[str, Condition],
     workloads: Mapping[str, Workload],
     now: datetime,
     *,
@@ -60,11 +61,11 @@ def _in_any_order(status: Object) -> Object:
     return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}
 
 
-def _condition(cluster: Object, name: str, verdict: Verdict, now: datetime) -> Condition:
+def _condition(cluster: Object, name: str, verdict: Condition, now: datetime) -> StatusCondition:
     state = _STATES[verdict.holds]
     earlier = cluster.get("status", {}).get("conditions", [])
     since = [old["lastTransitionTime"] for old in earlier if (old["type"], old["status"]) == (name, state)]
-    return Condition(
+    return StatusCondition(
         type=name,
         status=state,
         reason=verdict.reason,

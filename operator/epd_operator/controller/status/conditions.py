@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from epd_operator.api.status import LastValid
+from epd_operator.controller.conditions import Condition, Fault
 from epd_operator.controller.observe.trial import HELD
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
 from epd_operator.controller.rollout.step import Outstanding
-from epd_operator.controller.verdicts import Fault, Verdict
 from epd_operator.kube.objects import annotations_of
+from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Object
-from epd_operator.spec import Problem, Review
-from epd_operator.spec.fields.status import LastValid
-from epd_operator.spec.plan.pod_layout import EVERY_ROLE
+from epd_operator.validation.field_error import FieldError
+from epd_operator.validation.validate import Validation
 
 _PAUSE_ANNOTATION = "epd.dev/paused"
 _TRUE = ("true", "True", "TRUE")
 """YAML's spellings, which templates write for a boolean. deploy/argocd/health.yaml must know the same ones."""
 
-PAUSED = Verdict(False, "Paused", f"The annotation {_PAUSE_ANNOTATION} keeps the operator from changing anything.")
-INVALID = Verdict(False, "InvalidSpec", "The spec was not applied; see Valid.")
+PAUSED = Condition(False, "Paused", f"The annotation {_PAUSE_ANNOTATION} keeps the operator from changing anything.")
+INVALID = Condition(False, "InvalidSpec", "The spec was not applied; see Valid.")
 
 _AWAITED = {"add": "added", "update": "updated", "remove": "removed"}
 _OVERDUE = "ProgressDeadlineExceeded"
@@ -30,7 +31,7 @@ def is_paused(cluster: Object) -> bool:
     return annotations_of(cluster).get(_PAUSE_ANNOTATION) in _TRUE
 
 
-def invalid_but_running(valid: LastValid, generation: int) -> Verdict:
+def invalid_but_running(valid: LastValid, generation: int) -> Condition:
     """Says which spec runs in place of the latest, which has this generation."""
     if valid.generation == generation:
         message = f"Generation {generation} was valid when it was applied, and goes on running; see Valid."
@@ -42,14 +43,14 @@ def invalid_but_running(valid: LastValid, generation: int) -> Verdict:
 
 
 def conditions(
-    review: Review,
+    validation: Validation,
     workloads: Mapping[str, Workload],
     outstanding: Outstanding,
-    obstacle: Verdict | None,
-    transfers: Verdict,
+    obstacle: Condition | None,
+    transfers: Condition,
     *,
     paused: bool,
-) -> dict[str, Verdict]:
+) -> dict[str, Condition]:
     """`obstacle` is what kept the latest spec from being applied."""
     ready = obstacle or _readiness(workloads, outstanding)
     # The first gives the reason, and a wait for a node is the fault that most often ends by itself.
@@ -58,30 +59,30 @@ def conditions(
     if paused:
         progressing = PAUSED
     elif obstacle or stalls:
-        progressing = Verdict(False, "Blocked", ready.message)
+        progressing = Condition(False, "Blocked", ready.message)
     else:
         progressing = _progress(ready, workloads, outstanding)
     verdicts = {
-        "Valid": _validity(review),
+        "Valid": _validity(validation),
         "Ready": ready,
         "Progressing": progressing,
-        "Degraded": _summed_up(faults) if faults else Verdict(False, "NoFault", "No fault is known."),
+        "Degraded": _summed_up(faults) if faults else Condition(False, "NoFault", "No fault is known."),
         "TransfersVerified": transfers,
     }
     return verdicts | ({"Stalled": _summed_up(stalls)} if stalls else {})
 
 
-def _validity(review: Review) -> Verdict:
-    if review.errors:
-        return Verdict(False, "InvalidSpec", _lines(review.errors))
-    if review.warnings:
-        return Verdict(True, "ValidWithWarnings", _lines(review.warnings))
-    return Verdict(True, "Valid", "The spec passed every check.")
+def _validity(validation: Validation) -> Condition:
+    if validation.errors:
+        return Condition(False, "InvalidSpec", _lines(validation.errors))
+    if validation.warnings:
+        return Condition(True, "ValidWithWarnings", _lines(validation.warnings))
+    return Condition(True, "Valid", "The spec passed every check.")
 
 
-def _readiness(workloads: Mapping[str, Workload], outstanding: Outstanding) -> Verdict:
+def _readiness(workloads: Mapping[str, Workload], outstanding: Outstanding) -> Condition:
     if download := outstanding.download:
-        return Verdict(False, FAILED if download.reason == FAILED else DOWNLOADING, download.message)
+        return Condition(False, FAILED if download.reason == FAILED else DOWNLOADING, download.message)
     waits = []
     is_short_of_room = any(each.fault and each.fault.wants_accelerators for each in workloads.values())
     for role in EVERY_ROLE:
@@ -92,32 +93,32 @@ def _readiness(workloads: Mapping[str, Workload], outstanding: Outstanding) -> V
                 wait += "; deleting its Deployment would free its accelerators, but may stop the last engine"
         waits += [f"{role}: {wait}"] if wait else []
     if waits:
-        return Verdict(False, "PodsNotReady", "; ".join(waits))
-    return outstanding.state or Verdict(
+        return Condition(False, "PodsNotReady", "; ".join(waits))
+    return outstanding.state or Condition(
         True, "PodsReady", "Every pool and the router are rolled out, with the ready pods that they must have."
     )
 
 
-def _progress(ready: Verdict, workloads: Mapping[str, Workload], outstanding: Outstanding) -> Verdict:
+def _progress(ready: Condition, workloads: Mapping[str, Workload], outstanding: Outstanding) -> Condition:
     if outstanding.download:
         return ready._replace(holds=True)
     if outstanding.changes or any(
         each.replicas and each.ready_revision and not each.is_proven for each in workloads.values()
     ):
-        return Verdict(True, "RollingOut", ready.message)
+        return Condition(True, "RollingOut", ready.message)
     if short := [
         f"{role}: {each.ready} of {each.replicas} pods ready"
         for role, each in workloads.items()
         if not each.is_rolled_out
     ]:
-        return Verdict(True, "Starting", "; ".join(short) if ready.holds else ready.message)
+        return Condition(True, "Starting", "; ".join(short) if ready.holds else ready.message)
     if outstanding.state and not outstanding.state.holds:
         return outstanding.state._replace(holds=True)
-    return Verdict(False, "Complete", "The latest spec is rolled out.")
+    return Condition(False, "Complete", "The latest spec is rolled out.")
 
 
 def _faults(
-    workloads: Mapping[str, Workload], outstanding: Outstanding, obstacle: Verdict | None, transfers: Verdict
+    workloads: Mapping[str, Workload], outstanding: Outstanding, obstacle: Condition | None, transfers: Condition
 ) -> Iterator[Fault]:
     if obstacle and obstacle != PAUSED:
         yield Fault(obstacle.reason, obstacle.message)
@@ -135,9 +136,9 @@ def _faults(
         yield Fault(transfers.reason, transfers.message)
 
 
-def _summed_up(faults: Sequence[Fault]) -> Verdict:
-    return Verdict(True, faults[0].reason, "; ".join(fault.message for fault in faults))
+def _summed_up(faults: Sequence[Fault]) -> Condition:
+    return Condition(True, faults[0].reason, "; ".join(fault.message for fault in faults))
 
 
-def _lines(problems: Sequence[Problem]) -> str:
+def _lines(problems: Sequence[FieldError]) -> str:
     return "\n".join(map(str, problems))

@@ -1,0 +1,32 @@
+"""The routes that our middleware adds to an engine for the router, and their bodies."""
+
+import msgspec
+
+LOADED_PATH = "/epd/loaded"
+DRY_RUN_PATH = "/epd/dry-run"
+
+ABORTED_TYPE = "RequestAbortedError"
+"""The `type` of the error, in a body or a stream's last event, that tells the router that a request was aborted."""
+
+
+class Loaded(msgspec.Struct, frozen=True):
+    """What an engine has loaded, as far as vLLM's own `/v1/models` does not say."""
+
+    weights: str = ""
+    """The model with its hub commit, or a digest of its local files. Empty if the engine does not say."""
+    commit: str | None = None
+    takes_any_name: bool = False
+    """Whether it may serve a model name that it does not list."""
+
+
+class DryRun(msgspec.Struct):
+    """A request whose media has been taken out, for an engine to validate and not to run."""
+
+    path: str
+    request: dict[str, object]
+    items: dict[str, int]
+    """How many were taken out, by modality."""
+
+
+class DryRunResult(msgspec.Struct):
+    refused: bool

@@ -1,0 +1,63 @@
+"""The router's configuration, which the operator writes into `EPD_ROUTER_CONFIG`."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from epd_connector.contracts.labels import Role
+
+DEFAULT_PORT = 8000
+
+Stage = Literal["encode", "prefill", "decode"]
+EncoderConnector = Literal["bundled", "mooncake"]
+Count = Annotated[int, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+ROLE_OF: dict[Stage, Role] = {"encode": "encoder", "prefill": "prefill", "decode": "decode"}
+
+
+class Fallback(Struct, frozen=True, forbid_unknown_fields=True):
+    """Whether another engine may do the work of a stage that is missing or has failed."""
+
+    encode: bool = True
+    prefill: bool = True
+    decode: bool = True
+
+    def allows(self, stage: Stage) -> bool:
+        return {"encode": self.encode, "prefill": self.prefill, "decode": self.decode}[stage]
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    max_body_size: Count = 64 << 20
+    max_total_size: Count = 512 << 20
+    max_media_items: Count = 64
+    max_image_pixels: Count = 1 << 26
+    max_request_pixels: Count = 1 << 28
+    max_in_flight: Count = 1024
+    request_timeout: Seconds = 600
+    stall_timeout: Seconds = 120
+
+
+class MediaRules(Struct, frozen=True, forbid_unknown_fields=True):
+    allow_public: bool = True
+    allowed_hosts: tuple[str, ...] = ()
+
+
+class Config(Struct, frozen=True, forbid_unknown_fields=True):
+    cluster: str
+    roles: frozenset[Role]
+    engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
+    metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    """A second port, which serves /metrics alone."""
+    control_timeout: Seconds = 30
+    encoder_connector: EncoderConnector = "bundled"
+    encoder_buffer_size: Count = 1 << 30
+    cross_encoder_cache: bool = False
+    shared_storage: bool = False
+    api_keys_file: str | None = None
+    keyring_folder: str | None = None
+    held_for: frozenset[Role] = frozenset()
+    """The pools that are started on demand."""
+    fallback: Fallback = field(default_factory=Fallback)
+    limits: Limits = field(default_factory=Limits)
+    media: MediaRules = field(default_factory=MediaRules)

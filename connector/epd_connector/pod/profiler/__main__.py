@@ -1,0 +1,114 @@
+"""`python3 -m epd_connector.pod.profiler FOLDER NAME [PORT SECONDS]`: the half of `epd profile` that runs in a pod.
+
+With SECONDS it records a profile first, and gives up when its standard input ends. It then writes the traces of the
+profile NAME to standard output, and removes them.
+"""
+
+import fcntl
+import http.client
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import IO
+
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.pod.profiler import SENDING, STARTING, STOPPING, traces
+
+# A worker spins in Python between steps. With stacks, three seconds of that took minutes and gigabytes to write.
+_WITHOUT_STACKS = {"with_stack": False}
+_RUNNING = "a profile is already running; try again when it has ended"
+_REFUSALS = {
+    HTTPStatus.CONFLICT: _RUNNING,
+    HTTPStatus.NOT_FOUND: "it started without spec.engine.profiler.enabled; wait for the rollout",
+}
+
+
+class _Failure(Exception):
+    pass
+
+
+class _Refusal(_Failure):
+    pass
+
+
+def main(folder: Path, name: str, port: int = 0, seconds: int = 0) -> int:
+    out = sys.stdout.buffer
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
+        signal.signal(number, _give_up)
+    signal.alarm(STARTING + seconds + STOPPING + SENDING)
+    try:
+        with _turn(folder) as unstopped:
+            if seconds:
+                _record(name, port, seconds, unstopped, out)
+            traces.send(folder, name, out)
+    except (_Failure, OSError) as failure:
+        with suppress(OSError):
+            traces.tell(out, traces.Failed(str(failure)))
+        return 1
+    return 0
+
+
+def _give_up(number: int, frame: object) -> None:
+    raise _Failure(f"the profile was ended by {signal.Signals(number).name}")
+
+
+@contextmanager
+def _turn(folder: Path) -> Iterator[Path]:
+    """vLLM refuses a second profile only if it has one API server. Yields the file that marks a running profiler."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _Failure(_RUNNING) from None
+        try:
+            yield folder / "unstopped"
+        finally:
+            traces.remove(folder)
+
+
+def _record(name: str, port: int, seconds: int, unstopped: Path, out: IO[bytes]) -> None:
+    if unstopped.exists():  # the last run was killed
+        _post(port, "/stop_profile", {}, STOPPING)
+    unstopped.touch()
+    try:
+        _post(port, "/start_profile", {"profile_prefix": name, "profiler_kwargs": _WITHOUT_STACKS}, STARTING)
+        traces.tell(out, traces.Started())
+        if select.select([sys.stdin], [], [], seconds)[0]:
+            raise _Failure("the caller has gone")
+    except _Refusal:
+        unstopped.unlink()  # it may be somebody else's profile, which is not ours to stop
+        raise
+    finally:
+        if unstopped.exists():
+            _post(port, "/stop_profile", {}, STOPPING)
+            unstopped.unlink()
+
+
+def _post(port: int, path: str, body: object, timeout: float) -> None:
+    headers = {
+        "Authorization": f"Bearer {ClusterKey.from_environment().engine_token()}",
+        "Content-Type": "application/json",
+    }
+    try:
+        with closing(http.client.HTTPConnection(os.environ["VLLM_HOST_IP"], port, timeout=timeout)) as connection:
+            connection.request("POST", path, json.dumps(body), headers)
+            status = connection.getresponse().status
+    except (OSError, http.client.HTTPException) as error:
+        raise _Failure(f"the engine did not answer {path}: {error}") from None
+    if status in _REFUSALS:
+        raise _Refusal(_REFUSALS[HTTPStatus(status)])
+    if status != HTTPStatus.OK:
+        raise _Failure(f"the engine answered {path} with {status}; see its log")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 5):
+        sys.exit(__doc__)
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:])))

@@ -1,0 +1,96 @@
+"""One connection between two ranks, which carries messages and bulk bytes."""
+
+import socket
+import ssl
+import struct
+from collections.abc import Sequence
+from typing import TypeVar
+
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.transport.messages import MAX_MESSAGE, Loan, Message, Received, Refusal, Unchanged, decode, encode
+from epd_connector.transport.stream import Stream
+from epd_connector.transport.tls import TlsStream
+
+SMALLEST_LOAN = 4 << 20
+"""Fewer bytes are copied sooner than a loan's extra round trip ends."""
+FRAME_UNIT = 128
+"""A message is padded to a multiple of this. Most are then one read, and the bytes behind them stay aligned: shifted by
+less than 32 bytes, the kernel's copy runs three times slower on AMD's CPUs."""
+_LENGTH = struct.Struct("!I")
+
+_M = TypeVar("_M", bound=Message)
+
+
+class Link:
+    def __init__(self, connection: socket.socket, deadline: float) -> None:
+        self._tcp = Stream(connection, deadline)
+        self._stream: Stream | TlsStream = self._tcp
+        self._borrowing = False
+        self.connect, self.interrupt, self.close = self._tcp.connect, self._tcp.interrupt, self._tcp.close
+
+    @property
+    def deadline(self) -> float:
+        return self._tcp.deadline
+
+    @deadline.setter
+    def deadline(self, deadline: float) -> None:
+        self._tcp.deadline = deadline
+
+    def encrypt(self, context: ssl.SSLContext) -> None:
+        """Both ends call this at the same point, and all that follows is TLS."""
+        self._stream = TlsStream(self._tcp, context)
+
+    def send(self, message: Message) -> None:
+        self.send_bytes([_framed(message)])
+
+    def lend(self, message: Message, payload: memoryview) -> None:
+        """Send both, without the kernel's copy where that pays. The payload must not change until this returns."""
+        if self._stream is not self._tcp or len(payload) < SMALLEST_LOAN:
+            self.send_bytes([_framed(message), payload])
+            return
+        self.send_bytes([_framed(Loan()), _framed(message)])
+        self._tcp.lend(payload)
+        self.receive(Received)
+        self.send(Unchanged())
+
+    def end_exchange(self) -> None:
+        """On a consumer that has all the bytes. A producer that gave up waiting may have reused what it had lent."""
+        if self._borrowing:
+            self._borrowing = False
+            self.send(Received())
+            self.receive(Unchanged)
+
+    def receive(self, kind: type[_M]) -> _M:
+        """The next message, which must be of this kind. A refusal is raised."""
+        if isinstance(message := self._next_message(), Loan):
+            self._borrowing, message = True, self._next_message()
+        if isinstance(message, kind):
+            return message
+        if isinstance(message, Refusal):
+            raise TransferError(message.reason, message.detail)
+        raise TransferError(Reason.BAD_MESSAGE, f"expected {kind.__name__}, got {type(message).__name__}")
+
+    def receive_exactly(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self.receive_into([memoryview(data)])
+        return data
+
+    def send_bytes(self, buffers: Sequence[memoryview]) -> None:
+        self._stream.send(buffers)
+
+    def receive_into(self, buffers: Sequence[memoryview]) -> None:
+        self._stream.receive_into(buffers)
+
+    def _next_message(self) -> Message:
+        frame = self.receive_exactly(FRAME_UNIT)
+        (size,) = _LENGTH.unpack_from(frame)
+        if size > MAX_MESSAGE:
+            raise TransferError(Reason.BAD_MESSAGE, f"a message of {size} bytes is over the limit of {MAX_MESSAGE}")
+        if (end := _LENGTH.size + size) > FRAME_UNIT:
+            frame += self.receive_exactly(end + -end % FRAME_UNIT - FRAME_UNIT)
+        return decode(frame[_LENGTH.size : end])
+
+
+def _framed(message: Message) -> memoryview:
+    body = encode(message)
+    return memoryview(_LENGTH.pack(len(body)) + body + bytes(-(_LENGTH.size + len(body)) % FRAME_UNIT))

@@ -1,0 +1,139 @@
+"""A producing rank's data port: a thread for each consumer's link, none of them the engine loop."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+from epd_connector.contracts.failures import Reason, TransferError, logger
+from epd_connector.contracts.settings import CacheSettings
+from epd_connector.transport.handshake import Credentials, greet_consumer
+from epd_connector.transport.link import Link
+from epd_connector.transport.messages import Message, Refusal, Welcome
+from epd_connector.transport.stats import Stats
+from epd_connector.transport.stream import family_of
+
+MAX_LINKS = 256
+IDLE_TIMEOUT = 120.0
+
+_M = TypeVar("_M", bound=Message)
+
+
+class RefusedError(TransferError):
+    """Raised by a handler that has sent nothing yet, so that the consumer can be told why."""
+
+
+class DataServer(Generic[_M]):
+    def __init__(
+        self,
+        address: tuple[str, int],
+        credentials: Credentials,
+        settings: CacheSettings,
+        stats: Stats,
+        *,
+        welcome: Welcome,
+        request: type[_M],
+        handler: Callable[[_M, Link], int | None],
+    ) -> None:
+        """`handler` answers one request and returns how many bytes of cache it sent, if it had any."""
+        self._credentials, self._settings, self._stats = credentials, settings, stats
+        self._welcome, self._request, self._handler = welcome, request, handler
+        self._lock = threading.Lock()
+        self._threads: dict[Link, threading.Thread] = {}
+        self._strangers: dict[Link, None] = {}
+        self._idle: dict[Link, None] = {}
+        self._closed = threading.Event()
+        self._listener = socket.create_server(address, family=family_of(address[0]), backlog=MAX_LINKS)
+        self._acceptor = threading.Thread(target=self._accept, name="epd-accept", daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        with self._lock:
+            threads = list(self._threads.values())
+            for link in self._threads:
+                link.interrupt()
+        deadline = time.monotonic() + 1
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._admit(self._listener.accept()[0])
+            except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
+                if not self._closed.wait(0.1):
+                    logger.warning("Could not accept a connection on the data port: %s", error)
+
+    def _admit(self, connection: socket.socket) -> None:
+        link = Link(connection, time.monotonic() + self._settings.control_timeout)
+        thread = threading.Thread(target=self._serve, args=(link,), name="epd-serve", daemon=True)
+        with self._lock:
+            if len(self._threads) >= MAX_LINKS and not self._make_room():
+                link.close()
+                return
+            thread.start()
+            self._threads[link] = thread
+            self._strangers[link] = None
+
+    def _make_room(self) -> bool:
+        """Silent callers must not lock consumers out, and a consumer dials again if its idle link has gone."""
+        waiting = self._strangers or self._idle
+        if waiting:
+            oldest = next(iter(waiting))
+            del waiting[oldest]
+            oldest.interrupt()
+            return True
+        return False
+
+    def _serve(self, link: Link) -> None:
+        try:
+            greet_consumer(link, self._credentials, self._welcome)
+            while True:
+                with self._waiting(link):
+                    request = link.receive(self._request)
+                self._answer(request, link)
+        except TransferError as error:
+            if error.reason not in (Reason.PEER_LOST, Reason.TIMEOUT):  # how every idle link ends
+                self._stats.count("failures", error.reason)
+                logger.warning("Closed a link to the data port: %s", error)
+        except Exception:
+            self._stats.count("failures", Reason.INTERNAL)
+            logger.exception("Could not serve a transfer")
+        finally:
+            with self._lock:
+                del self._threads[link]
+                self._strangers.pop(link, None)
+                link.close()
+
+    @contextlib.contextmanager
+    def _waiting(self, link: Link) -> Iterator[None]:
+        link.deadline = time.monotonic() + IDLE_TIMEOUT
+        with self._lock:
+            self._strangers.pop(link, None)
+            self._idle[link] = None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._idle.pop(link, None)
+
+    def _answer(self, request: _M, link: Link) -> None:
+        start = time.monotonic()
+        link.deadline = start + self._settings.transfer_timeout
+        try:
+            size = self._handler(request, link)
+        except RefusedError as error:
+            self._stats.count("failures", error.reason)
+            link.deadline = time.monotonic() + self._settings.control_timeout  # the handler may have used up its own
+            link.send(Refusal(error.reason, error.detail))
+        else:
+            if size is not None:
+                self._stats.transferred("sent", size, time.monotonic() - start)

@@ -1,0 +1,96 @@
+"""Figures that a connector's threads record and an engine step carries to `/metrics`."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from epd_connector.contracts.failures import Reason
+
+
+class Metric(NamedTuple):
+    help: str
+    labels: tuple[str, ...] = ()
+    gauge: bool = False
+
+
+LABELS = {"direction": ("sent", "received"), "reason": tuple(Reason)}
+
+TRANSFER_METRICS = {
+    "bytes": Metric("Bytes that crossed the network.", ("direction",)),
+    "transfers": Metric("Finished transfers, for each rank.", ("direction",)),
+    "transfer_seconds": Metric("Time that finished transfers took.", ("direction",)),
+    "hits": Metric("Items or requests that needed no transfer, because this engine already had the bytes."),
+    "failures": Metric("Transfers that failed, and outputs that could not be offered.", ("reason",)),
+    "recomputations": Metric("Items or requests for which this engine did a producer's work.", ("reason",)),
+    "expired_leases": Metric("Leases that nobody released in time."),
+    "leases": Metric("Leases held now.", gauge=True),
+    "buffer_bytes": Metric("Buffer allocated on one rank, with what is kept for reuse.", gauge=True),
+}
+
+DISK_METRICS = {
+    "disk_hits": Metric("Entries read from a tier.", ("tier",)),
+    "disk_misses": Metric("Lookups that a tier could not serve, whatever the cause.", ("tier",)),
+    "disk_writes": Metric("Entries written to a tier, or moved there.", ("tier",)),
+    "disk_evictions": Metric("Entries that left a tier to make room.", ("tier",)),
+    "disk_failures": Metric("Reads and writes that failed or were skipped.", ("tier", "reason")),
+    "disk_bytes": Metric("What counts towards a tier's cap.", ("tier",), gauge=True),
+    "disk_stale_bytes": Metric("The part of that written under another key or identity.", ("tier",), gauge=True),
+    "disk_writable": Metric("1 if the engine can write to a tier's folder.", ("tier",), gauge=True),
+}
+"""Only the tiers that an engine has get series."""
+
+METRICS = TRANSFER_METRICS | DISK_METRICS
+
+Figures = dict[str, float]
+"""`name`, followed by `:value` for each label, to a counter's growth or a gauge's value."""
+
+
+def merge(earlier: Figures, later: Figures) -> Figures:
+    return earlier | {
+        key: value if METRICS[key.partition(":")[0]].gauge else earlier.get(key, 0) + value
+        for key, value in later.items()
+    }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one rank's transfer for an item or a request ended."""
+
+    name: str
+    bytes: int = 0
+    seconds: float = 0.0
+    failure: Reason | None = None
+
+
+def first_failure(outcomes: Iterable[Outcome]) -> Reason | None:
+    return next((each.failure for each in outcomes if each.failure), None)
+
+
+class Stats:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._news: Figures = defaultdict(float)
+        self._gauges: Figures = {}
+
+    def count(self, name: str, label: str | None = None, amount: float = 1) -> None:
+        key = name if label is None else f"{name}:{label}"
+        with self._lock:
+            self._news[key] += amount
+
+    def transferred(self, direction: str, size: int, seconds: float) -> None:
+        with self._lock:
+            for name, amount in ("bytes", size), ("transfer_seconds", seconds), ("transfers", 1):
+                self._news[f"{name}:{direction}"] += amount
+
+    def gauge(self, name: str, value: float) -> None:
+        with self._lock:
+            if self._gauges.get(name) != value:
+                self._gauges[name] = self._news[name] = value
+
+    def take(self) -> Figures:
+        """What has changed since the last call."""
+        with self._lock:
+            news, self._news = self._news, defaultdict(float)
+        return dict(news)

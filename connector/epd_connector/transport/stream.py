@@ -1,0 +1,112 @@
+"""The bytes of one TCP connection, each call before a deadline."""
+
+import contextlib
+import functools
+import socket
+import struct
+import time
+from collections.abc import Callable, Sequence
+
+from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.transport.splice import open_pipe
+
+_TIMEVAL = struct.Struct("ll")
+_IOV_MAX = 1024
+_LONGEST_WAIT = 1e8
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+class Stream:
+    """The socket blocks in the kernel, which also keeps the time.
+
+    With Python's own timeouts a call returns after each few packets and must win the GIL back from the engine loop,
+    which takes up to 5 ms each time. This way a thousand pages are one call.
+    """
+
+    def __init__(self, connection: socket.socket, deadline: float) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._interrupted = False
+        self.deadline = deadline
+        """By `time.monotonic`. Every call must end before it."""
+
+    def connect(self, address: tuple[str, int]) -> None:
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, self._time_left())
+            self._socket.connect(address)
+        except (BlockingIOError, TimeoutError) as error:
+            raise TransferError(Reason.TIMEOUT, "the peer did not accept a connection in time") from error
+        except (OSError, UnicodeError) as error:
+            raise TransferError(Reason.PEER_LOST, str(error)) from error
+
+    def send(self, buffers: Sequence[memoryview]) -> None:
+        send = functools.partial(self._call, socket.SO_SNDTIMEO, self._socket.sendmsg)
+        _move(buffers, lambda some: send(some, (), socket.MSG_NOSIGNAL))
+
+    def lend(self, rest: memoryview) -> None:
+        """As `send`, but the kernel may read the memory until the peer has the last byte, even after `close`."""
+        with open_pipe() as pipe:
+            while rest and (left := pipe.take(rest)):
+                rest = rest[left:]
+                while left:
+                    left -= self._call(socket.SO_SNDTIMEO, pipe.pour, self._socket.fileno(), left)
+        self.send([rest])
+
+    def receive_into(self, buffers: Sequence[memoryview]) -> None:
+        _move(buffers, functools.partial(self._call, socket.SO_RCVTIMEO, self._receive_all))
+
+    def receive_some(self, buffer: memoryview) -> int:
+        """What has arrived, and at least a byte."""
+        return self._call(socket.SO_RCVTIMEO, self._socket.recv_into, buffer)
+
+    def interrupt(self) -> None:
+        """From another thread: make the call in progress, and any later one, fail."""
+        self._interrupted = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _receive_all(self, buffers: list[memoryview]) -> int:
+        return self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+
+    def _call(self, timer: int, call: Callable[..., int], *args: object) -> int:
+        while True:
+            try:
+                self._socket.setsockopt(socket.SOL_SOCKET, timer, self._time_left())
+                moved = call(*args)
+            except BlockingIOError:
+                continue  # the kernel's timer ran out, which `_time_left` now reports
+            except OSError as error:
+                raise TransferError(Reason.PEER_LOST, str(error)) from error
+            if not moved:
+                raise TransferError(Reason.PEER_LOST, "the peer closed the connection")
+            return moved
+
+    def _time_left(self) -> bytes:
+        if self._interrupted:
+            raise TransferError(Reason.PEER_LOST, "this engine closed the connection")
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            raise TransferError(Reason.TIMEOUT, "the peer did not answer in time")
+        return _TIMEVAL.pack(*divmod(int(min(left, _LONGEST_WAIT) * 1e6) + 1, 1_000_000))  # zero would mean no limit
+
+
+def _move(buffers: Sequence[memoryview], move_some: Callable[[list[memoryview]], int]) -> None:
+    for start in range(0, len(buffers), _IOV_MAX):
+        rest = _skip(buffers[start : start + _IOV_MAX], 0)
+        while rest:
+            rest = _skip(rest, move_some(rest))
+
+
+def _skip(buffers: Sequence[memoryview], size: int) -> list[memoryview]:
+    for index, buffer in enumerate(buffers):
+        if size < len(buffer):
+            return [buffer[size:], *buffers[index + 1 :]]
+        size -= len(buffer)
+    return []

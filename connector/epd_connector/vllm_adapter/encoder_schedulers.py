@@ -1,0 +1,144 @@
+"""The encoder connector's part in vLLM's scheduler, on an encoder and on a consumer. Nothing here does I/O."""
+
+import secrets
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.distributed.ec_transfer.ec_connector.encoder_output_width import get_encoder_output_width
+from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver, collect_ec_item_metadata
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.handoff import (
+    HANDLE_KEY,
+    Offer,
+    Peer,
+    is_for_decode,
+    is_prefilled,
+    read_offer,
+    read_peers,
+    wants_report,
+)
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.settings import EncoderCacheSettings
+from epd_connector.encoder.claims import Claim, Search
+from epd_connector.encoder.ledger import Ledger
+from epd_connector.encoder.orders import ProducerOrders, Promise
+from epd_connector.transport.leases import LeaseKeeper
+from epd_connector.transport.stats import Stats
+from epd_connector.vllm_adapter.encoder_admission import Admission, Needs
+from epd_connector.vllm_adapter.requests import ran_to_its_end, report_on
+
+
+class ProducerScheduler:
+    def __init__(self, config: VllmConfig, settings: EncoderCacheSettings, peer: Peer, stats: Stats) -> None:
+        self._config, self._settings, self._peer = config, settings, peer
+        self._resolver = PlaceholderMetadataResolver(config.model_config)
+        self._leases: dict[str, dict[str, str]] = {}
+        self._withdrawn: list[str] = []
+        reading = settings.model_copy(update={"buffer_size": settings.cross_encoder_cache.read_buffer_size})
+        self.admission = Admission(Ledger(reading, 1, lambda _: None, stats))  # the first rank alone keeps outputs
+        self.leases_held = 0
+        self.writing = False
+        """Both as the worker last said."""
+
+    @property
+    def busy(self) -> bool:
+        """Stepping on is what ends leases and reports figures, and it makes a shutdown wait for consumers."""
+        return bool(self.leases_held or self._withdrawn or self.writing)
+
+    def add(self, request: Request) -> None:
+        if not self._settings.reuses:
+            return
+        peers = read_peers(request.ec_transfer_params)
+
+        def claim_for(feature: Any) -> Claim:
+            search = Search(_size(self._config, feature), peers)
+            return Claim(feature.identifier, feature.mm_position.get_num_embeds(), search)
+
+        self.admission.add(request, claim_for)
+
+    def allocated(self, request: Request, index: int) -> None:
+        """A stored item goes into the runner's cache too: vLLM believes from now on that it is there."""
+        self.admission.load(request, index)
+
+    def take_orders(self, step: SchedulerOutput) -> ProducerOrders:
+        """Items are promised in their request's first step, so the worker knows them before any consumer does."""
+        orders = ProducerOrders(withdraw=self._withdrawn, reuse=self.admission.ledger.take_orders())
+        self._withdrawn = []
+        for request in step.scheduled_new_reqs:
+            if request.req_id not in self._leases:
+                leases = {feature.identifier: secrets.token_hex(12) for feature in request.mm_features}
+                self._leases[request.req_id] = leases
+                orders.promise += map(Promise._make, leases.items())
+        return orders
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        self.admission.finish(request)
+        leases = self._leases.pop(request.request_id, {})
+        if not leases or not ran_to_its_end(request):
+            self._withdrawn += leases.values()
+            return None
+        entries: dict[str, Any] = collect_ec_item_metadata(request.mm_features, self._resolver)
+        for feature in request.mm_features:
+            offer = Offer(leases[feature.identifier], self._peer, _size(self._config, feature))
+            entries[feature.identifier][HANDLE_KEY] = msgspec.to_builtins(offer)
+        return entries
+
+
+class ConsumerScheduler:
+    def __init__(self, config: VllmConfig, settings: EncoderCacheSettings, stats: Stats) -> None:
+        parallel = config.parallel_config
+        self._config, self._stats = config, stats
+        self._searches = settings.shared_storage is not None
+        self._keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
+        ranks = parallel.world_size // parallel.pipeline_parallel_size
+        self.admission = Admission(Ledger(settings, ranks, self._keeper.release, stats))
+
+    def add(self, request: Request) -> None:
+        """Fetching starts now, also on a decode engine: after a preemption it may have no media to encode."""
+        params = request.ec_transfer_params if isinstance(request.ec_transfer_params, dict) else {}
+        is_last, has_pages = not is_for_decode(request.kv_transfer_params), is_prefilled(request.kv_transfer_params)
+
+        def claim_for(feature: Any) -> Claim:
+            entry = params.get(feature.identifier)
+            claim = Claim(
+                feature.identifier, feature.mm_position.get_num_embeds(), read_offer(entry), is_last, has_pages
+            )
+            if entry is not None and claim.offer is None:
+                claim.failure = Reason.BAD_PARAMETERS
+            elif entry is None and self._searches:
+                claim.offer = Search(_size(self._config, feature))
+            return claim
+
+        self.admission.add(request, claim_for)
+
+    def allocated(self, request: Request, index: int) -> None:
+        if self.admission.load(request, index):
+            return
+        needs = self.admission.requests.get(request.request_id, Needs())
+        claim = needs.claims.get(request.mm_features[index].identifier)
+        needs.recomputed = (claim and claim.failure) or Reason.NOT_OFFERED
+        self._stats.count("recomputations", needs.recomputed)
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        needs = self.admission.finish(request)
+        if not wants_report(request.ec_transfer_params):
+            return None
+        received = [claim.received for claim in needs.claims.values() if claim.received]
+        complete = not needs.recomputed and all(map(self.admission.ledger.has, needs.claims))
+        return report_on(received, needs.recomputed, complete)
+
+    def close(self) -> None:
+        self._keeper.close()
+
+
+def _size(config: VllmConfig, feature: Any) -> int:
+    """A forecast, which the ledger corrects. Only an encoder has measured its outputs."""
+    try:
+        width = get_encoder_output_width(config, feature.modality)
+    except ValueError:
+        width = config.model_config.get_inputs_embeds_size()
+    return max(1, int(feature.mm_position.get_num_embeds() * width * config.model_config.dtype.itemsize))

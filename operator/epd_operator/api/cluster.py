@@ -1,0 +1,97 @@
+"""The resource as a whole."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from epd_connector.contracts.labels import ROLES, Role
+from epd_operator.api.base import KEEP_NULL, Image, Section
+from epd_operator.api.caches import EncoderCache, KVCache
+from epd_operator.api.containers import NameRef
+from epd_operator.api.engines import Engine, Model, Pool
+from epd_operator.api.metadata import Metadata
+from epd_operator.api.pod_merge import Template, merge
+from epd_operator.api.router import Router
+from epd_operator.api.security import Security
+
+GROUP, VERSION, KIND, PLURAL = "epd.dev", "v1alpha1", "EPDCluster", "epdclusters"
+
+
+class Spec(Section):
+    model: Model
+    """The model that every pool serves."""
+
+    engine: Engine = Engine()
+    """Settings for the engines of every pool."""
+
+    encoder: Pool | None = Field(default=None, json_schema_extra=KEEP_NULL)
+    """The pool that turns media into embeddings; {} gives the defaults. Left out: the engines that prefill do it."""
+
+    prefill: Pool | None = Field(default=None, json_schema_extra=KEEP_NULL)
+    """The pool that computes prompts; {} gives the defaults. Left out: the decode pool does it."""
+
+    decode: Pool
+    """The pool that writes answers; {} gives the defaults."""
+
+    encoder_cache: EncoderCache = EncoderCache()
+    """How embeddings move from encoders to the other pools."""
+
+    kv_cache: KVCache = KVCache()
+    """How KV cache moves from prefill to decode."""
+
+    router: Router = Router()
+    """The OpenAI endpoint."""
+
+    security: Security = Security()
+    """Who may reach the pods, how they recognise each other, and how they protect what they exchange."""
+
+    runtime_image: Image | None = None
+    """The image of the router and the connectors. Left out: the operator's own."""
+
+    image_pull_secrets: list[NameRef] = Field(default=[])
+    """Credentials for pulling the engine and runtime images."""
+
+    state: Literal["Running", "Sleeping", "Suspended"] = "Running"
+    """Sleeping frees the accelerators' memory and keeps the pods. Suspended stops every pod, and keeps the rest."""
+
+    @field_validator("encoder", "prefill", mode="before")
+    @classmethod
+    def _empty_pool_is_ambiguous(cls, pool: Any) -> Any:
+        if pool is None:
+            raise ValueError("is empty; write {} for a pool with the defaults, or remove the line for no such pool")
+        return pool
+
+    @property
+    def pools(self) -> dict[Role, Pool]:
+        """The pools that are present, in the order that a request passes through them."""
+        return {role: pool for role in ROLES if (pool := getattr(self, role))}
+
+    def args_of(self, role: Role) -> list[str]:
+        return [*self.engine.args, *self.pools[role].args]
+
+    def pod_templates_of(self, role: Role | Literal["router"]) -> dict[str, Template]:
+        """The user's templates for a role's pods, by the path of their field, in the order that they apply."""
+        if role == "router":
+            return {"spec.router.podTemplate": self.router.pod_template}
+        return {
+            "spec.engine.podTemplate": self.engine.pod_template,
+            f"spec.{role}.podTemplate": self.pools[role].pod_template,
+        }
+
+    def pod_template_of(self, role: Role | Literal["router"]) -> Template:
+        return merge(*self.pod_templates_of(role).values())
+
+
+class EPDCluster(Section):
+    """Serves one multimodal model from pools of vLLM engines behind one OpenAI endpoint."""
+
+    api_version: Literal["epd.dev/v1alpha1"]
+    kind: Literal["EPDCluster"]
+    metadata: Metadata
+    spec: Spec
+
+
+def topology(roles: Collection[str]) -> str:
+    """Slashes part the stages that run in different pools."""
+    return ("E/" if "encoder" in roles else "") + ("P/D" if "prefill" in roles else "PD")

@@ -1,0 +1,58 @@
+"""The resource's own metadata, by the API server's rules."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from epd_operator.api.base import DNS_LABEL, LABEL_WORD, LABEL_WORD_RULE, Namespace, Section, matching
+
+# The name is also a Service's, so it starts with a letter, and it leaves room for the suffixes of pods.
+NAME_PATTERN = "[a-z]([-a-z0-9]{0,38}[a-z0-9])?"
+NAME_RULE = "at most 40 lower-case letters, digits and dashes, starting with a letter and not ending in a dash"
+
+_MAX_ANNOTATIONS = 256 << 10
+_KEY = rf"((?=[^/]{{1,253}}/){DNS_LABEL}(\.{DNS_LABEL})*/)?{LABEL_WORD}"
+_KEY_RULE = f"{LABEL_WORD_RULE}, after an optional prefix such as example.com/"
+
+LabelKey = Annotated[str, matching(_KEY, _KEY_RULE)]
+LabelValue = Annotated[str, matching(f"({LABEL_WORD})?", LABEL_WORD_RULE)]
+AnnotationKey = Annotated[str, matching(f"(?i:{_KEY})", _KEY_RULE)]
+
+
+class Metadata(Section):
+    name: Annotated[str, matching(NAME_PATTERN, NAME_RULE)]
+    """The cluster's name, and its Service's."""
+
+    namespace: Namespace | None = None
+    """Left out: kubectl's current namespace."""
+
+    labels: dict[LabelKey, LabelValue | None] = Field(default={})
+    """The resource's own labels."""
+
+    annotations: dict[AnnotationKey, str | None] = Field(default={})
+    """The resource's own annotations."""
+
+    # What `kubectl get` adds. The operator uses none of it, but naming it is what tells it from a typo.
+    creation_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
+    deletion_timestamp: str | None = None
+    finalizers: list[str] | None = None
+    generate_name: str | None = None
+    generation: int | None = None
+    managed_fields: list[dict[str, Any]] | None = None
+    owner_references: list[dict[str, Any]] | None = None
+    resource_version: str | None = None
+    self_link: str | None = None
+    uid: str | None = None
+
+    @field_validator("namespace", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, namespace: Any) -> Any:
+        return None if namespace == "" else namespace
+
+    @field_validator("annotations")
+    @classmethod
+    def _fit_the_api_server(cls, annotations: dict[str, str | None]) -> dict[str, str | None]:
+        if sum(len(f"{key}{value or ''}".encode()) for key, value in annotations.items()) > _MAX_ANNOTATIONS:
+            raise ValueError(f"must be at most {_MAX_ANNOTATIONS >> 10} KiB in all; move long text to a ConfigMap")
+        return annotations

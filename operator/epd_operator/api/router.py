@@ -1,0 +1,94 @@
+"""The OpenAI endpoint in front of the pools."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from epd_operator.api.base import Count, Section, matching
+from epd_operator.api.containers import EnvVar, KeyRef, Resources
+from epd_operator.api.pod_template import PodTemplate
+from epd_operator.api.units import Duration, Size
+
+_PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
+Host = Annotated[
+    str,
+    matching(rf"([-\w.]+|\[[0-9a-fA-F:.]+\])(:({_PORT}))?", "host or host:port, with no scheme, path or wildcard"),
+]
+
+
+class Fallback(Section):
+    encode: bool = True
+    """Whether the engine that prefills encodes media itself when no encoder can."""
+
+    prefill: bool = True
+    """Whether decode computes the prompt itself when no prefill engine can."""
+
+    decode: bool = True
+    """Whether a prefill engine writes the answer when no decode engine can."""
+
+
+class Limits(Section):
+    max_body_size: Size = 64 << 20
+    """The largest request body."""
+
+    max_total_size: Size = 512 << 20
+    """The most bytes of bodies and downloads that each router pod holds, for all requests. It refuses the rest."""
+
+    max_media_items: Count = 64
+    """The most images, videos and audio clips in one request."""
+
+    max_image_pixels: Count = 1 << 26
+    """The most pixels in one image or video frame. A 50-megapixel photo is under the default."""
+
+    max_request_pixels: Count = 1 << 28
+    """The most pixels in all the images of one request."""
+
+    max_in_flight: Count = 1024
+    """The most requests that each router pod serves at once. It refuses the rest."""
+
+    request_timeout: Duration = 600
+    """How long a request may take from start to end."""
+
+    stall_timeout: Duration = 120
+    """How long an engine may neither answer nor show that it runs, before its requests go to another."""
+
+
+class Media(Section):
+    allow_public: bool = True
+    """Whether media URLs may name any public address."""
+
+    allowed_hosts: list[Host] = Field(default=[])
+    """Hosts that media URLs may always name, as host or host:port. These may be private."""
+
+
+class Router(Section):
+    replicas: Count | None = None
+    """How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment."""
+
+    resources: Resources | None = None
+    """The router container's resources. Left out: it requests 100m of CPU and 256Mi of memory."""
+
+    env: list[EnvVar] = Field(default=[])
+    """More environment variables."""
+
+    pod_template: PodTemplate = Field(default={})
+    """A pod's metadata and spec, merged over the router's pod, lists by name. Its container is router."""
+
+    auth: Literal["apiKey", "none"] = "apiKey"
+    """Whether clients need an API key. With none, whoever reaches the Service can use the model."""
+
+    api_key_secret_ref: KeyRef | None = None
+    """The Secret with the clients' keys, one a line, reread live. Left out: the operator makes NAME-api-key."""
+
+    fallback: Fallback = Fallback()
+    """Whether another engine does the work of a stage that is missing. If not, the request fails."""
+
+    limits: Limits = Limits()
+    """Bounds on what clients may send."""
+
+    media: Media = Media()
+    """Where the router may fetch media from."""
+
+    @property
+    def generates_api_key(self) -> bool:
+        return self.auth == "apiKey" and not self.api_key_secret_ref

@@ -1,0 +1,113 @@
+"""What the operator reports about a resource."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from epd_operator.api.base import Section
+
+UNSEEN = {"observedGeneration": -1}
+"""The status of a resource that no operator has acted on."""
+
+
+class _Reported(Section):
+    model_config = ConfigDict(validate_by_name=True)
+
+
+class Condition(_Reported):
+    type: str
+    """Valid, Ready, Progressing, Degraded or TransfersVerified; and Stalled, but only while it holds."""
+
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+
+    reason: str
+    """The cause, in one word."""
+
+    message: str
+    """The cause, for people."""
+
+    observed_generation: int
+    """The generation of the spec that this describes."""
+
+    last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
+    """When the status last changed."""
+
+
+class Pods(_Reported):
+    replicas: int
+    """How many pods are wanted."""
+
+    ready_replicas: int
+    """How many are ready."""
+
+    updated_replicas: int
+    """How many run the latest spec."""
+
+    revision: int | None = None
+    """Counts the pod templates that the operator has given these pods."""
+
+    ready_revision: int | None = None
+    """The last revision of which every pod was ready at once. A rollout goes on only when the two are equal."""
+
+    runtime_image: str | None = None
+    """The image of the router, or that which the connectors are copied from."""
+
+    older_runtime: bool | None = None
+    """True while the pool keeps the runtime image of an earlier operator. Its next restart by the spec ends that."""
+
+
+class Connectors(_Reported):
+    encoder_cache: str | None = None
+    """What moves embeddings, if there is an encoder pool."""
+
+    kv_cache: str | None = None
+    """What moves KV cache, if there is a prefill pool."""
+
+
+class LastValid(_Reported):
+    generation: int | None = None
+    """The generation of that spec. It is absent if the spec was recovered from the cluster's children."""
+
+    spec: str
+    """That spec, as JSON."""
+
+
+class Status(_Reported):
+    observed_generation: int | None = None
+    """The generation of the spec that the operator last acted on."""
+
+    conditions: list[Condition] = Field(
+        default=[], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    )
+    """What holds, and why."""
+
+    topology: str | None = None
+    """E/P/D, E/PD, P/D or PD: slashes part the stages that run in different pools."""
+
+    connectors: Connectors | None = None
+    """The connectors that the producing pools run."""
+
+    commits: dict[str, str] | None = None
+    """The commit that pods load for each branch or tag in use, by NAME@REVISION, or by NAME for the default branch."""
+
+    pools: dict[str, Pods] | None = None
+    """The pods of each pool."""
+
+    router: Pods | None = None
+    """The router's pods."""
+
+    pods: str | None = None
+    """Ready and wanted pods of every pool and the router, on one line."""
+
+    endpoint: str | None = None
+    """The base URL for OpenAI clients inside the Kubernetes cluster."""
+
+    last_valid: LastValid | None = None
+    """The last spec that passed every check. The operator goes on running it while the latest one is invalid."""
+
+
+def reported_pods(cluster: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What the status says of each role."""
+    status = cluster.get("status", {})
+    return {**status.get("pools", {}), **({"router": status["router"]} if "router" in status else {})}

@@ -1,0 +1,82 @@
+"""Volumes that the resource names: for the model, and for caches on disks."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, model_validator
+
+from epd_connector.contracts.settings import DISK_TIMEOUT, MIN_TIER_SIZE
+from epd_operator.api.base import ObjectName, OneOf, Section, matching
+from epd_operator.api.units import Duration, Size, format_size
+
+
+def _holds_entries(size: int) -> int:
+    if size < MIN_TIER_SIZE:
+        raise ValueError(f"must be at least {format_size(MIN_TIER_SIZE)}")
+    return size
+
+
+HostPath = Annotated[str, matching(r"(/(?!\.\.(/|$))[^/\x00]*)+", "an absolute path without '..'")]
+Capacity = Annotated[Size, AfterValidator(_holds_entries)]
+
+
+class ModelVolume(OneOf):
+    alternatives = "claim_name", "host_path"
+
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim that every engine pod can mount at once."""
+
+    host_path: HostPath | None = None
+    """A folder that exists on every node. The restricted Pod Security Standard forbids this."""
+
+
+class SharedStorage(OneOf):
+    alternatives = "claim_name", "host_path"
+
+    size: Capacity
+    """The most that all encoders together keep there."""
+
+    claim_name: ObjectName | None = None
+    """A ReadWriteMany PersistentVolumeClaim, with working file locks."""
+
+    host_path: HostPath | None = None
+    """In place of a claim: a folder at which every node has mounted the same storage, writable by the engines."""
+
+    timeout: Duration = DISK_TIMEOUT
+    """How long one read or write may take before the engine does without it."""
+
+
+class Tier(Section):
+    size: Capacity
+    """The most that a pod keeps there, with all its ranks. Pods on one volume share this, and the entries."""
+
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim that all the pool's pods can mount. With neither this nor hostPath: an emptyDir."""
+
+    host_path: HostPath | None = None
+    """A folder that exists on every node, writable by the engines. Unlike an emptyDir, it outlives a rollout."""
+
+    @model_validator(mode="after")
+    def _has_at_most_one_source(self) -> Self:
+        if self.claim_name and self.host_path:
+            raise ValueError("has both claimName and hostPath; keep one")
+        return self
+
+
+class Offload(Section):
+    ssd: Tier | None = None
+    """The fast disk, which takes new entries and those that were hit."""
+
+    hdd: Tier | None = None
+    """The slow disk, which takes the entries that leave ssd."""
+
+    timeout: Duration = DISK_TIMEOUT
+    """How long one read or write may take before the engine does without it."""
+
+    @property
+    def tiers(self) -> dict[str, Tier]:
+        return {label: tier for label, tier in (("ssd", self.ssd), ("hdd", self.hdd)) if tier}
+
+
+class KVOffload(Offload):
+    memory: Capacity = 4 << 30
+    """The pod's host memory for KV cache, through which disks are read and written. It should hold several prompts."""

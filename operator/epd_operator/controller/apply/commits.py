@@ -1,0 +1,75 @@
+"""The commit that each moving revision stood for when the cluster first loaded it.
+
+Pods read it from a ConfigMap, and the status has a copy, so either is restored from the other.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from epd_connector.contracts.labels import WHOLE_ENGINES
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.observe.revision import PoolRevision
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.kube.objects import name_of, role_of
+from epd_operator.kube.pods import is_over
+from epd_operator.plan.revision import is_commit, model_ref
+from epd_operator.render import Names, Object, download
+from epd_operator.render.commits import ROLE, commits_config_map, entry_of, model_ref_of
+from epd_operator.render.workload_kinds import first_pod
+
+
+async def keep_commits(
+    cluster: EPDCluster,
+    children: Children,
+    workloads: Collection[Workload],
+    remembered: Collection[PoolRevision],
+    *,
+    reported: Mapping[str, str],
+    loaded: Mapping[str, str],
+) -> dict[str, str]:
+    """Writes the ConfigMap, and returns the commits that are known.
+
+    `reported` is what the status last said, by model and revision. `loaded` is what engines say, by pod.
+    """
+    names = Names.of(cluster)
+    address = "ConfigMap", names.child(ROLE)
+    records = [*remembered, *(each.record for each in workloads if each.record)]
+    readers = [pod for pod in children.pods if not is_over(pod)] + [first_pod(each.template) for each in records]
+    refs = set(filter(None, [model_ref(cluster.spec), *map(model_ref_of, readers)]))
+    # An old ReplicaSet can still make a pod that reads an entry which none reads now.
+    keeps_all = any(each.is_replacing_pods for each in workloads)
+    if keeps_all:
+        refs |= reported.keys()
+    if refs and address not in children.owned:
+        await children.read([address])
+    stored = children.owned.get(address, {}).get("data", {})
+
+    commits = {}
+    for ref in refs:
+        pods = sorted((pod for pod in children.pods if model_ref_of(pod) == ref), key=name_of)
+        found = reported.get(ref), stored.get(entry_of(ref)), *_downloaded(pods), *_most_loaded(pods, loaded)
+        if commit := next(filter(is_commit, found), None):
+            commits[ref] = commit
+
+    wanted = commits_config_map(names, refs, commits)
+    if data := (stored if keeps_all else {}) | wanted["data"]:
+        await children.apply(wanted | {"data": data})
+    elif address in children.owned:
+        await children.delete(address)
+    return commits
+
+
+def _downloaded(pods: Sequence[Object]) -> Iterator[str]:
+    """Yields what the download Job's pods reported as they succeeded."""
+    for pod in pods:
+        if role_of(pod) == download.ROLE:
+            for container in pod.get("status", {}).get("containerStatuses", []):
+                if (ended := container.get("state", {}).get("terminated", {})).get("exitCode") == 0:
+                    yield ended.get("message", "")
+
+
+def _most_loaded(pods: Sequence[Object], loaded: Mapping[str, str]) -> list[str]:
+    """Leaves encoders out, so that a pod that can answer by itself stays while those with other commits restart."""
+    engines = [name_of(pod) for pod in pods if role_of(pod) in WHOLE_ENGINES]
+    return [commit for commit, _ in Counter(loaded[name] for name in engines if name in loaded).most_common()]

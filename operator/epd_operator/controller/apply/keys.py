@@ -1,0 +1,117 @@
+"""A cluster's key, the keyring from which its pods read the key that they were started with, and its API key."""
+
+import base64
+import secrets
+import time
+from collections.abc import Collection
+
+from epd_connector.contracts.keys import MIN_KEY_LENGTH, ClusterKey
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
+from epd_operator.controller.conditions import Obstacle
+from epd_operator.kube.api import Api
+from epd_operator.kube.objects import with_metadata
+from epd_operator.kube.pods import key_id_of
+from epd_operator.plan.pod_layout import API_KEYS_FIELD
+from epd_operator.render import Names, Object, key_secret
+from epd_operator.render.key import api_key_secret, key_ref, keyring_secret
+
+_TRUSTED_FOR = 5.0
+"""Seconds. No watch says when a Secret changes, and passes come in bursts."""
+
+
+class Keys:
+    """Outlives a pass, so it can also restore a keyring that was deleted while it held two keys."""
+
+    def __init__(self, api: Api, names: Names) -> None:
+        self._api, self._names = api, names
+        self._read: dict[str, tuple[float, Object | None]] = {}
+        self._known: dict[str, str] = {}
+
+    def of(self, pod: Object) -> ClusterKey | None:
+        key = self._known.get(key_id_of(pod))
+        return ClusterKey(key) if key else None
+
+    def distrust(self) -> None:
+        self._read.clear()
+
+    async def recall(self) -> None:
+        self._known |= _keys_in(await self._secret(self._names.keyring))
+
+    async def current(self, cluster: EPDCluster, live: Object) -> str:
+        """The id of the key that the spec asks for. The operator's own Secret is created and never replaced."""
+        ref = key_ref(cluster)
+        secret = await self._secret(ref.name)
+        if not cluster.spec.security.cache_key_secret_ref:
+            if secret is None:
+                self._read.pop(ref.name)
+                secret = await self._api.create(owned_by(key_secret(self._names, secrets.token_hex(32)), live))
+                self._read[ref.name] = time.monotonic(), secret
+            if not is_owned(secret, live):
+                raise NameTaken([("Secret", ref.name)])
+        where = f"spec.security.cacheKeySecretRef: the Secret {ref.name}"
+        if secret is None or ref.key not in secret.get("data", {}):
+            raise Obstacle("KeyUnusable", f"{where} {f'has no entry {ref.key}' if secret else 'does not exist'}")
+        if not (key := _as_key(secret["data"][ref.key])):
+            advice = "`openssl rand -hex 32` makes one"
+            raise Obstacle("KeyUnusable", f"{where} must hold a text of at least {MIN_KEY_LENGTH} characters; {advice}")
+        self._known[key_id := ClusterKey(key).id()] = key
+        return key_id
+
+    async def ensure_api_key(self, cluster: EPDCluster, live: Object) -> bool:
+        """Makes the clients' key if the spec asks for one and there is none, and returns whether it did.
+
+        What a user has written there stays, even if it is empty. A deleted key is not brought back, as deleting it is
+        how one revokes it. A Secret that has lost its entry gets one too, or the kubelet would leave routers the old.
+        """
+        if not cluster.spec.router.generates_api_key:
+            return False
+        name = self._names.api_key_secret
+        secret = await self._secret(name)
+        if secret and not is_owned(secret, live):
+            raise Obstacle(
+                "NameTaken",
+                f"Secret {name}: already there, and not this EPDCluster's; "
+                "name it in spec.router.apiKeySecretRef to use its keys, or delete it to have one made",
+            )
+        if secret and API_KEYS_FIELD in secret.get("data", {}):
+            return False
+        del self._read[name]
+        wanted = owned_by(api_key_secret(self._names, secrets.token_hex(32)), live)
+        if secret:
+            made = await self._api.apply(with_metadata(wanted, resourceVersion=secret["metadata"]["resourceVersion"]))
+        else:
+            made = await self._api.create(wanted)
+        self._read[name] = time.monotonic(), made
+        return True
+
+    def forget_all_but(self, in_use: Collection[str]) -> None:
+        self._known = {key_id: key for key_id, key in self._known.items() if key_id in in_use}
+
+    async def store(self, live: Object) -> None:
+        keyring = await self._secret(self._names.keyring)
+        if keyring and not is_owned(keyring, live):
+            raise NameTaken([("Secret", self._names.keyring)])
+        if _keys_in(keyring) != self._known:
+            self._read.pop(self._names.keyring)
+            wanted = owned_by(keyring_secret(self._names, self._known), live)
+            self._read[self._names.keyring] = time.monotonic(), await self._api.apply(in_place_of(keyring, wanted))
+
+    async def _secret(self, name: str) -> Object | None:
+        if name not in self._read or time.monotonic() > self._read[name][0] + _TRUSTED_FOR:
+            self._read[name] = time.monotonic(), await self._api.get("Secret", str(self._names.namespace), name)
+        return self._read[name][1]
+
+
+def _keys_in(keyring: Object | None) -> dict[str, str]:
+    keys = {name: _as_key(entry) for name, entry in (keyring or {}).get("data", {}).items()}
+    return {name: key for name, key in keys.items() if key and ClusterKey(key).id() == name}
+
+
+def _as_key(entry: str | None) -> str | None:
+    """None unless a pod could take it as a variable."""
+    try:
+        ClusterKey(key := base64.b64decode(entry or "").decode())
+    except ValueError:
+        return None
+    return None if "\0" in key else key

@@ -1,0 +1,110 @@
+"""Brings one cluster's children to what is wanted, writing only those that differ."""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import msgspec
+from blake3 import blake3
+
+from epd_operator.controller.apply.field_managers import gives_up_replicas, with_edits_adopted
+from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
+from epd_operator.controller.cache import Cache
+from epd_operator.controller.conditions import Obstacle
+from epd_operator.controller.events import Events
+from epd_operator.controller.queue import Key
+from epd_operator.kube.api import Api
+from epd_operator.kube.objects import Address, address_of, annotations_of, reference_to, role_of, with_metadata
+from epd_operator.render import Object
+from epd_operator.render.names import MANAGER
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS
+
+
+class Settled(NamedTuple):
+    """Digests of an apply's input and outcome. While both stand, it need not be repeated."""
+
+    wanted: bytes
+    outcome: bytes
+
+
+class Children:
+    def __init__(
+        self, api: Api, cache: Cache, cluster: Object, settled: dict[Address, Settled], events: Events
+    ) -> None:
+        """`settled` outlives this object."""
+        self._api, self._mirror, self._cluster, self._settled, self._events = api, cache, cluster, settled, events
+        self._key = Key(cluster["metadata"]["namespace"], cluster["metadata"]["name"])
+        self._taken: list[Address] = []
+        found = cache.of(self._key)
+        self.pods = [each for each in found if each["kind"] == "Pod"]
+        self.owned = {address_of(each): each for each in found if is_owned(each, cluster)}
+
+    def by_role(self, kinds: Collection[str]) -> dict[str, Object]:
+        """Of two, the newer."""
+        found = [live for live in self.owned.values() if live["kind"] in kinds]
+        return {role_of(live): live for live in sorted(found, key=lambda one: one["metadata"]["creationTimestamp"])}
+
+    async def read(self, addresses: Iterable[Address]) -> None:
+        """Asks the API server itself. The mirror may be behind, and has only what carries the cluster's label."""
+        asked = list(addresses)
+        found = await asyncio.gather(*(self._api.get(kind, self._key.namespace, name) for kind, name in asked))
+        taken = []
+        for address, live in zip(asked, found, strict=True):
+            self.owned.pop(address, None)
+            if live and is_owned(live, self._cluster):
+                self.owned[address] = live
+            elif live:
+                taken.append(address)
+        if taken:
+            self._taken += taken
+            raise NameTaken(taken)
+
+    async def apply(self, child: Object) -> None:
+        address, wanted = address_of(child), _digest(child)
+        if address in self._taken:
+            raise NameTaken([address])
+        if child["kind"] in self._mirror.unknown_kinds:
+            raise Obstacle("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
+        live, settled = self.owned.get(address), self._settled.get(address)
+        if live and settled == Settled(wanted, _outcome(child, live)):
+            return
+        if live and (adopted := with_edits_adopted(live)):
+            live = await self._api.adopt(adopted)
+        if live and gives_up_replicas(child, live):
+            await self._hand_over_replicas(live)
+        applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
+        self._mirror.written(self._key, applied)
+        self._settled[address] = Settled(wanted, _outcome(child, applied))
+        if settled and settled.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
+            self._events.add("Repaired", f"{' '.join(address)} had been {'edited' if live else 'deleted'}")
+
+    async def annotate(self, pod: Object, name: str, value: str | None) -> None:
+        """Changes `pod` too. None removes the annotation."""
+        if annotations_of(pod).get(name) != value:
+            pod |= await self._api.annotate(pod, name, value)
+            self._mirror.written(self._key, pod)
+
+    async def delete(self, address: Address) -> None:
+        await self._api.delete(self.owned[address])
+        del self.owned[address]
+        self._settled.pop(address, None)
+        self._mirror.deleted(self._key, address)
+
+    async def _hand_over_replicas(self, live: Object) -> None:
+        keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}
+        version = live["metadata"]["resourceVersion"]  # it may just have been scaled
+        await self._api.apply(with_metadata(keep, resourceVersion=version), manager=f"{MANAGER}-handover")
+
+
+def _outcome(child: Object, live: Object) -> bytes:
+    """Of what applying `child` can change."""
+    metadata = {field: live["metadata"].get(field) for field in ("uid", "labels", "ownerReferences")}
+    notes = [annotations_of(live).get(name) for name in annotations_of(child)]
+    content = {**live, "metadata": [metadata, notes], "status": None}
+    if live["kind"] in WORKLOAD_KINDS and "replicas" not in child["spec"]:
+        content["spec"] = live["spec"] | {"replicas": None}
+    return _digest(content)
+
+
+def _digest(content: Object) -> bytes:
+    return blake3(msgspec.json.encode(content, order="sorted")).digest(16)

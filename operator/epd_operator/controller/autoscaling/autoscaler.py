@@ -1,0 +1,83 @@
+"""Applies the scaling decision to one cluster's pools."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from epd_operator.api.cluster import Spec
+from epd_operator.api.engines import Autoscaling
+from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.autoscaling.decision import History, decide
+from epd_operator.controller.events import Events
+from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.kube.objects import name_of, role_of
+from epd_operator.kube.pods import is_ready, sleep_level_of
+from epd_operator.render import Object
+from epd_operator.render.workload_kinds import GROUPS
+
+_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+
+
+class Autoscaler:
+    def __init__(self) -> None:
+        self._histories: dict[str, History] = defaultdict(History)
+        self._announced: dict[str, int] = {}
+
+    async def replicas(
+        self, spec: Spec, workloads: Mapping[str, Workload], reading: Reading, children: Children, events: Events
+    ) -> dict[str, int]:
+        """For each pool that the operator scales."""
+        counts: dict[str, int] = {}
+        work = _work(spec, reading, children.pods)
+        for role, pool in spec.pools.items():
+            if not (policy := pool.autoscaling) or spec.state == "Suspended":
+                self._histories.pop(role, None)
+            elif not (workload := workloads.get(role)):
+                counts[role] = max(1, policy.min_replicas)  # even a pool that may rest at zero first proves its spec
+            else:
+                count = counts[role] = self._decide(role, policy, workload, work, is_awake=spec.state == "Running")
+                if count < workload.replicas:
+                    await _mark_the_idlest(role, workload, reading, children)
+                self._announce(role, workload.replicas, count, work, events)
+        return counts
+
+    def _decide(self, role: str, policy: Autoscaling, workload: Workload, work: Reading, *, is_awake: bool) -> int:
+        # By the status, since a pool at zero could not show it any more.
+        is_proven = workload.is_proven and (workload.reported or {}).get("readyRevision") == workload.ready_revision
+        count, self._histories[role] = decide(
+            policy,
+            self._histories[role],
+            time.monotonic(),
+            replicas=workload.replicas,
+            ready=workload.ready,
+            work=work.pools.get(role, 0),
+            is_whole=work.is_whole and is_proven,  # that a pool has no work means nothing while it loads a new spec
+        )
+        # Without a pod, a bad spec would pass through it to the next pool.
+        return max(1, count) if is_awake and not is_proven else count
+
+    def _announce(self, role: str, before: int, count: int, work: Reading, events: Events) -> None:
+        if count not in (before, self._announced.get(role)):
+            events.add(
+                "Scaled", f"{role} from {before} to {count}, with {math.ceil(work.pools.get(role, 0))} in flight"
+            )
+        self._announced[role] = count
+
+
+def _work(spec: Spec, reading: Reading, pods: Sequence[Object]) -> Reading:
+    """That a pool has no work means nothing while engines sleep or wake."""
+    if spec.state != "Running":
+        return Reading()
+    return replace(reading, is_whole=False) if any(sleep_level_of(pod) for pod in pods if is_ready(pod)) else reading
+
+
+async def _mark_the_idlest(role: str, workload: Workload, reading: Reading, children: Children) -> None:
+    """A ReplicaSet stops pods that are not ready first, and then the cheapest."""
+    ready = [pod for pod in workload.pods if role_of(pod) == role and is_ready(pod)]
+    if workload.live["kind"] == GROUPS or len(ready) < 2:
+        return
+    for pod in ready:
+        await children.annotate(pod, _DELETION_COST, str(reading.pods.get(name_of(pod), 0)))

@@ -1,1 +1,0 @@
-"""When a pass runs: the leader watches objects into a mirror, and each change queues its cluster."""

@@ -1,0 +1,79 @@
+"""What a workload's template was made from, kept in an annotation of that Deployment or LeaderWorkerSet.
+
+With it a pool can wait for its turn, be repaired meanwhile, and outlast an operator that renders pods differently.
+Later releases must go on reading it.
+"""
+
+from datetime import datetime
+
+import msgspec
+from blake3 import blake3
+
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.kube.objects import annotations_of, with_metadata
+from epd_operator.plan.pod_layout import PodRole, pod_roles
+from epd_operator.render import Object
+from epd_operator.render.children import render_role
+from epd_operator.render.workload_kinds import template_of, with_pod_annotations, with_template, workload_in
+from epd_operator.validation.validate import parse_stored
+
+ANNOTATION = "epd.dev/record"
+STAMP_ANNOTATION = "epd.dev/template"
+"""On each pod: the stamp of the template that it was made from."""
+
+
+class PoolRevision(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    revision: int
+    since: datetime
+    spec: Object
+    default_image: str
+    """The operator's runtime image at the time."""
+
+    key_id: str
+    template: Object
+
+    stamp: str | None = None
+    """A digest of the template, which tells its pods from others. The first release gave none."""
+
+    proven_stamp: str | None = None
+    """The stamp of the last earlier template that was rolled out. Going back to that is a revert."""
+
+    def stamped(self, proven_stamp: str | None) -> "PoolRevision":
+        stamp = blake3(msgspec.json.encode(self.template, order="sorted")).hexdigest(8)
+        return msgspec.structs.replace(self, stamp=stamp, proven_stamp=proven_stamp)
+
+    @property
+    def runtime_image(self) -> str:
+        return str(self.spec.get("runtimeImage") or self.default_image)
+
+    def connector(self, cache: str) -> str:
+        return str((self.spec.get(cache) or {}).get("connector") or "bundled")
+
+    def cluster(self, live: Object) -> EPDCluster | None:
+        """The resource as it was then. It is not checked again, as a later release may have more checks."""
+        return parse_stored(live | {"spec": self.spec})
+
+
+def revision_of(workload: Object) -> PoolRevision | None:
+    try:
+        return msgspec.json.decode(annotations_of(workload).get(ANNOTATION, ""), type=PoolRevision)
+    except msgspec.DecodeError:
+        return None
+
+
+def with_revision(workload: Object, record: PoolRevision) -> Object:
+    annotations = {ANNOTATION: msgspec.json.encode(record, order="sorted").decode()}
+    template = record.template
+    if record.stamp:
+        template = with_pod_annotations(template, {STAMP_ANNOTATION: record.stamp})
+    return with_template(with_metadata(workload, annotations=annotations), template)
+
+
+def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, record: PoolRevision) -> bool:
+    """This operator renders both specs, with the old default image, so that only the user's changes can differ."""
+    if then is None or role not in pod_roles(then.spec):
+        return False
+    first, second = (
+        template_of(workload_in(render_role(each, role, record.default_image, record.key_id))) for each in (then, now)
+    )
+    return bool(first == second)

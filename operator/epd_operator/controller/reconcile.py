@@ -1,0 +1,260 @@
+"""The one idempotent pass over a cluster: read, check, render, apply, report. No event carries any state into it."""
+
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from epd_operator.api.cluster import EPDCluster, Spec
+from epd_operator.api.status import UNSEEN, reported_pods
+from epd_operator.controller.apply.commits import keep_commits
+from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.cache import Cache
+from epd_operator.controller.conditions import Condition
+from epd_operator.controller.events import Events
+from epd_operator.controller.last_valid import last_valid, resource_of
+from epd_operator.controller.memory import Memory
+from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.revision import PoolRevision
+from epd_operator.controller.observe.routers import routers_among
+from epd_operator.controller.observe.workloads import Workload, min_ready_of
+from epd_operator.controller.obstacles import Obstacles
+from epd_operator.controller.rollout.desired_state import DesiredState
+from epd_operator.controller.rollout.step import Outstanding, Rollout
+from epd_operator.controller.rollout.strays import Strays
+from epd_operator.controller.rollout.suspension import suspension
+from epd_operator.controller.status.building import build_status, differs
+from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
+from epd_operator.kube.api import Api
+from epd_operator.kube.objects import is_ending, reference_to, role_of
+from epd_operator.kube.pods import is_draining, key_id_of
+from epd_operator.plan.pod_layout import EVERY_ROLE
+from epd_operator.render import Names, Object
+from epd_operator.render.key import key_ref
+from epd_operator.render.names import follower_role
+from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS, template_of
+from epd_operator.validation.field_error import FieldError
+from epd_operator.validation.validate import Validation
+
+_SCHEDULER_BACKOFF = 15
+"""Seconds after a pod has gone, in which the scheduler gives its place to one that waits."""
+
+_NO_GROUPS = "needs the LeaderWorkerSet controller and its CRD; install it from lws.sigs.k8s.io, or use one node"
+
+
+@dataclass(frozen=True)
+class Installation:
+    runtime_image: str
+    namespace: str | None
+
+
+class Pass:
+    def __init__(self, api: Api, cache: Cache, installation: Installation, live: Object, memory: Memory) -> None:
+        memory.catch_up(live)
+        self._api, self._installation, self._live, self._memory = api, installation, live, memory
+        self._validation = _with_what_is_missing(memory.validation, cache)
+        self._events, self._now = Events(live), datetime.now(UTC)
+        self._children = Children(api, cache, live, memory.settled, self._events)
+        self._is_paused, self._obstacles = is_paused(live), Obstacles()
+        owned, pods = self._children.owned.values(), self._children.pods
+        self._valid = last_valid(live, owned, pods, is_valid=self._validation.cluster is not None)
+        self._running = memory.cluster_of(self._valid, live) if self._valid else None
+        self._commits: dict[str, str] = live.get("status", {}).get("commits", {})
+        self._loaded = memory.transfers.commits(self._children.pods)
+
+    async def run(self) -> None:
+        memory, earlier = self._memory, self._live.get("status", UNSEEN)
+        if any(is_draining(pod, self._now) for pod in self._children.pods if role_of(pod) != "router"):
+            memory.saw_a_pod_end = time.monotonic()
+        acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else memory.generation
+        try:
+            await self._note_the_valid_spec()
+            await memory.keys.recall()
+            outstanding, obstacle = await self._act(is_edited=acted_on != memory.generation)
+            await self._report(outstanding, obstacle, acted_on)
+        finally:
+            await self._events.send(self._api, self._now)
+
+    async def _note_the_valid_spec(self) -> None:
+        """Writes it before it is acted on, so that no later operator can fall back to an earlier one."""
+        earlier = self._live.get("status", UNSEEN)
+        if self._valid and (noted := self._valid.model_dump(exclude_none=True)) != earlier.get("lastValid"):
+            status = earlier | {"lastValid": noted}
+            await self._api.apply({**reference_to(self._live), "status": status}, subresource="/status")
+            self._live = self._live | {"status": status}
+
+    async def _act(self, *, is_edited: bool) -> tuple[Outstanding, Condition | None]:
+        """Returns what is left to do, and what stands in the way, if anything does."""
+        if not (self._valid and self._running) or self._is_paused:
+            self._memory.demand.stop()
+            outstanding = self._held_back(self._running) if self._running else Outstanding()
+            if not self._validation.cluster:
+                return outstanding, INVALID
+            return outstanding, PAUSED if outstanding.changes or is_edited else None
+        outstanding = Outstanding()
+        with self._obstacles.noted():
+            outstanding = await self._advance(self._running)
+        invalid = [] if self._validation.cluster else [invalid_but_running(self._valid, self._memory.generation)]
+        if not (found := [*invalid, *self._obstacles.found]):
+            return outstanding, None
+        return outstanding, found[0]._replace(message=" ".join(each.message for each in found[: len(invalid) + 1]))
+
+    async def _advance(self, cluster: EPDCluster) -> Outstanding:
+        memory, children, spec, obstacles = self._memory, self._children, cluster.spec, self._obstacles
+        if not (key_id := await self._keep_keys(cluster)):
+            return Outstanding()
+        target = self._target(cluster, key_id)
+        with obstacles.noted():
+            await self._keep_commits(cluster)
+        reading = self._demand(spec)
+        with obstacles.noted():
+            await memory.sleep.tend(spec, children, reading, memory.keys.of)
+        self._demand(spec)  # a drain may just have begun
+        scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
+        outstanding = await Rollout(
+            target=target,
+            children=children,
+            events=self._events,
+            look=self._workloads,
+            reported=reported_pods(self._live),
+            remembered=memory.records,
+            scaled=scaled,
+            now=self._now,
+            obstacles=obstacles,
+            has_key=self._has_key(target),
+        ).advance()
+        if spec.state == "Running" and not outstanding.changes and not obstacles.found:
+            await self._strays().replace_one(self._api, self._workloads().values(), self._events)
+        return outstanding
+
+    async def _keep_keys(self, cluster: EPDCluster) -> str | None:
+        """Returns the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
+        keys, workloads = self._memory.keys, self._workloads().values()
+        records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
+        key_id = None
+        with self._obstacles.noted():
+            key_id = await keys.current(cluster, self._live)
+        if not key_id and records:
+            key_id = self._key_in_use() or max(records, key=lambda record: record.since).key_id
+        if not key_id:
+            return None
+        with self._obstacles.noted():
+            if await keys.ensure_api_key(cluster, self._live) and workloads:
+                message = f"clients need the new key in the Secret {Names.of(cluster).api_key_secret}"
+                self._events.add("NewApiKey", message, is_bad=True)
+        # An old ReplicaSet can still make a pod with a key that none has now.
+        if not any(each.is_replacing_pods for each in workloads):
+            keys.forget_all_but({key_id, *(each.key_id for each in records), *map(key_id_of, self._children.pods)})
+        with self._obstacles.noted():
+            await keys.store(self._live)
+        return key_id
+
+    def _has_key(self, target: DesiredState) -> bool:
+        """Returns whether the target's key is known, and is the one that its spec names, even if the Secret is gone."""
+        if self._memory.keys.of(template_of(target.workloads["router"])) is None:
+            return False
+        if not self._obstacles.lack_the_key:
+            return True
+        then = record.cluster(self._live) if (record := self._routers_record()) else None
+        return then is not None and key_ref(then) == key_ref(target.cluster)
+
+    def _key_in_use(self) -> str:
+        """Returns the id of the router's, which is the first to get each key."""
+        return record.key_id if (record := self._routers_record()) else ""
+
+    def _routers_record(self) -> PoolRevision | None:
+        router = self._workloads().get("router")
+        return router.record if router else self._memory.records.get("router")
+
+    async def _keep_commits(self, cluster: EPDCluster) -> None:
+        workloads, records = self._workloads().values(), self._memory.records.values()
+        self._commits = await keep_commits(
+            cluster, self._children, workloads, records, reported=self._commits, loaded=self._loaded
+        )
+
+    def _strays(self) -> Strays:
+        return Strays(self._children.pods, self._commits, self._loaded)
+
+    def _demand(self, spec: Spec) -> Reading:
+        memory = self._memory
+        if memory.sleep.is_draining or (
+            spec.state == "Running" and any(each.autoscaling for each in spec.pools.values())
+        ):
+            alive = [pod for pod in self._children.pods if not is_ending(pod) or is_draining(pod, self._now)]
+            return memory.demand.follow(routers_among(alive, memory.keys.of))
+        memory.demand.stop()
+        return Reading()
+
+    def _held_back(self, cluster: EPDCluster) -> Outstanding:
+        """By a pause."""
+        return Outstanding(self._target(cluster, self._key_in_use()).changes(self._workloads()))
+
+    def _target(self, cluster: EPDCluster, key_id: str) -> DesiredState:
+        memory, installation = self._memory, self._installation
+        if memory.target is None or memory.target.key_id != key_id:
+            live = resource_of(self._valid, self._live) if self._valid else self._live
+            memory.target = DesiredState(live, cluster, key_id, installation.runtime_image, installation.namespace)
+        return memory.target
+
+    def _workloads(self) -> dict[str, Workload]:
+        found, reported = self._children.by_role(WORKLOAD_KINDS), reported_pods(self._live)
+        room_is_coming = time.monotonic() < self._memory.saw_a_pod_end + _SCHEDULER_BACKOFF
+        spec = self._running.spec if self._running else None
+        workloads: dict[str, Workload] = {
+            role: Workload(
+                live=found[role],
+                pods=[pod for pod in self._children.pods if role_of(pod) in (role, follower_role(role))],
+                reported=reported.get(role),
+                room_is_coming=room_is_coming,
+                fewest=_fewest(spec, role) if spec else None,
+                min_ready=min_ready_of(spec, role) if spec else 0,
+                now=self._now,
+            )
+            for role in EVERY_ROLE
+            if role in found
+        }
+        changes = self._memory.target.changes(workloads) if self._memory.target else {}
+        waiting = {role for role, change in changes.items() if change != "add" and role != "router"}
+        return {role: replace(each, is_awaited=True) if waiting - {role} else each for role, each in workloads.items()}
+
+    async def _report(self, outstanding: Outstanding, obstacle: Condition | None, acted_on: int) -> None:
+        memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()
+        state = self._running.spec.state if self._running else "Running"
+        if state == "Suspended":
+            outstanding = replace(outstanding, state=suspension(pods), faults=memory.demand.faults(pods))
+        else:
+            faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods), *self._strays().faults()]
+            outstanding = replace(outstanding, state=memory.sleep.verdict(state, pods), faults=faults)
+        transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
+        verdicts = conditions(self._validation, workloads, outstanding, obstacle, transfers, paused=self._is_paused)
+        status = build_status(
+            live,
+            verdicts,
+            workloads,
+            self._now,
+            acted_on=acted_on,
+            waiting=outstanding.changes,
+            commits=self._commits,
+            default_image=self._installation.runtime_image,
+            last_valid=self._valid,
+        )
+        earlier = live.get("status", UNSEEN)
+        if differs(status, earlier):
+            await self._api.apply({**reference_to(live), "status": status}, subresource="/status")
+            self._events.add_changes(earlier.get("conditions", []), status["conditions"])
+
+
+def _with_what_is_missing(validation: Validation, cache: Cache) -> Validation:
+    """Of the Kubernetes cluster, which no check of the resource alone can know."""
+    pools = validation.cluster.spec.pools if validation.cluster and GROUPS in cache.unknown_kinds else {}
+    errors = [
+        FieldError(f"spec.{role}.parallelism.nodes", _NO_GROUPS) for role in pools if pools[role].parallelism.nodes > 1
+    ]
+    return Validation(None, errors, validation.warnings) if errors else validation
+
+
+def _fewest(spec: Spec, role: str) -> int | None:
+    if spec.state == "Suspended":
+        return 0
+    return next(
+        (pool.autoscaling.min_replicas for name, pool in spec.pools.items() if name == role and pool.autoscaling), None
+    )

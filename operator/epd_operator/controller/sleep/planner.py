@@ -1,0 +1,143 @@
+"""Brings one cluster's engines to sleep, or wakes them, and says how far that has come.
+
+A pod's annotation is written before the first call and removed after the last. So routers never use an engine that is
+not wholly awake, and a new leader knows which engines to wake, and from which level.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import aiohttp
+
+from epd_connector.contracts.labels import ROLES
+from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
+from epd_operator.api.cluster import Spec
+from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.conditions import Condition, Fault
+from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.routers import KeyOf
+from epd_operator.controller.sleep.executor import SleepFailed, put_to_sleep, wake
+from epd_operator.kube.objects import is_ending, name_of, role_of
+from epd_operator.kube.pods import is_over, is_ready, life_of, sleep_level_of, url_of
+from epd_operator.plan.pod_layout import container_in
+from epd_operator.plan.stopping import engine_stopping
+from epd_operator.render import Object
+
+_AGAIN_AFTER = 8
+
+State = Literal["asleep", "awake"]
+
+
+@dataclass
+class _Engine:
+    """One start of one pod."""
+
+    marked: float = field(default_factory=time.monotonic)
+    has_drained: bool = False
+    state: State | None = None
+    failure: str | None = None
+    answered: float = -math.inf
+    call: asyncio.Task[None] | None = None
+
+
+class Sleep:
+    def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
+        self._session, self._notify = session, notify
+        self._engines: dict[tuple[str, int], _Engine] = {}
+
+    @property
+    def is_draining(self) -> bool:
+        return any(not engine.has_drained for engine in self._engines.values())
+
+    async def tend(self, spec: Spec, children: Children, reading: Reading, key_of: KeyOf) -> None:
+        """Never waits for an engine. `notify` is called when one has answered."""
+        pods = [pod for pod in children.pods if role_of(pod) in ROLES and not is_over(pod)]
+        goal: State = "asleep" if spec.state == "Sleeping" else "awake"
+        for pod in pods:
+            if goal == "asleep" and _can_sleep(pod) and not sleep_level_of(pod):
+                await children.annotate(pod, ASLEEP_ANNOTATION, f"{DRAINING}{spec.engine.sleep.level}")
+        marked = {life_of(pod): pod for pod in pods if sleep_level_of(pod)}
+        self._keep_only(set(marked))
+        for life, pod in marked.items():
+            engine = self._engines.setdefault(life, _Engine())
+            engine.has_drained |= goal == "awake" or _has_drained(spec, engine, reading)
+            if engine.call and not engine.call.done():
+                continue  # vLLM would finish the call even if it were given up
+            if engine.state == goal == "awake":
+                del self._engines[life]  # it gets requests again, so its next sleep needs a drain of its own
+                await children.annotate(pod, ASLEEP_ANNOTATION, None)
+            elif engine.has_drained and is_ready(pod) and _is_due(engine, goal):
+                await children.annotate(pod, ASLEEP_ANNOTATION, str(sleep_level_of(pod)))
+                self._begin(spec, pod, engine, goal, key_of)
+
+    def verdict(self, state: str, pods: Sequence[Object]) -> Condition | None:
+        """What Ready is to say once the pods are ready, if the state has anything to add."""
+        engines = _running_engines(pods)
+        if state != "Sleeping":
+            marked = [name_of(pod) for pod in engines if sleep_level_of(pod)]
+            return Condition(False, "Waking", f"Not yet awake: {', '.join(marked)}") if marked else None
+        if pending := [name_of(pod) for pod in engines if self._known_of(pod).state != "asleep"]:
+            return Condition(False, "FallingAsleep", f"Not yet asleep: {', '.join(pending)}")
+        return Condition(True, "Asleep", "Every engine sleeps, and requests are refused.")
+
+    def faults(self, pods: Sequence[Object]) -> list[Fault]:
+        return [
+            Fault("SleepFailed", f"pod {name_of(pod)}: {failure}")
+            for pod in _running_engines(pods)
+            if sleep_level_of(pod) and (failure := self._known_of(pod).failure)
+        ]
+
+    def stop(self) -> None:
+        self._keep_only(set())
+
+    def _known_of(self, pod: Object) -> _Engine:
+        return self._engines.get(life_of(pod), _Engine())
+
+    def _keep_only(self, lives: set[tuple[str, int]]) -> None:
+        for life in self._engines.keys() - lives:
+            if call := self._engines.pop(life).call:
+                call.cancel()
+
+    def _begin(self, spec: Spec, pod: Object, engine: _Engine, goal: State, key_of: KeyOf) -> None:
+        if (url := url_of(pod)) and (key := key_of(pod)):
+            patience = engine_stopping(spec).pre_stop if goal == "asleep" else spec.engine.startup_timeout
+            how = put_to_sleep if goal == "asleep" else wake
+            call = how(self._session, url, key.engine_token(), sleep_level_of(pod), patience=patience)
+            engine.state = engine.state if engine.state == goal else None
+            engine.call = asyncio.create_task(self._finish(engine, call, goal))
+
+    async def _finish(self, engine: _Engine, call: Coroutine[None, None, None], goal: State) -> None:
+        before = engine.state, engine.failure
+        try:
+            await call
+            engine.state, engine.failure = goal, None
+        except SleepFailed as failure:
+            engine.state, engine.failure = None, str(failure)
+        engine.answered = time.monotonic()
+        if before != (engine.state, engine.failure):
+            self._notify()
+
+
+def _running_engines(pods: Sequence[Object]) -> list[Object]:
+    return sorted((pod for pod in pods if role_of(pod) in ROLES and not is_ending(pod) and url_of(pod)), key=name_of)
+
+
+def _can_sleep(pod: Object) -> bool:
+    """A pod from before sleep was enabled waits to be replaced."""
+    return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in container_in(pod["spec"], "vllm").get("env", [])
+
+
+def _has_drained(spec: Spec, engine: _Engine, reading: Reading) -> bool:
+    """Every pod must be idle, since a request on one may still need what another holds for it."""
+    stopping = engine_stopping(spec)
+    unrouted = engine.marked + stopping.pre_stop
+    is_idle = reading.is_whole and reading.taken > unrouted and not any(reading.pods.values())
+    return is_idle or time.monotonic() > unrouted + stopping.drain
+
+
+def _is_due(engine: _Engine, goal: State) -> bool:
+    return (engine.state != goal and not engine.failure) or time.monotonic() > engine.answered + _AGAIN_AFTER

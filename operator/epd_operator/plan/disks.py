@@ -1,0 +1,67 @@
+"""Which pool keeps which cache on which disk."""
+
+from typing import NamedTuple
+
+from epd_connector.contracts.labels import Role
+from epd_operator.api.cluster import Spec
+from epd_operator.api.storage import KVOffload, Offload, SharedStorage, Tier
+from epd_operator.plan.links import prefilling_role
+
+_HEADROOM = 64 << 20
+
+
+class Disk(NamedTuple):
+    name: str
+    source: Tier | SharedStorage
+
+    @property
+    def mount(self) -> str:
+        return f"/epd/disks/{self.name}"
+
+    @property
+    def folder(self) -> str:
+        """Each use has a folder of its own, so several can name one volume. Users' stored entries are found here."""
+        return f"{self.mount}/{self.name}"
+
+    @property
+    def scratch_size(self) -> int:
+        """For an emptyDir, past whose limit the kubelet evicts the pod. The cap leaves out the directory's own size."""
+        if self.source.claim_name or self.source.host_path:
+            return 0
+        return -(-(self.source.size * 21 // 20 + _HEADROOM) >> 20) << 20
+
+
+def encoder_offload(spec: Spec, role: Role) -> Offload | None:
+    offload = spec.encoder_cache.offload
+    return offload if role == "encoder" and offload and offload.tiers else None
+
+
+def kv_offload(spec: Spec, role: Role) -> KVOffload | None:
+    return spec.kv_cache.offload if role == prefilling_role(spec) else None
+
+
+def shared_storage(spec: Spec) -> SharedStorage | None:
+    return spec.encoder_cache.shared_storage if spec.encoder else None
+
+
+def reuses_embeddings(spec: Spec) -> bool:
+    """Whether bundled encoders look for an item before they compute it."""
+    cache = spec.encoder_cache
+    return cache.connector == "bundled" and bool(encoder_offload(spec, "encoder") or cache.cross_encoder_cache.enabled)
+
+
+def shared_disk(storage: SharedStorage) -> Disk:
+    return Disk("embeddings", storage)
+
+
+def disks_of(spec: Spec, role: Role) -> list[Disk]:
+    shared = shared_storage(spec)
+    return [
+        *tier_disks("encoder", encoder_offload(spec, role)).values(),
+        *([shared_disk(shared)] if shared else []),
+        *tier_disks("kv", kv_offload(spec, role)).values(),
+    ]
+
+
+def tier_disks(cache: str, offload: Offload | None) -> dict[str, Disk]:
+    return {label: Disk(f"{cache}-{label}", tier) for label, tier in (offload.tiers if offload else {}).items()}

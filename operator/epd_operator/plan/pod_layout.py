@@ -1,0 +1,95 @@
+"""What the operator puts in each role's pod: its main container, its user and its volumes."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from epd_connector.contracts.labels import ROLES, Role
+from epd_operator.api.cluster import Spec
+from epd_operator.api.pod_merge import Template
+from epd_operator.api.storage import ModelVolume, SharedStorage, Tier
+from epd_operator.api.units import format_size
+from epd_operator.plan.disks import Disk, disks_of, kv_offload
+
+PodRole = Role | Literal["router"]
+EVERY_ROLE: tuple[PodRole, ...] = (*ROLES, "router")
+
+PATHS = {"connector": "/epd/connector", "home": "/epd/home", "tmp": "/tmp", "shm": "/dev/shm", "models": "/models"}
+"""Where the engine sees each volume."""
+
+TRACES_FOLDER = f"{PATHS['home']}/traces"
+API_KEYS_FOLDER, API_KEYS_FILE = "/epd/api-keys", "keys"
+
+API_KEYS_FIELD = "keys"
+"""The entry of the Secret NAME-api-key."""
+
+USER = 2000
+"""The user that vLLM's CUDA image has besides root."""
+
+_SHM_PER_RANK = 1 << 30
+
+
+def pod_roles(spec: Spec) -> list[PodRole]:
+    return [*spec.pools, "router"]
+
+
+def main_container(role: PodRole) -> str:
+    return "router" if role == "router" else "vllm"
+
+
+def container_in(pod: Template, name: str) -> Template:
+    everyone = [*pod.get("containers", []), *pod.get("initContainers", [])]
+    return next((each for each in everyone if each["name"] == name), {})
+
+
+def volumes(spec: Spec, role: Role) -> list[Template]:
+    return list({volume["name"]: volume for volume, _ in _placed_volumes(spec, role)}.values())
+
+
+def mounts(spec: Spec, role: Role) -> list[Template]:
+    return [{"name": volume["name"], **mount} for volume, mount in _placed_volumes(spec, role)]
+
+
+def _placed_volumes(spec: Spec, role: Role) -> Iterator[tuple[Template, Template]]:
+    offload = kv_offload(spec, role)
+    shm = _SHM_PER_RANK * spec.pools[role].parallelism.ranks_in_a_pod + (offload.memory if offload else 0)
+    yield {"name": "connector", "emptyDir": {}}, {"mountPath": PATHS["connector"], "readOnly": True}
+    for name in "home", "tmp":
+        yield {"name": name, "emptyDir": {}}, {"mountPath": PATHS[name]}
+    yield {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": format_size(shm)}}, {"mountPath": PATHS["shm"]}
+    # The kubelet can wait for ever on a pod that has one claim as two volumes.
+    claims: dict[str, Template] = {}
+
+    def named(name: str, source: ModelVolume | SharedStorage | Tier) -> Template:
+        if claim := source.claim_name:
+            return claims.setdefault(claim, {"name": name, "persistentVolumeClaim": {"claimName": claim}})
+        return {"name": name, "hostPath": {"path": source.host_path, "type": "Directory"}}
+
+    if spec.model.volume:
+        yield named("models", spec.model.volume), {"mountPath": PATHS["models"]}
+    for disk in disks_of(spec, role):
+        yield _scratch(disk) if disk.scratch_size else named(disk.name, disk.source), {"mountPath": disk.mount}
+    for name, path in spec.engine.profile.scratch.items():
+        yield {"name": name, "emptyDir": {}}, {"mountPath": path}
+    for part in spec.engine.profile.driver_mounts:
+        volume = {"name": part.name, "hostPath": {"path": part.path, "type": part.type}}
+        yield volume, {"mountPath": part.path, "readOnly": True}
+
+
+def _scratch(disk: Disk) -> Template:
+    return {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
+
+
+def router_storage(spec: Spec, generated_secret: str = "NAME-api-key") -> dict[str, list[Template]]:
+    """The API keys are a whole volume, because the kubelet does not update a variable or a subPath.
+
+    The checks do not know the cluster's name, and so leave out `generated_secret`.
+    """
+    if spec.router.auth == "none":
+        return {"volumes": [], "mounts": []}
+    ref = spec.router.api_key_secret_ref
+    name, key = (ref.name, ref.key) if ref else (generated_secret, API_KEYS_FIELD)
+    secret = {"secretName": name, "items": [{"key": key, "path": API_KEYS_FILE}]}
+    return {
+        "volumes": [{"name": "api-keys", "secret": secret}],
+        "mounts": [{"name": "api-keys", "mountPath": API_KEYS_FOLDER, "readOnly": True}],
+    }

@@ -1,0 +1,103 @@
+"""Every port that an engine or router pod listens on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, product
+
+from epd_connector.contracts.labels import Role
+from epd_connector.contracts.ports import RankPorts, encoder_ports, prefill_ports
+from epd_operator.api.cluster import Spec
+from epd_operator.plan.links import moves_kv_cache, receives_embeddings
+from epd_operator.plan.pod_layout import PodRole, main_container
+from epd_operator.plan.user_ports import DeclaredPort, declared_ports, event_sockets
+from epd_operator.plan.vllm_parser import flags_of
+
+HTTP_PORT = 8000
+"""Of engines, the router and the Service alike."""
+
+METRICS_PORT = 9090
+"""Where a router serves /metrics alone, so that a NetworkPolicy can admit a scraper without opening the API."""
+
+DP_RPC_PORT = 29550
+
+MASTER_PORT = 29501
+"""Where the ranks of an engine that spans nodes meet, on its leader."""
+
+
+@dataclass(frozen=True)
+class PlannedPort:
+    name: str
+    """In `plan_ports`, unique and short enough to name a container port. The router reads `ec-ctl-DP-TP`."""
+
+    port: int
+
+    field: str | None = None
+    """The field that moves this port, unless it is fixed."""
+
+    dp_rank: int | None = None
+    tp_rank: int | None = None
+
+
+def pod_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
+    """The operator's ports, then the others that users' containers declare."""
+    main, ours = main_container(role), plan_ports(spec, role)
+    return ours + [
+        PlannedPort(theirs.name or f"{theirs.container}-{theirs.port}", theirs.port, theirs.field)
+        for theirs in declared_ports(spec, role)
+        if theirs.container != main or not any(_restates(theirs, planned) for planned in ours)
+    ]
+
+
+def _restates(theirs: DeclaredPort, ours: PlannedPort) -> bool:
+    """A template's ports merge by number. Only a publisher's may be renamed, as the others are found by name."""
+    return theirs.port == ours.port and (theirs.name in (None, ours.name) or ".args[" in (ours.field or ""))
+
+
+def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
+    """The ports that the operator declares on the pod's main container."""
+    plan = [PlannedPort("http", HTTP_PORT)]
+    if role == "router":
+        return [*plan, PlannedPort("metrics", router_metrics_port(spec))]
+    if spec.pools[role].parallelism.data > 1:
+        plan.append(PlannedPort("dp-rpc", DP_RPC_PORT))
+    if spec.pools[role].parallelism.nodes > 1:
+        plan.append(PlannedPort("master", MASTER_PORT))
+    return [*plan, *_encoder_cache_ports(spec, role), *_kv_cache_ports(spec, role), *_event_ports(spec, role)]
+
+
+def router_metrics_port(spec: Spec) -> int:
+    """The router's metrics port gives way to a sidecar's, as no field moves it and scrapers find it by name."""
+    taken = {each.port for each in declared_ports(spec, "router") if each.container != main_container("router")}
+    return next(port for port in count(METRICS_PORT) if port not in taken)
+
+
+def _encoder_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
+    cache, sizes, field = spec.encoder_cache, spec.pools[role].parallelism, "spec.encoderCache.port"
+    if cache.connector == "bundled" and role == "encoder":
+        yield from _of_ranks("ec", field, encoder_ports(cache.port, dp_size=sizes.data))
+    if cache.connector == "mooncake" and receives_embeddings(spec, role):
+        for dp, tp in product(range(sizes.data), range(sizes.tensor)):
+            yield PlannedPort(f"ec-ctl-{dp}-{tp}", cache.port + dp * sizes.tensor + tp, field, dp, tp)
+
+
+def _kv_cache_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
+    cache, sizes, field = spec.kv_cache, spec.pools[role].parallelism, "spec.kvCache.port"
+    if cache.connector == "bundled" and role == "prefill":
+        yield from _of_ranks("kv", field, prefill_ports(cache.port, dp_size=sizes.data, tp_size=sizes.tensor))
+    if cache.connector == "nixl" and moves_kv_cache(spec, role):
+        # Nobody dials decode, but its scheduler binds the port all the same.
+        for dp in range(sizes.data):
+            yield PlannedPort(f"kv-nixl-{dp}", cache.port + dp, field, dp)
+
+
+def _event_ports(spec: Spec, role: Role) -> Iterator[PlannedPort]:
+    for socket in event_sockets(flags_of(spec, role)):
+        if socket.port:
+            for dp in range(spec.pools[role].parallelism.data):
+                yield PlannedPort(f"{socket.name}-{dp}", socket.port + dp, socket.field, dp)
+
+
+def _of_ranks(cache: str, field: str, ranks: Iterable[RankPorts]) -> Iterator[PlannedPort]:
+    for rank in ranks:
+        for use, port in ("ctl", rank.control), ("data", rank.data):
+            yield PlannedPort(f"{cache}-{use}-{rank.dp_rank}-{rank.tp_rank}", port, field, rank.dp_rank, rank.tp_rank)

@@ -1,0 +1,49 @@
+"""Whether the model's revision can move, and whether engines can be given a commit in its place."""
+
+import re
+
+from epd_connector.contracts.labels import Role
+from epd_operator.api.cluster import Spec
+from epd_operator.plan import user_pods
+from epd_operator.plan.vllm_parser import flags_of
+
+REVISION_VARIABLE = "EPD_MODEL_REVISION"
+
+
+def is_commit(text: str | None) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", text or ""))
+
+
+def can_move(spec: Spec) -> bool:
+    return spec.model.is_on_hub and not is_commit(spec.model.revision)
+
+
+def model_ref(spec: Spec) -> str | None:
+    """Returns `NAME` or `NAME@REVISION`, under which the commit is recorded, or None if there is none to record."""
+    if not can_move(spec) or why_unpinnable(spec):
+        return None
+    return "@".join(filter(None, [spec.model.name, spec.model.revision]))
+
+
+def why_unpinnable(spec: Spec) -> str | None:
+    """Says what keeps vLLM from reporting the model's commit, or from taking it as its --revision."""
+    if re.search("[:@]", spec.model.name):
+        return "vLLM finds no commit for a name that is more than a repository's"
+    for role in spec.pools:
+        if is_switched_on(spec, role, "VLLM_USE_MODELSCOPE"):
+            return "vLLM finds no commit on ModelScope"
+        if other_repository(spec, role, "--hf-config-path"):
+            return "vLLM would look for the model's commit in the repository of --hf-config-path too"
+    return None
+
+
+def other_repository(spec: Spec, role: Role, flag_name: str) -> bool:
+    """Says whether the flag names a repository of the hub that is not the model's."""
+    flag = flags_of(spec, role).last(flag_name)
+    return bool(flag and flag.value and flag.value != spec.model.name and not flag.value.startswith("/"))
+
+
+def is_switched_on(spec: Spec, role: Role, name: str) -> bool:
+    """Says whether the user sets the variable to anything but off. A value from elsewhere counts as on."""
+    variables = user_pods.variables(spec, role)
+    return name in variables and variables[name].value.lower() not in ("0", "false")

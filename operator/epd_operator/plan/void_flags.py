@@ -1,0 +1,144 @@
+"""The vLLM flags and variables that could do nothing for a client, because only the router calls an engine.
+
+They are refused, as a limit or an allow-list that vanishes leaves a door open. A value that asks for what the cluster
+does anyway is accepted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from epd_operator.api.cluster import Spec
+from epd_operator.plan.user_pods import variables
+from epd_operator.plan.vllm_parser import Flag, read_json
+
+_T = TypeVar("_T")
+
+FETCH_TIMEOUT = 30
+"""The seconds that the router gives a download."""
+FETCH_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Void(Generic[_T]):
+    instead: str
+    """Why it has no effect, and what to do."""
+
+    holds_anyway: Callable[[_T, Spec], bool] = lambda value, spec: False
+    """Whether the cluster behaves as this flag, or this value of the variable, asks."""
+
+
+def _is_off(flag: Flag, spec: Spec) -> bool:
+    return flag.negated or flag.values in (("",), ("None",))
+
+
+def _is_on(flag: Flag, spec: Spec) -> bool:
+    return not flag.negated
+
+
+def _is_one_of(*values: object) -> Callable[[str, Spec], bool]:
+    return lambda value, _: value.strip().lower() in map(str, values)
+
+
+def _router_keeps_to_the_domains(flag: Flag, spec: Spec) -> bool:
+    media, domains = spec.router.media, {domain.lower() for domain in flag.values}
+    hosts = {host[1:].partition("]")[0] if host[0] == "[" else host.partition(":")[0] for host in media.allowed_hosts}
+    return not media.allow_public and {host.lower() for host in hosts} <= domains
+
+
+def _is_the_body_size(unit: int) -> Callable[[str, Spec], bool]:
+    return lambda value, spec: value.isdecimal() and read_json(value) == spec.router.limits.max_body_size / unit
+
+
+def _adapters_can_be_resolved(value: str, spec: Spec) -> bool:
+    """A resolver plugin loads the adapter that a request names, which needs no route."""
+    names = variables(spec, "decode")
+    has_resolver = not spec.engine.has_stock_image or any(name.startswith("VLLM_LORA_RESOLVER_") for name in names)
+    return has_resolver or value.strip().lower() not in ("1", "true")
+
+
+def _may_be_a_plugin(value: str, spec: Spec) -> bool:
+    """A media connector of the user's own also decodes the `data:` URLs that the router sends."""
+    return value == "http" or not spec.engine.has_stock_image
+
+
+_FETCHES = "the router fetches media, and engines never see a URL"
+_HOSTS = "set spec.router.media.allowPublic to false and list the hosts in spec.router.media.allowedHosts"
+_CORS = "the router sends no CORS headers; remove it, and set them at a Gateway in front of the Service"
+AT_A_GATEWAY = "clients reach the router, on plain HTTP; remove it, and {} at a Gateway in front of the Service"
+_TLS = AT_A_GATEWAY.format("terminate TLS")
+_NO_ROUTE = "the router does not serve {}; remove it"
+_NO_DOCS = _NO_ROUTE.format("/docs or /openapi.json")
+_NO_EMBEDDINGS = "the router refuses embeddings from clients; remove it, and send text and media"
+_BODY_SIZE = "use spec.router.limits.maxBodySize"
+
+VOID_FLAGS: dict[str, Void[Flag]] = {
+    "--allowed-media-domains": Void(f"{_FETCHES}; {_HOSTS}", _router_keeps_to_the_domains),
+    "--allowed-local-media-path": Void(
+        "the router refuses file: URLs; serve the files over HTTP from a host in spec.router.media.allowedHosts",
+        _is_off,
+    ),
+    "--enable-prompt-embeds": Void(_NO_EMBEDDINGS, _is_off),
+    # With encoders, the router itself sends an item's metadata as embeddings.
+    "--enable-mm-embeds": Void(_NO_EMBEDDINGS, lambda flag, spec: flag.negated or bool(spec.encoder)),
+    "--allowed-origins": Void(_CORS, lambda flag, _: read_json(flag.value) == []),
+    "--allow-credentials": Void(_CORS, _is_off),
+    **dict.fromkeys(["--allowed-methods", "--allowed-headers"], Void(_CORS)),
+    "--ssl-cert-reqs": Void(_TLS, lambda flag, _: flag.number == 0),
+    **dict.fromkeys(["--ssl-ciphers", "--enable-ssl-refresh"], Void(_TLS, _is_off)),
+    **dict.fromkeys(
+        ["--h11-max-header-count", "--h11-max-incomplete-event-size"],
+        Void("clients' headers go to the router, which has its own bounds; remove it, and set any other at a Gateway"),
+    ),
+    "--enable-request-id-headers": Void("the router always answers with X-Request-Id; remove it", _is_on),
+    "--disable-fastapi-docs": Void(_NO_DOCS, _is_on),
+    "--enable-offline-docs": Void(_NO_DOCS, _is_off),
+    "--enable-tokenizer-info-endpoint": Void(_NO_ROUTE.format("/tokenizer_info"), _is_off),
+    "--enable-server-load-tracking": Void("the router does not serve /load; remove it, and read /metrics", _is_off),
+    "--enable-scale-out": Void(_NO_ROUTE.format("/render or /inference"), _is_off),
+    "--mm-tensor-refs-config": Void(_NO_ROUTE.format("/inference"), _is_off),
+    "--anthropic-disabled-thinking-effort": Void(_NO_ROUTE.format("/v1/messages")),
+    "--cohere-is-reasoning-model": Void(_NO_ROUTE.format("/cohere")),
+    "--weight-transfer-config": Void("the router has no route to update weights; use spec.model.revision", _is_off),
+}
+
+_OFF = _is_one_of(0)
+_NO_MEDIA_CACHE = f"{_FETCHES}; remove it, and name a caching proxy with HTTP_PROXY in spec.router.env"
+
+VOID_VARIABLES: dict[str, Void[str]] = {
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": Void(
+        f"the router fetches media, and follows a redirect to any host that it may fetch from; remove it, {_HOSTS}",
+        _is_one_of(1),
+    ),
+    **dict.fromkeys(
+        [f"VLLM_{kind}_FETCH_TIMEOUT" for kind in ("IMAGE", "VIDEO", "AUDIO")],
+        Void(
+            f"the router fetches media, and gives each download {FETCH_TIMEOUT} s; remove it, "
+            "and send media from a slower host as data: URLs",
+            _is_one_of(FETCH_TIMEOUT),
+        ),
+    ),
+    "VLLM_MEDIA_FETCH_MAX_RETRIES": Void(
+        f"the router fetches media, and tries {FETCH_TRIES} times; remove it", _is_one_of(FETCH_TRIES)
+    ),
+    **dict.fromkeys(
+        ["VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB"],
+        Void(f"{_FETCHES}; {_BODY_SIZE}", _is_the_body_size(1 << 20)),
+    ),
+    "VLLM_MEDIA_CACHE": Void(_NO_MEDIA_CACHE, _is_one_of("")),
+    **dict.fromkeys(["VLLM_MEDIA_CACHE_MAX_SIZE_MB", "VLLM_MEDIA_CACHE_TTL_HOURS"], Void(_NO_MEDIA_CACHE)),
+    "VLLM_MEDIA_CONNECTOR": Void(f"{_FETCHES}; use spec.router.media, with http or https URLs", _may_be_a_plugin),
+    "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": Void(f"the router reads clients' bodies; {_BODY_SIZE}", _is_the_body_size(1)),
+    "VLLM_ENABLE_RESPONSES_API_STORE": Void(
+        "the next request may reach another pod, so nothing is stored; remove it, and send the whole conversation", _OFF
+    ),
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": Void(
+        "the router does not serve /v1/load_lora_adapter; list adapters with --lora-modules in spec.engine.args",
+        _adapters_can_be_resolved,
+    ),
+    "VLLM_ENABLE_COHERE_API": Void(_NO_ROUTE.format("/cohere"), _OFF),
+    "VLLM_SERVER_DEV_MODE": Void(
+        "the router does not serve vLLM's development routes; use spec.engine.sleep or spec.engine.profiler",
+        lambda value, spec: spec.engine.sleep.enabled or _OFF(value, spec),  # the checks of sleep then refuse it
+    ),
+}

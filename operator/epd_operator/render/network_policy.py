@@ -1,0 +1,72 @@
+"""The rules of each role's NetworkPolicy."""
+
+from collections.abc import Iterable, Iterator
+
+from epd_connector.contracts.labels import CLUSTER_LABEL, Role
+from epd_operator.api.cluster import Spec
+from epd_operator.api.security import Peer
+from epd_operator.plan.links import moves_embeddings, moves_kv_cache, uses_mooncake, uses_nixl
+from epd_operator.plan.pod_layout import PodRole
+from epd_operator.plan.ports import HTTP_PORT, plan_ports, router_metrics_port
+from epd_operator.render.names import MANAGER, Names, follower_role
+from epd_operator.render.templating import Object
+
+
+def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | None) -> list[Object]:
+    """Empty if there is to be no policy."""
+    if not spec.security.network_policy.enabled:
+        return []
+    operator = _operator(operator_namespace) if operator_namespace else []
+    return list(_for_router(spec, operator) if role == "router" else _for_engines(spec, role, names, operator))
+
+
+def follower_ingress(spec: Spec, role: PodRole, names: Names) -> list[Object]:
+    """Empty if there is to be no policy."""
+    if role == "router" or spec.pools[role].parallelism.nodes == 1 or not spec.security.network_policy.enabled:
+        return []
+    return list(_for_ranks(spec, role, names))
+
+
+def own_pods(names: Names) -> list[Object]:
+    return [{"podSelector": {"matchLabels": {CLUSTER_LABEL: names.cluster}}}]
+
+
+def _operator(namespace: str) -> list[Object]:
+    there, named = {"kubernetes.io/metadata.name": namespace}, {"app.kubernetes.io/name": MANAGER}
+    return [{"namespaceSelector": {"matchLabels": there}, "podSelector": {"matchLabels": named}}]
+
+
+def _for_router(spec: Spec, operator: list[Object]) -> Iterator[Object]:
+    """Scrapers get the metrics port alone. Clients get it too, as it shows nothing that the HTTP port does not."""
+    policy, metrics_port = spec.security.network_policy, router_metrics_port(spec)
+    if not policy.clients_from:
+        yield {"ports": _tcp([HTTP_PORT, metrics_port])}
+        return
+    yield {"from": [*_as_given(policy.clients_from), *operator], "ports": _tcp([HTTP_PORT, metrics_port])}
+    if policy.metrics_from:
+        yield {"from": _as_given(policy.metrics_from), "ports": _tcp([metrics_port])}
+
+
+def _for_engines(spec: Spec, role: Role, names: Names, operator: list[Object]) -> Iterator[Object]:
+    routers = {"podSelector": {"matchLabels": names.selector("router")}}
+    callers = [routers, *_as_given(spec.security.network_policy.metrics_from)]
+    yield {"from": [*callers, *(operator if spec.engine.sleep.enabled else ())], "ports": _tcp([HTTP_PORT])}
+    yield from _for_ranks(spec, role, names)
+
+
+def _for_ranks(spec: Spec, role: Role, names: Names) -> Iterator[Object]:
+    if spec.pools[role].parallelism.nodes > 1:
+        # vLLM's queues, Gloo and NCCL choose their ports as they start.
+        yield {"from": [{"podSelector": {"matchLabels": names.selector(each)}} for each in (role, follower_role(role))]}
+    if (uses_mooncake(spec) and moves_embeddings(spec, role)) or (uses_nixl(spec) and moves_kv_cache(spec, role)):
+        yield {"from": own_pods(names)}  # their libraries choose data ports as they start
+    elif ports := [planned.port for planned in plan_ports(spec, role) if planned.field]:
+        yield {"from": own_pods(names), "ports": _tcp(ports)}
+
+
+def _as_given(peers: Iterable[Peer]) -> list[Object]:
+    return [peer.model_dump(by_alias=True, exclude_defaults=True) for peer in peers]
+
+
+def _tcp(ports: Iterable[int]) -> list[Object]:
+    return [{"protocol": "TCP", "port": port} for port in ports]

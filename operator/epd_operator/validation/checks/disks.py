@@ -1,0 +1,126 @@
+"""Rules about caches on disks."""
+
+from collections.abc import Iterator
+
+from epd_connector.contracts.settings import MIN_BUFFER_SIZE
+from epd_operator.api.cluster import Spec
+from epd_operator.api.units import format_size, parse_quantity
+from epd_operator.plan.disks import disks_of, kv_offload, reuses_embeddings, shared_storage
+from epd_operator.plan.links import prefilling_role
+from epd_operator.plan.pod_layout import PATHS
+from epd_operator.plan.pod_outline import mounted_volumes
+from epd_operator.plan.pod_resources import amounts
+from epd_operator.plan.user_pods import templates, variables
+from epd_operator.plan.vllm_parser import flags_of
+from epd_operator.validation.field_error import FieldError, Risk
+
+_KV = "spec.kvCache.offload"
+
+
+def embeddings_have_a_writer(spec: Spec) -> Iterator[FieldError]:
+    cache = spec.encoder_cache
+    for path, section in ("offload", cache.offload), ("sharedStorage", cache.shared_storage):
+        path = f"spec.encoderCache.{path}"
+        if section and not spec.encoder:
+            yield FieldError(path, "needs an encoder pool; add spec.encoder or remove this")
+        if section and cache.connector != "bundled":
+            yield FieldError(path, "needs the bundled connector; remove this or spec.encoderCache.connector")
+    if cache.offload and not cache.offload.tiers:
+        yield FieldError("spec.encoderCache.offload", "needs ssd, hdd or both, such as ssd: {size: 100Gi}")
+
+
+def stored_media_is_named_by_content(spec: Spec) -> Iterator[FieldError]:
+    role, offload = prefilling_role(spec), spec.kv_cache.offload
+    keepers = [flags_of(spec, "encoder")] if spec.encoder and (reuses_embeddings(spec) or shared_storage(spec)) else []
+    caching = flags_of(spec, role).last("--enable-prefix-caching")
+    if offload and offload.tiers and caching and caching.negated:
+        keepers.append(flags_of(spec, role))
+    for flags in keepers:
+        if (flag := flags.last("--mm-processor-cache-gb")) and flag.number == 0:
+            yield FieldError(
+                flag.path,
+                "must be above 0 with a cache that is stored or shared, or vLLM stops naming media by its content; "
+                "remove the flag",
+            )
+
+
+def offloading_has_a_device(spec: Spec) -> Iterator[FieldError]:
+    if spec.kv_cache.offload and spec.engine.accelerator == "ascend":
+        yield FieldError(_KV, "vLLM offloads KV cache only from NVIDIA and AMD GPUs; remove this")
+    if spec.kv_cache.offload and spec.engine.accelerator == "cpu":
+        yield Risk(_KV, "stock vLLM offloads KV cache only from a GPU, and stops at start-up on a CPU; remove this")
+
+
+def offloading_has_memory(spec: Spec) -> Iterator[FieldError]:
+    role = prefilling_role(spec)
+    if not (offload := kv_offload(spec, role)):
+        return
+    if offload.memory < (least := MIN_BUFFER_SIZE * spec.pools[role].parallelism.data):
+        yield FieldError(
+            f"{_KV}.memory", f"is divided among the data ranks, so it must be at least {format_size(least)}"
+        )
+    volume = mounted_volumes(spec, role).get(PATHS["shm"], {})
+    if 0 < (room := parse_quantity(volume.get("emptyDir", {}).get("sizeLimit", 0))) <= offload.memory:
+        yield FieldError(
+            f"{_KV}.memory",
+            f"is kept in /dev/shm, where {role} pods have {format_size(int(room))} in all; lower it, or leave the "
+            "size of that volume to the operator",
+        )
+
+
+def stored_pages_keep_their_names(spec: Spec) -> Iterator[FieldError]:
+    role = prefilling_role(spec)
+    offload, flag = kv_offload(spec, role), flags_of(spec, role).last("--prefix-caching-hash-algo")
+    if offload and offload.tiers and flag and "xxhash" in flag.value and "PYTHONHASHSEED" not in variables(spec, role):
+        yield Risk(
+            flag.path,
+            f"vLLM seeds xxhash anew in each engine, so nothing in {_KV} is found after a restart; remove the flag",
+        )
+
+
+def scratch_disks_fit_the_limit(spec: Spec) -> Iterator[FieldError]:
+    for role in spec.pools:
+        total = sum(disk.scratch_size for disk in disks_of(spec, role))
+        limit = amounts(spec, role, "vllm").get(("limits", "ephemeral-storage"))
+        if limit and 0 < parse_quantity(limit.value or 0) <= total:
+            yield FieldError(
+                limit.path,
+                f"is {limit.value}, but the emptyDir tiers of each {role} pod take {format_size(total)}, so the "
+                "kubelet would evict it; raise the limit, or give the tiers a hostPath or a claim",
+            )
+        request = amounts(spec, role, "vllm").get(("requests", "ephemeral-storage"))
+        if request and parse_quantity(request.value or 0) < total:
+            yield Risk(
+                request.path,
+                f"is below the {format_size(total)} of the emptyDir tiers, so the pod may get a node without room "
+                "for them; raise it or remove it",
+            )
+
+
+def replaced_volumes_hold_their_tier(spec: Spec) -> Iterator[FieldError]:
+    for role in spec.pools:
+        sizes = {disk.name: disk.source.size for disk in disks_of(spec, role)}
+        for volume in (each for template in templates(spec, role) for each in template["spec"]["volumes"].items()):
+            limit, size = volume["emptyDir"]["sizeLimit"], sizes.get(volume["name"].value, 0)
+            if 0 < parse_quantity(limit.value or 0) <= size:
+                yield FieldError(
+                    limit.path, f"must be above the tier's size, {format_size(size)}, or the pod is evicted; remove it"
+                )
+
+
+def timeouts_have_a_disk(spec: Spec) -> Iterator[FieldError]:
+    offload = spec.kv_cache.offload
+    if offload and not offload.tiers and "timeout" in offload.model_fields_set:
+        yield Risk(f"{_KV}.timeout", "has no effect without ssd or hdd; remove it")
+
+
+CHECKS = (
+    embeddings_have_a_writer,
+    stored_media_is_named_by_content,
+    offloading_has_a_device,
+    offloading_has_memory,
+    stored_pages_keep_their_names,
+    scratch_disks_fit_the_limit,
+    replaced_volumes_hold_their_tier,
+    timeouts_have_a_disk,
+)

@@ -1,0 +1,118 @@
+"""Flags about media, which each pool must read in the same way."""
+
+from collections.abc import Iterator
+
+from epd_operator.api.cluster import Spec
+from epd_operator.plan.links import uses_mooncake
+from epd_operator.plan.vllm_parser import Flag, Flags, flags_of
+from epd_operator.validation.field_error import FieldError, Risk
+
+
+def engines_take_media(spec: Spec) -> Iterator[FieldError]:
+    blind = {role: flag for role in spec.pools if (flag := _refusal_of_media(flags_of(spec, role)))}
+    if not spec.encoder and len(blind) == len(spec.pools):
+        return  # a text-only cluster
+    for role, flag in blind.items():
+        gets_metadata = role == "decode" and spec.prefill and uses_mooncake(spec)
+        if role == "encoder":
+            yield FieldError(flag.path, "leaves encoders with no media to encode; remove it, or remove spec.encoder")
+        elif gets_metadata and not flags_of(spec, role).on("--enable-mm-embeds"):
+            yield FieldError(flag.path, "decode engines would refuse every request that has media; remove it")
+        else:
+            yield Risk(
+                flag.path,
+                f"{role} engines then refuse media, which they are sent when a transfer fails, and always for "
+                "some models or without encoders; remove it",
+            )
+
+
+def engines_take_what_encoders_do(spec: Spec) -> Iterator[FieldError]:
+    if not spec.encoder:
+        return
+    encoded = _media_limits(flags_of(spec, "encoder"))
+    for role in spec.pools:
+        flags = flags_of(spec, role)
+        kinds = [kind for kind, count in _media_limits(flags).items() if count == 0 and encoded.get(kind) != 0]
+        if kinds and not _refusal_of_media(flags) and (flag := flags.last("--limit-mm-per-prompt")):
+            yield Risk(
+                flag.path,
+                f"{role} engines then refuse {' and '.join(kinds)}, which they are sent when a transfer fails, and "
+                "always for some models; give them the encoders' limit",
+            )
+
+
+def _refusal_of_media(flags: Flags) -> Flag | None:
+    limits = _media_limits(flags)
+    # Only the model's files say whether it takes audio.
+    no_images = limits.get("image") == limits.get("video") == 0 and not limits.get("audio")
+    return flags.on("--language-model-only") or (flags.last("--limit-mm-per-prompt") if no_images else None)
+
+
+def _media_limits(flags: Flags) -> dict[str, object]:
+    limits = flags.mapping("--limit-mm-per-prompt")
+    return {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()}
+
+
+def only_encoders_preprocess_on_the_accelerator(spec: Spec) -> Iterator[FieldError]:
+    device = spec.engine.profile.buffer_device
+    for role in spec.pools:
+        flag = flags_of(spec, role).last("--mm-processor-device")
+        if flag and flag.value == device != "cpu" and role != "encoder":
+            yield FieldError(flag.path, f"vLLM preprocesses on {device} only in encoders; move it to spec.encoder.args")
+
+
+def tensors_are_shared_with_one_rank(spec: Spec) -> Iterator[FieldError]:
+    for role, pool in spec.pools.items():
+        flag = flags_of(spec, role).last("--mm-tensor-ipc")
+        if flag and flag.value == "torch_shm" and pool.parallelism.ranks > 1:
+            yield FieldError(
+                flag.path, f"torch_shm serves one rank, but spec.{role}.parallelism has more; remove the flag"
+            )
+
+
+def pools_decode_videos_alike(spec: Spec) -> Iterator[FieldError]:
+    """An encoder that preprocesses on its GPU picks another video backend, which is part of a video's name."""
+    if not spec.encoder or spec.engine.profile.buffer_device != "cuda":
+        return
+    flags = flags_of(spec, "encoder")
+    device, sharing = flags.last("--mm-processor-device"), flags.last("--mm-tensor-ipc")
+    flag = device if device and device.value != "auto" else sharing
+    video = flags.mapping("--media-io-kwargs").get("video")
+    if flag and flag.value in ("cuda", "torch_shm") and not (isinstance(video, dict) and "backend" in video):
+        yield Risk(
+            flag.path,
+            "encoders then decode videos with another backend, and the other pools encode them again; "
+            "name one for all with --media-io-kwargs.video.backend in spec.engine.args",
+        )
+
+
+def encoders_can_return_metadata(spec: Spec) -> Iterator[FieldError]:
+    """On a hit in the shared-memory cache, the encoder's scheduler never sees the item's shape."""
+    flag = flags_of(spec, "encoder").last("--mm-processor-cache-type") if spec.encoder else None
+    if flag and flag.value == "shm":
+        yield Risk(
+            flag.path,
+            "with shm an encoder cannot describe media that it has seen before, so the other pools "
+            "preprocess it again; use lru on encoders",
+        )
+
+
+def pruned_videos_stay_on_one_engine(spec: Spec) -> Iterator[FieldError]:
+    """vLLM corrects a pruned video's positions when it reads the embeddings, which decode never does."""
+    for role in spec.pools if spec.prefill else ():
+        if (flag := flags_of(spec, role).last("--video-pruning-rate")) and flag.number:
+            yield FieldError(
+                flag.path,
+                "decode would continue a pruned video at the wrong positions; remove the flag or spec.prefill",
+            )
+
+
+CHECKS = (
+    engines_take_media,
+    engines_take_what_encoders_do,
+    only_encoders_preprocess_on_the_accelerator,
+    tensors_are_shared_with_one_rank,
+    pools_decode_videos_alike,
+    encoders_can_return_metadata,
+    pruned_videos_stay_on_one_engine,
+)

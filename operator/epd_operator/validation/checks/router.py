@@ -1,0 +1,60 @@
+"""Rules about the router's API keys and limits."""
+
+from collections.abc import Iterator
+
+from epd_operator.api.cluster import Spec
+from epd_operator.api.units import format_duration, format_size, parse_quantity
+from epd_operator.plan.pod_resources import amounts
+from epd_operator.validation.field_error import FieldError, Risk
+
+_LIMITS = "spec.router.limits"
+
+
+def named_keys_are_asked_for(spec: Spec) -> Iterator[FieldError]:
+    if spec.router.auth == "none" and spec.router.api_key_secret_ref:
+        yield FieldError(
+            "spec.router.auth", "is none, so the keys of apiKeySecretRef would keep nobody out; remove one"
+        )
+
+
+def a_body_fits_the_total(spec: Spec) -> Iterator[FieldError]:
+    limits = spec.router.limits
+    if limits.max_total_size < limits.max_body_size:
+        yield FieldError(
+            f"{_LIMITS}.maxTotalSize",
+            f"is {format_size(limits.max_total_size)}, but must be at least maxBodySize, "
+            f"{format_size(limits.max_body_size)}; raise it",
+        )
+
+
+def the_total_fits_the_memory(spec: Spec) -> Iterator[FieldError]:
+    limit, total = amounts(spec, "router", "router").get(("limits", "memory")), spec.router.limits.max_total_size
+    if limit and 0 < parse_quantity(limit.value or 0) <= total:
+        yield Risk(
+            limit.path,
+            f"is {limit.value}, but requests may hold {format_size(total)}; raise it or lower {_LIMITS}.maxTotalSize",
+        )
+
+
+def a_stall_is_noticed_in_time(spec: Spec) -> Iterator[FieldError]:
+    limits = spec.router.limits
+    if "stall_timeout" in limits.model_fields_set and limits.stall_timeout >= limits.request_timeout:
+        yield Risk(
+            f"{_LIMITS}.stallTimeout",
+            f"has no effect, as requestTimeout is {format_duration(limits.request_timeout)}; lower it",
+        )
+
+
+def peers_have_a_policy(spec: Spec) -> Iterator[FieldError]:
+    policy = spec.security.network_policy
+    if policy.clients_from and not policy.enabled:
+        yield Risk("spec.security.networkPolicy.clientsFrom", "keeps nobody out while enabled is false; remove one")
+
+
+CHECKS = (
+    named_keys_are_asked_for,
+    peers_have_a_policy,
+    a_body_fits_the_total,
+    the_total_fits_the_memory,
+    a_stall_is_noticed_in_time,
+)

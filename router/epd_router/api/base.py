@@ -1,0 +1,144 @@
+"""What all kinds of request have in common."""
+
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+import msgspec
+
+from epd_router.api.response_formats import CHOICES, ResponseFormat
+from epd_router.api.whole import TRANSFER_FIELDS
+from epd_router.engine_client.client import Call
+from epd_router.errors import ApiError
+from epd_router.media.parts import Part, read_part
+from epd_router.request_json import Json, Strings
+
+CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
+MAX_ENTRIES = 1 << 13
+"""Messages and their parts. Reading them holds up every other request."""
+MAX_OPTIONS_SIZE = 1 << 16
+"""What goes to an encoder beside an item is written out once for each, and no other limit counts those copies."""
+
+Write = Callable[[Part], Json]
+
+_MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
+# Without `model`, which may name an adapter that encoders do not load, an engine uses its base model.
+_ENCODER_FIELDS = ("priority", "session_id", "cache_salt", *_MEDIA_OPTIONS)
+# These shape the output and never the prompt. Prefill's one token is thrown away, and some contradict its limit.
+_OUTPUT_FIELDS = frozenset(
+    {
+        *("stream", "stream_options", "max_completion_tokens", "min_tokens", "n", "stop", "stop_token_ids"),
+        *("logprobs", "top_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text"),
+    }
+)
+_VIDEO_PARTITION = "_epd_video_partition"
+
+
+class Prompt:
+    """As it stands, a request that one engine answers from its fields alone."""
+
+    dialect: ClassVar[ResponseFormat] = CHOICES
+    generates: ClassVar[bool] = True
+    one_token: ClassVar[Json] = {"max_tokens": 1}
+    output_limits: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    """The fields that limit the output. The first that is set counts."""
+
+    def __init__(self, path: str, fields: Json, strings: Strings) -> None:
+        self.path, self.strings = path, strings
+        self.fields = without_transfer_fields(fields)
+        self.parts: list[Part] = []
+        self._entries = 0
+
+    @property
+    def indivisible(self) -> bool:
+        """Whether only one engine doing everything gives the answer that a plain server would."""
+        get = self.fields.get
+        return (
+            # One handoff covers one sequence.
+            get("n") not in (None, 1)
+            or bool(get("use_beam_search"))
+            # Only the engine that computes the prompt has its log-probabilities.
+            or get("prompt_logprobs") is not None
+            or bool(get("echo"))
+            # Where the prompt is cut can depend on the output limit, which prefill does not get.
+            or get("truncate_prompt_tokens") is not None
+        )
+
+    @property
+    def model(self) -> str | None:
+        return model if isinstance(model := self.fields.get("model"), str) else None
+
+    @property
+    def output_limit(self) -> int | None:
+        limit = next((given for name in self.output_limits if (given := self.fields.get(name)) is not None), None)
+        return limit if isinstance(limit, int) else None
+
+    @property
+    def media_scope(self) -> object:
+        if len(msgspec.json.encode([self.fields.get(name) for name in _ENCODER_FIELDS])) > MAX_OPTIONS_SIZE:
+            raise ApiError.of(400, f"{', '.join(_ENCODER_FIELDS)} may take {MAX_OPTIONS_SIZE} bytes together")
+        return [self.fields.get(name) or None for name in (*_MEDIA_OPTIONS, "cache_salt")]
+
+    def contents(self) -> Iterator[object]:
+        """The prompt's texts and Parts, in order and near enough to tell which prompts start alike."""
+        return iter(())
+
+    def call(self, body: Json) -> Call:
+        return Call(self.path, self.strings.pieces(body), self.dialect)
+
+    def encoder_call(self, part: Json, transfer_fields: Json) -> Call:
+        fields = {name: self.fields[name] for name in _ENCODER_FIELDS if name in self.fields}
+        body = {**fields, "messages": [{"role": "user", "content": [part]}], "max_tokens": 1, **transfer_fields}
+        return Call(CHAT_PATH, self.strings.pieces(body))
+
+    def for_prefill(self, write: Write) -> Json:
+        fields = {name: value for name, value in self.for_decode(write).items() if name not in _OUTPUT_FIELDS}
+        return {**fields, **self.one_token, "stream": False}
+
+    def for_decode(self, write: Write) -> Json:
+        return dict(self.fields)
+
+    def without_media(self) -> Json:
+        """The request with a character of text for each item, which is never more tokens than the item."""
+        return self.for_decode(lambda _: {"type": "text", "text": "."})
+
+    def forget(self) -> None:
+        """Once the answer has begun nothing is sent again, and a stream can last for minutes."""
+        self.fields, self.parts = {}, []
+        self.strings.clear()
+
+    def read_content(self, holder: Json, key: str) -> Json:
+        """The holder, with a Part for each item in its list under this key."""
+        content = holder.get(key)
+        self._entries += 1 + (len(content) if isinstance(content, list) else 0)
+        if self._entries > MAX_ENTRIES:
+            raise ApiError.of(400, f"The request has more than {MAX_ENTRIES} messages and parts", "messages")
+        if content is None or isinstance(content, str):
+            return holder
+        if not isinstance(content, list):
+            raise ApiError.of(400, f"A message's {key} must be a string or a list of parts", "messages")
+        parts = [read_part(part) for part in content]
+        self.parts += [part for part in parts if isinstance(part, Part)]
+        return {**holder, key: parts}
+
+
+def written(holder: Json, key: str, write: Write) -> Json:
+    if not isinstance(content := holder.get(key), list):
+        return holder
+    return {**holder, key: [write(part) if isinstance(part, Part) else part for part in content]}
+
+
+def contents_of(content: object) -> Iterator[object]:
+    for part in content if isinstance(content, list) else [content]:
+        yield part.get("text") if isinstance(part, dict) else part
+
+
+def without_transfer_fields(fields: Json) -> Json:
+    # vLLM merges vllm_xargs into the dictionary that its connectors read.
+    for scope in (fields, fields.get("vllm_xargs")):
+        if isinstance(scope, dict):
+            for name in TRANSFER_FIELDS:
+                scope.pop(name, None)
+    if isinstance(options := fields.get("mm_processor_kwargs"), dict):
+        options.pop(_VIDEO_PARTITION, None)
+    return fields

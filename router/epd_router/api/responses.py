@@ -1,0 +1,81 @@
+"""The Responses API, without the state that it can keep in one server."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from epd_router.api.base import Prompt, Write, contents_of, written
+from epd_router.api.chat import refuse_embedded_reasoning
+from epd_router.api.response_formats import RESPONSES
+from epd_router.errors import ApiError
+from epd_router.media.parts import Part
+from epd_router.request_json import Json, Strings
+
+NO_STORE = "A response is not stored here, because the next request may reach another pod; send the whole conversation"
+_CLIENTS_TOOLS = ("function", "custom", "namespace", "tool_search")
+_LISTS_OF_PARTS = ("content", "output")
+
+
+class Responses(Prompt):
+    dialect = RESPONSES
+    one_token: ClassVar[Json] = {"max_output_tokens": 1}
+    output_limits = ("max_output_tokens",)
+
+    def __init__(self, path: str, fields: Json, strings: Strings) -> None:
+        super().__init__(path, fields, strings)
+        # The statuses are those of a vLLM server whose store is off, as it is by default.
+        if fields.get("previous_response_id") is not None:
+            raise ApiError.of(404, NO_STORE, "previous_response_id")
+        if fields.get("background"):
+            raise ApiError.of(400, NO_STORE, "background")
+        fields["store"] = False
+        if isinstance(items := fields.get("input"), list):
+            fields["input"] = [self._read_item(item) for item in items]
+        elif not isinstance(items, str):
+            raise ApiError.of(400, "input must be a string or a list", "input")
+
+    @property
+    def indivisible(self) -> bool:
+        tools = self.fields.get("tools")
+        return (
+            self.fields.get("truncation", "disabled") != "disabled"
+            # An engine that runs a tool itself computes a second prompt.
+            or any(isinstance(tool, dict) and tool.get("type") not in _CLIENTS_TOOLS for tool in _listed(tools))
+            or any(part.modality != "image" for part in self.parts)
+        )
+
+    def contents(self) -> Iterator[object]:
+        yield self.fields.get("instructions")
+        items = self.fields["input"]
+        for item in [{"content": items}] if isinstance(items, str) else items:
+            yield from contents_of(item.get("content", item.get("output")))
+
+    def for_decode(self, write: Write) -> Json:
+        if not self.parts:
+            return dict(self.fields)
+
+        def write_here(part: Part) -> Json:
+            """vLLM takes only this type here. With a uuid it goes by the part's fields, as it does in a chat."""
+            fields = {"detail": "auto", **write(part), "type": "input_image"}
+            return {**fields, "image_url": fields["image_url"]["url"]} if "image_url" in fields else fields
+
+        return self._written(write_here)
+
+    def without_media(self) -> Json:
+        return self._written(lambda _: {"type": "input_text", "text": "."})
+
+    def _written(self, write: Write) -> Json:
+        items = self.fields["input"]
+        for key in _LISTS_OF_PARTS:
+            items = [written(item, key, write) for item in items]
+        return {**self.fields, "input": items}
+
+    def _read_item(self, item: object) -> Json:
+        if not isinstance(item, dict):
+            raise ApiError.of(400, "Each item of input must be an object", "input")
+        refuse_embedded_reasoning(item)
+        item = self.read_content(item, "content")
+        return self.read_content(item, "output") if isinstance(item.get("output"), list) else item
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

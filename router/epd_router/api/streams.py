@@ -1,0 +1,87 @@
+"""Server-sent events, passed on in runs of whole events so that an error can always follow cleanly."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+
+from epd_router.api.response_formats import END, ResponseFormat
+from epd_router.api.whole import Whole
+from epd_router.errors import ApiError, EngineFailure
+
+MAX_EVENT_SIZE = 64 << 20
+_DATA = b"data:"
+
+
+class Stream:
+    def __init__(self, read: Callable[[], Awaitable[bytes]], dialect: ResponseFormat) -> None:
+        """`read` returns nothing at the end."""
+        self._read_some, self._dialect = read, dialect
+        self._partial = bytearray()
+        self._opening = b""
+        self._sent = 0
+        self.on_answer: Callable[[Whole], None] = lambda _: None
+        """Told what an event says of the whole answer, before the client gets it."""
+
+    async def open(self) -> None:
+        """Wait for the first token."""
+        begun = False
+        while not begun:
+            try:
+                events = await self._read()
+            except EngineFailure as failure:
+                is_cut = failure.reason == "connection_lost"
+                raise EngineFailure(self._dialect.when_cut if is_cut else failure.reason) from None
+            for event in events.split(END):
+                _, has_data, data = _split(event)
+                begun = begun or bool(has_data and self._dialect.begins(data.strip()))
+            self._opening += events
+            if len(self._opening) > MAX_EVENT_SIZE:
+                raise EngineFailure("bad_answer")
+
+    async def events(self) -> AsyncIterator[bytes]:
+        """Raises EngineFailure unless the stream runs to its proper end."""
+        events, self._opening = self._opening, b""
+        dialect = self._dialect
+        while True:
+            if dialect.needs_a_look.search(events):
+                for event in events.split(END)[:-1]:
+                    yield self._inspected(event) + END
+                    self._sent += 1
+            else:
+                yield events
+                self._sent += events.count(END)
+            if dialect.ends(events):
+                break
+            events = await self._read()
+        with suppress(EngineFailure):
+            await self._read_some()  # the end of the body, after which the connection can be used again
+
+    def error_events(self, error: ApiError) -> bytes:
+        return self._dialect.error_events(error, self._sent)
+
+    async def _read(self) -> bytes:
+        while len(self._partial) <= MAX_EVENT_SIZE:
+            if not (data := await self._read_some()):
+                raise EngineFailure("connection_lost")
+            if not self._partial and data.endswith(END):
+                return data
+            searched = max(0, len(self._partial) - 1)
+            self._partial += data
+            if (end := self._partial.rfind(END, searched)) >= 0:
+                events = bytes(self._partial[: end + len(END)])
+                del self._partial[: len(events)]
+                return events
+        raise EngineFailure("bad_answer")
+
+    def _inspected(self, event: bytes) -> bytes:
+        if not self._dialect.needs_a_look.search(event):
+            return event
+        name, _, data = _split(event)
+        try:
+            return name + b"data: " + self._dialect.inspect(data.strip(), self.on_answer)
+        except ValueError:
+            raise EngineFailure("bad_answer") from None
+
+
+def _split(event: bytes) -> tuple[bytes, bytes, bytes]:
+    """A comment, such as a keep-alive, has no data."""
+    return event.partition(_DATA) if event.startswith((_DATA, b"event:")) else (event, b"", b"")

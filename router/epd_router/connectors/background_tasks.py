@@ -1,0 +1,45 @@
+"""Calls that tidy up after a request, which must neither delay its answer nor end with it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+import zmq
+
+from epd_router.errors import EngineFailure
+
+# Each may hold a socket, and ZeroMQ allows a process 1023.
+MAX_RUNNING = 512
+LAST_CHANCE = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class BackgroundTasks:
+    """Engines free everything by a timeout of their own in the end, so an errand may be dropped."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, errand: Callable[[], Awaitable[None]], purpose: str) -> None:
+        if len(self._running) >= MAX_RUNNING:
+            log.warning("Did not try to %s: too many such calls are waiting", purpose)
+            return
+        task = asyncio.create_task(self._run(errand, purpose))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def close(self) -> None:
+        if self._running:
+            _, late = await asyncio.wait(self._running, timeout=LAST_CHANCE)
+            for task in late:
+                task.cancel()
+            await asyncio.gather(*late, return_exceptions=True)
+
+    async def _run(self, errand: Callable[[], Awaitable[None]], purpose: str) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                await errand()
+        except (TimeoutError, EngineFailure, zmq.ZMQError) as error:
+            log.warning("Could not %s: %s", purpose, str(error) or "no answer")

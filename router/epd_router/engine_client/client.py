@@ -1,0 +1,151 @@
+"""Calls to engines, on connections that are kept between them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from epd_router.api.response_formats import CHOICES, ResponseFormat
+from epd_router.api.streams import Stream
+from epd_router.api.whole import Whole
+from epd_router.engine_client.connection import Connection
+from epd_router.engine_client.engine import Engine
+from epd_router.errors import ASLEEP, EngineFailure, engine_error
+from epd_router.request_json import Piece
+
+MODELS_PATH = "/v1/models"
+CONNECT_TIMEOUT = 5.0
+# vLLM closes a connection that has been idle for 5 s, and a request sent at that moment would be lost.
+KEEP_ALIVE = 3.0
+LINGER = 0.5
+MAX_LINGERING = 512
+
+
+class Call(NamedTuple):
+    path: str
+    body: Sequence[Piece] | None = None
+    """Without one, the call is a GET."""
+    dialect: ResponseFormat = CHOICES
+    content_type: str = "application/json"
+    on_late_answer: Callable[[Whole], None] | None = None
+    """Gets an answer that comes just after the caller was cancelled, and may hold a lease that nobody else knows of."""
+
+
+class EngineClient:
+    """The router's own limits bound the number of calls and their time."""
+
+    def __init__(self, asleep: Container[str]) -> None:
+        self._asleep = asleep
+        self._idle: dict[tuple[str, int], list[Connection]] = {}
+        self._lingering: set[asyncio.Task[None]] = set()
+        self.busy: dict[Connection, Engine] = {}
+        self.silent: set[Engine] = set()
+        """Those that neither took nor refused a connection, since somebody last emptied this."""
+
+    async def open(self, engine: Engine, call: Call, headers: str = "") -> tuple[Whole | Stream, Connection]:
+        """The caller must `release` the connection. `headers` are whole lines."""
+        connection = await self._send(engine, call, headers)
+        try:
+            return await _read(connection, call.dialect), connection
+        except BaseException as error:
+            self._give_up(connection, call, error)
+            raise
+
+    async def ask(self, engine: Engine, call: Call, headers: str = "") -> Whole:
+        reply, connection = await self.open(engine, call, headers)
+        self.release(connection)
+        if isinstance(reply, Stream):
+            raise EngineFailure("bad_answer")
+        return reply
+
+    async def get(self, engine: Engine, path: str) -> tuple[int, bytes]:
+        connection = await self._send(engine, Call(path), "")
+        try:
+            return connection.status, await connection.read_all()
+        finally:
+            self.release(connection)
+
+    def release(self, connection: Connection) -> None:
+        engine = self.busy.pop(connection)
+        if connection.is_reusable:
+            connection.since = time.monotonic()
+            self._idle.setdefault((engine.host, engine.port), []).append(connection)
+        else:
+            connection.close()
+
+    def close_idle(self, older_than: float = KEEP_ALIVE) -> None:
+        oldest = time.monotonic() - older_than
+        for connections in self._idle.values():
+            while connections and connections[0].since <= oldest:
+                connections.pop(0).close()
+        self._idle = {address: connections for address, connections in self._idle.items() if connections}
+
+    async def _send(self, engine: Engine, call: Call, headers: str) -> Connection:
+        head = f"{call.path} HTTP/1.1\r\nHost: {engine.authority}\r\n{engine.key.engine_header}{headers}"
+        if engine.rank is not None:
+            head += f"X-data-parallel-rank: {engine.rank}\r\n"
+        if call.body is None:
+            head = f"GET {head}\r\n"
+        else:
+            head = f"POST {head}Content-Type: {call.content_type}\r\nContent-Length: {sum(map(len, call.body))}\r\n\r\n"
+        self._check_awake(engine)
+        connection = self._take_idle(engine) or await self._connect(engine)
+        self.busy[connection] = engine
+        try:
+            self._check_awake(engine)
+            await connection.ask([head.encode(), *(call.body or ())])
+        except BaseException as error:
+            self._give_up(connection, call, error)
+            raise
+        return connection
+
+    def _check_awake(self, engine: Engine) -> None:
+        """A sleeping vLLM queues a request without a word. Its pod can fall asleep while a connection is made."""
+        if engine.name in self._asleep:
+            raise EngineFailure(ASLEEP)
+
+    def _give_up(self, connection: Connection, call: Call, error: BaseException) -> None:
+        if call.on_late_answer and isinstance(error, asyncio.CancelledError) and len(self._lingering) < MAX_LINGERING:
+            self._lingering.add(task := asyncio.create_task(_linger(connection, call.on_late_answer)))
+            task.add_done_callback(self._lingering.discard)
+            task.add_done_callback(lambda _: self.release(connection))
+        else:
+            self.release(connection)
+
+    def _take_idle(self, engine: Engine) -> Connection | None:
+        connections = self._idle.get((engine.host, engine.port))
+        while connections:
+            connection = connections.pop()
+            if connection.is_reusable and connection.since > time.monotonic() - KEEP_ALIVE:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self, engine: Engine) -> Connection:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                return (await asyncio.get_running_loop().create_connection(Connection, engine.host, engine.port))[1]
+        except OSError as error:
+            if isinstance(error, TimeoutError):
+                self.silent.add(engine)
+            raise EngineFailure("unreachable") from None
+
+
+async def _linger(connection: Connection, on_answer: Callable[[Whole], None]) -> None:
+    with suppress(TimeoutError, EngineFailure, ValueError):
+        async with asyncio.timeout(LINGER):
+            on_answer(Whole.parse(await connection.read_all()))
+
+
+async def _read(connection: Connection, dialect: ResponseFormat) -> Whole | Stream:
+    if connection.status != 200:
+        raise engine_error(connection.status, await connection.read_all())
+    try:
+        if connection.is_stream:
+            await (stream := Stream(connection.read_some, dialect)).open()
+            return stream
+        dialect.check(answer := Whole.parse(await connection.read_all()))
+    except (ValueError, RecursionError):
+        raise EngineFailure("bad_answer") from None
+    return answer

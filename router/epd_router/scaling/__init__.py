@@ -1,1 +1,0 @@
-"""The work in flight, by which the operator scales the pools."""
