@@ -10,11 +10,12 @@ export PYTHONUTF8 := 1
 
 BARE = PYTHONPATH=tests "$(PYTHON)"
 RUN = PYTHONPATH=tests exec .venv/bin/python -m
+PYTEST = .venv/bin/pytest --numprocesses=2 --dist=loadgroup --durations=20
 INSTALL = $(BARE) -m hack.install
 RIG_HELM = "$$($(BARE) -c 'from rig.kube_programs import CONDA; print(CONDA / "bin/helm")')"
 RIG_UV = "$$($(BARE) -c 'from hack.install.project import UV; print(UV)')"
 
-.PHONY: help setup demo serve demo-cluster test test-fast lint bench soak fuzz wheel image charts crd kustomize constraints engine connectors kube node python
+.PHONY: help setup demo serve demo-cluster test test-full test-fast lint bench soak fuzz wheel image charts crd kustomize constraints engine connectors kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -33,15 +34,18 @@ serve: engine ## Keep the demo's engines serving on 127.0.0.1:8000; FILE and POR
 demo-cluster: node ## The demo by Helm and kubectl, on a throw-away node; needs root, Debian 12 and cgroup v1
 	@$(RUN) hack.demo cluster
 
-test: python ## Every check and every suite
+test: python ## The gate that CI runs: every check, and every test that is not marked `full`
 	@$(INSTALL) tests
 	@$(MAKE) --no-print-directory lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest --numprocesses=2 --dist=loadgroup
+	$(PYTEST) -m 'not full'
+
+test-full: test ## The gate, and then every other test
+	$(PYTEST) -m full
 
 test-fast: lint ## ruff and the unit tests, without vLLM
-	.venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit
+	.venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m 'not full' tests/unit
 
 lint: setup ## ruff alone
 	.venv/bin/ruff check .

@@ -1,4 +1,4 @@
-"""One node for the suite, and on it one set of engines, which test_serve.py and then test_upkeep.py use in order."""
+"""One node for the suite, and on it one set of engines, which test_serve.py and test_upkeep.py each use in order."""
 
 import contextlib
 import json

@@ -12,6 +12,8 @@ from rig.kube_programs import RUNTIME_IMAGE
 from rig.on_node import ACCELERATOR, POOLS, create, everything, identity, resource
 from rig.wait import until
 
+pytestmark = pytest.mark.full
+
 
 def test_the_operator_runs_our_image_under_its_own_service_account(cluster):
     [pod] = listed(cluster, "pods", "--namespace", OPERATOR_NAMESPACE)

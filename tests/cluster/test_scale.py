@@ -17,6 +17,8 @@ from rig.installed import Applied
 from rig.on_node import everything, resource
 from rig.wait import until
 
+pytestmark = pytest.mark.full
+
 AUTOSCALING = {"minReplicas": 0, "maxReplicas": 2, "targetInFlight": 2, "stabilizationWindow": "6s"}
 STOP_VLLM = """
 import os, pathlib

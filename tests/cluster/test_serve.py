@@ -1,4 +1,4 @@
-"""From a hub to an answer, and what the status and the metrics say of it. test_upkeep.py goes on with these engines."""
+"""From a hub to an answer, and what the status and the metrics say of it."""
 
 from collections import Counter
 

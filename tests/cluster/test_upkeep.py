@@ -1,5 +1,7 @@
 """Changes to a cluster under load, on a node with no accelerator to spare. The last tests take it apart."""
 
+import pytest
+
 from rig.asking import CHAT, question
 from rig.engine import count_forwards
 from rig.images import noise
@@ -8,6 +10,8 @@ from rig.kube_programs import ENGINE_IMAGE
 from rig.on_node import LONG, POOLS, create, everything, tokens_in
 from rig.traffic import is_allowed, steady_load
 from rig.wait import until
+
+pytestmark = pytest.mark.full
 
 QUESTIONS = [*(question(noise(f"steady {number}"), "What is this?") for number in range(5)), question("Only text.")]
 BOTH = {"encode": "remote", "prefill": "remote"}
