@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from epd_operator.api.engines import Autoscaling
-from epd_operator.controller.autoscaling.decision import History, decide
+from epd_operator.controller.autoscaling.planner import History, decide
 
 HOUR = 3600
 DAY = 24 * HOUR

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from epd_operator.api.status import reported_pods
 from epd_operator.cli.columns import columns
 from epd_operator.cli.lookup import look_up
-from epd_operator.kube.api import Api, Refused
+from epd_operator.kube.api import Api, ApiError
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Object
 
@@ -26,7 +26,7 @@ def show(name: str, namespace: str | None, context: str | None) -> list[str]:
 
 async def _events(api: Api, cluster: Object) -> list[Object]:
     events: list[Object] = []
-    with suppress(Refused):  # the caller may have no right to them
+    with suppress(ApiError):  # the caller may have no right to them
         about = f"involvedObject.uid={cluster['metadata']['uid']}"
         events = json.loads(await api.list("Event", cluster["metadata"]["namespace"], fieldSelector=about))["items"]
     return events

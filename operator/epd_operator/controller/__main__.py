@@ -13,11 +13,11 @@ import uvloop
 from aiohttp import web
 
 from epd_operator.controller.cache import Cache
+from epd_operator.controller.controller import Reconciler
 from epd_operator.controller.election import Election
 from epd_operator.controller.handlers import WATCHED, Watch
 from epd_operator.controller.queue import Key, WorkQueue
 from epd_operator.controller.reconcile import Installation
-from epd_operator.controller.reconciler import Reconciler
 from epd_operator.kube.api import Api, NoCredentials
 
 HEALTH_PORT = 8080

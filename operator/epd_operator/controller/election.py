@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NoReturn
 
-from epd_operator.kube.api import FAILURES, RESOURCES, Api, Refused, describe
+from epd_operator.kube.api import FAILURES, RESOURCES, Api, ApiError, describe
 from epd_operator.render import Object
 
 _DURATION, _PAUSE = 15, 2
@@ -69,7 +69,7 @@ class Election:
                 else:
                     return None
         except FAILURES as failure:
-            if not (isinstance(failure, Refused) and failure.status == HTTPStatus.CONFLICT):
+            if not (isinstance(failure, ApiError) and failure.status == HTTPStatus.CONFLICT):
                 log.warning("cannot claim the Lease %s: %s", self._name, describe(failure))
             return None
         return start

@@ -12,7 +12,7 @@ import msgspec
 from epd_connector.contracts.labels import CLUSTER_LABEL
 from epd_operator.api.cluster import KIND
 from epd_operator.controller.cache import Cache
-from epd_operator.kube.api import FAILURES, Api, Refused, describe
+from epd_operator.kube.api import FAILURES, Api, ApiError, describe
 from epd_operator.render.workload_kinds import GROUPS
 
 # Not Secrets: watching any needs the right to list them all. Each pass reads the two that matter.
@@ -52,7 +52,7 @@ class _Status(msgspec.Struct):
 
 class Watch:
     def __init__(self, api: Api, cache: Cache, kind: str, scope: str | None) -> None:
-        self._api, self._mirror, self._kind, self.scope = api, cache, kind, scope
+        self._api, self._cache, self._kind, self.scope = api, cache, kind, scope
         self._query = {} if kind == KIND else {"labelSelector": CLUSTER_LABEL}
         self._version = ""
         self.listed = asyncio.Event()
@@ -65,10 +65,10 @@ class Watch:
                 pause = _FIRST_PAUSE
             except FAILURES as failure:
                 self._version = ""
-                status = failure.status if isinstance(failure, Refused) else None
+                status = failure.status if isinstance(failure, ApiError) else None
                 if status == HTTPStatus.NOT_FOUND and self._kind == GROUPS:
-                    self._mirror.unknown_kinds.add(self._kind)
-                    self._mirror.listed(self._kind, self.scope, (), "0")
+                    self._cache.unknown_kinds.add(self._kind)
+                    self._cache.listed(self._kind, self.scope, (), "0")
                     self.listed.set()
                     pause = _LONGEST_PAUSE
                 elif status != HTTPStatus.GONE:
@@ -79,8 +79,8 @@ class Watch:
     async def _list(self) -> None:
         found = msgspec.json.decode(await self._api.list(self._kind, self.scope, **self._query), type=_List)
         self._version = found.metadata.resource_version
-        self._mirror.listed(self._kind, self.scope, map(bytes, found.items or ()), self._version)
-        self._mirror.unknown_kinds.discard(self._kind)
+        self._cache.listed(self._kind, self.scope, map(bytes, found.items or ()), self._version)
+        self._cache.unknown_kinds.discard(self._kind)
         self.listed.set()
 
     async def _watch(self) -> None:
@@ -92,7 +92,7 @@ class Watch:
                 event = msgspec.json.decode(line, type=_Event)
                 if event.type == "ERROR":
                     status = msgspec.json.decode(event.object, type=_Status)
-                    raise Refused(status.code, status.message)
+                    raise ApiError(status.code, status.message)
                 if event.type != "BOOKMARK":
-                    self._mirror.changed(self._kind, self.scope, bytes(event.object), is_gone=event.type == "DELETED")
+                    self._cache.changed(self._kind, self.scope, bytes(event.object), is_gone=event.type == "DELETED")
                 self._version = msgspec.json.decode(event.object, type=_Versioned).metadata.resource_version

@@ -8,8 +8,8 @@ import aiohttp
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.api.status import LastValid
 from epd_operator.controller.apply.keys import Keys
-from epd_operator.controller.apply.writer import Settled
-from epd_operator.controller.autoscaling.autoscaler import Autoscaler
+from epd_operator.controller.apply.writer import LastApplied
+from epd_operator.controller.autoscaling.executor import Autoscaler
 from epd_operator.controller.last_valid import resource_of
 from epd_operator.controller.observe.demand import DemandWatch
 from epd_operator.controller.observe.revision import PoolRevision
@@ -32,7 +32,7 @@ class Memory:
         self._parsed: tuple[LastValid, EPDCluster | None] | None = None
         self.target: DesiredState | None = None
         self.keys = Keys(api, Names(metadata["name"], metadata["namespace"]))
-        self.settled: dict[Address, Settled] = {}
+        self.settled: dict[Address, LastApplied] = {}
         self.records: dict[str, PoolRevision] = {}
         self.saw_a_pod_end = -math.inf
         self.autoscaler = Autoscaler()
@@ -43,7 +43,7 @@ class Memory:
     def catch_up(self, live: Object) -> None:
         if self.generation != live["metadata"]["generation"]:
             self.generation, self.validation, self.target = live["metadata"]["generation"], validate_stored(live), None
-            self.keys.distrust()
+            self.keys.invalidate()
 
     def cluster_of(self, valid: LastValid, live: Object) -> EPDCluster | None:
         """Returns the resource with that spec. It is not checked again, as this release may have more checks."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from epd_operator.controller.conditions import Condition, Obstacle
-from epd_operator.kube.api import Refused
+from epd_operator.kube.api import ApiError
 
 _NO_KEY = "KeyUnusable"
 
@@ -29,7 +29,7 @@ class Obstacles:
             yield
         except Obstacle as obstacle:
             self._keep(obstacle.verdict)
-        except Refused as refusal:
+        except ApiError as refusal:
             if not refusal.is_lasting:
                 raise
             self._keep(Condition(False, "ChildRefused", str(refusal)))

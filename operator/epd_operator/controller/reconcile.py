@@ -10,14 +10,14 @@ from epd_operator.controller.apply.commits import keep_commits
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.conditions import Condition
-from epd_operator.controller.events import Events
 from epd_operator.controller.last_valid import last_valid, resource_of
 from epd_operator.controller.memory import Memory
-from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.demand import DemandReport
 from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.routers import routers_among
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.obstacles import Obstacles
+from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.step import Outstanding, Rollout
 from epd_operator.controller.rollout.strays import Strays
@@ -25,7 +25,7 @@ from epd_operator.controller.rollout.suspension import suspension
 from epd_operator.controller.status.building import build_status, differs
 from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
 from epd_operator.kube.api import Api
-from epd_operator.kube.objects import is_ending, reference_to, role_of
+from epd_operator.kube.objects import is_terminating, reference_to, role_of
 from epd_operator.kube.pods import is_draining, key_id_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
@@ -52,7 +52,7 @@ class Pass:
         memory.catch_up(live)
         self._api, self._installation, self._live, self._memory = api, installation, live, memory
         self._validation = _with_what_is_missing(memory.validation, cache)
-        self._events, self._now = Events(live), datetime.now(UTC)
+        self._events, self._now = EventRecorder(live), datetime.now(UTC)
         self._children = Children(api, cache, live, memory.settled, self._events)
         self._is_paused, self._obstacles = is_paused(live), Obstacles()
         owned, pods = self._children.owned.values(), self._children.pods
@@ -68,7 +68,7 @@ class Pass:
         acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else memory.generation
         try:
             await self._note_the_valid_spec()
-            await memory.keys.recall()
+            await memory.keys.load_keyring()
             outstanding, obstacle = await self._act(is_edited=acted_on != memory.generation)
             await self._report(outstanding, obstacle, acted_on)
         finally:
@@ -107,7 +107,7 @@ class Pass:
             await self._keep_commits(cluster)
         reading = self._demand(spec)
         with obstacles.noted():
-            await memory.sleep.tend(spec, children, reading, memory.keys.of)
+            await memory.sleep.reconcile(spec, children, reading, memory.keys.of)
         self._demand(spec)  # a drain may just have begun
         scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
         outstanding = await Rollout(
@@ -174,15 +174,15 @@ class Pass:
     def _strays(self) -> Strays:
         return Strays(self._children.pods, self._commits, self._loaded)
 
-    def _demand(self, spec: Spec) -> Reading:
+    def _demand(self, spec: Spec) -> DemandReport:
         memory = self._memory
         if memory.sleep.is_draining or (
             spec.state == "Running" and any(each.autoscaling for each in spec.pools.values())
         ):
-            alive = [pod for pod in self._children.pods if not is_ending(pod) or is_draining(pod, self._now)]
+            alive = [pod for pod in self._children.pods if not is_terminating(pod) or is_draining(pod, self._now)]
             return memory.demand.follow(routers_among(alive, memory.keys.of))
         memory.demand.stop()
-        return Reading()
+        return DemandReport()
 
     def _held_back(self, cluster: EPDCluster) -> Outstanding:
         """By a pause."""
@@ -223,7 +223,7 @@ class Pass:
             outstanding = replace(outstanding, state=suspension(pods), faults=memory.demand.faults(pods))
         else:
             faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods), *self._strays().faults()]
-            outstanding = replace(outstanding, state=memory.sleep.verdict(state, pods), faults=faults)
+            outstanding = replace(outstanding, state=memory.sleep.condition(state, pods), faults=faults)
         transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
         verdicts = conditions(self._validation, workloads, outstanding, obstacle, transfers, paused=self._is_paused)
         status = build_status(

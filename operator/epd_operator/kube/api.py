@@ -64,7 +64,7 @@ class NoCredentials(Exception):
 _LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY}
 
 
-class Refused(Exception):
+class ApiError(Exception):
     """The API server answered with an error."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -79,7 +79,7 @@ class Refused(Exception):
         return is_about_a_field or self.status in _LASTING
 
 
-FAILURES = (Refused, aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError)
+FAILURES = (ApiError, aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError)
 """All that a call can raise. A timeout is an OSError."""
 
 
@@ -116,7 +116,7 @@ class Api:
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
         try:
             return await self._call("GET", f"{_collection(kind, namespace)}/{name}")
-        except Refused as refusal:
+        except ApiError as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
             return None
@@ -147,7 +147,7 @@ class Api:
         options = {"preconditions": {"uid": live["metadata"]["uid"]}, "propagationPolicy": "Background"}
         try:
             await self._call("DELETE", _path(live), options)
-        except Refused as refusal:
+        except ApiError as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
 
@@ -158,7 +158,7 @@ class Api:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
         try:
             await self._call("POST", f"{_path(pod)}/eviction", eviction)
-        except Refused as refusal:
+        except ApiError as refusal:
             if refusal.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS):
                 raise
             return False
@@ -190,7 +190,7 @@ class Api:
         )
         async with (await self._client.call_api(*request, _request_timeout=timeout)).response as response:
             if response.status >= HTTPStatus.BAD_REQUEST:
-                raise Refused(response.status, _message(await response.read()))
+                raise ApiError(response.status, _message(await response.read()))
             yield response
 
 

@@ -35,7 +35,7 @@ def condition_of(live: Object, kind: str) -> Object:
     return next((each for each in live.get("status", {}).get("conditions") or [] if each["type"] == kind), {})
 
 
-def is_ending(live: Object) -> bool:
+def is_terminating(live: Object) -> bool:
     return "deletionTimestamp" in live["metadata"]
 
 

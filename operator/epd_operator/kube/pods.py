@@ -4,23 +4,23 @@ from datetime import datetime
 
 from epd_connector.contracts.labels import KEY_ID_ANNOTATION
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
-from epd_operator.kube.objects import annotations_of, condition_of, is_ending
+from epd_operator.kube.objects import annotations_of, condition_of, is_terminating
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
 
 
 def is_ready(pod: Object) -> bool:
-    return not is_ending(pod) and condition_of(pod, "Ready").get("status") == "True"
+    return not is_terminating(pod) and condition_of(pod, "Ready").get("status") == "True"
 
 
-def is_over(pod: Object) -> bool:
+def is_finished(pod: Object) -> bool:
     """An evicted pod stays until someone deletes it."""
-    return is_ending(pod) or pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+    return is_terminating(pod) or pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 
 
 def is_draining(pod: Object, now: datetime) -> bool:
     """The timestamp is the end of its grace period. On a node that is lost, a pod stays long after that."""
-    return is_ending(pod) and now < datetime.fromisoformat(pod["metadata"]["deletionTimestamp"])
+    return is_terminating(pod) and now < datetime.fromisoformat(pod["metadata"]["deletionTimestamp"])
 
 
 def url_of(pod: Object) -> str | None:
@@ -34,7 +34,7 @@ def key_id_of(pod: Object) -> str:
     return annotations_of(pod).get(KEY_ID_ANNOTATION, "")
 
 
-def life_of(pod: Object) -> tuple[str, int]:
+def incarnation_of(pod: Object) -> tuple[str, int]:
     """Changes with every restart."""
     return pod["metadata"]["uid"], sum(each["restartCount"] for each in pod["status"].get("containerStatuses", []))
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from epd_operator.api.engines import Autoscaling
-from epd_operator.controller.autoscaling.decision import HORIZON, LONGEST_LOAD, PATIENCE, History, decide
+from epd_operator.controller.autoscaling.planner import HORIZON, LONGEST_LOAD, PATIENCE, History, decide
 from rig import day
 
 WINDOW = 300

@@ -7,7 +7,7 @@ import pytest
 
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
-from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.demand import DemandReport
 from epd_operator.controller.sleep import planner as sleeping
 from epd_operator.validation.validate import validate
 from rig.wait import eventually
@@ -46,16 +46,18 @@ async def test_an_engine_that_has_just_woken_is_drained_again_before_it_sleeps(r
     cluster = OnePod(children(engine=ENGINE)["Deployment/qwen-decode"]["spec"]["template"])
     sleep = sleeping.Sleep(None, lambda: None)
 
-    async def tend(state):
+    async def reconcile(state):
         spec = validate(resource(engine=ENGINE, state=state)).cluster.spec
-        await sleep.tend(spec, cluster, Reading(pods={"p": 1}), lambda pod: ClusterKey("a key of some length"))
+        await sleep.reconcile(
+            spec, cluster, DemandReport(pods={"p": 1}), lambda pod: ClusterKey("a key of some length")
+        )
 
-    await tend("Running")
+    await reconcile("Running")
     await eventually(lambda: calls == ["wake"], "the engine to wake")
-    await tend("Running")
+    await reconcile("Running")
     assert cluster.annotations == {}
 
-    await tend("Sleeping")
+    await reconcile("Sleeping")
     assert (cluster.annotations, sleep.is_draining) == ({ASLEEP_ANNOTATION: f"{DRAINING}1"}, True)
 
 
@@ -65,9 +67,9 @@ async def test_a_sleep_waits_for_requests_as_long_as_the_router_does(
 ):
     cluster = OnePod(children(engine=ENGINE)["Deployment/qwen-decode"]["spec"]["template"])
     spec, sleep = validate(resource(engine=ENGINE, state="Sleeping")).cluster.spec, sleeping.Sleep(None, lambda: None)
-    await sleep.tend(spec, cluster, Reading(), lambda pod: None)
+    await sleep.reconcile(spec, cluster, DemandReport(), lambda pod: None)
 
     later = time.monotonic() + seconds
     monkeypatch.setattr(sleeping, "time", SimpleNamespace(monotonic=lambda: later))
-    await sleep.tend(spec, cluster, Reading(pods={"p": busy}, is_whole=True, taken=later), lambda pod: None)
+    await sleep.reconcile(spec, cluster, DemandReport(pods={"p": busy}, is_whole=True, taken=later), lambda pod: None)
     assert sleep.is_draining == is_draining

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from epd_connector.contracts.labels import ROLE_LABEL
-from epd_operator.kube.objects import is_ending, name_of
+from epd_operator.kube.objects import is_terminating, name_of
 from epd_operator.kube.pods import is_ready, sleep_level_of
 from epd_operator.render import Object
 from epd_operator.render.names import follower_role
@@ -22,7 +22,7 @@ def choose(cluster: Object, pods: Sequence[Object], pool: str, wanted: str | Non
         raise NoPod(f"{name} has no {pool} pool")
     if not spec.get("engine", {}).get("profiler", {}).get("enabled"):
         raise NoPod(f"{name} needs spec.engine.profiler.enabled, which restarts its pods")
-    pods = sorted((pod for pod in pods if not is_ending(pod)), key=name_of)
+    pods = sorted((pod for pod in pods if not is_terminating(pod)), key=name_of)
     members = [pod for pod in pods if _label(pod, ROLE_LABEL) == pool and wanted in (None, name_of(pod))]
     if wanted and not members:
         raise NoPod(f"the {pool} pool of {name} has no pod {wanted}")

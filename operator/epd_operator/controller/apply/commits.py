@@ -12,7 +12,7 @@ from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.kube.objects import name_of, role_of
-from epd_operator.kube.pods import is_over
+from epd_operator.kube.pods import is_finished
 from epd_operator.plan.revision import is_commit, model_ref
 from epd_operator.render import Names, Object, download
 from epd_operator.render.commits import ROLE, commits_config_map, entry_of, model_ref_of
@@ -35,7 +35,7 @@ async def keep_commits(
     names = Names.of(cluster)
     address = "ConfigMap", names.child(ROLE)
     records = [*remembered, *(each.record for each in workloads if each.record)]
-    readers = [pod for pod in children.pods if not is_over(pod)] + [first_pod(each.template) for each in records]
+    readers = [pod for pod in children.pods if not is_finished(pod)] + [first_pod(each.template) for each in records]
     refs = set(filter(None, [model_ref(cluster.spec), *map(model_ref_of, readers)]))
     # An old ReplicaSet can still make a pod that reads an entry which none reads now.
     keeps_all = any(each.is_replacing_pods for each in workloads)

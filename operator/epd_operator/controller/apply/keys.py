@@ -32,10 +32,10 @@ class Keys:
         key = self._known.get(key_id_of(pod))
         return ClusterKey(key) if key else None
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         self._read.clear()
 
-    async def recall(self) -> None:
+    async def load_keyring(self) -> None:
         self._known |= _keys_in(await self._secret(self._names.keyring))
 
     async def current(self, cluster: EPDCluster, live: Object) -> str:

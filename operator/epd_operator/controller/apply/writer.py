@@ -11,8 +11,8 @@ from epd_operator.controller.apply.field_managers import gives_up_replicas, with
 from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.conditions import Obstacle
-from epd_operator.controller.events import Events
 from epd_operator.controller.queue import Key
+from epd_operator.controller.recorder import EventRecorder
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import Address, address_of, annotations_of, reference_to, role_of, with_metadata
 from epd_operator.render import Object
@@ -20,7 +20,7 @@ from epd_operator.render.names import MANAGER
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS
 
 
-class Settled(NamedTuple):
+class LastApplied(NamedTuple):
     """Digests of an apply's input and outcome. While both stand, it need not be repeated."""
 
     wanted: bytes
@@ -29,10 +29,10 @@ class Settled(NamedTuple):
 
 class Children:
     def __init__(
-        self, api: Api, cache: Cache, cluster: Object, settled: dict[Address, Settled], events: Events
+        self, api: Api, cache: Cache, cluster: Object, settled: dict[Address, LastApplied], events: EventRecorder
     ) -> None:
         """`settled` outlives this object."""
-        self._api, self._mirror, self._cluster, self._settled, self._events = api, cache, cluster, settled, events
+        self._api, self._cache, self._cluster, self._settled, self._events = api, cache, cluster, settled, events
         self._key = Key(cluster["metadata"]["namespace"], cluster["metadata"]["name"])
         self._taken: list[Address] = []
         found = cache.of(self._key)
@@ -63,18 +63,18 @@ class Children:
         address, wanted = address_of(child), _digest(child)
         if address in self._taken:
             raise NameTaken([address])
-        if child["kind"] in self._mirror.unknown_kinds:
+        if child["kind"] in self._cache.unknown_kinds:
             raise Obstacle("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
         live, settled = self.owned.get(address), self._settled.get(address)
-        if live and settled == Settled(wanted, _outcome(child, live)):
+        if live and settled == LastApplied(wanted, _outcome(child, live)):
             return
         if live and (adopted := with_edits_adopted(live)):
             live = await self._api.adopt(adopted)
         if live and gives_up_replicas(child, live):
             await self._hand_over_replicas(live)
         applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
-        self._mirror.written(self._key, applied)
-        self._settled[address] = Settled(wanted, _outcome(child, applied))
+        self._cache.written(self._key, applied)
+        self._settled[address] = LastApplied(wanted, _outcome(child, applied))
         if settled and settled.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
             self._events.add("Repaired", f"{' '.join(address)} had been {'edited' if live else 'deleted'}")
 
@@ -82,13 +82,13 @@ class Children:
         """Changes `pod` too. None removes the annotation."""
         if annotations_of(pod).get(name) != value:
             pod |= await self._api.annotate(pod, name, value)
-            self._mirror.written(self._key, pod)
+            self._cache.written(self._key, pod)
 
     async def delete(self, address: Address) -> None:
         await self._api.delete(self.owned[address])
         del self.owned[address]
         self._settled.pop(address, None)
-        self._mirror.deleted(self._key, address)
+        self._cache.deleted(self._key, address)
 
     async def _hand_over_replicas(self, live: Object) -> None:
         keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}

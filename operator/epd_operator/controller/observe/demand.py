@@ -12,7 +12,7 @@ import aiohttp
 from epd_connector.contracts.router_api import DEMAND_PATH, Demand
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.routers import Router
-from epd_operator.kube.objects import is_ending, name_of
+from epd_operator.kube.objects import is_terminating, name_of
 from epd_operator.render import Object
 
 _PERIOD = 2
@@ -21,7 +21,7 @@ _MISSED_AFTER = 30
 
 
 @dataclass(frozen=True)
-class Reading:
+class DemandReport:
     """Summed over the routers that answered."""
 
     pools: Mapping[str, float] = field(default_factory=dict)
@@ -35,18 +35,18 @@ class DemandWatch:
         self._session, self._notify = session, notify
         self._routers: list[Router] = []
         self._task: asyncio.Task[NoReturn] | None = None
-        self._reading = Reading()
+        self._reading = DemandReport()
         self._silent: dict[str, float] = {}
         """The routers that do not answer, and since when."""
 
-    def follow(self, routers: list[Router]) -> Reading:
+    def follow(self, routers: list[Router]) -> DemandReport:
         """Returns the latest, without waiting. `notify` is called after each new one."""
         self._routers = routers
         self._task = self._task or asyncio.create_task(self._keep_asking())
-        return self._reading if time.monotonic() < self._reading.taken + _STALE_AFTER else Reading()
+        return self._reading if time.monotonic() < self._reading.taken + _STALE_AFTER else DemandReport()
 
     def faults(self, pods: Iterable[Object]) -> list[Fault]:
-        ending = {name_of(pod) for pod in pods if is_ending(pod)}
+        ending = {name_of(pod) for pod in pods if is_terminating(pod)}
         return [
             Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down")
             for name, since in sorted(self._silent.items())
@@ -56,7 +56,7 @@ class DemandWatch:
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self._task, self._reading, self._silent = None, Reading(), {}
+        self._task, self._reading, self._silent = None, DemandReport(), {}
 
     async def _keep_asking(self) -> NoReturn:
         while True:
@@ -71,6 +71,6 @@ class DemandWatch:
                     pods[name] += calls
             missing = [router.name for router, answer in zip(routers, answers, strict=True) if not answer]
             self._silent = {name: self._silent.get(name, start) for name in missing}
-            self._reading = Reading(dict(pools), dict(pods), bool(routers) and not missing, start)
+            self._reading = DemandReport(dict(pools), dict(pods), bool(routers) and not missing, start)
             self._notify()
             await asyncio.sleep(_PERIOD)

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from epd_operator.controller.conditions import Fault
 from epd_operator.kube.objects import condition_of, name_of
-from epd_operator.kube.pods import is_over, is_ready
+from epd_operator.kube.pods import is_finished, is_ready
 from epd_operator.render import Object
 
 _NO_IMAGE = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError"}
@@ -22,7 +22,7 @@ _SET_UP_WITHIN = timedelta(seconds=90)
 def first_fault(pods: Iterable[Object], now: datetime, *, room_is_coming: bool) -> Fault | None:
     """`room_is_coming` excuses a pod that waits for the place of one that is stopping."""
     for pod in sorted(pods, key=name_of):
-        if is_ready(pod) or is_over(pod):
+        if is_ready(pod) or is_finished(pod):
             continue
         if (fault := _fault(pod, now)) and not (room_is_coming and fault.reason == "Unschedulable"):
             return Fault(fault.reason, f"pod {name_of(pod)} {fault.message}")

@@ -15,7 +15,7 @@ from epd_connector.contracts.router_api import VERIFY_PATH, Verification
 from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.routers import KeyOf, Router, routers_among
 from epd_operator.kube.objects import name_of, role_of
-from epd_operator.kube.pods import is_ready, life_of, sleep_level_of
+from epd_operator.kube.pods import incarnation_of, is_ready, sleep_level_of
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
 from epd_operator.render.commits import model_ref_of
@@ -43,7 +43,7 @@ class Transfers:
         engines = [pod for pod in ready if role_of(pod) in ROLES and not sleep_level_of(pod)]
         has_links = set(pools) != {"decode"}
         has_news = engines and (has_links or any(map(model_ref_of, engines)))
-        self._follow(routers_among(ready, key_of) if has_news else [], list(map(life_of, engines)))
+        self._follow(routers_among(ready, key_of) if has_news else [], list(map(incarnation_of, engines)))
         if not has_links:
             return Condition(True, "NothingToTransfer", "There is only a decode pool.")
         found = judge([each.name for each in self._routers], [name_of(pod) for pod in engines], self._answers)
@@ -54,7 +54,7 @@ class Transfers:
 
     def commits(self, pods: Sequence[Object]) -> dict[str, str]:
         """Returns what each ready engine has loaded, as far as the routers have said so since it last started."""
-        names = {name_of(pod) for pod in pods if is_ready(pod) and life_of(pod) in self._engines}
+        names = {name_of(pod) for pod in pods if is_ready(pod) and incarnation_of(pod) in self._engines}
         answers = filter(None, self._answers.values())
         return {name: commit for answer in answers for name, commit in answer.commits.items() if name in names}
 

@@ -9,8 +9,8 @@ import msgspec
 
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.revision import STAMP_ANNOTATION
-from epd_operator.kube.objects import annotations_of, condition_of, is_ending, name_of, role_of
-from epd_operator.kube.pods import is_over, is_ready
+from epd_operator.kube.objects import annotations_of, condition_of, is_terminating, name_of, role_of
+from epd_operator.kube.pods import is_finished, is_ready
 from epd_operator.render import Object
 from epd_operator.render.workload_kinds import GROUPS, pace_of
 
@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def has_old_pods(self) -> bool:
-        return any(not is_over(pod) and not self._is_new(pod) for pod in self.pods)
+        return any(not is_finished(pod) and not self._is_new(pod) for pod in self.pods)
 
     @cached_property
     def leaders(self) -> dict[int, Object]:
@@ -88,7 +88,7 @@ class Trial:
 
     @property
     def _new_pods(self) -> list[Object]:
-        return [pod for pod in self.pods if self._is_new(pod) and not is_ending(pod)]
+        return [pod for pod in self.pods if self._is_new(pod) and not is_terminating(pod)]
 
     def _is_new(self, pod: Object) -> bool:
         return annotations_of(pod).get(STAMP_ANNOTATION) == self.stamp

@@ -12,7 +12,7 @@ from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.revision import PoolRevision, revision_of
 from epd_operator.controller.observe.trial import Trial
-from epd_operator.kube.objects import condition_of, is_ending
+from epd_operator.kube.objects import condition_of, is_terminating
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
@@ -61,14 +61,16 @@ class Workload:
 
     @property
     def has_earlier_pods(self) -> bool:
-        return self.is_replacing_pods or any(map(is_ending, self.pods))
+        return self.is_replacing_pods or any(map(is_terminating, self.pods))
 
     def growth_to(self, template: Object) -> int:
         """How many more accelerators a pod of `template` needs than the largest that is still to be replaced."""
         own = template_of(self.live)
         # A webhook may add other resources to each pod.
         named = _accelerators(first_pod(template)).keys() | _accelerators(first_pod(own)).keys()
-        running = [pod for pod in self.pods if not is_ending(pod) and pod.get("status", {}).get("phase") == "Running"]
+        running = [
+            pod for pod in self.pods if not is_terminating(pod) and pod.get("status", {}).get("phase") == "Running"
+        ]
         engines = [(first_pod(each), each.get("size", 1)) for each in (template, own)]
         engines += [(pod, own.get("size", 1)) for pod in running if self.is_replacing_pods]
         wanted, *held = (
@@ -133,7 +135,7 @@ class Workload:
 
     @property
     def waiting_for(self) -> str | None:
-        if is_ending(self.live):
+        if is_terminating(self.live):
             return f"its {self.live['kind']} is being deleted"
         is_sound = self._count("replicas") <= self._count("updatedReplicas") and not self.fault
         if self.fewest is not None and self.ready >= self.fewest and is_sound and (self.is_proven or not self.replicas):

@@ -10,7 +10,7 @@ from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.faults import first_fault
 from epd_operator.kube.objects import address_of, annotations_of, condition_of, name_of, role_of, with_metadata
-from epd_operator.kube.pods import is_over
+from epd_operator.kube.pods import is_finished
 from epd_operator.render import Object
 from epd_operator.render.download import ROLE
 
@@ -39,7 +39,7 @@ async def tend_download(
     live = children.owned[address]
     pods = [pod for pod in children.pods if role_of(pod) == ROLE and _belongs_to(pod, live)]
     # The pod has the commit, which engines must find recorded, and its watch may be behind the Job's.
-    return None if _ending(live, "Complete") and all(map(is_over, pods)) else _standing(live, pods, now)
+    return None if _ending(live, "Complete") and all(map(is_finished, pods)) else _standing(live, pods, now)
 
 
 def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: datetime) -> bool:

@@ -8,17 +8,17 @@ from typing import cast
 from epd_connector.contracts.labels import Role
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Condition, Fault
-from epd_operator.controller.events import Events
 from epd_operator.controller.observe.revision import PoolRevision, with_revision
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.obstacles import Obstacles
+from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.download import tend_download
 from epd_operator.controller.rollout.holding import held_back, with_min_ready
 from epd_operator.controller.rollout.order import Change, PoolState, is_making_room, next_steps
 from epd_operator.controller.rollout.replicas import paced, with_replicas
 from epd_operator.controller.rollout.suspension import resumed, suspended
-from epd_operator.kube.objects import Address, address_of, is_ending, role_of
+from epd_operator.kube.objects import Address, address_of, is_terminating, role_of
 from epd_operator.kube.pods import sleep_level_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
@@ -45,7 +45,7 @@ class Outstanding:
 class Rollout:
     target: DesiredState
     children: Children
-    events: Events
+    events: EventRecorder
     look: Callable[[], dict[str, Workload]]
     reported: Mapping[str, Object]
     """What the status last said of each role."""
@@ -194,6 +194,6 @@ class Rollout:
             is_needed = waiting.get(role) == "remove" or (live["kind"] == "NetworkPolicy" and role in inhabited)
             is_needed |= live["kind"] in WORKLOAD_KINDS and role in waiting  # to be replaced by the other kind
             is_needed |= live["kind"] == "ConfigMap"  # pods of an earlier spec read it too, so `keep_commits` decides
-            if address not in wanted and not is_needed and not is_ending(live):
+            if address not in wanted and not is_needed and not is_terminating(live):
                 await self.children.delete(address)
                 self.events.add("Pruned", f"{' '.join(address)} is no longer in the spec")

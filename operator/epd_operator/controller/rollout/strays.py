@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from epd_connector.contracts.labels import WHOLE_ENGINES
 from epd_operator.controller.conditions import Fault
-from epd_operator.controller.events import Events
 from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.recorder import EventRecorder
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import name_of, role_of
 from epd_operator.kube.pods import is_ready, sleep_level_of
@@ -33,7 +33,7 @@ class Strays:
         advice = "it is replaced once every pod is ready and another can serve, or when you delete it"
         return [Fault("MixedWeights", f"{finding}; {advice}") for _, finding in self._strays[:1]]
 
-    async def replace_one(self, api: Api, workloads: Collection[Workload], events: Events) -> None:
+    async def replace_one(self, api: Api, workloads: Collection[Workload], events: EventRecorder) -> None:
         """Evicts the first, if no other pod is coming or going and one with the right commit can serve meanwhile."""
         if self._strays and self._has_a_stand_in and all(map(_is_at_rest, workloads)):
             pod, finding = self._strays[0]

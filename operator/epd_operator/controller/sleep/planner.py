@@ -18,11 +18,11 @@ from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.api.cluster import Spec
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Condition, Fault
-from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.observe.demand import DemandReport
 from epd_operator.controller.observe.routers import KeyOf
 from epd_operator.controller.sleep.executor import SleepFailed, put_to_sleep, wake
-from epd_operator.kube.objects import is_ending, name_of, role_of
-from epd_operator.kube.pods import is_over, is_ready, life_of, sleep_level_of, url_of
+from epd_operator.kube.objects import is_terminating, name_of, role_of
+from epd_operator.kube.pods import incarnation_of, is_finished, is_ready, sleep_level_of, url_of
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.plan.stopping import engine_stopping
 from epd_operator.render import Object
@@ -53,14 +53,14 @@ class Sleep:
     def is_draining(self) -> bool:
         return any(not engine.has_drained for engine in self._engines.values())
 
-    async def tend(self, spec: Spec, children: Children, reading: Reading, key_of: KeyOf) -> None:
+    async def reconcile(self, spec: Spec, children: Children, reading: DemandReport, key_of: KeyOf) -> None:
         """Never waits for an engine. `notify` is called when one has answered."""
-        pods = [pod for pod in children.pods if role_of(pod) in ROLES and not is_over(pod)]
+        pods = [pod for pod in children.pods if role_of(pod) in ROLES and not is_finished(pod)]
         goal: State = "asleep" if spec.state == "Sleeping" else "awake"
         for pod in pods:
             if goal == "asleep" and _can_sleep(pod) and not sleep_level_of(pod):
                 await children.annotate(pod, ASLEEP_ANNOTATION, f"{DRAINING}{spec.engine.sleep.level}")
-        marked = {life_of(pod): pod for pod in pods if sleep_level_of(pod)}
+        marked = {incarnation_of(pod): pod for pod in pods if sleep_level_of(pod)}
         self._keep_only(set(marked))
         for life, pod in marked.items():
             engine = self._engines.setdefault(life, _Engine())
@@ -74,7 +74,7 @@ class Sleep:
                 await children.annotate(pod, ASLEEP_ANNOTATION, str(sleep_level_of(pod)))
                 self._begin(spec, pod, engine, goal, key_of)
 
-    def verdict(self, state: str, pods: Sequence[Object]) -> Condition | None:
+    def condition(self, state: str, pods: Sequence[Object]) -> Condition | None:
         """What Ready is to say once the pods are ready, if the state has anything to add."""
         engines = _running_engines(pods)
         if state != "Sleeping":
@@ -95,7 +95,7 @@ class Sleep:
         self._keep_only(set())
 
     def _known_of(self, pod: Object) -> _Engine:
-        return self._engines.get(life_of(pod), _Engine())
+        return self._engines.get(incarnation_of(pod), _Engine())
 
     def _keep_only(self, lives: set[tuple[str, int]]) -> None:
         for life in self._engines.keys() - lives:
@@ -123,7 +123,9 @@ class Sleep:
 
 
 def _running_engines(pods: Sequence[Object]) -> list[Object]:
-    return sorted((pod for pod in pods if role_of(pod) in ROLES and not is_ending(pod) and url_of(pod)), key=name_of)
+    return sorted(
+        (pod for pod in pods if role_of(pod) in ROLES and not is_terminating(pod) and url_of(pod)), key=name_of
+    )
 
 
 def _can_sleep(pod: Object) -> bool:
@@ -131,7 +133,7 @@ def _can_sleep(pod: Object) -> bool:
     return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in container_in(pod["spec"], "vllm").get("env", [])
 
 
-def _has_drained(spec: Spec, engine: _Engine, reading: Reading) -> bool:
+def _has_drained(spec: Spec, engine: _Engine, reading: DemandReport) -> bool:
     """Every pod must be idle, since a request on one may still need what another holds for it."""
     stopping = engine_stopping(spec)
     unrouted = engine.marked + stopping.pre_stop

@@ -10,12 +10,12 @@ from epd_operator.controller.observe.routers import pod_session
 from epd_operator.controller.queue import Key, Retry
 from epd_operator.controller.reconcile import Installation, Pass
 from epd_operator.kube.api import FAILURES, Api, describe
-from epd_operator.kube.objects import is_ending
+from epd_operator.kube.objects import is_terminating
 
 
 class Reconciler:
     def __init__(self, api: Api, cache: Cache, notify: Callable[[Key], None], installation: Installation) -> None:
-        self._api, self._mirror, self._notify, self._installation = api, cache, notify, installation
+        self._api, self._cache, self._notify, self._installation = api, cache, notify, installation
         self._session = pod_session()
         self._memories: dict[Key, Memory] = {}
 
@@ -24,14 +24,14 @@ class Reconciler:
         try:
             # Not from the mirror, where children can vanish before their cluster does.
             live = await self._api.get(KIND, *key)
-            uid = live["metadata"]["uid"] if live and not is_ending(live) else None
+            uid = live["metadata"]["uid"] if live and not is_terminating(live) else None
             if key in self._memories and self._memories[key].uid != uid:
                 self._memories.pop(key).close()
             if not (live and uid):
                 return False
             if key not in self._memories:
                 self._memories[key] = Memory(live, self._api, self._session, partial(self._notify, key))
-            await Pass(self._api, self._mirror, self._installation, live, self._memories[key]).run()
+            await Pass(self._api, self._cache, self._installation, live, self._memories[key]).run()
         except FAILURES as failure:
             raise Retry(f"a call to the API server failed: {describe(failure)}") from failure
         return True

@@ -9,10 +9,10 @@ from dataclasses import replace
 from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Autoscaling
 from epd_operator.controller.apply.writer import Children
-from epd_operator.controller.autoscaling.decision import History, decide
-from epd_operator.controller.events import Events
-from epd_operator.controller.observe.demand import Reading
+from epd_operator.controller.autoscaling.planner import History, decide
+from epd_operator.controller.observe.demand import DemandReport
 from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.recorder import EventRecorder
 from epd_operator.kube.objects import name_of, role_of
 from epd_operator.kube.pods import is_ready, sleep_level_of
 from epd_operator.render import Object
@@ -27,7 +27,12 @@ class Autoscaler:
         self._announced: dict[str, int] = {}
 
     async def replicas(
-        self, spec: Spec, workloads: Mapping[str, Workload], reading: Reading, children: Children, events: Events
+        self,
+        spec: Spec,
+        workloads: Mapping[str, Workload],
+        reading: DemandReport,
+        children: Children,
+        events: EventRecorder,
     ) -> dict[str, int]:
         """For each pool that the operator scales."""
         counts: dict[str, int] = {}
@@ -44,7 +49,7 @@ class Autoscaler:
                 self._announce(role, workload.replicas, count, work, events)
         return counts
 
-    def _decide(self, role: str, policy: Autoscaling, workload: Workload, work: Reading, *, is_awake: bool) -> int:
+    def _decide(self, role: str, policy: Autoscaling, workload: Workload, work: DemandReport, *, is_awake: bool) -> int:
         # By the status, since a pool at zero could not show it any more.
         is_proven = workload.is_proven and (workload.reported or {}).get("readyRevision") == workload.ready_revision
         count, self._histories[role] = decide(
@@ -59,7 +64,7 @@ class Autoscaler:
         # Without a pod, a bad spec would pass through it to the next pool.
         return max(1, count) if is_awake and not is_proven else count
 
-    def _announce(self, role: str, before: int, count: int, work: Reading, events: Events) -> None:
+    def _announce(self, role: str, before: int, count: int, work: DemandReport, events: EventRecorder) -> None:
         if count not in (before, self._announced.get(role)):
             events.add(
                 "Scaled", f"{role} from {before} to {count}, with {math.ceil(work.pools.get(role, 0))} in flight"
@@ -67,14 +72,14 @@ class Autoscaler:
         self._announced[role] = count
 
 
-def _work(spec: Spec, reading: Reading, pods: Sequence[Object]) -> Reading:
+def _work(spec: Spec, reading: DemandReport, pods: Sequence[Object]) -> DemandReport:
     """That a pool has no work means nothing while engines sleep or wake."""
     if spec.state != "Running":
-        return Reading()
+        return DemandReport()
     return replace(reading, is_whole=False) if any(sleep_level_of(pod) for pod in pods if is_ready(pod)) else reading
 
 
-async def _mark_the_idlest(role: str, workload: Workload, reading: Reading, children: Children) -> None:
+async def _mark_the_idlest(role: str, workload: Workload, reading: DemandReport, children: Children) -> None:
     """A ReplicaSet stops pods that are not ready first, and then the cheapest."""
     ready = [pod for pod in workload.pods if role_of(pod) == role and is_ready(pod)]
     if workload.live["kind"] == GROUPS or len(ready) < 2:

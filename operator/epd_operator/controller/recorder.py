@@ -17,7 +17,7 @@ _MILESTONES = {"Downloading", "Paused", "Waking"}
 log = logging.getLogger(__name__)
 
 
-class Events:
+class EventRecorder:
     def __init__(self, cluster: Object) -> None:
         self._cluster = cluster
         self._unsent: list[tuple[str, str, str]] = []
