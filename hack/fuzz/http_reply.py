@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from epd_router.api.response_formats import CHOICES, END, RESPONSES
-from epd_router.api.streams import Stream
+from epd_router.api.streams import EventStream
 from epd_router.engine_client.client import _read
 from epd_router.engine_client.connection import Connection
 from epd_router.errors import ApiError, EngineFailure
@@ -58,14 +58,14 @@ def reply(body, content_type=JSON, status=200):
     )
 
 
-async def relayed(pieces, dialect=CHOICES):
+async def relayed(pieces, response_format=CHOICES):
     """What a client would be sent for a reply in these pieces. Raises ApiError or EngineFailure."""
     connection = Connection()
     playing = asyncio.create_task(Wire(connection).play(pieces))
     try:
-        await connection.ask([])
-        answer = await _read(connection, dialect)
-        if not isinstance(answer, Stream):
+        await connection.send([])
+        answer = await _read(connection, response_format)
+        if not isinstance(answer, EventStream):
             return answer.for_client()
         runs = [events async for events in answer.events()]
         assert all(events.endswith(END) for events in runs), "an error event could not follow"

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import msgspec
 
-from epd_router import json_strings, request_json
+from epd_router.api import json_strings, request_json
+from epd_router.api.request_json import MAX_DEPTH, LongStrings
 from epd_router.errors import ApiError
-from epd_router.request_json import MAX_DEPTH, Strings
 
 _LONG = 8
 _STRING = re.compile(rb'"((?:[^"\\]|\\.)*+)"', re.DOTALL)
@@ -39,7 +39,7 @@ def _plainly(body):
 
 def _as_ids_cover_it(body, size):
     """A valid body, decoded and encoded, but for the long strings that follow a key and have no quote."""
-    strings = Strings()
+    strings = LongStrings()
 
     def kept(match):
         is_plain = size > 2 * _LONG and len(match[1]) > _LONG and b'"' not in match[1] and match[1][-1:] != b"\\"
@@ -65,7 +65,7 @@ def _repeats_a_key(text):
 
 def check(body, slice_size):
     """Raise unless the body is read as a plain parser reads it. Return whether a string was set aside."""
-    text, strings = body.removeprefix(codecs.BOM_UTF8), Strings()
+    text, strings = body.removeprefix(codecs.BOM_UTF8), LongStrings()
     expected = _plainly(text)
     try:
         with _scaled_down(slice_size):

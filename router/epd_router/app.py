@@ -13,13 +13,13 @@ from epd_router.connectors.leases import Release
 from epd_router.discovery.descriptions import describe_pods
 from epd_router.engine_client.client import EngineClient
 from epd_router.media.fetch import Fetcher
-from epd_router.media.items import Identifier
+from epd_router.media.items import MediaLoader
 from epd_router.monitors.health_checker import HealthChecker
 from epd_router.monitors.verifier import Verifier
 from epd_router.scheduling.load import Load
 from epd_router.scheduling.prefixes import Prefixes
 from epd_router.server.api_keys import ApiKeys
-from epd_router.server.connections import Connections
+from epd_router.server.connections import ConnectionLimiter
 from epd_router.server.endpoint import QUIET, Endpoint
 from epd_router.server.listeners import listening
 from epd_router.server.routes import Routes
@@ -57,8 +57,8 @@ async def serving(settings: Settings, endpoints: EndpointRegistry, release: Rele
         verifier = Verifier(cluster)
         stack.push_async_callback(verifier.close)
         keys = ApiKeys(Path(config.api_keys_file)) if config.api_keys_file else None
-        endpoint = Endpoint(cluster, Routes(cluster, Identifier(settings.key, fetcher, config.limits)), keys, verifier)
-        connections = Connections(config.limits.max_in_flight)
+        endpoint = Endpoint(cluster, Routes(cluster, MediaLoader(settings.key, fetcher, config.limits)), keys, verifier)
+        connections = ConnectionLimiter(config.limits.max_in_flight)
         stack.callback(asyncio.create_task(connections.watch()).cancel)
         if config.metrics_port is not None:
             for_metrics = listening(endpoint.metrics_application(), settings.host, config.metrics_port, connections)

@@ -9,7 +9,7 @@ import msgspec
 
 from epd_connector.contracts.keys import KEY_VARIABLE, ClusterKey
 from epd_connector.contracts.router_config import DEFAULT_PORT, Config
-from epd_router.media.proxies import Proxies
+from epd_router.media.url_policy import Proxies
 
 
 @dataclass(frozen=True)

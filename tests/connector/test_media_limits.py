@@ -11,7 +11,7 @@ from vllm.usage.usage_lib import UsageContext
 from epd_operator.render import render
 from epd_operator.render.command import engine_args
 from epd_operator.validation.validate import validate
-from epd_router.media.image_headers import IMAGE_FORMATS
+from epd_router.media.pillow_worker import IMAGE_FORMATS
 from rig.engine import TINY_QWEN
 from rig.images import video
 from rig.scripted_cluster import Image

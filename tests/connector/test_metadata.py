@@ -20,10 +20,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.utils import argsort_mm_positions
 from vllm.renderers import ChatParams, renderer_from_config
 
-from epd_router.media import metadata
-from epd_router.media.encoded import Encoding, Media
+from epd_router.api.parts import read_part
 from epd_router.media.items import Item
-from epd_router.media.parts import read_part
+from epd_router.state import encodings
+from epd_router.state.encodings import Encoding, Media
 from rig.asking import question
 from rig.engine import TINY_QWEN
 from rig.images import frame_list, noise, video
@@ -84,10 +84,10 @@ def test_the_router_trusts_only_metadata_that_is_judged_complete_for_every_model
     survey, trusted, distrusted = json.loads(run.stdout.splitlines()[-1]), {}, {}
     assert not survey["unknown"], "these models cannot be imported here, and may declare metadata"
     for model, modality, fields in survey["declared"]:
-        models = trusted if metadata.is_complete(modality, fields) else distrusted
+        models = trusted if encodings.is_complete(modality, fields) else distrusted
         models.setdefault((modality, " ".join(fields)), set()).add(model.removesuffix("ForConditionalGeneration"))
     assert trusted == {fields: set(models.split()) for fields, models in COMPLETE_FOR.items()}
-    assert len(trusted) == len(metadata.COMPLETE), "the router trusts fields that no model declares"
+    assert len(trusted) == len(encodings.COMPLETE), "the router trusts fields that no model declares"
     for fields, models in INCOMPLETE_FOR.items():
         assert models.keys() <= distrusted.get(fields, set())
 

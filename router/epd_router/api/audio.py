@@ -13,10 +13,9 @@ from aiohttp.helpers import parse_mimetype
 from aiohttp.http import HeadersParser, HttpProcessingError
 from aiohttp.multipart import content_disposition_filename, parse_content_disposition
 
-from epd_router.api.base import Prompt, without_transfer_fields
-from epd_router.engine_client.client import Call
+from epd_router.api.request import Call, InferenceRequest, without_transfer_fields
+from epd_router.api.request_json import Json, LongStrings, Piece
 from epd_router.errors import ApiError
-from epd_router.request_json import Json, Piece, Strings
 
 MAX_FIELDS = 256
 MAX_OPTIONS_SIZE = 1 << 16
@@ -26,14 +25,14 @@ _NAME = re.compile(r"[\w.\[\]-]{1,128}", re.ASCII)
 _UNSAFE = re.compile(r"[^\w .;=/+-]", re.ASCII)
 
 
-class Form(Prompt):
+class AudioRequest(InferenceRequest):
     def __init__(self, path: str) -> None:
-        super().__init__(path, {}, Strings())
+        super().__init__(path, {}, LongStrings())
         self._boundary = secrets.token_hex(16)
         self._pieces: list[Piece] = []
 
     @property
-    def indivisible(self) -> bool:
+    def needs_one_engine(self) -> bool:
         return True
 
     def call(self, body: Json) -> Call:

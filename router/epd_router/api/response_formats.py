@@ -3,15 +3,50 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
 
 import msgspec
 from msgspec import Raw, Struct
 
-from epd_router.api.whole import Whole
 from epd_router.errors import ApiError, EngineFailure, engine_error
 
 END = b"\n\n"
 DONE = b"data: [DONE]" + END
+
+
+EC_PARAMS = "ec_transfer_params"
+KV_PARAMS = "kv_transfer_params"
+TRANSFER_FIELDS = (EC_PARAMS, KV_PARAMS)
+
+_CACHE_WRITES = {"prompt_tokens_details": "created_cache_tokens", "input_tokens_details": "cache_write_tokens"}
+_NULL = Raw(b"null")
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_PARAMS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict | None)
+
+
+@dataclass(slots=True)
+class JsonResponse:
+    fields: dict[str, Raw]
+    ec_params: dict[str, Any]
+    kv_params: dict[str, Any]
+
+    @classmethod
+    def parse(cls, body: bytes | Raw) -> Self:
+        fields = _FIELDS.decode(body)
+        ec, kv = _PARAMS.decode(fields.get(EC_PARAMS, _NULL)), _PARAMS.decode(fields.get(KV_PARAMS, _NULL))
+        return cls(fields, ec or {}, kv or {})
+
+    def take_cache_writes_of(self, prefill: Self) -> None:
+        """A decode engine counts only the tokens that it computed itself."""
+        usage, theirs = (_PARAMS.decode(one.fields.get("usage", _NULL)) or {} for one in (self, prefill))
+        for details, name in _CACHE_WRITES.items():
+            if all(isinstance(one.get(details), dict) and name in one[details] for one in (usage, theirs)):
+                usage[details][name] = theirs[details][name]
+                self.fields["usage"] = Raw(msgspec.json.encode(usage))
+
+    def for_client(self) -> bytes:
+        return msgspec.json.encode(self.fields | {name: _NULL for name in TRANSFER_FIELDS if name in self.fields})
 
 
 class ResponseFormat(ABC):
@@ -21,7 +56,7 @@ class ResponseFormat(ABC):
     """What it means if a stream just stops before its first token."""
 
     @abstractmethod
-    def check(self, answer: Whole) -> None:
+    def check(self, answer: JsonResponse) -> None:
         """Raise if the answer itself says that it was aborted. An engine's middleware reports the other aborts."""
 
     @abstractmethod
@@ -32,7 +67,7 @@ class ResponseFormat(ABC):
     def ends(self, events: bytes) -> bool: ...
 
     @abstractmethod
-    def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
+    def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         """Return an event's data for the client, or raise the error that it reports.
 
         `on_answer` sees, and may change, what the event says of the whole answer.
@@ -80,7 +115,7 @@ class _Choices(ResponseFormat):
     )
     _choices = msgspec.json.Decoder(list[_Choice])
 
-    def check(self, answer: Whole) -> None:
+    def check(self, answer: JsonResponse) -> None:
         self._check(self._choices.decode(answer.fields.get("choices", b"[]")))
 
     def begins(self, data: bytes) -> bool:
@@ -92,10 +127,10 @@ class _Choices(ResponseFormat):
     def ends(self, events: bytes) -> bool:
         return events == DONE or events.endswith(b"\n" + DONE)
 
-    def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
+    def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         _raise_if_error(msgspec.json.decode(data, type=_Chunk).error, data)
-        self.check(answer := Whole.parse(data))
-        on_answer(answer)
+        self.check(answer := JsonResponse.parse(data))
+        on_response(answer)
         return answer.for_client()
 
     def error_events(self, error: ApiError, sent: int) -> bytes:
@@ -124,7 +159,7 @@ class _Responses(ResponseFormat):
     needs_a_look = re.compile(rb"event: (?:error|response\.(?:completed|incomplete|failed))\n")
     when_cut = "engine_error"  # vLLM's own error event fails its validation, which ends the connection
 
-    def check(self, answer: Whole) -> None:
+    def check(self, answer: JsonResponse) -> None:
         usage: _Usage | None = msgspec.json.decode(answer.fields.get("usage", b"null"), type=_Usage | None)
         if answer.fields.get("status") == Raw(b'"cancelled"') or (usage and not usage.output_tokens):
             raise EngineFailure("aborted")
@@ -139,11 +174,11 @@ class _Responses(ResponseFormat):
     def ends(self, events: bytes) -> bool:
         return bool(self.needs_a_look.search(events))
 
-    def inspect(self, data: bytes, on_answer: Callable[[Whole], None]) -> bytes:
+    def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         msgspec.json.decode(data, type=_Event).raise_if_error(data)
-        event = Whole.parse(data).fields
-        self.check(answer := Whole.parse(event.get("response", b"")))
-        on_answer(answer)
+        event = JsonResponse.parse(data).fields
+        self.check(answer := JsonResponse.parse(event.get("response", b"")))
+        on_response(answer)
         return msgspec.json.encode(event | {"response": Raw(answer.for_client())})
 
     def error_events(self, error: ApiError, sent: int) -> bytes:

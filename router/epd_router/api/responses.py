@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from epd_router.api.base import Prompt, Write, contents_of, written
-from epd_router.api.chat import refuse_embedded_reasoning
+from epd_router.api.completions import refuse_embedded_reasoning
+from epd_router.api.parts import Part
+from epd_router.api.request import InferenceRequest, Write, contents_of, written
+from epd_router.api.request_json import Json, LongStrings
 from epd_router.api.response_formats import RESPONSES
 from epd_router.errors import ApiError
-from epd_router.media.parts import Part
-from epd_router.request_json import Json, Strings
 
 NO_STORE = "A response is not stored here, because the next request may reach another pod; send the whole conversation"
 _CLIENTS_TOOLS = ("function", "custom", "namespace", "tool_search")
 _LISTS_OF_PARTS = ("content", "output")
 
 
-class Responses(Prompt):
-    dialect = RESPONSES
+class ResponsesRequest(InferenceRequest):
+    response_format = RESPONSES
     one_token: ClassVar[Json] = {"max_output_tokens": 1}
     output_limits = ("max_output_tokens",)
 
-    def __init__(self, path: str, fields: Json, strings: Strings) -> None:
+    def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
         super().__init__(path, fields, strings)
         # The statuses are those of a vLLM server whose store is off, as it is by default.
         if fields.get("previous_response_id") is not None:
@@ -34,7 +34,7 @@ class Responses(Prompt):
             raise ApiError.of(400, "input must be a string or a list", "input")
 
     @property
-    def indivisible(self) -> bool:
+    def needs_one_engine(self) -> bool:
         tools = self.fields.get("tools")
         return (
             self.fields.get("truncation", "disabled") != "disabled"

@@ -3,22 +3,21 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
-from epd_router.api.response_formats import END, ResponseFormat
-from epd_router.api.whole import Whole
+from epd_router.api.response_formats import END, JsonResponse, ResponseFormat
 from epd_router.errors import ApiError, EngineFailure
 
 MAX_EVENT_SIZE = 64 << 20
 _DATA = b"data:"
 
 
-class Stream:
-    def __init__(self, read: Callable[[], Awaitable[bytes]], dialect: ResponseFormat) -> None:
+class EventStream:
+    def __init__(self, read: Callable[[], Awaitable[bytes]], response_format: ResponseFormat) -> None:
         """`read` returns nothing at the end."""
-        self._read_some, self._dialect = read, dialect
+        self._read_some, self._dialect = read, response_format
         self._partial = bytearray()
         self._opening = b""
         self._sent = 0
-        self.on_answer: Callable[[Whole], None] = lambda _: None
+        self.on_response: Callable[[JsonResponse], None] = lambda _: None
         """Told what an event says of the whole answer, before the client gets it."""
 
     async def open(self) -> None:
@@ -40,16 +39,16 @@ class Stream:
     async def events(self) -> AsyncIterator[bytes]:
         """Raises EngineFailure unless the stream runs to its proper end."""
         events, self._opening = self._opening, b""
-        dialect = self._dialect
+        response_format = self._dialect
         while True:
-            if dialect.needs_a_look.search(events):
+            if response_format.needs_a_look.search(events):
                 for event in events.split(END)[:-1]:
                     yield self._inspected(event) + END
                     self._sent += 1
             else:
                 yield events
                 self._sent += events.count(END)
-            if dialect.ends(events):
+            if response_format.ends(events):
                 break
             events = await self._read()
         with suppress(EngineFailure):
@@ -77,7 +76,7 @@ class Stream:
             return event
         name, _, data = _split(event)
         try:
-            return name + b"data: " + self._dialect.inspect(data.strip(), self.on_answer)
+            return name + b"data: " + self._dialect.inspect(data.strip(), self.on_response)
         except ValueError:
             raise EngineFailure("bad_answer") from None
 

@@ -6,14 +6,14 @@ import msgspec
 
 from epd_connector.contracts.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, read_offer
 from epd_connector.contracts.router_config import Config
+from epd_router.api.parts import Part
+from epd_router.api.request import Call
+from epd_router.api.request_json import Json
 from epd_router.connectors.delivery import Delivery
 from epd_router.connectors.leases import Release
-from epd_router.engine_client.client import Call
 from epd_router.engine_client.engine import Engine
-from epd_router.media.encoded import NO_LEASE, Media
-from epd_router.media.parts import Part
-from epd_router.request_json import Json
 from epd_router.scheduling.lineups import Lineup
+from epd_router.state.encodings import NO_LEASE, Media
 
 
 class Pulls(Delivery):
@@ -48,7 +48,7 @@ class Pulls(Delivery):
         self._media.encodings.clear()
 
     def with_late_release(self, call: Call) -> Call:
-        return call._replace(on_late_answer=lambda late: self._give_back(late.ec_params))
+        return call._replace(on_late_response=lambda late: self._give_back(late.ec_params))
 
     def _give_back(self, entries: Json) -> None:
         for entry in entries.values():

@@ -5,18 +5,19 @@ from functools import partial
 
 from epd_connector.contracts.handoff import read_ticket
 from epd_connector.contracts.router_config import Config
+from epd_router.api.request import Call
+from epd_router.api.request_json import Json
 from epd_router.connectors.background_tasks import BackgroundTasks
 from epd_router.connectors.bundled import Pulls
 from epd_router.connectors.delivery import Delivery
 from epd_router.connectors.leases import Release
 from epd_router.connectors.mooncake import Pushes
 from epd_router.connectors.pages import NIXL_FIELDS, LeasedPages, NixlPages, Pages
-from epd_router.engine_client.client import Call, EngineClient
+from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import EngineFailure
-from epd_router.media.encoded import Media
-from epd_router.request_json import Json
 from epd_router.scheduling.lineups import Lineup
+from epd_router.state.encodings import Media
 from epd_router.state.endpoints import EndpointRegistry
 
 MAX_MESSENGERS = 3
@@ -39,7 +40,7 @@ class Connectors:
     def with_late_release(self, call: Call, decode: Engine) -> Call:
         """The call, set to give back the pages of an answer that comes too late."""
         return call._replace(
-            on_late_answer=lambda late: self.pages(late.kv_params, decode).release(may_be_reading=False)
+            on_late_response=lambda late: self.pages(late.kv_params, decode).release(may_be_reading=False)
         )
 
     def pages(self, kv_params: Json, decode: Engine) -> Pages:

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from epd_router.engine_client.client import Call
+from epd_router.api.parts import Part
+from epd_router.api.request import Call
+from epd_router.api.request_json import Json
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import EngineFailure
-from epd_router.media.encoded import Encoding, Media
-from epd_router.media.parts import Part
-from epd_router.request_json import Json
 from epd_router.scheduling.lineups import Lineup
+from epd_router.state.encodings import Encoding, Media
 
 
 class Delivery(ABC):

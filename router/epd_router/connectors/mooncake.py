@@ -7,13 +7,13 @@ from functools import partial
 import zmq
 import zmq.asyncio
 
+from epd_router.api.parts import Part
+from epd_router.api.request_json import Json
 from epd_router.connectors.background_tasks import BackgroundTasks
 from epd_router.connectors.delivery import Delivery
 from epd_router.engine_client.engine import Engine
-from epd_router.media.encoded import Media
-from epd_router.media.parts import Part
-from epd_router.request_json import Json
 from epd_router.scheduling.lineups import Lineup
+from epd_router.state.encodings import Media
 
 _ID = "transfer_id"
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 import msgspec
 
 from epd_connector.contracts.handoff import REPORT_KEY, Ticket
-from epd_router.api.base import CHAT_PATH
-from epd_router.api.whole import KV_PARAMS
+from epd_router.api.request import CHAT_PATH, Call
+from epd_router.api.request_json import Json
+from epd_router.api.response_formats import KV_PARAMS
 from epd_router.connectors.background_tasks import BackgroundTasks
-from epd_router.engine_client.client import Call, EngineClient
+from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.request_json import Json
 
 HOLD_PAGES: Json = {"do_remote_decode": True}
 """The `kv_transfer_params` for a prefill engine."""

@@ -2,17 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import NamedTuple
 
-from epd_router.api.response_formats import CHOICES, ResponseFormat
-from epd_router.api.streams import Stream
-from epd_router.api.whole import Whole
+from epd_router.api.request import Call
+from epd_router.api.response_formats import JsonResponse, ResponseFormat
+from epd_router.api.streams import EventStream
 from epd_router.engine_client.connection import Connection
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ASLEEP, EngineFailure, engine_error
-from epd_router.request_json import Piece
 
 MODELS_PATH = "/v1/models"
 CONNECT_TIMEOUT = 5.0
@@ -20,16 +18,6 @@ CONNECT_TIMEOUT = 5.0
 KEEP_ALIVE = 3.0
 LINGER = 0.5
 MAX_LINGERING = 512
-
-
-class Call(NamedTuple):
-    path: str
-    body: Sequence[Piece] | None = None
-    """Without one, the call is a GET."""
-    dialect: ResponseFormat = CHOICES
-    content_type: str = "application/json"
-    on_late_answer: Callable[[Whole], None] | None = None
-    """Gets an answer that comes just after the caller was cancelled, and may hold a lease that nobody else knows of."""
 
 
 class EngineClient:
@@ -43,19 +31,21 @@ class EngineClient:
         self.silent: set[Engine] = set()
         """Those that neither took nor refused a connection, since somebody last emptied this."""
 
-    async def open(self, engine: Engine, call: Call, headers: str = "") -> tuple[Whole | Stream, Connection]:
+    async def open(
+        self, engine: Engine, call: Call, headers: str = ""
+    ) -> tuple[JsonResponse | EventStream, Connection]:
         """The caller must `release` the connection. `headers` are whole lines."""
         connection = await self._send(engine, call, headers)
         try:
-            return await _read(connection, call.dialect), connection
+            return await _read(connection, call.response_format), connection
         except BaseException as error:
             self._give_up(connection, call, error)
             raise
 
-    async def ask(self, engine: Engine, call: Call, headers: str = "") -> Whole:
+    async def ask(self, engine: Engine, call: Call, headers: str = "") -> JsonResponse:
         reply, connection = await self.open(engine, call, headers)
         self.release(connection)
-        if isinstance(reply, Stream):
+        if isinstance(reply, EventStream):
             raise EngineFailure("bad_answer")
         return reply
 
@@ -94,7 +84,7 @@ class EngineClient:
         self.busy[connection] = engine
         try:
             self._check_awake(engine)
-            await connection.ask([head.encode(), *(call.body or ())])
+            await connection.send([head.encode(), *(call.body or ())])
         except BaseException as error:
             self._give_up(connection, call, error)
             raise
@@ -106,8 +96,8 @@ class EngineClient:
             raise EngineFailure(ASLEEP)
 
     def _give_up(self, connection: Connection, call: Call, error: BaseException) -> None:
-        if call.on_late_answer and isinstance(error, asyncio.CancelledError) and len(self._lingering) < MAX_LINGERING:
-            self._lingering.add(task := asyncio.create_task(_linger(connection, call.on_late_answer)))
+        if call.on_late_response and isinstance(error, asyncio.CancelledError) and len(self._lingering) < MAX_LINGERING:
+            self._lingering.add(task := asyncio.create_task(_linger(connection, call.on_late_response)))
             task.add_done_callback(self._lingering.discard)
             task.add_done_callback(lambda _: self.release(connection))
         else:
@@ -132,20 +122,20 @@ class EngineClient:
             raise EngineFailure("unreachable") from None
 
 
-async def _linger(connection: Connection, on_answer: Callable[[Whole], None]) -> None:
+async def _linger(connection: Connection, on_response: Callable[[JsonResponse], None]) -> None:
     with suppress(TimeoutError, EngineFailure, ValueError):
         async with asyncio.timeout(LINGER):
-            on_answer(Whole.parse(await connection.read_all()))
+            on_response(JsonResponse.parse(await connection.read_all()))
 
 
-async def _read(connection: Connection, dialect: ResponseFormat) -> Whole | Stream:
+async def _read(connection: Connection, response_format: ResponseFormat) -> JsonResponse | EventStream:
     if connection.status != 200:
         raise engine_error(connection.status, await connection.read_all())
     try:
         if connection.is_stream:
-            await (stream := Stream(connection.read_some, dialect)).open()
+            await (stream := EventStream(connection.read_some, response_format)).open()
             return stream
-        dialect.check(answer := Whole.parse(await connection.read_all()))
+        response_format.check(answer := JsonResponse.parse(await connection.read_all()))
     except (ValueError, RecursionError):
         raise EngineFailure("bad_answer") from None
     return answer

@@ -10,8 +10,8 @@ from typing import cast
 
 import httptools
 
+from epd_router.api.request_json import Piece
 from epd_router.errors import EngineFailure
-from epd_router.request_json import Piece
 
 MAX_ANSWER_SIZE = 256 << 20
 MAX_HEAD_SIZE = 1 << 20
@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         is_at_rest = self._complete and not self._paused and not self._transport.get_write_buffer_size()
         return is_at_rest and self._keep_alive and not self._failure
 
-    async def ask(self, pieces: Sequence[Piece]) -> None:
+    async def send(self, pieces: Sequence[Piece]) -> None:
         """Returns once the answer's head is here."""
         self.status, self.is_stream, self._complete, self._said_nothing = 0, False, False, False
         self._chunks, self._unread, self._since_body = [], 0, 0

@@ -12,7 +12,7 @@ _FULL = "The router holds as many bytes of requests as it may (router.limits.max
 _GAVE_WAY = "The router ran out of room, and this request was among the slowest or largest (router.limits.maxTotalSize)"
 
 
-class Holder(Protocol):
+class Sheddable(Protocol):
     """A request that can be ended to make room."""
 
     @property
@@ -29,7 +29,7 @@ class Holder(Protocol):
 class MemoryLimiter:
     size: int
     held: int = 0
-    holders: dict["Reservation", Holder] = field(default_factory=dict)
+    holders: dict["Reservation", Sheddable] = field(default_factory=dict)
 
 
 class Reservation:

@@ -6,9 +6,6 @@ import random
 import socket
 import ssl
 import string
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, urljoin
 
@@ -18,17 +15,16 @@ from yarl import URL
 
 from epd_connector.contracts.router_config import MediaRules
 from epd_router.errors import ApiError
-from epd_router.flowcontrol.memory_limiter import Reservation
-from epd_router.media import addresses
-from epd_router.media.proxies import Proxies
+from epd_router.media import url_policy
+from epd_router.media.download_limits import DownloadQuota
 from epd_router.media.resolver import Resolver
+from epd_router.media.url_policy import Proxies
 
 FETCH_TIMEOUT = 30.0
 RETRY_PAUSES = (0.5, 1.5)
 """The most seconds before the second and the third try. vLLM also tries three times."""
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 16384
-_HEADWAY = 1 << 16
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
 _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
@@ -36,47 +32,6 @@ _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 class _TransientError(Exception):
     """A failure that another try may not meet. Its text is the cause."""
-
-
-class Allowance:
-    """The bytes that all of one request's downloads may take together."""
-
-    def __init__(self, size: int, share: Reservation) -> None:
-        self._size, self._share = size, share
-        self._spent = self._held = self._taken = 0
-
-    @contextmanager
-    def downloading(self) -> Iterator[None]:
-        """Meanwhile, a request whose hosts send too little gives way when the router is full."""
-        self._share.downloads_awaited_since = time.monotonic()
-        try:
-            yield
-        finally:
-            self._share.downloads_awaited_since = None
-
-    def check(self, size: int) -> None:
-        if self._spent + size > self._size:
-            message = f"The request's media URLs hold more than {self._size} bytes (router.limits.maxBodySize)"
-            raise ApiError.of(413, message, "messages")
-
-    def spend(self, size: int) -> None:
-        self.repeat(size)
-        if (self._held + size) // _HEADWAY > self._held // _HEADWAY:
-            self._share.downloads_awaited_since = time.monotonic()
-        self._held += size
-        if (more := self._held * 4 // 3 - self._taken) > 0:  # as base64
-            self._share.take(more)
-            self._taken += more
-
-    def refund(self, size: int) -> None:
-        """Forget the bytes of a failed try. The next try uses the room that they took."""
-        self._spent -= size
-        self._held -= size
-
-    def repeat(self, size: int) -> None:
-        """A download that several parts name is held once, but an engine may get it for each."""
-        self.check(size)
-        self._spent += size
 
 
 class _GuardedResolver(AbstractResolver):
@@ -94,9 +49,9 @@ class _GuardedResolver(AbstractResolver):
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
-        resolver = self._listed if addresses.is_listed(self._rules, host, port) else self._public
+        resolver = self._listed if url_policy.is_listed(self._rules, host, port) else self._public
         found = await resolver.resolve(host, port, family)
-        permitted = [one for one in found if addresses.may_connect(self._rules, host, port, one["host"])]
+        permitted = [one for one in found if url_policy.may_connect(self._rules, host, port, one["host"])]
         if not permitted:
             raise _not_permitted(host, port)
         return permitted
@@ -131,7 +86,7 @@ class Fetcher:
         await self._resolver.close()
         await self._proxy_resolver.close()
 
-    async def fetch(self, url: str, allowance: Allowance) -> bytearray:
+    async def fetch(self, url: str, allowance: DownloadQuota) -> bytearray:
         """Download a URL. The error is a 4xx if the URL is at fault, and a 5xx, which clients retry, if the host is."""
         target, redirects, pauses = self._permitted(url), 0, iter(RETRY_PAUSES)
         try:
@@ -152,7 +107,7 @@ class Fetcher:
             raise _failed(504, target, f"it took more than {self._timeout:g} s") from None
         raise _failed(422, target, f"it redirected more than {MAX_REDIRECTS} times")
 
-    async def _try(self, target: URL, allowance: Allowance) -> bytearray | URL:
+    async def _try(self, target: URL, allowance: DownloadQuota) -> bytearray | URL:
         """Return the content, or where the host redirects to."""
         try:
             async with await self._get(target) as response:
@@ -169,7 +124,7 @@ class Fetcher:
         host, port = target.raw_host or "", target.port or 0
         if (proxy := self._proxies.choose(target.scheme, host, port)) is None:
             return await self._direct.get(target, allow_redirects=False)
-        if addresses.is_listed(self._rules, host, port) or addresses.is_literal(host):
+        if url_policy.is_listed(self._rules, host, port) or url_policy.is_literal(host):
             return await self._proxied.get(target, proxy=proxy, allow_redirects=False)
         # A proxy that was given the name would resolve it again, and might get a private address.
         found = await self._resolver.resolve(host, port, socket.AF_UNSPEC)
@@ -183,7 +138,7 @@ class Fetcher:
 
     def _permitted(self, url: str) -> URL:
         target, host, port = _parse(url)
-        if not addresses.may_try(self._rules, host, port):
+        if not url_policy.may_try(self._rules, host, port):
             raise _not_permitted(host, port)
         return target
 
@@ -201,7 +156,7 @@ def _parse(url: str) -> tuple[URL, str, int]:
     raise ApiError.of(400, message, "messages")
 
 
-async def _read(response: aiohttp.ClientResponse, allowance: Allowance) -> bytearray:
+async def _read(response: aiohttp.ClientResponse, allowance: DownloadQuota) -> bytearray:
     allowance.check(response.content_length or 0)
     content = bytearray()
     try:

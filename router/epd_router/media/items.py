@@ -12,13 +12,12 @@ from blake3 import blake3
 
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_config import Limits
+from epd_router.api.parts import Modality, Part
+from epd_router.api.request_json import LongStrings
 from epd_router.errors import ApiError
-from epd_router.flowcontrol.memory_limiter import Reservation
-from epd_router.media.fetch import MAX_URL_LENGTH, Allowance, Fetcher
-from epd_router.media.parts import Modality, Part
+from epd_router.media.download_limits import DownloadQuota, DownloadSlots, Reservation
+from epd_router.media.fetch import MAX_URL_LENGTH, Fetcher
 from epd_router.media.pixels import PixelCounter
-from epd_router.media.slots import DownloadSlots
-from epd_router.request_json import Strings
 
 # Above this, hashing or encoding would hold up other requests for longer than a thread takes to wake.
 _THREAD_SIZE = 1 << 20
@@ -35,21 +34,21 @@ class Item:
     is_frame_list: bool = False
 
 
-class Identifier:
+class MediaLoader:
     def __init__(self, key: ClusterKey, fetcher: Fetcher, limits: Limits) -> None:
         self._key = key.derive("media identity")
         self._fetcher = fetcher
         self._limits = limits
         self._slots = DownloadSlots()
 
-    async def identify(
-        self, parts: Sequence[Part], scope: object, strings: Strings, share: Reservation
+    async def load(
+        self, parts: Sequence[Part], scope: object, strings: LongStrings, share: Reservation
     ) -> dict[Part, Item]:
         """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
         if len(parts) > (most := self._limits.max_media_items):
             message = f"The request has {len(parts)} media items; the most is {most} (router.limits.maxMediaItems)"
             raise ApiError.of(400, message, "messages")
-        allowance = Allowance(self._limits.max_body_size, share)
+        allowance = DownloadQuota(self._limits.max_body_size, share)
         urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
         with allowance.downloading():
             fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
@@ -59,7 +58,7 @@ class Identifier:
             await pixels.add(part.modality, item.is_frame_list, item.data_url)
         return items
 
-    async def _download(self, url: str, times: int, strings: Strings, allowance: Allowance) -> str:
+    async def _download(self, url: str, times: int, strings: LongStrings, allowance: DownloadQuota) -> str:
         try:
             url = msgspec.json.decode(strings.start_of(url, 6 * MAX_URL_LENGTH), type=str)
         except ValueError:
@@ -71,7 +70,7 @@ class Identifier:
         # vLLM goes by the bytes of a download and not by its Content-Type, so the type is left out here too.
         return "data:application/octet-stream;base64," + strings.hold(encoded)
 
-    async def _item(self, modality: Modality, url: str, scope: object, strings: Strings) -> Item:
+    async def _item(self, modality: Modality, url: str, scope: object, strings: LongStrings) -> Item:
         """Name an item. Entries on users' disks are found by this id, so it may change only to drop wrong ones."""
         header, comma, _ = strings.start_of(url, _MAX_HEADER_LENGTH).partition(b",")
         # An engine reads JSON's escapes, so one must not hide where the data starts or what its type is.
@@ -95,5 +94,5 @@ class Identifier:
         return Item(digest.hexdigest(), url, frames)
 
 
-def _is_data(url: str, strings: Strings) -> bool:
+def _is_data(url: str, strings: LongStrings) -> bool:
     return strings.start_of(url, 6).lower() == b'"data:'

@@ -17,10 +17,10 @@ from typing import Literal
 import msgspec
 
 from epd_connector.contracts.router_config import Limits
+from epd_router.api.parts import Modality
+from epd_router.api.request_json import LongStrings, Piece
 from epd_router.errors import ApiError
 from epd_router.media.image_sizes import scan
-from epd_router.media.parts import Modality
-from epd_router.request_json import Piece, Strings
 
 _FRAME_START = re.compile(rb",|\\u002[cC]")
 _SEARCHED_AT_ONCE = 1 << 18
@@ -69,7 +69,7 @@ class _Reader:
 
 
 def _start() -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "epd_router.media.image_headers"]
+    command = [sys.executable, "-m", "epd_router.media.pillow_worker"]
     # In a session of its own, it outlasts a signal to the router's group and serves the requests in flight.
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
     assert process.stdout
@@ -88,7 +88,7 @@ class PixelCounter:
     own budget (VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES).
     """
 
-    def __init__(self, limits: Limits, strings: Strings) -> None:
+    def __init__(self, limits: Limits, strings: LongStrings) -> None:
         self._limits, self._strings = limits, strings
         self._total = 0
 

@@ -13,20 +13,19 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from epd_connector.contracts.handoff import read_report
-from epd_router.api.base import CHAT_PATH, COMPLETIONS_PATH
-from epd_router.api.whole import EC_PARAMS, KV_PARAMS
+from epd_router.api.parts import Part
+from epd_router.api.request import CHAT_PATH, COMPLETIONS_PATH, Call
+from epd_router.api.request_json import Json
+from epd_router.api.response_formats import EC_PARAMS, KV_PARAMS
 from epd_router.cluster import Cluster
 from epd_router.connectors.pages import HOLD_PAGES
-from epd_router.engine_client.client import Call
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure, is_over
-from epd_router.media.encoded import Media
 from epd_router.media.items import Item
-from epd_router.media.parts import Part
 from epd_router.monitors import samples
 from epd_router.pipeline.failures import ITEM_LOST, PAGES_LOST
-from epd_router.request_json import Json
 from epd_router.scheduling.lineups import Lineup
+from epd_router.state.encodings import Media
 from epd_router.state.transfer_stats import Link, as_label
 
 _RECEIVED = "received"

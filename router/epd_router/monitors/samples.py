@@ -7,7 +7,7 @@ import struct
 import wave
 import zlib
 
-from epd_router.media.parts import Part
+from epd_router.api.parts import Part
 
 _SIDE = 64
 _SAMPLE_RATE = 16000

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from epd_connector.contracts.router_config import Stage
-from epd_router.api.base import Prompt
+from epd_router.api.parts import Part
+from epd_router.api.request import InferenceRequest
 from epd_router.cluster import Cluster
 from epd_router.engine_client.engine import Engine
 from epd_router.flowcontrol.queue import FOR_A_DESCRIPTION, Hold, hold_for
-from epd_router.media.encoded import Media
-from epd_router.media.parts import Part
 from epd_router.pipeline.dry_run import is_plainly_refused
 from epd_router.pipeline.failures import Failures
 from epd_router.scheduling import prefixes
 from epd_router.scheduling.lineups import Lineup, forbidden, lineups
+from epd_router.state.encodings import Media
 
 _WHOLE: frozenset[Stage] = frozenset({"decode"})
 _WITHOUT_MEDIA: frozenset[Stage] = frozenset({"prefill", "decode"})
@@ -20,7 +20,7 @@ _WITH_MEDIA: frozenset[Stage] = frozenset({"encode", "prefill", "decode"})
 
 
 class Chooser:
-    def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures) -> None:
+    def __init__(self, cluster: Cluster, prompt: InferenceRequest, media: Media, failures: Failures) -> None:
         self._cluster, self._prompt, self._media, self._failures = cluster, prompt, media, failures
         self._wanted = _wanted_stages(prompt)
         self._marks: list[int] | None = None
@@ -77,8 +77,8 @@ class Chooser:
                 yield self._prompt.strings.start_of(content, prefixes.LONGEST)[:-1]
 
 
-def _wanted_stages(prompt: Prompt) -> frozenset[Stage]:
+def _wanted_stages(prompt: InferenceRequest) -> frozenset[Stage]:
     """Those that the request can be split into."""
-    if not prompt.generates or prompt.indivisible:
+    if not prompt.generates or prompt.needs_one_engine:
         return _WHOLE
     return _WITH_MEDIA if prompt.parts else _WITHOUT_MEDIA

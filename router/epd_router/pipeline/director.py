@@ -11,9 +11,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 from epd_connector.contracts.router_config import Stage
-from epd_router.api.base import Prompt
-from epd_router.api.streams import Stream
-from epd_router.api.whole import EC_PARAMS, KV_PARAMS, Whole
+from epd_router.api.request import InferenceRequest
+from epd_router.api.request_json import Json
+from epd_router.api.response_formats import EC_PARAMS, KV_PARAMS, JsonResponse
+from epd_router.api.streams import EventStream
 from epd_router.cluster import Cluster
 from epd_router.connectors.delivery import Delivery
 from epd_router.connectors.pages import HOLD_PAGES, Pages
@@ -21,23 +22,24 @@ from epd_router.engine_client.connection import Connection
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure, is_over
 from epd_router.flowcontrol import queue as holding
-from epd_router.media.encoded import Media
 from epd_router.pipeline.choice import Chooser
 from epd_router.pipeline.dry_run import fails_dry_run, is_worth_a_dry_run
 from epd_router.pipeline.encode_stage import EncodeStage
 from epd_router.pipeline.failures import ITEM_LOST, PAGES_LOST, Failures, unavailable
 from epd_router.pipeline.reports import Reports
-from epd_router.request_json import Json
 from epd_router.scheduling.lineups import Lineup
 from epd_router.scheduling.load import Counted
+from epd_router.state.encodings import Media
 from epd_router.state.in_flight import Claim
 from epd_router.telemetry.request_stats import RequestStats
 
-Answer = tuple[Whole | Stream, Connection]
+Answer = tuple[JsonResponse | EventStream, Connection]
 
 
 class Pipeline:
-    def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, headers: str, stats: RequestStats) -> None:
+    def __init__(
+        self, cluster: Cluster, prompt: InferenceRequest, media: Media, headers: str, stats: RequestStats
+    ) -> None:
         self._cluster, self._prompt, self._media, self._headers, self._trace = cluster, prompt, media, headers, stats
         self._failures = Failures(cluster.metrics, cluster.endpoints, prompt.model)
         self._chooser = Chooser(cluster, prompt, media, self._failures)
@@ -47,9 +49,9 @@ class Pipeline:
         self._stages: frozenset[Stage] = frozenset()
         self._delivery: Delivery | None = None
         self._items_lost = self._had_dry_run = False
-        self._prefilled: Whole | None = None
+        self._prefilled: JsonResponse | None = None
 
-    async def run(self, deliver: Callable[[Whole | Stream], Awaitable[None]]) -> None:
+    async def run(self, deliver: Callable[[JsonResponse | EventStream], Awaitable[None]]) -> None:
         """Call `deliver` once, with an answer that has begun, or raise ApiError."""
         try:
             while True:
@@ -184,7 +186,7 @@ class Pipeline:
         engine = lineup.server
         params = _transfer_fields(delivery.for_consumer(engine), pages.for_decode() if pages else {})
         call = self._prompt.call(self._prompt.for_decode(delivery.write) | params)
-        on_answer = functools.partial(self._note_answer, lineup, pages)
+        on_response = functools.partial(self._note_answer, lineup, pages)
         self._trace.engines["decode"] = engine.name
         self._claim.set("decode", 1)
         if not pages and ("prefill" in self._stages or engine.role == "prefill"):
@@ -199,10 +201,10 @@ class Pipeline:
         self._note_answered(engine, delivery)
         if pages and pages.are_needed:
             self._cluster.evidence.passed("kv", (lineup.reader,), engine)
-        if isinstance(reply, Stream):
-            reply.on_answer = on_answer
+        if isinstance(reply, EventStream):
+            reply.on_response = on_response
         else:
-            on_answer(reply)
+            on_response(reply)
         return reply, connection
 
     def _recover(self, lineup: Lineup, engine: Engine, delivery: Delivery, failure: EngineFailure) -> None:
@@ -226,14 +228,14 @@ class Pipeline:
         if delivery.is_pushed_to(engine):
             self._cluster.evidence.passed("embeddings", self._media.encoders(), engine)
 
-    def _note_answer(self, lineup: Lineup, pages: Pages | None, reply: Whole) -> None:
+    def _note_answer(self, lineup: Lineup, pages: Pages | None, reply: JsonResponse) -> None:
         self._note_reports(reply, lineup.server, lineup.prefill)
         if pages and self._prefilled:
             reply.take_cache_writes_of(self._prefilled)
         if pages and "prefill" in self._trace.fallbacks:
             pages.release(may_be_reading=False)
 
-    def _note_reports(self, reply: Whole, engine: Engine, prefill: Engine | None) -> None:
+    def _note_reports(self, reply: JsonResponse, engine: Engine, prefill: Engine | None) -> None:
         if "encode" in self._stages:
             self._reports.read_embeddings(reply, engine)
         self._reports.read_pages(reply, engine, prefill)

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import msgspec
 
 from epd_connector.contracts.engine_api import DRY_RUN_PATH, DryRun, DryRunResult
-from epd_router.api.base import Prompt
-from epd_router.engine_client.client import Call, EngineClient
+from epd_router.api.parts import Part
+from epd_router.api.request import Call, InferenceRequest
+from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.media.parts import Part
 
 
-def is_plainly_refused(prompt: Prompt, engine: Engine) -> bool:
+def is_plainly_refused(prompt: InferenceRequest, engine: Engine) -> bool:
     """Tell it from the engine's description alone: an unknown model, or an output limit past its context."""
     described, limit = engine.description, prompt.output_limit
     is_too_long = bool(limit and described.max_model_len and limit > described.max_model_len)
@@ -29,7 +29,7 @@ def is_worth_a_dry_run(parts: Sequence[Part]) -> bool:
     return len(parts) > 1 or any(part.modality != "image" for part in parts)
 
 
-async def fails_dry_run(client: EngineClient, prompt: Prompt, engine: Engine) -> bool:
+async def fails_dry_run(client: EngineClient, prompt: InferenceRequest, engine: Engine) -> bool:
     """Have the engine validate the request without its media. If it cannot tell, the request goes on."""
     dry_run = DryRun(prompt.path, prompt.without_media(), Counter(part.modality for part in prompt.parts))
     try:

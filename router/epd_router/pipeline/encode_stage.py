@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from epd_router.api.base import Prompt
-from epd_router.api.whole import EC_PARAMS
+from epd_router.api.parts import Part
+from epd_router.api.request import InferenceRequest
+from epd_router.api.response_formats import EC_PARAMS
 from epd_router.cluster import Cluster
 from epd_router.connectors.delivery import Delivery
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
-from epd_router.media.encoded import Media
-from epd_router.media.parts import Part
 from epd_router.pipeline.failures import Failures
 from epd_router.scheduling.lineups import Lineup
 from epd_router.scheduling.owners import encoders_for
 from epd_router.state.encoder_cache_index import Key
+from epd_router.state.encodings import Media
 from epd_router.tasks import together
 
 _PAST_THE_ENCODERS_BUDGET = b"exceeds the pre-allocated encoder cache size"
@@ -25,7 +25,9 @@ decodes to, and its limit on that is for one call."""
 
 
 class EncodeStage:
-    def __init__(self, cluster: Cluster, prompt: Prompt, media: Media, failures: Failures, headers: str) -> None:
+    def __init__(
+        self, cluster: Cluster, prompt: InferenceRequest, media: Media, failures: Failures, headers: str
+    ) -> None:
         self._cluster, self._prompt, self._media = cluster, prompt, media
         self._failures, self._headers = failures, headers
         self._trusts_known = True

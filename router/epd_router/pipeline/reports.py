@@ -1,10 +1,10 @@
 """Turns what a request learns of its transfers into its trace, and into evidence on the links."""
 
 from epd_connector.contracts.handoff import read_report
-from epd_router.api.whole import Whole
+from epd_router.api.response_formats import JsonResponse
 from epd_router.engine_client.engine import Engine
-from epd_router.media.encoded import Media
 from epd_router.pipeline.encode_stage import EncodeStage
+from epd_router.state.encodings import Media
 from epd_router.state.transfer_stats import Link, TransferStats, as_label
 from epd_router.telemetry.request_stats import RequestStats
 
@@ -23,7 +23,7 @@ class Reports:
         for lost in self._lost:
             self._evidence.failed(*lost)
 
-    def read_embeddings(self, reply: Whole, engine: Engine) -> None:
+    def read_embeddings(self, reply: JsonResponse, engine: Engine) -> None:
         if not (reply.ec_params and (report := read_report(reply.ec_params))):
             return
         stats = self._trace
@@ -38,7 +38,7 @@ class Reports:
             self._encode_stage.distrust()
             stats.fallbacks.setdefault("encode", as_label(report.failure))
 
-    def read_pages(self, reply: Whole, engine: Engine, prefill: Engine | None) -> None:
+    def read_pages(self, reply: JsonResponse, engine: Engine, prefill: Engine | None) -> None:
         """`prefill` is the engine whose pages this one was sent."""
         if not (reply.kv_params and (report := read_report(reply.kv_params))):
             return

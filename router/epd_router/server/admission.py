@@ -1,19 +1,19 @@
 """Bounds the requests in flight. One counts from when its body is in, so that an upload holds no place."""
 
 from epd_router.errors import ApiError
-from epd_router.flowcontrol.memory_limiter import Holder
+from epd_router.flowcontrol.memory_limiter import Sheddable
 
 
 class Admission:
     def __init__(self, most: int) -> None:
         self._most = most
-        self.in_flight: set[Holder] = set()
+        self.in_flight: set[Sheddable] = set()
 
     def check(self) -> None:
         """Refuse a request that would find no place, before its body is read."""
         self._in_the_way()
 
-    def admit(self, request: Holder) -> None:
+    def admit(self, request: Sheddable) -> None:
         if stalled := self._in_the_way():
             self.in_flight.remove(stalled)
             stalled.shed(
@@ -22,7 +22,7 @@ class Admission:
             )
         self.in_flight.add(request)
 
-    def _in_the_way(self) -> Holder | None:
+    def _in_the_way(self) -> Sheddable | None:
         if len(self.in_flight) < self._most:
             return None
         if stalled := next((request for request in self.in_flight if request.is_stalled), None):

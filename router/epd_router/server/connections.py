@@ -21,7 +21,7 @@ _LARGEST_READ = 256 << 10
 _ALL_READS = 16 << 20
 
 
-class Connections:
+class ConnectionLimiter:
     """A new connection is never refused. It takes the place of the one that has been of no use for longest."""
 
     def __init__(self, max_in_flight: int) -> None:
@@ -59,7 +59,7 @@ class Connections:
 class Connection(asyncio.BufferedProtocol):
     """A client's socket, in front of aiohttp, which bounds each header but not their sum, nor requests sent ahead."""
 
-    def __init__(self, connections: Connections, handler: web.RequestHandler) -> None:
+    def __init__(self, connections: ConnectionLimiter, handler: web.RequestHandler) -> None:
         self._all, self._handler = connections, handler
         self._transport: asyncio.Transport
         self._body: StreamReader = EMPTY_PAYLOAD

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from epd_router.api.streams import Stream
-from epd_router.api.whole import Whole
+from epd_router.api.response_formats import JsonResponse
+from epd_router.api.streams import EventStream
 from epd_router.errors import RETRY_LATER, ApiError, EngineFailure
 from epd_router.flowcontrol.memory_limiter import Reservation
 from epd_router.server.admission import Admission
@@ -39,7 +39,7 @@ class Exchange:
         self._shed_for: tuple[int, str] | None = None
         self._awaited_since: float | None = None
         self._upload: bytearray | None = None
-        self._stream: Stream | None = None
+        self._stream: EventStream | None = None
         self.stats = RequestStats()
         self.response: web.StreamResponse | None = None
         self.status = 499
@@ -125,8 +125,8 @@ class Exchange:
         await self._write(self.response, body)
         self.status = status
 
-    async def deliver(self, reply: Whole | Stream) -> None:
-        if isinstance(reply, Whole):
+    async def deliver(self, reply: JsonResponse | EventStream) -> None:
+        if isinstance(reply, JsonResponse):
             await self.send(200, reply.for_client())
             return
         headers = {**self._headers(), "Content-Type": "text/event-stream; charset=utf-8"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from epd_router.server.connections import Connection, Connections, connection_of
+from epd_router.server.connections import Connection, ConnectionLimiter, connection_of
 
 BACKLOG = 2048
 FLUSH_TIMEOUT = 5.0
@@ -34,7 +34,7 @@ class Listener:
 
 @asynccontextmanager
 async def listening(
-    application: web.Application, host: str | None, port: int, connections: Connections
+    application: web.Application, host: str | None, port: int, connections: ConnectionLimiter
 ) -> AsyncIterator[Listener]:
     runner = web.AppRunner(
         application,

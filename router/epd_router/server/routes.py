@@ -6,32 +6,31 @@ from functools import partial
 import msgspec
 
 from epd_connector.contracts.router_config import Fallback
-from epd_router.api.audio import Form
-from epd_router.api.base import CHAT_PATH, COMPLETIONS_PATH, Prompt
-from epd_router.api.chat import Chat, Tokens
-from epd_router.api.completion import Completion
-from epd_router.api.responses import NO_STORE, Responses
-from epd_router.api.streams import Stream
-from epd_router.api.whole import Whole
+from epd_router.api.audio import AudioRequest
+from epd_router.api.completions import ChatRequest, CompletionRequest, TokenizeRequest
+from epd_router.api.request import CHAT_PATH, COMPLETIONS_PATH, Call, InferenceRequest
+from epd_router.api.request_json import Json, LongStrings
+from epd_router.api.response_formats import JsonResponse
+from epd_router.api.responses import NO_STORE, ResponsesRequest
+from epd_router.api.streams import EventStream
 from epd_router.cluster import Cluster
-from epd_router.engine_client.client import MODELS_PATH, Call
+from epd_router.engine_client.client import MODELS_PATH
 from epd_router.errors import ApiError, EngineFailure
 from epd_router.flowcontrol import queue as holding
-from epd_router.media.encoded import Media
-from epd_router.media.items import Identifier
+from epd_router.media.items import MediaLoader
 from epd_router.pipeline.director import Pipeline
 from epd_router.pipeline.failures import Failures
-from epd_router.request_json import Json, Strings
 from epd_router.server.exchange import Exchange
+from epd_router.state.encodings import Media
 
 Serve = Callable[[Exchange], Awaitable[None]]
 
-_JSON: dict[str, type[Prompt]] = {
-    CHAT_PATH: Chat,
-    COMPLETIONS_PATH: Completion,
-    "/v1/responses": Responses,
-    "/tokenize": Tokens,
-    "/detokenize": Tokens,
+_JSON: dict[str, type[InferenceRequest]] = {
+    CHAT_PATH: ChatRequest,
+    COMPLETIONS_PATH: CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/tokenize": TokenizeRequest,
+    "/detokenize": TokenizeRequest,
 }
 _FORMS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _ONE_POD = "This would reach only one of the pods; list adapters in --lora-modules, in spec.engine.args"
@@ -39,9 +38,9 @@ _CANNOT_WORK = {"/v1/responses/": NO_STORE, "/v1/load_lora_adapter": _ONE_POD, "
 
 
 class Routes:
-    def __init__(self, cluster: Cluster, identifier: Identifier) -> None:
+    def __init__(self, cluster: Cluster, identifier: MediaLoader) -> None:
         self._cluster, self._identifier = cluster, identifier
-        self._last_models: Whole | None = None
+        self._last_models: JsonResponse | None = None
         self.served: dict[str, tuple[str, Serve]] = {
             **{path: ("POST", partial(self._json, path, kind)) for path, kind in _JSON.items()},
             **{path: ("POST", partial(self._form, path)) for path in _FORMS},
@@ -54,29 +53,27 @@ class Routes:
         served = ", ".join(f"{method} {path}" for path, (method, _) in self.served.items())
         raise ApiError.of(405 if path in self.served else 404, reason or f"This server has {served}")
 
-    async def _json(self, path: str, kind: type[Prompt], exchange: Exchange) -> None:
+    async def _json(self, path: str, kind: type[InferenceRequest], exchange: Exchange) -> None:
         exchange.check_length()
         # As vLLM does. A web page can send other types to any server without asking it first.
         if not exchange.request.headers.get("Content-Type", "").lower().startswith("application/json"):
             raise ApiError.of(400, "The Content-Type must be application/json")
-        strings = Strings()
+        strings = LongStrings()
         prompt = kind(path, await strings.parse(await exchange.body(), exchange.share.take), strings)
         await self._answer(prompt, exchange)
 
     async def _form(self, path: str, exchange: Exchange) -> None:
         exchange.check_length()
-        form = Form(path)
+        form = AudioRequest(path)
         await form.parse(exchange.request.headers.get("Content-Type", ""), await exchange.body())
         await self._answer(form, exchange)
 
-    async def _answer(self, prompt: Prompt, exchange: Exchange) -> None:
+    async def _answer(self, prompt: InferenceRequest, exchange: Exchange) -> None:
         headers, media = exchange.engine_headers(prompt.fields.get("request_id")), Media({})
         if prompt.parts:
-            media = Media(
-                await self._identifier.identify(prompt.parts, prompt.media_scope, prompt.strings, exchange.share)
-            )
+            media = Media(await self._identifier.load(prompt.parts, prompt.media_scope, prompt.strings, exchange.share))
 
-        def deliver(reply: Whole | Stream) -> Awaitable[None]:
+        def deliver(reply: JsonResponse | EventStream) -> Awaitable[None]:
             prompt.forget()
             media.forget_items()
             exchange.share.release()
@@ -100,7 +97,7 @@ class Routes:
         self._last_models = reply
         await exchange.deliver(reply)
 
-    async def _ask_for_models(self, exchange: Exchange, failures: Failures) -> Whole | None:
+    async def _ask_for_models(self, exchange: Exchange, failures: Failures) -> JsonResponse | None:
         """Ask one engine, and then each that has a name which those before it lack, as during a rollout."""
         cluster, merged, names = self._cluster, None, set[str]()
         cards: dict[object, Json] = {}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from epd_router.media.encoded import Encoding
+from epd_router.state.encodings import Encoding
 from epd_router.state.endpoints import EndpointRegistry
 
 TRUSTED_FOR = 30.0

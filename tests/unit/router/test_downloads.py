@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from epd_router.media import addresses, fetch
+from epd_router.media import fetch, url_policy
 from rig.router_process import MIB, router_process
 from rig.wait import eventually
 
@@ -165,7 +165,7 @@ def names(monkeypatch):
         return real("127.0.0.1" if host.endswith(".test") else host, *args, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr(addresses, "is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(url_policy, "is_public", lambda address: address == "127.0.0.1")
     yield waiting
     over.set()
 

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from epd_router.media.image_headers import IMAGE_FORMATS
 from epd_router.media.image_sizes import scan
+from epd_router.media.pillow_worker import IMAGE_FORMATS
 
 
 def saved(kind, size=(5, 3), mode="RGB", **options):

@@ -7,9 +7,9 @@ from aiohttp import web
 from epd_connector.contracts.router_config import MediaRules
 from epd_router.errors import ApiError
 from epd_router.flowcontrol.memory_limiter import MemoryLimiter, Reservation
-from epd_router.media.addresses import is_listed, is_public, may_connect, may_try
-from epd_router.media.fetch import Allowance, Fetcher
-from epd_router.media.proxies import Proxies
+from epd_router.media.download_limits import DownloadQuota
+from epd_router.media.fetch import Fetcher
+from epd_router.media.url_policy import Proxies, is_listed, is_public, may_connect, may_try
 
 DATA = "data:x/y;base64,QUJD"
 LOOPBACK = {"allow_public": False, "allowed_hosts": ["127.0.0.1"]}
@@ -204,7 +204,7 @@ async def test_a_download_that_hangs_is_given_up(serve, exits):
     fetcher = Fetcher(MediaRules(allowed_hosts=(host,)), Proxies({}), None, timeout=0.05)
     exits.push_async_callback(fetcher.close)
     with pytest.raises(ApiError) as caught:
-        await fetcher.fetch(f"http://{host}/", Allowance(100, Reservation(MemoryLimiter(1000))))
+        await fetcher.fetch(f"http://{host}/", DownloadQuota(100, Reservation(MemoryLimiter(1000))))
     assert caught.value.status == 504
     assert b"took more than" in caught.value.body
 

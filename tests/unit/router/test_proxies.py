@@ -11,8 +11,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from epd_router.media import addresses
-from epd_router.media.proxies import Proxies
+from epd_router.media import url_policy
+from epd_router.media.url_policy import Proxies
 from epd_router.settings import Settings
 
 SIGNED = "/a%2fb?sig=%2B%2f&y="
@@ -80,7 +80,7 @@ async def test_a_proxy_gets_a_listed_name_or_an_address_that_passed_the_guard(
 ):
     (port, asked), (url, tunnels) = origin, proxy
     if case == "public":
-        monkeypatch.setattr(addresses, "is_public", lambda address: address == "127.0.0.1")
+        monkeypatch.setattr(url_policy, "is_public", lambda address: address == "127.0.0.1")
     variables = {"HTTPS_PROXY": url, "SSL_CERT_FILE": str(certificate), "no_proxy": "localhost" * (case == "exempt")}
     listed = ["localhost"] if case in ("listed", "exempt") else []
     stack = await start("decode", media={"allowed_hosts": listed}, variables=variables)

@@ -7,8 +7,8 @@ from hack.fuzz import request_json as target
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from epd_router.api.request_json import LongStrings
 from epd_router.errors import ApiError
-from epd_router.request_json import Strings
 
 PIECES = [*'a"\\:,é/\n [{\x01', 'a":"', "\\u", "a" * 12, "A=" * 9, "🙂", "🙂" * 5, "\\" * 5]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
@@ -54,7 +54,7 @@ def test_the_fuzzers_seeds_pass(seed):
 
 async def parsed(body):
     """The fields, what an engine would get, and the bytes that were counted."""
-    strings, taken = Strings(), []
+    strings, taken = LongStrings(), []
     fields = await strings.parse(bytearray(body), taken.append)
     return fields, b"".join(strings.pieces(fields)), sum(taken)
 
@@ -97,4 +97,4 @@ async def test_nothing_is_decoded_without_room_for_it():
         raise ApiError.of(429, "full")
 
     with pytest.raises(ApiError, match="429"):
-        await Strings().parse(bytearray(b'{"a":[%b malformed' % (b"[]," * 10_000)), refuse)
+        await LongStrings().parse(bytearray(b'{"a":[%b malformed' % (b"[]," * 10_000)), refuse)

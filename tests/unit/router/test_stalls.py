@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from epd_router.engine_client.client import Call, EngineClient
+from epd_router.api.request import Call
+from epd_router.engine_client.client import EngineClient
 from epd_router.monitors.health_checker import HealthChecker
 from rig.wait import eventually
 

@@ -1,4 +1,4 @@
-"""A process that counts the pixels of images by their headers: `python3 -m epd_router.media.image_headers`.
+"""A process that counts the pixels of images by their headers: `python3 -m epd_router.media.pillow_worker`.
 
 Opening an image decodes no pixels, but a header that is made for it can take Pillow minutes, gigabytes or a crash. So
 this runs apart from the router, with limits on each job. A job is a line of JSON and then the bytes of a data URL, and

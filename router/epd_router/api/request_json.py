@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from epd_router.api.json_strings import SLICE, Span, Survey, normalize, plain_strings
 from epd_router.errors import ApiError
-from epd_router.json_strings import SLICE, Span, Survey, normalize, plain_strings
 
 Json = dict[str, Any]
 Piece = bytes | memoryview
@@ -27,7 +27,7 @@ _NEGLIGIBLE = 1 << 14
 _WIDE_LEVEL = 4096
 
 
-class Strings:
+class LongStrings:
     def __init__(self) -> None:
         self._mark = ""
         self._held: list[Piece] = []

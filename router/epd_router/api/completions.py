@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 
-from epd_router.api.base import MAX_ENTRIES, Prompt, Write, contents_of, written
+from epd_router.api.parts import embeddings_refused
+from epd_router.api.request import MAX_ENTRIES, InferenceRequest, Write, contents_of, written
+from epd_router.api.request_json import Json, LongStrings
 from epd_router.errors import ApiError
-from epd_router.media.parts import embeddings_refused
-from epd_router.request_json import Json, Strings
 
 _OPTIONS_BY_VIDEO = ("fps", "num_frames", "second_per_grid_ts")
 
 
-class Chat(Prompt):
+class ChatRequest(InferenceRequest):
     output_limits = ("max_completion_tokens", "max_tokens")
 
-    def __init__(self, path: str, fields: Json, strings: Strings) -> None:
+    def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
         super().__init__(path, fields, strings)
         if self.generates or fields.get("messages") is not None:
             fields["messages"] = self._read_messages(fields.get("messages"))
 
     @property
-    def indivisible(self) -> bool:
-        return super().indivisible or self._has_options_by_video()
+    def needs_one_engine(self) -> bool:
+        return super().needs_one_engine or self._has_options_by_video()
 
     def contents(self) -> Iterator[object]:
         return (each for message in self.fields["messages"] for each in contents_of(message.get("content")))
@@ -48,7 +48,7 @@ class Chat(Prompt):
         return any(isinstance(scope.get(name), list) for scope in scopes for name in _OPTIONS_BY_VIDEO)
 
 
-class Tokens(Chat):
+class TokenizeRequest(ChatRequest):
     """An engine would fetch the messages' media to count its tokens, so it passes the same guard."""
 
     generates = False
@@ -57,3 +57,29 @@ class Tokens(Chat):
 def refuse_embedded_reasoning(message: Json) -> None:
     if isinstance(message.get("reasoning"), dict) or isinstance(message.get("reasoning_content"), dict):
         raise embeddings_refused()
+
+
+_TOKENS_A_STEP = 64
+_TOKENS_COMPARED = 4096
+
+
+class CompletionRequest(InferenceRequest):
+    def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
+        super().__init__(path, fields, strings)
+        if fields.get("prompt_embeds") is not None:
+            raise embeddings_refused()
+
+    @property
+    def needs_one_engine(self) -> bool:
+        prompt = self.fields.get("prompt")
+        is_several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+        return is_several or super().needs_one_engine
+
+    def contents(self) -> Iterator[object]:
+        prompt = self.fields.get("prompt")
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            prompt = prompt[0]
+        if not isinstance(prompt, list):
+            return iter([prompt])
+        starts = range(0, min(len(prompt), _TOKENS_COMPARED), _TOKENS_A_STEP)
+        return (str(prompt[start : start + _TOKENS_A_STEP]) for start in starts)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from epd_router.api.request_json import Json
 from epd_router.errors import ApiError
-from epd_router.request_json import Json
 
 Modality = Literal["image", "video", "audio"]
 

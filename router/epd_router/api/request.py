@@ -1,16 +1,14 @@
 """What all kinds of request have in common."""
 
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
-from epd_router.api.response_formats import CHOICES, ResponseFormat
-from epd_router.api.whole import TRANSFER_FIELDS
-from epd_router.engine_client.client import Call
+from epd_router.api.parts import Part, read_part
+from epd_router.api.request_json import Json, LongStrings, Piece
+from epd_router.api.response_formats import CHOICES, TRANSFER_FIELDS, JsonResponse, ResponseFormat
 from epd_router.errors import ApiError
-from epd_router.media.parts import Part, read_part
-from epd_router.request_json import Json, Strings
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
@@ -34,23 +32,33 @@ _OUTPUT_FIELDS = frozenset(
 _VIDEO_PARTITION = "_epd_video_partition"
 
 
-class Prompt:
+class Call(NamedTuple):
+    path: str
+    body: Sequence[Piece] | None = None
+    """Without one, the call is a GET."""
+    response_format: ResponseFormat = CHOICES
+    content_type: str = "application/json"
+    on_late_response: Callable[[JsonResponse], None] | None = None
+    """Gets an answer that comes just after the caller was cancelled, and may hold a lease that nobody else knows of."""
+
+
+class InferenceRequest:
     """As it stands, a request that one engine answers from its fields alone."""
 
-    dialect: ClassVar[ResponseFormat] = CHOICES
+    response_format: ClassVar[ResponseFormat] = CHOICES
     generates: ClassVar[bool] = True
     one_token: ClassVar[Json] = {"max_tokens": 1}
     output_limits: ClassVar[tuple[str, ...]] = ("max_tokens",)
     """The fields that limit the output. The first that is set counts."""
 
-    def __init__(self, path: str, fields: Json, strings: Strings) -> None:
+    def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
         self.path, self.strings = path, strings
         self.fields = without_transfer_fields(fields)
         self.parts: list[Part] = []
         self._entries = 0
 
     @property
-    def indivisible(self) -> bool:
+    def needs_one_engine(self) -> bool:
         """Whether only one engine doing everything gives the answer that a plain server would."""
         get = self.fields.get
         return (
@@ -84,7 +92,7 @@ class Prompt:
         return iter(())
 
     def call(self, body: Json) -> Call:
-        return Call(self.path, self.strings.pieces(body), self.dialect)
+        return Call(self.path, self.strings.pieces(body), self.response_format)
 
     def encoder_call(self, part: Json, transfer_fields: Json) -> Call:
         fields = {name: self.fields[name] for name in _ENCODER_FIELDS if name in self.fields}
