@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks.table import Cost, Row
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import OffloadSettings, TierSettings
 from epd_connector.disk import open_store
 from epd_connector.disk.store import DiskStore
-from epd_connector.transport.stats import Stats
 
 MIB = 1 << 20
 SIZE, ENTRIES, ROUNDS = 4 * MIB, 32, 11

@@ -7,7 +7,7 @@ from benchmarks import hooks, plot
 from benchmarks.pairs.work import KIB, MIB, TUNED_UCX, Work
 from benchmarks.race import Entrant, race
 from benchmarks.table import Cost, Row
-from epd_connector.contracts.limits import BEYOND_THE_BUFFER
+from epd_connector.contracts.ranks import BEYOND_THE_BUFFER
 
 PLOT = Path(__file__).parent.parent / "build" / "transfers.svg"
 SMALL, LARGE, PROMPT = Work(MIB), Work(32 * MIB), Work(64 * KIB, count=4096, layers=32)

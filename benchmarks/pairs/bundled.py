@@ -7,9 +7,9 @@ from collections.abc import Callable
 from benchmarks.pairs.work import HOST
 from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Outcome, Stats
 from epd_connector.transport.certificates import tls_context
 from epd_connector.transport.handshake import Credentials
-from epd_connector.transport.stats import Outcome, Stats
 
 KEY = ClusterKey("the key of a benchmark")
 

@@ -10,13 +10,13 @@ from benchmarks.pairs import bundled
 from benchmarks.pairs import work as bytes_of
 from benchmarks.pairs.work import Work
 from epd_connector.contracts.handoff import Offer
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.claims import Claim
 from epd_connector.encoder.ledger import Ledger
 from epd_connector.encoder.orders import ProducerOrders, Promise
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
-from epd_connector.transport.stats import Stats
 
 CPU = torch.device("cpu")
 ROW = 8192

@@ -7,12 +7,12 @@ import torch
 from benchmarks.pairs import bundled
 from benchmarks.pairs.work import Arena, Work
 from epd_connector.contracts.handoff import Ticket
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv.orders import Hold, Load, Orders, lease_name
 from epd_connector.kv.pages import Layer, PagedCache
 from epd_connector.kv.receiver import PageReceiver
 from epd_connector.kv.sender import PageSender
-from epd_connector.transport.stats import Stats
 
 RUN, PROMPT = "run", "prompt"
 HEADS, TOKENS = 8, 16

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from epd_connector.contracts.handoff import read_report
-from epd_connector.contracts.limits import LANES_AN_ENGINE, MAX_LANES
+from epd_connector.contracts.ranks import MAX_STAGING_BUFFERS, MAX_TRANSFERS_PER_ENGINE
 from epd_connector.memory import region
 from epd_connector.transport.link import Link
 from rig.relay import Relay
@@ -26,7 +26,7 @@ def copier_of(engine):
 
 
 def lanes_in_use(engine):
-    return MAX_LANES - copier_of(engine)._lanes.qsize()
+    return MAX_STAGING_BUFFERS - copier_of(engine)._lanes.qsize()
 
 
 def send(cluster, prefill, decode, token, reroute=lambda ticket: ticket):
@@ -44,7 +44,9 @@ def test_a_frozen_prefill_engine_leaves_lanes_for_another(cluster):
             relays.enter_context(Relay(peer, "freeze", MID_PAGE)) for peer in frozen.scheduler.connector._prefill.peers
         )
         stuck = [send(cluster, frozen, decode, n, lambda one: first.reroute(second.reroute(one))) for n in range(8)]
-        cluster.run_until(lambda: lanes_in_use(decode) >= LANES_AN_ENGINE, "the frozen transfers to hold lanes")
+        cluster.run_until(
+            lambda: lanes_in_use(decode) >= MAX_TRANSFERS_PER_ENGINE, "the frozen transfers to hold lanes"
+        )
         assert failure(cluster, decode, send(cluster, healthy, decode, 99)) is None
         assert not any(request.is_finished() for request in stuck)
 
@@ -64,10 +66,10 @@ def test_a_frozen_decode_engine_leaves_lanes_for_another(cluster):
         freezing.set()
         stuck = [send(cluster, prefill, frozen, token) for token in range(4)]
         cluster.run_until(
-            lambda: sum(lease.readers for lease in leases.values()) == 8 and len(stalled) >= LANES_AN_ENGINE,
+            lambda: sum(lease.readers for lease in leases.values()) == 8 and len(stalled) >= MAX_TRANSFERS_PER_ENGINE,
             "both ranks to ask for every prompt",
         )
-        assert lanes_in_use(prefill) == LANES_AN_ENGINE
+        assert lanes_in_use(prefill) == MAX_TRANSFERS_PER_ENGINE
         freezing.clear()
         assert failure(cluster, healthy, send(cluster, prefill, healthy, 99)) is None
         thaw.set()

@@ -16,7 +16,7 @@ from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_scheduler import NixlBaseConnectorScheduler
 
-from epd_connector.contracts.ports import encoder_ports, prefill_ports
+from epd_connector.contracts.ranks import encoder_ports, prefill_ports
 from epd_connector.contracts.settings import EncoderCacheSettings, KVCacheSettings, KVOffloadSettings
 from epd_operator.api.caches import MOONCAKE_LEASE
 from epd_operator.api.cluster import Spec

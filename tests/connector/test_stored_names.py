@@ -7,10 +7,10 @@ import vllm
 
 from epd_connector import disk
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CrossEncoderSettings
 from epd_connector.encoder import archive, tensors
 from epd_connector.transport.identity import digest_model_files
-from epd_connector.transport.stats import Stats
 from epd_connector.vllm_adapter import offloading_tier
 from rig.disks import FORMAT_1, FORMAT_1_IDENTITY, FORMAT_1_KEY, MIB, shared
 

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats, merge
 from epd_connector.contracts.settings import OffloadSettings, SharedStorageSettings, TierSettings
 from epd_connector.disk import open_store
-from epd_connector.transport.stats import Stats, merge
 from rig.paths import CHECKOUT
 
 KEY = "the key of the store under test"

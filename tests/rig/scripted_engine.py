@@ -28,7 +28,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import ec_connector, kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from epd_connector.transport.stats import merge
+from epd_connector.contracts.metrics import merge
 from epd_connector.vllm_adapter import engine as engine_facts
 from rig.scripted_config import BLOCK_SIZE
 from rig.scripted_model import ScriptedModel

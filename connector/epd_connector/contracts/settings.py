@@ -77,7 +77,7 @@ class CacheSettings(Settings):
     """Settings of one bundled connector."""
 
     port: int = Field(ge=1, le=65535)
-    """The first port of the block that `epd_connector.contracts.ports` divides among the ranks."""
+    """The first port of the block that `epd_connector.contracts.ranks` divides among the ranks."""
 
     buffer_size: int = Field(default=1 << 30, ge=MIN_BUFFER_SIZE)
     """The most host memory that one rank holds for this cache."""

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import Disks
 from epd_connector.transport.identity import Identity
-from epd_connector.transport.stats import Stats
 
 if TYPE_CHECKING:
     from epd_connector.disk.store import DiskStore

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from epd_connector.contracts.failures import logger
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import Disks
 from epd_connector.disk.entry import Namespace, file_size
 from epd_connector.disk.faults import DiskError, Fault, fault_of
 from epd_connector.disk.shelving import Shelving
 from epd_connector.disk.tier import Tier
 from epd_connector.disk.workers import Task
-from epd_connector.transport.stats import Stats
 
 Done = Callable[[bool], object]
 """Told once, on any thread, whether the call succeeded. From then on the store leaves the caller's memory alone."""

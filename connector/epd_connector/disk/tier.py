@@ -8,11 +8,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from epd_connector.contracts.failures import logger
+from epd_connector.contracts.metrics import Stats
 from epd_connector.disk.faults import Fault, fault_of
 from epd_connector.disk.folder import CappedFolder, Folder
 from epd_connector.disk.index import Index, on_disk
 from epd_connector.disk.workers import Workers
-from epd_connector.transport.stats import Stats
 
 TIDY_EVERY = 1.0
 _LOG_EVERY = 60.0

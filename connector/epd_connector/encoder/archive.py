@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CrossEncoderSettings, Disks, EncoderCacheSettings
 from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
@@ -13,7 +14,6 @@ from epd_connector.encoder import stored_file
 from epd_connector.encoder.output import Output
 from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.transport.identity import Identity
-from epd_connector.transport.stats import Stats
 
 
 class Archive:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from epd_connector.contracts.failures import Reason
 from epd_connector.contracts.handoff import Offer, Peer
-from epd_connector.transport.stats import Outcome
+from epd_connector.contracts.metrics import Outcome
 
 
 class Search(NamedTuple):

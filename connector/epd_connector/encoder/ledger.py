@@ -11,10 +11,10 @@ from enum import Enum, auto
 
 from epd_connector.contracts.failures import Reason
 from epd_connector.contracts.handoff import Offer, Peer
+from epd_connector.contracts.metrics import Outcome, Stats, first_failure
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.claims import Claim, Search
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
-from epd_connector.transport.stats import Outcome, Stats, first_failure
 
 _ABOUT_THE_PEER = frozenset({Reason.PEER_LOST, Reason.TIMEOUT})
 

@@ -5,6 +5,7 @@ import time
 
 from epd_connector.contracts.failures import Reason, TransferError, logger
 from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder import tensors
 from epd_connector.encoder.orders import Fetch
@@ -13,7 +14,6 @@ from epd_connector.transport.dialer import Dialer
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Item, ReadItem, Welcome
-from epd_connector.transport.stats import Stats
 
 PEER_PATIENCE = 2.0
 """Seconds for a peer to say whether it has the item. Every new item waits for this, and could be computed instead."""

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from epd_connector.contracts.failures import Reason, logger
-from epd_connector.contracts.limits import CHUNK_SIZE
+from epd_connector.contracts.metrics import Outcome, Stats
+from epd_connector.contracts.ranks import CHUNK_SIZE
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder import tensors
 from epd_connector.encoder.orders import ConsumerOrders, Fetch
@@ -21,7 +22,6 @@ from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Item, ReadItem, Welcome
 from epd_connector.transport.puller import Part, Puller
-from epd_connector.transport.stats import Outcome, Stats
 
 SEARCHES_AT_ONCE = 16
 

@@ -10,7 +10,8 @@ import torch
 
 from epd_connector.contracts.failures import Reason, logger
 from epd_connector.contracts.handoff import Peer
-from epd_connector.contracts.limits import CHUNK_SIZE
+from epd_connector.contracts.metrics import Stats
+from epd_connector.contracts.ranks import CHUNK_SIZE
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.archive import NO_ARCHIVES, Archives
 from epd_connector.encoder.orders import ProducerOrders
@@ -25,7 +26,6 @@ from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.listener import listen
 from epd_connector.transport.messages import Item, ReadItem, Refusal, Release, Renew, Welcome
-from epd_connector.transport.stats import Stats
 
 
 class EmbeddingSender:

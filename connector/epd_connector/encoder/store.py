@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.metrics import Stats
 from epd_connector.encoder.output import Output
 from epd_connector.transport.server import RefusedError
-from epd_connector.transport.stats import Stats
 
 
 class _State(Enum):

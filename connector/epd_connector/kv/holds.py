@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.metrics import Stats
 from epd_connector.kv.orders import Hold, lease_number
 from epd_connector.memory.streams import Mark
 from epd_connector.transport.server import RefusedError
-from epd_connector.transport.stats import Stats
 
 MAX_AHEAD = 65536
 """A ticket can reach a peer before its hold reaches this rank, but not by more leases than an engine can have."""

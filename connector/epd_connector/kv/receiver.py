@@ -2,10 +2,11 @@
 
 import functools
 
-from epd_connector.contracts import sharding
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.contracts.limits import LANES_AN_ENGINE
+from epd_connector.contracts.metrics import Outcome, Stats
+from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
 from epd_connector.contracts.settings import KVCacheSettings
+from epd_connector.kv import sharding
 from epd_connector.kv.orders import Load, Orders
 from epd_connector.kv.pages import PagedCache
 from epd_connector.memory.copier import Copier
@@ -15,7 +16,6 @@ from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Pages, ReadPages, Welcome
 from epd_connector.transport.puller import Part, Puller
-from epd_connector.transport.stats import Outcome, Stats
 
 SMALLEST_STRIPE = 16 << 20
 
@@ -56,7 +56,7 @@ class PageReceiver:
         """One TCP connection is held to about one core's speed, so a long prompt's layers are dealt to several."""
         peers, layers = load.ticket.peers, len(self._cache.layers)
         sources = sharding.sources(self._rank, self._tp_size, len(peers))
-        links = min(LANES_AN_ENGINE, self._cache.size_of(load.blocks) // SMALLEST_STRIPE)
+        links = min(MAX_TRANSFERS_PER_ENGINE, self._cache.size_of(load.blocks) // SMALLEST_STRIPE)
         stripes = max(1, min(links // len(sources), layers))
         return [
             Part(peers[source], functools.partial(self._pull, load, source, range(first, layers, stripes), blocks_free))

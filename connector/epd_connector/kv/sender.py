@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv.holds import Holds
 from epd_connector.kv.orders import Hold, Orders
@@ -18,7 +19,6 @@ from epd_connector.transport.link import Link
 from epd_connector.transport.listener import listen
 from epd_connector.transport.messages import Pages, ReadPages, Release, Renew, Welcome
 from epd_connector.transport.server import RefusedError
-from epd_connector.transport.stats import Stats
 
 _STEPS_REMEMBERED = 8
 

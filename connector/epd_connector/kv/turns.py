@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from epd_connector.contracts.failures import Reason
-from epd_connector.contracts.limits import LANES_AN_ENGINE
+from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
 from epd_connector.transport.server import RefusedError
 
 
@@ -19,7 +19,7 @@ class Turns:
     def taken(self, reader: str, deadline: float) -> Iterator[None]:
         with self._changed:
             if not self._changed.wait_for(
-                lambda: self._readers.count(reader) < LANES_AN_ENGINE, deadline - time.monotonic()
+                lambda: self._readers.count(reader) < MAX_TRANSFERS_PER_ENGINE, deadline - time.monotonic()
             ):
                 raise RefusedError(Reason.TIMEOUT, "the consumer's other transfers did not end in time")
             self._readers.append(reader)

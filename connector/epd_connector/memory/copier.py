@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.contracts.limits import CHUNK_SIZE, MAX_LANES
+from epd_connector.contracts.ranks import CHUNK_SIZE, MAX_STAGING_BUFFERS
 from epd_connector.memory import streams
 from epd_connector.memory.lane import Chunk, Lane, Mover
 from epd_connector.memory.region import Region
@@ -23,7 +23,7 @@ class Copier:
         if 2 * self._chunk_size > budget:
             raise ValueError(f"buffer_size must be at least {2 * largest_row} bytes, to hold two pages of this model")
         self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
-        for _ in range(min(MAX_LANES, budget // (2 * self._chunk_size))):
+        for _ in range(min(MAX_STAGING_BUFFERS, budget // (2 * self._chunk_size))):
             self._lanes.put(None)
         self._made: list[Lane] = []
 

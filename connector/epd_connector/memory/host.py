@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy
 
-from epd_connector.contracts.limits import MAX_SPARE_BYTES
+from epd_connector.contracts.ranks import MAX_SPARE_BYTES
 
 SMALLEST_MAPPED = 1 << 19
 

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CacheSettings
 from epd_connector.transport.control import ControlServer
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Message, Release, Renew, Welcome
 from epd_connector.transport.server import DataServer
-from epd_connector.transport.stats import Stats
 
 _M = TypeVar("_M", bound=Message)
 

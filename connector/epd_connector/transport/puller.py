@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from epd_connector.contracts.failures import Reason, TransferError, logger
 from epd_connector.contracts.handoff import Peer
-from epd_connector.contracts.limits import LANES_AN_ENGINE
-from epd_connector.transport.stats import Outcome, Stats
+from epd_connector.contracts.metrics import Outcome, Stats
+from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
 
 THREADS = 64
 
@@ -77,7 +77,7 @@ class Puller:
 
     def _advance(self, engine: Peer) -> None:
         line = self._lines[engine]
-        if line.waiting and line.running < LANES_AN_ENGINE:
+        if line.waiting and line.running < MAX_TRANSFERS_PER_ENGINE:
             line.running += 1
             with contextlib.suppress(RuntimeError):  # no thread could be started, so the job waits for a running one
                 self._threads.submit(self._run, *line.waiting.popleft())

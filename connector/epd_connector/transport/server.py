@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from epd_connector.contracts.failures import Reason, TransferError, logger
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CacheSettings
 from epd_connector.transport.handshake import Credentials, greet_consumer
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Message, Refusal, Welcome
-from epd_connector.transport.stats import Stats
 from epd_connector.transport.stream import family_of
 
 MAX_LINKS = 256

@@ -17,7 +17,8 @@ from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request
 
 from epd_connector.contracts.handoff import Peer
-from epd_connector.contracts.ports import encoder_rank_ports
+from epd_connector.contracts.metrics import Figures, Outcome, Stats
+from epd_connector.contracts.ranks import encoder_rank_ports
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.archive import NO_ARCHIVES, open_archives
 from epd_connector.encoder.orders import ConsumerOrders, ProducerOrders
@@ -25,7 +26,6 @@ from epd_connector.encoder.peers import Peers
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
 from epd_connector.encoder.sources import for_a_consumer, for_an_encoder
-from epd_connector.transport.stats import Figures, Outcome, Stats
 from epd_connector.vllm_adapter import engine
 from epd_connector.vllm_adapter.encoder_schedulers import ConsumerScheduler, ProducerScheduler
 from epd_connector.vllm_adapter.leftovers import noting_segments

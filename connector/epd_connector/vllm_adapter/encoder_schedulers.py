@@ -22,12 +22,12 @@ from epd_connector.contracts.handoff import (
     wants_report,
 )
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.claims import Claim, Search
 from epd_connector.encoder.ledger import Ledger
 from epd_connector.encoder.orders import ProducerOrders, Promise
 from epd_connector.transport.leases import LeaseKeeper
-from epd_connector.transport.stats import Stats
 from epd_connector.vllm_adapter.encoder_admission import Admission, Needs
 from epd_connector.vllm_adapter.requests import ran_to_its_end, report_on
 

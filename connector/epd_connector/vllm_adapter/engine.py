@@ -15,7 +15,7 @@ from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 
 from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.contracts.ports import RankPorts
+from epd_connector.contracts.ranks import RankPorts
 from epd_connector.contracts.settings import CacheSettings, Settings
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.identity import Identity, digest_model_files

@@ -23,12 +23,12 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from epd_connector.contracts.handoff import Peer
-from epd_connector.contracts.ports import rank_ports
+from epd_connector.contracts.metrics import Figures, Outcome, Stats
+from epd_connector.contracts.ranks import rank_ports
 from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv.orders import Orders
 from epd_connector.kv.receiver import PageReceiver
 from epd_connector.kv.sender import PageSender
-from epd_connector.transport.stats import Figures, Outcome, Stats
 from epd_connector.vllm_adapter import engine, kv_layout
 from epd_connector.vllm_adapter.kv_schedulers import DecodeScheduler, PrefillScheduler
 from epd_connector.vllm_adapter.leftovers import noting_segments

@@ -24,10 +24,10 @@ from epd_connector.contracts.handoff import (
     wants_report,
 )
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Outcome, Stats, first_failure
 from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv.orders import Blocks, Hold, Load, Orders, lease_name
 from epd_connector.transport.leases import LeaseKeeper
-from epd_connector.transport.stats import Outcome, Stats, first_failure
 from epd_connector.vllm_adapter.kv_window_edges import WindowEdges
 from epd_connector.vllm_adapter.requests import ran_to_its_end, report_on
 

@@ -9,7 +9,7 @@ from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorPromMet
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from epd_connector.transport.stats import LABELS, METRICS, TRANSFER_METRICS, Figures, Metric, merge
+from epd_connector.contracts.metrics import LABELS, METRICS, TRANSFER_METRICS, Figures, Metric, merge
 
 _Connector = TypeVar("_Connector", bound=type)
 

@@ -18,11 +18,11 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import DISK_METRICS, Stats
 from epd_connector.contracts.settings import KVOffloadSettings
 from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
 from epd_connector.transport.identity import Identity
-from epd_connector.transport.stats import DISK_METRICS, Stats
 
 if TYPE_CHECKING:
     from epd_connector.disk.store import DiskStore

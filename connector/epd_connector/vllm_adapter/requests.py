@@ -8,7 +8,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from epd_connector.contracts.failures import Reason
 from epd_connector.contracts.handoff import REPORT_KEY, Report
-from epd_connector.transport.stats import Outcome
+from epd_connector.contracts.metrics import Outcome
 
 
 def drop_malformed_kv_params(request: Request) -> None:

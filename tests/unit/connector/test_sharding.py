@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from epd_connector.contracts.failures import TransferError
-from epd_connector.contracts.sharding import shares
+from epd_connector.kv.sharding import shares
 
 
 def heads_on(rank, tp, total):

@@ -16,6 +16,7 @@ import zmq
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.handoff import Offer, Peer
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.transport import control, handshake, messages, server
 from epd_connector.transport.certificates import tls_context
@@ -25,7 +26,6 @@ from epd_connector.transport.leases import LeaseKeeper
 from epd_connector.transport.link import FRAME_UNIT
 from epd_connector.transport.listener import listen
 from epd_connector.transport.messages import Pages, ReadItem, Release, Welcome
-from epd_connector.transport.stats import Stats
 from epd_connector.transport.stream import family_of
 from rig.wait import until
 

@@ -7,6 +7,7 @@ on every rank. So it is enough to know how many heads a rank has on each side.
 from typing import NamedTuple
 
 from epd_connector.contracts.failures import Reason, TransferError
+from epd_connector.contracts.ranks import can_join
 
 
 class Share(NamedTuple):
@@ -14,10 +15,6 @@ class Share(NamedTuple):
     """A prefill rank."""
     theirs: range
     mine: range
-
-
-def can_join(prefill_tp: int, decode_tp: int) -> bool:
-    return max(prefill_tp, decode_tp) % min(prefill_tp, decode_tp) == 0
 
 
 def sources(rank: int, decode_tp: int, prefill_tp: int) -> range:
