@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.limits import BEYOND_THE_BUFFER, CHUNK_SIZE, MAX_LANES
+from epd_connector.contracts.ranks import BEYOND_THE_BUFFER, CHUNK_SIZE, MAX_STAGING_BUFFERS
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.disks import encoder_offload, reuses_embeddings, shared_storage
 from epd_operator.plan.links import joins_mooncake_store, mooncake_buffer_device, moves_embeddings, moves_kv_cache
@@ -43,5 +43,5 @@ def _reuse(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
 
 def _kv_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
     if moves_kv_cache(spec, role) and spec.kv_cache.connector == "bundled":
-        staging = min(spec.kv_cache.buffer_size, 2 * CHUNK_SIZE * MAX_LANES)
+        staging = min(spec.kv_cache.buffer_size, 2 * CHUNK_SIZE * MAX_STAGING_BUFFERS)
         yield "spec.kvCache.bufferSize", spec.pools[role].parallelism.ranks_in_a_pod * staging

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count, product
 
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.ports import RankPorts, encoder_ports, prefill_ports
+from epd_connector.contracts.ranks import RankPorts, encoder_ports, prefill_ports
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.links import moves_kv_cache, receives_embeddings
 from epd_operator.plan.pod_layout import PodRole, main_container

@@ -20,7 +20,7 @@ from epd_connector.contracts.labels import (
     ROLES,
     Role,
 )
-from epd_connector.contracts.ports import encoder_rank_ports
+from epd_connector.contracts.ranks import encoder_rank_ports
 from epd_connector.contracts.router_config import ROLE_OF, Config, Stage
 from epd_router.engine_client.engine import Engine, host_and_port
 from epd_router.engine_client.keyring import HeldKey

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
-from epd_connector.contracts.sharding import can_join
+from epd_connector.contracts.ranks import can_join
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.cache_flags import drafter
 from epd_operator.plan.disks import kv_offload
