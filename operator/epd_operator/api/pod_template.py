@@ -9,11 +9,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ValidationError, WithJsonSchema
 from pydantic_core import InitErrorDetails
 
+from epd_operator.api.field_error import FieldError, nearest
 from epd_operator.api.pod_merge import LIST_KEYS, Template, identity
-from epd_operator.api.pod_values import Mistake, contradictions, mistakes_in_value
+from epd_operator.api.pod_values import contradictions, errors_in_value
 from epd_operator.api.units import parse_quantity
-from epd_operator.validation.field_error import Location
-from epd_operator.validation.nearest import nearest
 
 _SCALARS: dict[str, tuple[tuple[type, ...], str]] = {
     "str": ((str,), "must be text; put it in quotes"),
@@ -31,20 +30,22 @@ def pod_schema() -> dict[str, dict[str, str]]:
     return table
 
 
-def _mistakes(value: Any, kind: str, at: Location) -> Iterator[Mistake]:
+def _errors(value: Any, kind: str, path: str) -> Iterator[FieldError]:
     if kind.startswith("["):
-        yield from _in_list(value, kind[1:-1], at)
+        yield from _in_list(value, kind[1:-1], path)
     elif kind in _SCALARS or kind == "quantity":
-        yield from ((at, message) for message in _in_scalar(value, kind))
+        yield from (FieldError(path, message) for message in _in_scalar(value, kind))
     elif not isinstance(value, dict):
-        yield at, "must be a mapping"
+        yield FieldError(path, "must be a mapping")
     elif odd := [key for key in value if not isinstance(key, str)]:
-        yield at, f"has the key {odd[0]}, which is not text; put it in quotes"
+        yield FieldError(path, f"has the key {odd[0]}, which is not text; put it in quotes")
     elif kind.startswith("{"):
         for key, item in value.items():
-            yield from () if item is None else _mistakes(item, kind[1:-1], (*at, key))
+            yield from () if item is None else _errors(item, kind[1:-1], f"{path}.{key}")
     else:
-        yield from list(_in_object(value, kind, at)) or ((at, message) for message in contradictions(value, kind))
+        yield from list(_in_object(value, kind, path)) or (
+            FieldError(path, message) for message in contradictions(value, kind)
+        )
 
 
 def _in_scalar(value: Any, kind: str) -> Iterator[str]:
@@ -62,36 +63,36 @@ def _in_scalar(value: Any, kind: str) -> Iterator[str]:
         yield "must be text without a NUL character or half of a surrogate pair"
 
 
-def _in_list(value: Any, kind: str, at: Location) -> Iterator[Mistake]:
+def _in_list(value: Any, kind: str, path: str) -> Iterator[FieldError]:
     if not isinstance(value, list):
-        yield at, "must be a list"
+        yield FieldError(path, "must be a list")
         return
-    field, seen = str(at[-1]), set()
+    field, seen = path.rpartition(".")[2], set()
     for index, item in enumerate(value):
-        found = list(_mistakes(item, kind, (*at, index)))
+        found = list(_errors(item, kind, f"{path}[{index}]"))
         yield from found
         if not found and field in LIST_KEYS:
             key = LIST_KEYS[field]
             if item.get(key) is None:
-                yield (*at, index, key), "is required"
+                yield FieldError(f"{path}[{index}].{key}", "is required")
             elif identity(field, item) in seen:
-                yield (*at, index, key), f"{item[key]} is in this list twice; keep one"
+                yield FieldError(f"{path}[{index}].{key}", f"{item[key]} is in this list twice; keep one")
             else:
                 seen.add(identity(field, item))
 
 
-def _in_object(value: Template, kind: str, at: Location) -> Iterator[Mistake]:
+def _in_object(value: Template, kind: str, path: str) -> Iterator[FieldError]:
     fields = pod_schema()[kind]
     for key, item in value.items():
         if key not in fields:
-            yield (*at, key), f"unknown field; {_hint(key, kind)}"
+            yield FieldError(f"{path}.{key}", f"unknown field; {_hint(key, kind)}")
         elif item is not None:
-            here = (*at, key)
-            yield from list(_mistakes(item, fields[key].rstrip("!"), here)) or mistakes_in_value(kind, key, item, here)
+            here = f"{path}.{key}"
+            yield from list(_errors(item, fields[key].rstrip("!"), here)) or errors_in_value(kind, key, item, here)
     for key, field in fields.items():
         # A template need not repeat the containers that the operator gives the pod.
         if field.endswith("!") and value.get(key) is None and key != "containers":
-            yield (*at, key), "is required"
+            yield FieldError(f"{path}.{key}", "is required")
 
 
 def _hint(key: str, kind: str) -> str:
@@ -113,8 +114,10 @@ def _hint(key: str, kind: str) -> str:
 
 def _fits_a_pod(template: Template) -> Template:
     found = [
-        InitErrorDetails(type="value_error", loc=at, input=None, ctx={"error": ValueError(message)})
-        for at, message in _mistakes(template, "PodTemplateSpec", ())
+        InitErrorDetails(
+            type="value_error", loc=(each.path[1:],) if each.path else (), input=None, ctx={"error": each.message}
+        )
+        for each in _errors(template, "PodTemplateSpec", "")
     ]
     if found:
         raise ValidationError.from_exception_data("PodTemplate", found)

@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from epd_operator.api.base import LABEL_WORD, LABEL_WORD_RULE, LAST_PORT
+from epd_operator.api.field_error import FieldError, did_you_mean
 from epd_operator.api.pod_merge import Template
-from epd_operator.validation.field_error import Location
-from epd_operator.validation.nearest import did_you_mean
-
-Mistake = tuple[Location, str]
 
 _DNS = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
@@ -73,31 +70,31 @@ _RANGES = {
 _LABELS = {("ObjectMeta", "labels"), ("PodSpec", "nodeSelector"), ("LabelSelector", "matchLabels")}
 
 
-def mistakes_in_value(kind: str, field: str, value: Any, at: Location) -> Iterator[Mistake]:
+def errors_in_value(kind: str, field: str, value: Any, path: str) -> Iterator[FieldError]:
     """`value` has the right type for this field of a `kind`."""
     if form := _FORMS.get((kind, field)):
-        yield from _unless_it_has(form, value, at)
+        yield from _unless_it_has(form, value, path)
     if (choices := _CHOICES.get((kind, field))) and value not in (*choices, ""):
         hint = did_you_mean(value.title(), choices)
-        yield at, f"must be {' or '.join(choices)}" + (f"; {hint}" if hint else "")
+        yield FieldError(path, f"must be {' or '.join(choices)}" + (f"; {hint}" if hint else ""))
     if (bounds := _RANGES.get((kind, field))) and not bounds[0] <= value <= bounds[1]:
-        yield at, f"must be from {bounds[0]} to {bounds[1]}"
+        yield FieldError(path, f"must be from {bounds[0]} to {bounds[1]}")
     if (kind, field) in _LABELS or field == "annotations":
-        yield from _in_labels(value, at)
+        yield from _in_labels(value, path)
 
 
-def _unless_it_has(form: tuple[str, str], text: str, at: Location) -> Iterator[Mistake]:
+def _unless_it_has(form: tuple[str, str], text: str, path: str) -> Iterator[FieldError]:
     if not re.fullmatch(form[0], text):
-        yield at, f"must be {form[1]}, not {text!r}"
+        yield FieldError(path, f"must be {form[1]}, not {text!r}")
 
 
-def _in_labels(labels: dict[str, str | None], at: Location) -> Iterator[Mistake]:
-    are_annotations = at[-1] == "annotations"
+def _in_labels(labels: dict[str, str | None], path: str) -> Iterator[FieldError]:
+    are_annotations = path.endswith(".annotations")
     for key, value in labels.items():
         if not re.fullmatch(_KEY[0], key.lower() if are_annotations else key):
-            yield (*at, key), f"the key must be {_KEY[1]}"
+            yield FieldError(f"{path}.{key}", f"the key must be {_KEY[1]}")
         elif value and not are_annotations:
-            yield from _unless_it_has(_VALUE, value, (*at, key))
+            yield from _unless_it_has(_VALUE, value, f"{path}.{key}")
 
 
 def contradictions(node: Template, kind: str) -> Iterator[str]:

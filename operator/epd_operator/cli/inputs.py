@@ -10,9 +10,9 @@ from typing import Any
 import typer
 
 from epd_operator.api.cluster import KIND, EPDCluster
+from epd_operator.api.field_error import FieldError, Severity, warning
 from epd_operator.cli.terminal import BAD_CALL, BAD_RESOURCE, fail, say
-from epd_operator.documents import Document, Finding, Source, read_source
-from epd_operator.validation.field_error import FieldError, Risk
+from epd_operator.documents import Document, Source, read_source
 from epd_operator.validation.validate import validate
 
 
@@ -63,12 +63,12 @@ class _Loader:
     def _review(self, source: Source, document: Document) -> None:
         name, result = document.metadata("name"), validate(document.body)
         errors = list(document.flaws)
-        warnings: list[Finding] = []
+        warnings: list[FieldError] = []
         flawed = {(flaw.line, flaw.path) for flaw in document.flaws}
         for problem in (*self._clash(source, document), *result.errors, *result.warnings):
             finding = document.locate(problem)
             if (finding.line, finding.path) not in flawed:
-                (warnings if isinstance(problem, Risk) else errors).append(finding)
+                (warnings if problem.severity is Severity.WARNING else errors).append(finding)
         self._report(source, name, errors, warnings)
         if result.cluster and not errors:
             self.inputs.clusters.append(result.cluster)
@@ -83,12 +83,18 @@ class _Loader:
             return []
         file, line = earlier
         message = f"is also the name of the {KIND} at {file}:{line}, which this one would replace; rename one"
-        return [(FieldError if file == source.name else Risk)("metadata.name", message)]
+        return [(FieldError if file == source.name else warning)("metadata.name", message)]
 
-    def _report(self, source: Source, name: str, errors: Sequence[Finding], warnings: Sequence[Finding] = ()) -> None:
+    def _report(
+        self, source: Source, name: str, errors: Sequence[FieldError], warnings: Sequence[FieldError] = ()
+    ) -> None:
         for level, findings in ("error", errors), ("warning", warnings):
-            for line, path, message in sorted(findings, key=lambda finding: finding.line):
-                say(": ".join(filter(None, (level, f"{source.name}:{line}", name[:63], path, message))))
+            for error in sorted(findings, key=lambda finding: finding.line):
+                say(
+                    ": ".join(
+                        filter(None, (level, f"{source.name}:{error.line}", name[:63], error.path, error.message))
+                    )
+                )
         if errors:
             self.status = max(self.status, BAD_RESOURCE)
 

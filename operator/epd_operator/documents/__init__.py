@@ -1,7 +1,6 @@
 """Reads files of Kubernetes objects as kubectl does, remembering each field's line, and writes them."""
 
 from epd_operator.documents.reading import Document, Source, read_source
-from epd_operator.documents.tree import Finding
 from epd_operator.documents.writing import dump_documents
 
-__all__ = ["Document", "Finding", "Source", "dump_documents", "read_source"]
+__all__ = ["Document", "Source", "dump_documents", "read_source"]

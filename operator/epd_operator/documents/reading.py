@@ -1,14 +1,14 @@
 """Finds the objects in a file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from epd_operator.api.cluster import GROUP, KIND
+from epd_operator.api.field_error import FieldError, Location, path_of
 from epd_operator.documents.syntax import Malformed, split
 from epd_operator.documents.text import decode
-from epd_operator.documents.tree import MAX_SIZE, Builder, Finding, TooLarge, Tree
-from epd_operator.validation.field_error import FieldError, Location, path_of
+from epd_operator.documents.tree import MAX_SIZE, Builder, TooLarge, Tree
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Document:
     line: int
     tree: Tree
 
-    flaws: list[Finding] = field(default_factory=list)
+    flaws: list[FieldError] = field(default_factory=list)
     """Mistakes that the body no longer shows, such as a duplicate key."""
 
     @property
@@ -30,8 +30,8 @@ class Document:
         value = metadata.get(name) if isinstance(metadata, dict) else None
         return value if isinstance(value, str) else ""
 
-    def locate(self, problem: FieldError) -> Finding:
-        return Finding(self.tree.line_of(self.body, problem.path, self.line), problem.path, problem.message)
+    def locate(self, problem: FieldError) -> FieldError:
+        return replace(problem, line=self.tree.line_of(self.body, problem.path, self.line))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Source:
     name: str
     documents: list[Document] = field(default_factory=list)
 
-    errors: list[Finding] = field(default_factory=list)
+    errors: list[FieldError] = field(default_factory=list)
     """Those that belong to no document."""
 
 
@@ -47,7 +47,9 @@ def read_source(name: str, stream: IO[bytes]) -> Source:
     source = Source(name)
     content = stream.read(MAX_SIZE + 1)
     if len(content) > MAX_SIZE:
-        source.errors.append(Finding(1, "", f"is larger than {MAX_SIZE >> 20} MiB; split it, or check the file's name"))
+        source.errors.append(
+            FieldError("", f"is larger than {MAX_SIZE >> 20} MiB; split it, or check the file's name", line=1)
+        )
         return source
     text = decode(content)
     builder = Builder(lossy=text.lossy)
@@ -56,22 +58,25 @@ def read_source(name: str, stream: IO[bytes]) -> Source:
             for tree in builder.trees(events):
                 _collect(source, tree)
         except TooLarge as error:
-            return Source(name, errors=[Finding(error.line, "", error.message)])
+            return Source(name, errors=[FieldError("", error.message, line=error.line)])
         except Malformed as error:
-            source.errors.append(Finding(error.line, "", error.message))
+            source.errors.append(FieldError("", error.message, line=error.line))
     return source
 
 
 def _collect(source: Source, tree: Tree) -> None:
     if isinstance(tree.value, list) and any(map(_is_cluster, tree.value)):
         message = "kubectl reads no bare list; part the objects with ---, or make them the items of a kind: List"
-        source.errors.append(Finding(tree.line, "", message))
+        source.errors.append(FieldError("", message, line=tree.line))
     documents = dict(_objects(tree, tree.value, (), tree.line))
     source.documents.extend(documents.values())
-    for line, location, message in tree.flaws:
-        depth = next((depth for depth in range(len(location) + 1) if location[:depth] in documents), None)
-        findings = source.errors if depth is None else documents[location[:depth]].flaws
-        findings.append(Finding(line, path_of(location[depth:]), message))
+    for error in tree.flaws:
+        for location, document in documents.items():
+            if error.path.startswith(prefix := f"{path_of(location)}." if location else ""):
+                document.flaws.append(replace(error, path=error.path.removeprefix(prefix)))
+                break
+        else:
+            source.errors.append(error)
 
 
 def _objects(tree: Tree, value: object, location: Location, line: int) -> Iterator[tuple[Location, Document]]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from epd_operator.api.field_error import FieldError, Location, path_of
 from epd_operator.documents.scalars import Scalar, read_plain, read_tagged
 from epd_operator.documents.syntax import Events, Malformed
 from epd_operator.documents.text import UNDECODED
-from epd_operator.validation.field_error import Location
 
 MAX_SIZE = 10 << 20
 MAX_DEPTH = 100
@@ -22,25 +22,11 @@ class TooLarge(Malformed):
     """The rest of the file is not read."""
 
 
-class Finding(NamedTuple):
-    line: int
-    path: str
-    message: str
-
-
-class Flaw(NamedTuple):
-    """A mistake in how a field is written, after which reading goes on."""
-
-    line: int
-    location: Location
-    message: str
-
-
 @dataclass
 class Tree:
     line: int
     value: Any = None
-    flaws: list[Flaw] = field(default_factory=list)
+    flaws: list[FieldError] = field(default_factory=list)
 
     lines: dict[int, Any] = field(default_factory=dict)
     """For the id of each mapping and list in the value, the lines of its keys or items, in the same shape."""
@@ -123,13 +109,17 @@ class Builder:
         text = event.value
         self._size += len(text)
         if self._lossy and UNDECODED in text:
-            self._tree.flaws.append(Flaw(line, location, "holds bytes that are not UTF-8; save the file as UTF-8"))
+            self._tree.flaws.append(
+                FieldError(path_of(location), "holds bytes that are not UTF-8; save the file as UTF-8", line=line)
+            )
         try:
             value = read_tagged(event.tag, text) if event.tag else read_plain(text) if event.implicit[0] else text
         except ValueError as error:
             raise Malformed(line, f"{text[:40]!r} does not fit its tag {event.tag}; remove the tag") from error
         if isinstance(value, float) and not math.isfinite(value):
-            self._tree.flaws.append(Flaw(line, location, f"must be finite: Kubernetes has no number {text}"))
+            self._tree.flaws.append(
+                FieldError(path_of(location), f"must be finite: Kubernetes has no number {text}", line=line)
+            )
         return value
 
     def _members(self) -> Events:
@@ -163,7 +153,9 @@ class Builder:
             elif key in written:
                 hint = "put --- between documents" if key == "apiVersion" and not location else "keep one"
                 self._tree.flaws.append(
-                    Flaw(line, (*location, key), f"duplicate key, first set on line {written[key]}; {hint}")
+                    FieldError(
+                        path_of((*location, key)), f"duplicate key, first set on line {written[key]}; {hint}", line=line
+                    )
                 )
             else:
                 fields[key], lines[key], written[key] = value, line, line

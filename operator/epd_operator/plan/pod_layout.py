@@ -8,7 +8,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.pod_merge import Template
 from epd_operator.api.storage import ModelVolume, SharedStorage, Tier
 from epd_operator.api.units import format_size
-from epd_operator.plan.disks import Disk, disks_of, kv_offload
+from epd_operator.plan.topology import Disk, disks_of, kv_offload
 
 PodRole = Role | Literal["router"]
 EVERY_ROLE: tuple[PodRole, ...] = (*ROLES, "router")

@@ -1,5 +1,6 @@
-"""Every port that an engine or router pod listens on."""
+"""This module plans every port that an engine or router pod listens on: the operator's own, and the user's."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, product
@@ -7,10 +8,12 @@ from itertools import count, product
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.ranks import RankPorts, encoder_ports, prefill_ports
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.links import moves_kv_cache, receives_embeddings
 from epd_operator.plan.pod_layout import PodRole, main_container
-from epd_operator.plan.user_ports import DeclaredPort, declared_ports, event_sockets
-from epd_operator.plan.vllm_parser import flags_of
+from epd_operator.plan.topology import moves_kv_cache, receives_embeddings
+from epd_operator.plan.user_pods import containers
+from epd_operator.plan.vllm_parser import Flags, flags_of
+
+_DEFAULT_ENDPOINTS = {"kv": "tcp://*:5557", "ec": "tcp://*:6558"}
 
 HTTP_PORT = 8000
 """Of engines, the router and the Service alike."""
@@ -22,6 +25,59 @@ DP_RPC_PORT = 29550
 
 MASTER_PORT = 29501
 """Where the ranks of an engine that spans nodes meet, on its leader."""
+
+
+@dataclass(frozen=True)
+class EventSocket:
+    name: str
+    field: str
+    endpoint: str
+
+    @property
+    def port(self) -> int | None:
+        """That of the first data rank. Zero leaves the choice to the system, and None is an endpoint with no port."""
+        match = re.fullmatch(r"tcp://.+:([0-9]{1,9})", self.endpoint)
+        return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class DeclaredPort:
+    container: str
+    name: str | None
+    port: int
+    field: str
+
+
+def event_sockets(flags: Flags) -> Iterator[EventSocket]:
+    """The TCP sockets that vLLM's publishers bind."""
+    for cache, default in _DEFAULT_ENDPOINTS.items():
+        flag, config = flags.last(f"--{cache}-events-config"), flags.mapping(f"--{cache}-events-config")
+        # pydantic reads all of these as true, and a dotted key's `True` stays text.
+        enabled = str(config.get(f"enable_{cache}_cache_events")).lower() in ("true", "t", "yes", "y", "on", "1")
+        if not flag or not enabled or config.get("publisher") == "null":
+            continue
+        endpoint, replay = str(config.get("endpoint", default)), str(config.get("replay_endpoint"))
+        # A publisher connects to an endpoint that has no wildcard.
+        if endpoint.startswith("tcp://") and ("*" in endpoint or "::" in endpoint):
+            yield EventSocket(f"{cache}-events", flag.path, endpoint)
+        if replay.startswith("tcp://"):
+            yield EventSocket(f"{cache}-replay", flag.path, replay)
+
+
+def declared_ports(spec: Spec, role: PodRole) -> Iterator[DeclaredPort]:
+    """The TCP ports of the containers that run while the pod serves."""
+    pod = spec.pod_template_of(role).get("spec", {})
+    sidecars = [each for each in pod.get("initContainers", []) if each.get("restartPolicy") == "Always"]
+    for container in (*pod.get("containers", []), *sidecars):
+        for port in container.get("ports", []):
+            if port.get("protocol", "TCP") == "TCP" and (number := port.get("containerPort")):
+                field = _field_of(spec, role, container["name"], number)
+                yield DeclaredPort(container["name"], port.get("name"), number, field)
+
+
+def _field_of(spec: Spec, role: PodRole, name: str, number: int) -> str:
+    ports = [port["containerPort"] for container in containers(spec, role, name) for port in container["ports"].items()]
+    return [port.path for port in ports if port.value == number][-1]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,40 @@
-"""What the user wrote about a role's pods, each value with the path of its field."""
+"""This module reads what the user wrote about a role's pods, and keeps each value with the path of its field."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.place import Place
 from epd_operator.plan.pod_layout import PodRole
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str
+    value: Any
+
+    def __getitem__(self, key: str) -> "Place":
+        """What is absent has the value None, at any depth."""
+        return Place(f"{self.path}.{key}", (self.value or {}).get(key))
+
+    def __contains__(self, key: str) -> bool:
+        """True for a key that is given as null, too."""
+        return key in (self.value or {})
+
+    def fields(self) -> Iterator[tuple[str, "Place"]]:
+        return ((key, self[key]) for key in self.value or {})
+
+    def nulls(self) -> Iterator["Place"]:
+        """At any depth."""
+        if self.value is None:
+            yield self
+        elif isinstance(self.value, dict | list):
+            for inner in self.items() if isinstance(self.value, list) else dict(self.fields()).values():
+                yield from inner.nulls()
+
+    def items(self) -> Iterator["Place"]:
+        return (Place(f"{self.path}[{index}]", item) for index, item in enumerate(self.value or []))
 
 
 def templates(spec: Spec, role: PodRole) -> list[Place]:

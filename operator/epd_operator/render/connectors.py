@@ -14,19 +14,17 @@ from epd_connector.contracts.settings import (
 from epd_operator.api.caches import EncoderCache, KVCache
 from epd_operator.api.cluster import Spec
 from epd_operator.api.storage import KVOffload, Offload
-from epd_operator.plan.disks import (
+from epd_operator.plan.topology import (
     encoder_offload,
+    joins_mooncake_store,
     kv_offload,
+    mooncake_buffer_device,
+    moves_embeddings,
+    moves_kv_cache,
     reuses_embeddings,
     shared_disk,
     shared_storage,
     tier_disks,
-)
-from epd_operator.plan.links import (
-    joins_mooncake_store,
-    mooncake_buffer_device,
-    moves_embeddings,
-    moves_kv_cache,
     uses_mooncake,
     uses_nixl,
 )

@@ -9,10 +9,9 @@ from pydantic import ValidationError
 
 from epd_connector.contracts.labels import ROLES
 from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.field_error import FieldError, Severity
 from epd_operator.validation.checks import run_checks
-from epd_operator.validation.field_error import FieldError, Risk
-from epd_operator.validation.salvage import check_the_rest
-from epd_operator.validation.wording import explain
+from epd_operator.validation.shape import explain
 
 # They bound the memory and the time that a review takes.
 _MOST_VALUES, _MOST_MISTAKES = 100_000, 1000
@@ -36,7 +35,7 @@ def validate(document: Mapping[str, Any]) -> Validation:
     except ValidationError as failure:
         if (count := failure.error_count()) > _MOST_MISTAKES:
             return _sorted(None, [FieldError("spec", f"has {count} mistakes, too many to list; check its indentation")])
-        return _sorted(None, [*explain(failure, EPDCluster), *check_the_rest(fields)])
+        return _sorted(None, list(explain(failure, EPDCluster)))
     return _sorted(cluster, run_checks(cluster.spec))
 
 
@@ -72,5 +71,7 @@ def _values(node: object) -> Iterator[object]:
 
 
 def _sorted(cluster: EPDCluster | None, found: Sequence[FieldError]) -> Validation:
-    errors = [problem for problem in found if not isinstance(problem, Risk)]
-    return Validation(None if errors else cluster, errors, [problem for problem in found if isinstance(problem, Risk)])
+    errors = [problem for problem in found if problem.severity is Severity.ERROR]
+    return Validation(
+        None if errors else cluster, errors, [problem for problem in found if problem.severity is Severity.WARNING]
+    )

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from epd_operator.plan.buffers import host_buffers
+from epd_operator.plan.pod_resources import host_buffers
 from epd_operator.plan.ports import pod_ports
 from epd_operator.render.fingerprint import fingerprint
 from epd_operator.validation.validate import validate

@@ -157,13 +157,10 @@ def test_the_router_keeps_its_account_and_its_settings(errors):
     }
 
 
-def test_a_misspelt_volume_hides_no_mistake_and_makes_none_up(errors):
-    given = vllm(image="a", volumeMounts=[{"name": "data", "mountPath": "/data"}])
+def test_a_misspelt_volume_does_not_make_its_mount_look_wrong(errors):
+    given = vllm(volumeMounts=[{"name": "data", "mountPath": "/data"}])
     given["spec"]["volumes"] = [{"name": "data", "emptydir": {}}]
-    assert errors(decode={"podTemplate": given}).keys() == {
-        "spec.decode.podTemplate.spec.volumes[0].emptydir",
-        "spec.decode.podTemplate.spec.containers[0].image",
-    }
+    assert errors(decode={"podTemplate": given}).keys() == {"spec.decode.podTemplate.spec.volumes[0].emptydir"}
 
 
 LOCK = {"capabilities": {"add": ["IPC_LOCK"]}}

@@ -105,19 +105,11 @@ def test_a_cache_flag_may_be_repeated_in_every_pool(errors):
     assert not errors(prefill={"args": ["--block-size=32"]}, decode={"args": ["--block_size", "32"]})
 
 
-def test_a_typo_does_not_hide_the_other_mistakes(errors):
-    found = errors(
-        encoder={"replicas": "2", "parallelism": {"data": 2}},
-        decode={"args": ["--port=1"], "env": [{"nme": "A"}]},
-        kvCach={},
-    )
-    assert found.keys() == {
-        "spec.encoder.replicas",
-        "spec.encoder.parallelism.data",
-        "spec.decode.args[0]",
-        "spec.decode.env[0].nme",
-        "spec.kvCach",
-    }
+def test_all_errors_of_shape_come_first_and_then_all_broken_rules(errors):
+    encoder, decode = {"parallelism": {"data": 2}}, {"args": ["--port=1"]}
+    found = errors(encoder=encoder | {"replicas": "2"}, decode=decode | {"env": [{"nme": "A"}]}, kvCach={})
+    assert found.keys() == {"spec.encoder.replicas", "spec.decode.env[0].nme", "spec.kvCach"}
+    assert errors(encoder=encoder, decode=decode).keys() == {"spec.encoder.parallelism.data", "spec.decode.args[0]"}
 
 
 GPUS = {"resources": {"limits": {"nvidia.com/gpu": 2}}}
@@ -126,7 +118,7 @@ MOUNT = {"containers": [{"name": "vllm", "volumeMounts": [{"name": "a", "mountPa
 
 
 @pytest.mark.parametrize(
-    ("spec", "paths"),
+    ("spec", "path"),
     [
         ({"kvCache": {"transferTimeout": "5 sec", "leaseTimeout": "10s"}}, "kvCache.transferTimeout"),
         ({"kvCache": {"transferTimout": "5s", "leaseTimeout": "10s"}}, "kvCache.transferTimout"),
@@ -138,28 +130,26 @@ MOUNT = {"containers": [{"name": "vllm", "volumeMounts": [{"name": "a", "mountPa
         ({"engine": {"accelerator": "ascend", "image": "a b"}}, "engine.image"),
         ({"prefill": {"args": ["--block-size=32"]}, "decode": {"args": ["--block-size", 32]}}, "decode.args[1]"),
         ({"decode": {"podTemplate": {"spec": {"volumes": {}, **MOUNT}}}}, "decode.podTemplate.spec.volumes"),
-        ({"model": "qwen", "decode": GPUS}, "model decode.resources.limits.nvidia.com/gpu"),
-        ({"decode": None, "encoder": {"parallelism": {"data": 2}}}, "decode encoder.parallelism.data"),
-        ({"decode": {"env": [1, {"name": "HF_TOKEN"}]}}, "decode.env[0] decode.env[1].name"),
-        ({"decode": {"args": ["--seed", 1, "--port=1"]}}, "decode.args[1] decode.args[2]"),
-        (
-            {"encoder": {"parallelism": {"tensor": 0}}, "decode": GPUS},
-            "encoder.parallelism.tensor decode.resources.limits.nvidia.com/gpu",
-        ),
+        ({"model": "qwen", "decode": GPUS}, "model"),
+        ({"decode": None, "encoder": {"parallelism": {"data": 2}}}, "decode"),
+        ({"decode": {"env": [1, {"name": "HF_TOKEN"}]}}, "decode.env[0]"),
+        ({"decode": {"args": ["--seed", 1, "--port=1"]}}, "decode.args[1]"),
+        ({"encoder": {"parallelism": {"tensor": 0}}, "decode": GPUS}, "encoder.parallelism.tensor"),
     ],
 )
-def test_a_field_that_cannot_be_read_brings_no_false_errors_and_hides_no_true_ones(errors, spec, paths):
-    assert errors(**spec).keys() == {f"spec.{path}" for path in paths.split()}
+def test_a_field_that_cannot_be_read_brings_no_false_errors(errors, spec, path):
+    assert errors(**spec).keys() == {f"spec.{path}"}
+
+
+def test_warnings_come_with_the_errors(resource):
+    checked = validate(resource(model={"name": "org/model:Q8_0"}, decode={"args": ["--port=1"]}))
+    assert [error.path for error in checked.errors] == ["spec.decode.args[0]"]
+    assert [warning.path for warning in checked.warnings] == ["spec.model.revision"]
 
 
 def test_mistakes_without_end_are_counted_and_not_explained(errors):
     assert "has 5000 mistakes" in errors(decode={f"key{number}": 1 for number in range(5000)})["spec"]
     assert "over 100000 values" in errors(decode={"args": [[1] * 1000] * 1000})["spec"]
-
-
-def test_warnings_come_with_the_errors(resource):
-    checked = validate(resource(model={"name": "org/model:Q8_0"}, decode={"replica": 1}))
-    assert [warning.path for warning in checked.warnings] == ["spec.model.revision"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError
 from epd_operator.validation.checks import (
     arguments,
     ascend,
@@ -29,7 +30,6 @@ from epd_operator.validation.checks import (
     spelling,
     void_flags,
 )
-from epd_operator.validation.field_error import FieldError
 
 CHECKS: tuple[Callable[[Spec], Iterator[FieldError]], ...] = (
     *model.CHECKS,

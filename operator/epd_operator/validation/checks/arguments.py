@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError
 from epd_operator.plan.cache_flags import (
     CACHE_VARIABLES,
     PAGE_FLAGS,
@@ -12,7 +13,6 @@ from epd_operator.plan.cache_flags import (
 )
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS, OWNED_ROUTER_VARIABLES
 from epd_operator.plan.vllm_parser import all_args, flags_of, read_flags
-from epd_operator.validation.field_error import FieldError
 
 
 def owned_flags_are_left_alone(spec: Spec) -> Iterator[FieldError]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 _ASCEND_CONFIG = "--additional-config"
 _NO_WAKING = "vllm-ascend refuses to wake from sleep with the NZ weight format on"
@@ -20,7 +20,7 @@ def ascend_can_wake(spec: Spec) -> Iterator[FieldError]:
         if variable and variable.value != "0":
             yield FieldError(variable.path, f"{_NO_WAKING}; set VLLM_ASCEND_ENABLE_NZ to 0, and {_NZ_OFF}")
         elif variable and mode is None:
-            yield Risk(variable.path, f"{_NO_WAKING}, and its later releases may ignore this variable; {_NZ_OFF}")
+            yield warning(variable.path, f"{_NO_WAKING}, and its later releases may ignore this variable; {_NZ_OFF}")
         elif mode not in (0, "0"):
             yield FieldError("spec.engine.sleep.enabled", f"{_NO_WAKING}, which is its default; {_NZ_OFF}")
 

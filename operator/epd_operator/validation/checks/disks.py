@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from epd_connector.contracts.settings import MIN_BUFFER_SIZE
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_size, parse_quantity
-from epd_operator.plan.disks import disks_of, kv_offload, reuses_embeddings, shared_storage
-from epd_operator.plan.links import prefilling_role
 from epd_operator.plan.pod_layout import PATHS
 from epd_operator.plan.pod_outline import mounted_volumes
 from epd_operator.plan.pod_resources import amounts
+from epd_operator.plan.topology import disks_of, kv_offload, prefilling_role, reuses_embeddings, shared_storage
 from epd_operator.plan.user_pods import templates, variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 _KV = "spec.kvCache.offload"
 
@@ -48,7 +47,7 @@ def offloading_has_a_device(spec: Spec) -> Iterator[FieldError]:
     if spec.kv_cache.offload and spec.engine.accelerator == "ascend":
         yield FieldError(_KV, "vLLM offloads KV cache only from NVIDIA and AMD GPUs; remove this")
     if spec.kv_cache.offload and spec.engine.accelerator == "cpu":
-        yield Risk(_KV, "stock vLLM offloads KV cache only from a GPU, and stops at start-up on a CPU; remove this")
+        yield warning(_KV, "stock vLLM offloads KV cache only from a GPU, and stops at start-up on a CPU; remove this")
 
 
 def offloading_has_memory(spec: Spec) -> Iterator[FieldError]:
@@ -72,7 +71,7 @@ def stored_pages_keep_their_names(spec: Spec) -> Iterator[FieldError]:
     role = prefilling_role(spec)
     offload, flag = kv_offload(spec, role), flags_of(spec, role).last("--prefix-caching-hash-algo")
     if offload and offload.tiers and flag and "xxhash" in flag.value and "PYTHONHASHSEED" not in variables(spec, role):
-        yield Risk(
+        yield warning(
             flag.path,
             f"vLLM seeds xxhash anew in each engine, so nothing in {_KV} is found after a restart; remove the flag",
         )
@@ -90,7 +89,7 @@ def scratch_disks_fit_the_limit(spec: Spec) -> Iterator[FieldError]:
             )
         request = amounts(spec, role, "vllm").get(("requests", "ephemeral-storage"))
         if request and parse_quantity(request.value or 0) < total:
-            yield Risk(
+            yield warning(
                 request.path,
                 f"is below the {format_size(total)} of the emptyDir tiers, so the pod may get a node without room "
                 "for them; raise it or remove it",
@@ -111,7 +110,7 @@ def replaced_volumes_hold_their_tier(spec: Spec) -> Iterator[FieldError]:
 def timeouts_have_a_disk(spec: Spec) -> Iterator[FieldError]:
     offload = spec.kv_cache.offload
     if offload and not offload.tiers and "timeout" in offload.model_fields_set:
-        yield Risk(f"{_KV}.timeout", "has no effect without ssd or hdd; remove it")
+        yield warning(f"{_KV}.timeout", "has no effect without ssd or hdd; remove it")
 
 
 CHECKS = (

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.links import moves_embeddings, moves_kv_cache
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.topology import moves_embeddings, moves_kv_cache
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 _COMPANIONS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
@@ -97,7 +97,7 @@ def transfers_are_counted(spec: Spec) -> Iterator[FieldError]:
     for role in spec.pools:
         flag = flags_of(spec, role).on("--disable-log-stats")
         if flag and (moves_embeddings(spec, role) or moves_kv_cache(spec, role)):
-            yield Risk(flag.path, "also turns off the metrics that show failed transfers; remove it")
+            yield warning(flag.path, "also turns off the metrics that show failed transfers; remove it")
 
 
 CHECKS = (

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from epd_connector.contracts.versions import SUPPORTED, is_supported
 from epd_operator.api.accelerators import PROFILES, VLLM_VERSION
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.links import uses_mooncake, uses_nixl
-from epd_operator.validation.field_error import FieldError, Risk
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.topology import uses_mooncake, uses_nixl
 
 
 def there_is_an_image(spec: Spec) -> Iterator[FieldError]:
@@ -25,7 +25,7 @@ def a_published_image_suits_the_engines(spec: Spec) -> Iterator[FieldError]:
     if not match:
         return
     cache, repository, tag = match.groups()
-    wrong = FieldError if cache in (None, "docker.io/") else Risk
+    wrong = FieldError if cache in (None, "docker.io/") else warning
     version = re.match(r"v(\d+\.\d+\.\d+)", tag or "")
     built_for = next((name for name, each in PROFILES.items() if f"{repository}:" in (each.image or "")), None)
     if built_for not in (None, spec.engine.accelerator):
@@ -39,7 +39,7 @@ def a_published_image_suits_the_engines(spec: Spec) -> Iterator[FieldError]:
             f"holds vLLM {version[1]}, but engines start only with {SUPPORTED}; remove the field, or change the tag",
         )
     elif tag in (None, "latest", "nightly"):
-        yield Risk("spec.engine.image", f"can move to a vLLM other than {SUPPORTED}; use the tag v{VLLM_VERSION}")
+        yield warning("spec.engine.image", f"can move to a vLLM other than {SUPPORTED}; use the tag v{VLLM_VERSION}")
 
 
 def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[FieldError]:
@@ -49,7 +49,7 @@ def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[FieldError]:
         ("spec.kvCache.connector", uses_nixl(spec), "NIXL"),
     ):
         if used and spec.engine.has_stock_image and package not in profile.packages:
-            yield Risk(
+            yield warning(
                 path,
                 f"{profile.image} lacks {package}, without which engines do not start; "
                 "name an image that has it in spec.engine.image, or use the bundled connector",

@@ -7,13 +7,12 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.contracts.ranks import can_join
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import drafter
-from epd_operator.plan.disks import kv_offload
-from epd_operator.plan.links import moves_kv_cache, uses_mooncake, uses_nixl
+from epd_operator.plan.topology import kv_offload, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
-from epd_operator.validation.wording import reword
+from epd_operator.validation.shape import reword
 
 _BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}
 _PACKED_HEADS = {"--kv-cache-dtype": "nvfp4", "--attention-backend": "rocm_attn"}
@@ -31,18 +30,18 @@ def connectors_accept_their_settings(spec: Spec) -> Iterator[FieldError]:
 
 def settings_have_a_pool(spec: Spec) -> Iterator[FieldError]:
     if spec.encoder_cache.model_fields_set and not spec.encoder:
-        yield Risk("spec.encoderCache", "has no effect without an encoder pool; add spec.encoder or remove this")
+        yield warning("spec.encoderCache", "has no effect without an encoder pool; add spec.encoder or remove this")
     unused = sorted(spec.kv_cache.model_fields_set - {"offload"}) if not spec.prefill else []
     for name in unused:
         path = f"spec.kvCache.{to_camel(name)}" if spec.kv_cache.offload else "spec.kvCache"
-        yield Risk(path, "has no effect without a prefill pool; add spec.prefill or remove this")
+        yield warning(path, "has no effect without a prefill pool; add spec.prefill or remove this")
 
 
 def settings_suit_the_connector(spec: Spec) -> Iterator[FieldError]:
     for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
         for name in _BUNDLED_ONLY.get(cache.connector, ()):
             if name in cache.model_fields_set:
-                yield Risk(
+                yield warning(
                     f"{path}.{to_camel(name)}", f"has no effect, as {cache.connector} has no such setting; remove it"
                 )
 
@@ -66,7 +65,7 @@ def encryption_covers_every_link(spec: Spec) -> Iterator[FieldError]:
         if used:
             yield FieldError(path, f"{name} cannot encrypt; set spec.{field}.connector to bundled, or remove this")
     if not spec.encoder and not spec.prefill:
-        yield Risk(path, "has no effect, as a decode pool alone transfers nothing; remove it")
+        yield warning(path, "has no effect, as a decode pool alone transfers nothing; remove it")
 
 
 def encoders_are_whole(spec: Spec) -> Iterator[FieldError]:
@@ -107,7 +106,7 @@ def packed_heads_meet_equal_ranks(spec: Spec) -> Iterator[FieldError]:
         return
     for name, packing in _PACKED_HEADS.items():
         if (flag := flags_of(spec, "decode").last(name)) and flag.value.lower() == packing:
-            yield Risk(
+            yield warning(
                 flag.path,
                 "packs a rank's KV heads together, so with unequal tensor sizes decode computes every prompt again, "
                 "unless each rank has one KV head; remove it, or make the sizes equal",

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.links import uses_mooncake
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.topology import uses_mooncake
 from epd_operator.plan.vllm_parser import Flag, Flags, flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 
 def engines_take_media(spec: Spec) -> Iterator[FieldError]:
@@ -19,7 +19,7 @@ def engines_take_media(spec: Spec) -> Iterator[FieldError]:
         elif gets_metadata and not flags_of(spec, role).on("--enable-mm-embeds"):
             yield FieldError(flag.path, "decode engines would refuse every request that has media; remove it")
         else:
-            yield Risk(
+            yield warning(
                 flag.path,
                 f"{role} engines then refuse media, which they are sent when a transfer fails, and always for "
                 "some models or without encoders; remove it",
@@ -34,7 +34,7 @@ def engines_take_what_encoders_do(spec: Spec) -> Iterator[FieldError]:
         flags = flags_of(spec, role)
         kinds = [kind for kind, count in _media_limits(flags).items() if count == 0 and encoded.get(kind) != 0]
         if kinds and not _refusal_of_media(flags) and (flag := flags.last("--limit-mm-per-prompt")):
-            yield Risk(
+            yield warning(
                 flag.path,
                 f"{role} engines then refuse {' and '.join(kinds)}, which they are sent when a transfer fails, and "
                 "always for some models; give them the encoders' limit",
@@ -79,7 +79,7 @@ def pools_decode_videos_alike(spec: Spec) -> Iterator[FieldError]:
     flag = device if device and device.value != "auto" else sharing
     video = flags.mapping("--media-io-kwargs").get("video")
     if flag and flag.value in ("cuda", "torch_shm") and not (isinstance(video, dict) and "backend" in video):
-        yield Risk(
+        yield warning(
             flag.path,
             "encoders then decode videos with another backend, and the other pools encode them again; "
             "name one for all with --media-io-kwargs.video.backend in spec.engine.args",
@@ -90,7 +90,7 @@ def encoders_can_return_metadata(spec: Spec) -> Iterator[FieldError]:
     """On a hit in the shared-memory cache, the encoder's scheduler never sees the item's shape."""
     flag = flags_of(spec, "encoder").last("--mm-processor-cache-type") if spec.encoder else None
     if flag and flag.value == "shm":
-        yield Risk(
+        yield warning(
             flag.path,
             "with shm an encoder cannot describe media that it has seen before, so the other pools "
             "preprocess it again; use lru on encoders",

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_size, parse_quantity
-from epd_operator.plan.buffers import host_buffers
-from epd_operator.plan.disks import kv_offload
 from epd_operator.plan.pod_layout import PATHS
 from epd_operator.plan.pod_outline import mounted_volumes
-from epd_operator.plan.pod_resources import amounts
+from epd_operator.plan.pod_resources import amounts, host_buffers
+from epd_operator.plan.topology import kv_offload
 from epd_operator.plan.user_pods import templates, variables
 from epd_operator.plan.vllm_parser import flags_of, read_flags
-from epd_operator.validation.field_error import FieldError, Risk
 
 _GIB = 1 << 30
 _PROCESSOR_CACHE_GIB = 4  # vLLM's default
@@ -76,7 +75,7 @@ def shared_memory_is_memory(spec: Spec) -> Iterator[FieldError]:
         if "emptyDir" in volume and not volume["emptyDir"].get("medium"):
             given = (each for template in templates(spec, role) for each in template["spec"]["volumes"].items())
             for place in [each for each in given if each["name"].value == volume["name"]][-1:]:
-                yield Risk(
+                yield warning(
                     place["emptyDir"].path, "puts /dev/shm on the node's disk, which is slow; add medium: Memory"
                 )
 

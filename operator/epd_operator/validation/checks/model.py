@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.revision import can_move, why_unpinnable
-from epd_operator.validation.field_error import FieldError, Risk
 
 
 def revision_can_be_pinned(spec: Spec) -> Iterator[FieldError]:
     if can_move(spec) and (why := why_unpinnable(spec)):
-        yield Risk(
+        yield warning(
             "spec.model.revision",
             f"{spec.model.revision or 'the default branch'} can move, and {why}, so a pod that starts later may load "
             "other weights; give a revision that does not move, or a path as spec.model.name",

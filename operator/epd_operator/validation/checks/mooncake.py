@@ -6,12 +6,12 @@ from epd_connector.contracts.labels import Role
 from epd_operator.api.accelerators import maker_of
 from epd_operator.api.caches import MOONCAKE_LEASE
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_duration
-from epd_operator.plan.links import joins_mooncake_store, moves_embeddings, uses_mooncake
 from epd_operator.plan.pod_layout import container_in
+from epd_operator.plan.topology import joins_mooncake_store, moves_embeddings, uses_mooncake
 from epd_operator.plan.vllm_parser import flags_of
 from epd_operator.validation.checks.sharing import SHARING
-from epd_operator.validation.field_error import FieldError, Risk
 
 _SETTINGS = "spec.encoderCache.mooncake"
 
@@ -38,7 +38,7 @@ def buffer_is_on_a_device_of_the_pod(spec: Spec) -> Iterator[FieldError]:
     if spec.encoder_cache.connector != "mooncake" or chosen in (None, own):
         return
     if chosen == "cpu":
-        yield Risk(
+        yield warning(
             f"{_SETTINGS}.bufferDevice",
             f"vLLM hands the model the embeddings where they arrived, and a model on {own} may fail on them; remove it",
         )
@@ -53,7 +53,7 @@ def rdma_has_a_device(spec: Spec) -> Iterator[FieldError]:
     if uses_mooncake(spec) and spec.encoder_cache.mooncake.protocol == "rdma":
         roles = [role for role in spec.pools if moves_embeddings(spec, role) and not _may_have_rdma(spec, role)]
         if roles:
-            yield Risk(
+            yield warning(
                 f"{_SETTINGS}.protocol",
                 f"is rdma, but {' and '.join(roles)} pods ask for no RDMA device; add your device plugin's resource "
                 "to their resources.limits, or set this to tcp",
@@ -97,9 +97,11 @@ def shared_embeddings_are_named_by_content(spec: Spec) -> Iterator[FieldError]:
 def settings_are_in_use(spec: Spec) -> Iterator[FieldError]:
     cache, sharing = spec.encoder_cache, spec.encoder_cache.cross_encoder_cache
     if cache.connector != "mooncake" and cache.mooncake.model_fields_set:
-        yield Risk(_SETTINGS, "has no effect with the bundled connector; set spec.encoderCache.connector to mooncake")
+        yield warning(
+            _SETTINGS, "has no effect with the bundled connector; set spec.encoderCache.connector to mooncake"
+        )
     elif cache.mooncake.store_config_map_name and not sharing.enabled:
-        yield Risk(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {SHARING}.enabled or remove this")
+        yield warning(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {SHARING}.enabled or remove this")
 
 
 CHECKS = (

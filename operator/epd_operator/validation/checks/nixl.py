@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.links import moves_kv_cache, uses_nixl
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.topology import moves_kv_cache, uses_nixl
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 _SHORTEST_NIXL_LEASE = 6
 _SCATTERED_HEADS = ("NHD", "LBNHC", "LHBNC", "BLNHC", "BHLNC")
@@ -34,7 +34,7 @@ def context_is_split_over_all_ranks(spec: Spec) -> Iterator[FieldError]:
         if not moves_kv_cache(spec, role) or not flag or (flag.number or 1) == 1:
             continue
         if flag.number == pool.parallelism.tensor:
-            yield Risk(flag.path, "with NIXL, engines start only if the model uses MLA; otherwise remove the flag")
+            yield warning(flag.path, "with NIXL, engines start only if the model uses MLA; otherwise remove the flag")
         else:
             yield FieldError(flag.path, f"NIXL needs 1, or spec.{role}.parallelism.tensor ({pool.parallelism.tensor})")
 
@@ -44,9 +44,9 @@ def heads_can_be_regrouped(spec: Spec) -> Iterator[FieldError]:
         return
     message = f"NIXL cannot join unequal tensor sizes with this, {_UNLESS_MLA}; remove it, or make the sizes equal"
     if (layout := variables(spec, "decode").get("VLLM_KV_CACHE_LAYOUT")) and layout.value in _SCATTERED_HEADS:
-        yield Risk(layout.path, message)
+        yield warning(layout.path, message)
     if (flag := flags_of(spec, "decode").last("--kv-cache-dtype")) and flag.value.startswith("nvfp4"):
-        yield Risk(flag.path, message)
+        yield warning(flag.path, message)
 
 
 CHECKS = (nixl_can_renew_its_lease, nixl_knows_the_accelerator, context_is_split_over_all_ranks, heads_can_be_regrouped)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Parallelism
-from epd_operator.plan.disks import kv_offload
-from epd_operator.plan.links import receives_embeddings, uses_mooncake
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.topology import kv_offload, receives_embeddings, uses_mooncake
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 
 def _spanning(spec: Spec) -> Iterator[tuple[Role, Parallelism, str]]:
@@ -28,7 +27,7 @@ def ranks_divide_among_the_nodes(spec: Spec) -> Iterator[FieldError]:
                 "copies of the model or a part of one",
             )
         elif 1 < sizes.data < sizes.nodes and not flags_of(spec, role).on("--enable-expert-parallel"):
-            yield Risk(
+            yield warning(
                 path,
                 "spreads each of several copies over pods, which starts only with a mixture-of-experts model; "
                 "for another, set data to 1 and add replicas",

@@ -4,14 +4,13 @@ import posixpath
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.pod_merge import PROBES
 from epd_operator.plan.cache_flags import CACHE_VARIABLES
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
-from epd_operator.plan.place import Place
 from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, pod_roles
 from epd_operator.plan.ports import HTTP_PORT, plan_ports
-from epd_operator.plan.user_pods import containers, templates
-from epd_operator.validation.field_error import FieldError, Risk
+from epd_operator.plan.user_pods import Place, containers, templates
 
 _LABELS = {f"app.kubernetes.io/{name}" for name in ("name", "instance", "component", "managed-by")}
 _REMOVES_OURS = "is empty, which would remove what the operator puts there; fill it in or remove the line"
@@ -78,7 +77,7 @@ def variables_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
                         name.path, f"{name.value} changes what the caches hold; move it to spec.engine.env"
                     )
             if container["envFrom"].value:
-                yield Risk(
+                yield warning(
                     container["envFrom"].path,
                     "its variables cannot be checked, and one that the operator owns or that changes the caches "
                     f"would go unnoticed; list them in {_owner(container)}.env with valueFrom",
@@ -104,7 +103,9 @@ def probes_reach_the_server(spec: Spec) -> Iterator[FieldError]:
         for container in containers(spec, role, main_container(role)):
             for port in (container[probe][how]["port"] for probe in PROBES for how in ("httpGet", "tcpSocket")):
                 if port.value not in (None, "http", HTTP_PORT):
-                    yield Risk(port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http")
+                    yield warning(
+                        port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http"
+                    )
 
 
 def connectors_stay_in_place(spec: Spec) -> Iterator[FieldError]:

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.pod_merge import HANDLERS, PROBES, Template
-from epd_operator.plan.place import Place
 from epd_operator.plan.pod_layout import PodRole, container_in, main_container, pod_roles
 from epd_operator.plan.pod_outline import outline
-from epd_operator.plan.user_pods import containers, templates
-from epd_operator.validation.field_error import FieldError, Risk
-from epd_operator.validation.nearest import did_you_mean
+from epd_operator.plan.user_pods import Place, containers, templates
 
 
 def _last(places: Iterable[Place]) -> Place | None:
@@ -95,7 +93,7 @@ def capabilities_take_effect(spec: Spec) -> Iterator[FieldError]:
     for role in spec.pools:
         added = _last(each["securityContext"]["capabilities"]["add"] for each in containers(spec, role, "vllm"))
         if added and added.value and _security(outline(spec, role), "vllm").get("runAsUser"):
-            yield Risk(
+            yield warning(
                 added.path,
                 "has no effect, because only root keeps added capabilities; set runAsUser: 0 and runAsNonRoot: false "
                 "in this securityContext, or for IPC_LOCK raise the container runtime's memlock limit instead",
@@ -106,7 +104,7 @@ def host_network_is_risky(spec: Spec) -> Iterator[FieldError]:
     for role in pod_roles(spec):
         shared = _last(template["spec"]["hostNetwork"] for template in templates(spec, role))
         if shared and shared.value:
-            yield Risk(
+            yield warning(
                 shared.path,
                 "every pod listens on the same fixed ports, so each needs a node of its own, and the node's whole "
                 "network can reach it; for RDMA, give the pod a second interface instead",
@@ -117,7 +115,7 @@ def nulls_may_not_arrive(spec: Spec) -> Iterator[FieldError]:
     for role in pod_roles(spec):
         for null in (null for template in templates(spec, role) for null in template.nulls()):
             if not null.path.endswith((".spec", ".metadata", ".labels", ".annotations", ".creationTimestamp")):
-                yield Risk(
+                yield warning(
                     null.path,
                     "is null, which removes the key only if it reaches the operator, and a plain kubectl apply drops "
                     "it; apply with --server-side, or remove the line",
@@ -128,7 +126,7 @@ def engines_can_open_their_devices(spec: Spec) -> Iterator[FieldError]:
     for role in spec.pools if (group := spec.engine.profile.site_group) else ():
         security = _security(outline(spec, role), "vllm")
         if security.get("runAsUser") and "supplementalGroups" not in security:
-            yield Risk(
+            yield warning(
                 "spec.engine.accelerator",
                 f"engines are not root, and most nodes let only the {group} group open these devices; put its number "
                 f"(`getent group {group}` on a node) in spec.engine.podTemplate.spec.securityContext."

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from epd_operator.api.base import LAST_PORT
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.pod_layout import pod_roles
-from epd_operator.plan.ports import PlannedPort, plan_ports, pod_ports
-from epd_operator.plan.user_ports import event_sockets
+from epd_operator.plan.ports import PlannedPort, event_sockets, plan_ports, pod_ports
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError, Risk
 
 _FIRST_UNPRIVILEGED_PORT = 1024
 _EPHEMERAL = range(32768, 61000)
@@ -24,9 +23,9 @@ def ports_are_in_range(spec: Spec) -> Iterator[FieldError]:
                 fix = f"use {highest} or less" if highest > 0 else "use fewer ranks"
                 yield FieldError(field, f"{role} pods need ports {min(ports)} to {max(ports)}; {fix}")
             elif min(ports) < _FIRST_UNPRIVILEGED_PORT:
-                yield Risk(field, "engines are not root, so some nodes refuse them this port; use 1024 or more")
+                yield warning(field, "engines are not root, so some nodes refuse them this port; use 1024 or more")
             elif any(port in _EPHEMERAL for port in ports):
-                yield Risk(
+                yield warning(
                     field,
                     "Linux gives ports 32768 to 60999 to other sockets, which may take this one before the engine "
                     "does; use a lower port",

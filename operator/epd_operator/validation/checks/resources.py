@@ -6,13 +6,11 @@ from fractions import Fraction
 
 from epd_operator.api.accelerators import PROFILES, maker_of
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.units import parse_quantity
-from epd_operator.plan.place import Place
 from epd_operator.plan.pod_layout import main_container, pod_roles
 from epd_operator.plan.pod_resources import Side, amounts, own_resources
-from epd_operator.plan.user_pods import containers
-from epd_operator.validation.field_error import FieldError, Risk
-from epd_operator.validation.nearest import did_you_mean
+from epd_operator.plan.user_pods import Place, containers
 
 _RESOURCE_NAME = re.compile(r"cpu|memory|ephemeral-storage|hugepages-\d+[KMG]i|[-a-z0-9.]+/[A-Za-z0-9]([-\w.]*\w)?")
 _DEVICES = [profile.resource for profile in PROFILES.values() if profile.resource]
@@ -37,7 +35,7 @@ def names_are_known(spec: Spec) -> Iterator[FieldError]:
                     "unknown resource; use cpu, memory, ephemeral-storage, hugepages-SIZE or a name like vendor/device",
                 )
             elif not maker_of(name) and (hint := did_you_mean(name, _DEVICES, 0.91)):
-                yield Risk(amount.path, f"a pod waits for ever for a resource that no node has; {hint}")
+                yield warning(amount.path, f"a pod waits for ever for a resource that no node has; {hint}")
 
 
 def requests_fit_limits(spec: Spec) -> Iterator[FieldError]:
@@ -96,13 +94,17 @@ def accelerators_match_ranks(spec: Spec) -> Iterator[FieldError]:
             if name != chosen and _size(amount):
                 yield FieldError(amount.path, f"the engine already asks for {chosen}; keep one kind of device")
             elif not chosen and has_other and not has_claim:
-                yield Risk(amount.path, f"is 0, so make sure that the other resources give {role} {ranks} accelerators")
+                yield warning(
+                    amount.path, f"is 0, so make sure that the other resources give {role} {ranks} accelerators"
+                )
             elif (name == chosen or not (chosen or has_claim)) and _size(amount) != ranks:
                 fix = "remove it, and the count follows the parallelism" if name == profile.resource else f"use {ranks}"
                 used = f"{ranks} in each pod" if pool.parallelism.nodes > 1 else ranks
                 yield FieldError(amount.path, f"is {amount.value or 0}, but spec.{role}.parallelism uses {used}; {fix}")
             elif name == chosen and "/mig-" in name and ranks > 1:
-                yield Risk(amount.path, "MIG slices cannot reach each other's memory; use one a pod, and more replicas")
+                yield warning(
+                    amount.path, "MIG slices cannot reach each other's memory; use one a pod, and more replicas"
+                )
 
 
 def templates_do_not_hide_resources(spec: Spec) -> Iterator[FieldError]:
@@ -111,7 +113,7 @@ def templates_do_not_hide_resources(spec: Spec) -> Iterator[FieldError]:
         for (side, name), amount in amounts(spec, role, main_container(role)).items():
             hidden = own[side][name]
             if (role != "router" or spec.router.resources) and hidden.value and _size(hidden) != _size(amount):
-                yield Risk(hidden.path, f"has no effect, because {amount.path} overrides it; keep one")
+                yield warning(hidden.path, f"has no effect, because {amount.path} overrides it; keep one")
 
 
 CHECKS = (

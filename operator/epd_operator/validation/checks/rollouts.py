@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.pod_layout import pod_roles
 from epd_operator.plan.stopping import engine_stopping, router_stopping
 from epd_operator.plan.user_pods import templates
-from epd_operator.validation.field_error import FieldError, Risk
 
 
 def a_rollout_can_begin(spec: Spec) -> Iterator[FieldError]:
@@ -20,7 +20,7 @@ def a_rollout_can_begin(spec: Spec) -> Iterator[FieldError]:
 def a_rollout_leaves_an_engine(spec: Spec) -> Iterator[FieldError]:
     pool = spec.decode
     if not spec.prefill and pool.replicas and 1 < pool.replicas <= pool.rollout.most_down:
-        yield Risk(
+        yield warning(
             "spec.decode.rollout.maxUnavailable",
             f"would stop every engine at once, so a rollout uses {pool.replicas - 1}; write that",
         )
@@ -34,7 +34,7 @@ def a_drain_has_time_to_end(spec: Spec) -> Iterator[FieldError]:
         given = [each["spec"] for each in templates(spec, role) if "terminationGracePeriodSeconds" in each["spec"]]
         grace = given[-1]["terminationGracePeriodSeconds"] if given else None
         if grace is not None and (grace.value or 0) < stopping.grace_period:
-            yield Risk(
+            yield warning(
                 grace.path,
                 f"Kubernetes may kill the pod in the middle of a drain, which can take {stopping.grace_period}s; "
                 f"remove it, as it follows from {source}",

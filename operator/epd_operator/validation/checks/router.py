@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_duration, format_size, parse_quantity
 from epd_operator.plan.pod_resources import amounts
-from epd_operator.validation.field_error import FieldError, Risk
 
 _LIMITS = "spec.router.limits"
 
@@ -30,7 +30,7 @@ def a_body_fits_the_total(spec: Spec) -> Iterator[FieldError]:
 def the_total_fits_the_memory(spec: Spec) -> Iterator[FieldError]:
     limit, total = amounts(spec, "router", "router").get(("limits", "memory")), spec.router.limits.max_total_size
     if limit and 0 < parse_quantity(limit.value or 0) <= total:
-        yield Risk(
+        yield warning(
             limit.path,
             f"is {limit.value}, but requests may hold {format_size(total)}; raise it or lower {_LIMITS}.maxTotalSize",
         )
@@ -39,7 +39,7 @@ def the_total_fits_the_memory(spec: Spec) -> Iterator[FieldError]:
 def a_stall_is_noticed_in_time(spec: Spec) -> Iterator[FieldError]:
     limits = spec.router.limits
     if "stall_timeout" in limits.model_fields_set and limits.stall_timeout >= limits.request_timeout:
-        yield Risk(
+        yield warning(
             f"{_LIMITS}.stallTimeout",
             f"has no effect, as requestTimeout is {format_duration(limits.request_timeout)}; lower it",
         )
@@ -48,7 +48,7 @@ def a_stall_is_noticed_in_time(spec: Spec) -> Iterator[FieldError]:
 def peers_have_a_policy(spec: Spec) -> Iterator[FieldError]:
     policy = spec.security.network_policy
     if policy.clients_from and not policy.enabled:
-        yield Risk("spec.security.networkPolicy.clientsFrom", "keeps nobody out while enabled is false; remove one")
+        yield warning("spec.security.networkPolicy.clientsFrom", "keeps nobody out while enabled is false; remove one")
 
 
 CHECKS = (

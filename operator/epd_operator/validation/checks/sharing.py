@@ -6,8 +6,8 @@ from pydantic.alias_generators import to_camel
 
 from epd_connector.contracts.settings import MIN_BUFFER_SIZE
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.disks import encoder_offload, shared_storage
-from epd_operator.validation.field_error import FieldError, Risk
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.topology import encoder_offload, shared_storage
 
 SHARING = "spec.encoderCache.crossEncoderCache"
 
@@ -23,13 +23,15 @@ def bounds_are_in_use(spec: Spec) -> Iterator[FieldError]:
     for name in sorted(sharing.model_fields_set - {"enabled"}):
         if not (sharing.enabled or offload if name == "read_buffer_size" else writes):
             fix = "add spec.encoderCache.sharedStorage" if sharing.enabled else f"set {SHARING}.enabled"
-            yield Risk(f"{SHARING}.{to_camel(name)}", f"has no effect; {fix} or remove this")
+            yield warning(f"{SHARING}.{to_camel(name)}", f"has no effect; {fix} or remove this")
 
 
 def bounds_hold_an_item(spec: Spec) -> Iterator[FieldError]:
     for name in "max_pending_size", "read_buffer_size":
         if (size := getattr(spec.encoder_cache.cross_encoder_cache, name)) < MIN_BUFFER_SIZE:
-            yield Risk(f"{SHARING}.{to_camel(name)}", f"is {size} bytes, less than most items; write a size like 128Mi")
+            yield warning(
+                f"{SHARING}.{to_camel(name)}", f"is {size} bytes, less than most items; write a size like 128Mi"
+            )
 
 
 CHECKS = (sharing_has_encoders, bounds_are_in_use, bounds_hold_an_item)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError
 from epd_operator.plan.cache_flags import drafter
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.field_error import FieldError
 
 _LOADED_ONLY_ONCE = ("dummy", "ipc_cache", "runai_streamer_sharded", "sharded_state", "tensorizer")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from epd_operator.api.accelerators import VLLM_VERSION
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.plan.owned_flags import OWNED_FLAGS
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import (
@@ -21,8 +22,6 @@ from epd_operator.plan.vllm_parser import (
     read_flags,
     read_json,
 )
-from epd_operator.validation.field_error import FieldError, Risk
-from epd_operator.validation.nearest import did_you_mean
 
 _NUMBERS = {"integer": "a whole number", "number": "a number", "amount": "a whole number such as 8192, 8k or 4G"}
 _RELATIONS = {"gt": "more than", "ge": "at least", "le": "at most"}
@@ -42,7 +41,7 @@ def arguments_are_flags(spec: Spec) -> Iterator[FieldError]:
 
 def vllm_takes_each_flag(spec: Spec) -> Iterator[FieldError]:
     """Another image may have a plugin or a patch that adds flags and choices."""
-    unknown = FieldError if spec.engine.has_stock_image else Risk
+    unknown = FieldError if spec.engine.has_stock_image else warning
     for owner, args in all_args(spec).items():
         for flag in read_flags(args, owner):
             option = OPTIONS.get(flag.name)
@@ -55,7 +54,7 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[FieldError]:
             elif mistake := _wrong_choice(flag, option) or _wrong_key(flag, option):
                 yield unknown(flag.path, f"{flag.name} {mistake}")
             elif mistake := _not_registered(flag, option):
-                yield (Risk if _loads_plugins(spec) else unknown)(flag.path, f"{flag.name} {mistake}")
+                yield (warning if _loads_plugins(spec) else unknown)(flag.path, f"{flag.name} {mistake}")
 
 
 def vllm_knows_each_variable(spec: Spec) -> Iterator[FieldError]:
@@ -66,11 +65,11 @@ def vllm_knows_each_variable(spec: Spec) -> Iterator[FieldError]:
         if choices is None:
             yield FieldError(path, f"vLLM {VLLM_VERSION} has removed {name}, and does not start with it; remove it")
         elif choices and value.value and value.value.lower() not in map(str.lower, choices):
-            yield (FieldError if stock else Risk)(value.path, f"{name} must be one of {', '.join(choices)}")
+            yield (FieldError if stock else warning)(value.path, f"{name} must be one of {', '.join(choices)}")
         elif name.startswith("VLLM_") and name not in VARIABLES:
             hint = did_you_mean(name, VARIABLES, 0.9)
             if hint or stock:
-                yield Risk(path, f"vLLM {VLLM_VERSION} does not read {name}; {hint or 'remove it'}")
+                yield warning(path, f"vLLM {VLLM_VERSION} does not read {name}; {hint or 'remove it'}")
 
 
 def _loads_plugins(spec: Spec) -> bool:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES
 from epd_operator.plan.pod_layout import PodRole, main_container, pod_roles
 from epd_operator.plan.user_pods import containers
 from epd_operator.plan.vllm_parser import flags_of
 from epd_operator.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
-from epd_operator.validation.field_error import FieldError, Risk
 
 
 def flags_reach_clients(spec: Spec) -> Iterator[FieldError]:
@@ -32,7 +32,7 @@ def middleware_sees_only_the_router(spec: Spec) -> Iterator[FieldError]:
     """It still runs, and only its author knows whether it needs a client's own request."""
     for role in spec.pools:
         if flag := flags_of(spec, role).last("--middleware"):
-            yield Risk(
+            yield warning(
                 flag.path,
                 "it sees the router's calls, without a client's key, address or own headers, and clients get none of "
                 "its routes or headers; check keys with spec.router.apiKeySecretRef, and do the rest at a Gateway",
