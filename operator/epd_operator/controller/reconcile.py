@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from epd_operator.api.cluster import EPDCluster, Spec
+from epd_operator.api.field_error import FieldError
 from epd_operator.api.status import UNSEEN, reported_pods
 from epd_operator.controller.apply.commits import keep_commits
 from epd_operator.controller.apply.writer import Children
@@ -32,7 +33,6 @@ from epd_operator.render import Names, Object
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import follower_role
 from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS, template_of
-from epd_operator.validation.field_error import FieldError
 from epd_operator.validation.validate import Validation
 
 _SCHEDULER_BACKOFF = 15

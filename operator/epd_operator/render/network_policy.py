@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from epd_connector.contracts.labels import CLUSTER_LABEL, Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.security import Peer
-from epd_operator.plan.links import moves_embeddings, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.plan.pod_layout import PodRole
 from epd_operator.plan.ports import HTTP_PORT, plan_ports, router_metrics_port
+from epd_operator.plan.topology import moves_embeddings, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.render.names import MANAGER, Names, follower_role
 from epd_operator.render.templating import Object
 

@@ -3,11 +3,11 @@
 from epd_connector.contracts.keys import KEY_VARIABLE
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.plan import pod_layout
-from epd_operator.plan.disks import shared_storage
 from epd_operator.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
 from epd_operator.plan.pod_resources import resources
 from epd_operator.plan.ports import HTTP_PORT, METRICS_PORT, router_metrics_port
 from epd_operator.plan.stopping import router_stopping
+from epd_operator.plan.topology import shared_storage
 from epd_operator.render.environment import compact_json, environment, from_pod, from_secret
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import Names

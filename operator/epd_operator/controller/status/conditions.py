@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from epd_operator.api.field_error import FieldError
 from epd_operator.api.status import LastValid
 from epd_operator.controller.conditions import Condition, Fault
 from epd_operator.controller.observe.trial import HELD
@@ -11,7 +12,6 @@ from epd_operator.controller.rollout.step import Outstanding
 from epd_operator.kube.objects import annotations_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Object
-from epd_operator.validation.field_error import FieldError
 from epd_operator.validation.validate import Validation
 
 _PAUSE_ANNOTATION = "epd.dev/paused"
