@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.routers.backends import HOSTS, PORT
+from epd_connector.contracts.labels import CLUSTER_LABEL, POOLS_ANNOTATION, PROTOCOL, PROTOCOL_LABEL, ROLE_LABEL
 from rig import paths
 from rig.wait import until
 
@@ -63,7 +64,11 @@ def backends() -> contextlib.AbstractContextManager[Entrant]:
 def ours(port: int) -> Iterator[Entrant]:
     pods = [
         {
-            "metadata": {"name": role, "labels": {"epd.dev/cluster": "bench", "epd.dev/role": role}},
+            "metadata": {
+                "name": role,
+                "labels": {CLUSTER_LABEL: "bench", ROLE_LABEL: role, PROTOCOL_LABEL: str(PROTOCOL)},
+                "annotations": {POOLS_ANNOTATION: ",".join(HOSTS)},
+            },
             "status": {"podIP": host, "conditions": [{"type": "Ready", "status": "True"}]},
         }
         for role, host in HOSTS.items()

@@ -1,5 +1,6 @@
 """The roles, and the labels and annotations that the operator puts on pods for the router to read."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 Role = Literal["encoder", "prefill", "decode"]
@@ -20,5 +21,12 @@ PROTOCOL = 2
 DATA_RANKS_ANNOTATION = "epd.dev/data-ranks"
 ENCODER_CONNECTOR_ANNOTATION = "epd.dev/encoder-connector"
 KEY_ID_ANNOTATION = "epd.dev/cache-key-id"
+"""On engines it is `ID/PROTOCOL`. Routers of protocol 1 ignore the label, but skip a pod whose key they lack."""
+
 MODEL_ANNOTATION = "epd.dev/model"
 POOLS_ANNOTATION = "epd.dev/pools"
+
+
+def key_id_in(annotations: Mapping[str, str]) -> str:
+    """Return the id of a pod's cache key. It is empty without the operator, where a cluster has only one key."""
+    return annotations.get(KEY_ID_ANNOTATION, "").partition("/")[0]

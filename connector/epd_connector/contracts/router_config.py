@@ -4,12 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import PROTOCOL, Role
 
 DEFAULT_PORT = 8000
 
 Stage = Literal["encode", "prefill", "decode"]
-EncoderConnector = Literal["bundled", "mooncake"]
 Count = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 
@@ -46,11 +45,11 @@ class MediaRules(Struct, frozen=True, forbid_unknown_fields=True):
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
     cluster: str
     roles: frozenset[Role]
+    protocol: int = PROTOCOL
     engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
     metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     """A second port, which serves /metrics alone."""
     control_timeout: Seconds = 30
-    encoder_connector: EncoderConnector = "bundled"
     encoder_buffer_size: Count = 1 << 30
     cross_encoder_cache: bool = False
     shared_storage: bool = False
@@ -61,3 +60,10 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     fallback: Fallback = field(default_factory=Fallback)
     limits: Limits = field(default_factory=Limits)
     media: MediaRules = field(default_factory=MediaRules)
+
+    def __post_init__(self) -> None:
+        if self.protocol != PROTOCOL:
+            raise ValueError(
+                f"this image has protocol {PROTOCOL} and the operator has {self.protocol}; "
+                "spec.runtimeImage must be of the operator's release"
+            )

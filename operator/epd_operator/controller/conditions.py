@@ -1,10 +1,18 @@
-"""What the parts of a pass find, before it becomes a condition with a time and a generation."""
+"""This module has what the steps of a reconcile find, before it is written to the status with a time."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
+
+from epd_operator.kube.api import ApiError
+
+_NO_KEY = "KeyUnusable"
 
 
 class Condition(NamedTuple):
+    """This is a status condition without its type, time and generation."""
+
     holds: bool | None
     """None if it is not known."""
 
@@ -13,6 +21,8 @@ class Condition(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """This is one cause of `Degraded`."""
+
     reason: str
     message: str
 
@@ -21,9 +31,41 @@ class Fault(NamedTuple):
         return self.reason == "Unschedulable" and bool(re.search(r"Insufficient \S+/", self.message))
 
 
-class Obstacle(Exception):
-    """Keeps the spec from being applied, until a person removes it."""
+class Blocked(Exception):
+    """This is raised when the spec cannot be applied until a person acts."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
-        self.verdict = Condition(False, reason, message)
+        self.condition = Condition(False, reason, message)
+
+
+class Blockers:
+    """This collects what blocked one reconcile. Each stops only its own step, so repair and scaling go on."""
+
+    def __init__(self) -> None:
+        self.found: list[Condition] = []
+
+    @property
+    def stop_updates(self) -> bool:
+        """Return whether new pods might lack something. They need no key Secret, since they read the keyring."""
+        return any(each.reason != _NO_KEY for each in self.found)
+
+    @property
+    def lack_the_key(self) -> bool:
+        return any(each.reason == _NO_KEY for each in self.found)
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        """Catch and keep what blocks the body. A failure that may pass by itself still ends the reconcile."""
+        try:
+            yield
+        except Blocked as blocked:
+            self.add(blocked.condition)
+        except ApiError as refusal:
+            if not refusal.is_lasting:
+                raise
+            self.add(Condition(False, "ChildRefused", str(refusal)))
+
+    def add(self, condition: Condition) -> None:
+        if condition not in self.found:
+            self.found.append(condition)

@@ -10,20 +10,19 @@ from epd_operator.api.status import UNSEEN, reported_pods
 from epd_operator.controller.apply.commits import keep_commits
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.cache import Cache
-from epd_operator.controller.conditions import Condition
+from epd_operator.controller.cluster_state import ClusterState
+from epd_operator.controller.conditions import Blockers, Condition
 from epd_operator.controller.last_valid import last_valid, resource_of
-from epd_operator.controller.memory import Memory
 from epd_operator.controller.observe.demand import DemandReport
 from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.routers import routers_among
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
-from epd_operator.controller.obstacles import Obstacles
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
-from epd_operator.controller.rollout.step import Outstanding, Rollout
-from epd_operator.controller.rollout.strays import Strays
+from epd_operator.controller.rollout.executor import Pending, Rollout
+from epd_operator.controller.rollout.mixed_weights import MixedWeights
 from epd_operator.controller.rollout.suspension import suspension
-from epd_operator.controller.status.building import build_status, differs
+from epd_operator.controller.status.builder import build_status, differs
 from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import is_terminating, reference_to, role_of
@@ -47,14 +46,14 @@ class Installation:
     namespace: str | None
 
 
-class Pass:
-    def __init__(self, api: Api, cache: Cache, installation: Installation, live: Object, memory: Memory) -> None:
+class Reconciliation:
+    def __init__(self, api: Api, cache: Cache, installation: Installation, live: Object, memory: ClusterState) -> None:
         memory.catch_up(live)
         self._api, self._installation, self._live, self._memory = api, installation, live, memory
         self._validation = _with_what_is_missing(memory.validation, cache)
         self._events, self._now = EventRecorder(live), datetime.now(UTC)
         self._children = Children(api, cache, live, memory.settled, self._events)
-        self._is_paused, self._obstacles = is_paused(live), Obstacles()
+        self._is_paused, self._blockers = is_paused(live), Blockers()
         owned, pods = self._children.owned.values(), self._children.pods
         self._valid = last_valid(live, owned, pods, is_valid=self._validation.cluster is not None)
         self._running = memory.cluster_of(self._valid, live) if self._valid else None
@@ -69,8 +68,8 @@ class Pass:
         try:
             await self._note_the_valid_spec()
             await memory.keys.load_keyring()
-            outstanding, obstacle = await self._act(is_edited=acted_on != memory.generation)
-            await self._report(outstanding, obstacle, acted_on)
+            pending, blocker = await self._act(is_edited=acted_on != memory.generation)
+            await self._report(pending, blocker, acted_on)
         finally:
             await self._events.send(self._api, self._now)
 
@@ -82,35 +81,35 @@ class Pass:
             await self._api.apply({**reference_to(self._live), "status": status}, subresource="/status")
             self._live = self._live | {"status": status}
 
-    async def _act(self, *, is_edited: bool) -> tuple[Outstanding, Condition | None]:
+    async def _act(self, *, is_edited: bool) -> tuple[Pending, Condition | None]:
         """Returns what is left to do, and what stands in the way, if anything does."""
         if not (self._valid and self._running) or self._is_paused:
             self._memory.demand.stop()
-            outstanding = self._held_back(self._running) if self._running else Outstanding()
+            pending = self._held_back(self._running) if self._running else Pending()
             if not self._validation.cluster:
-                return outstanding, INVALID
-            return outstanding, PAUSED if outstanding.changes or is_edited else None
-        outstanding = Outstanding()
-        with self._obstacles.noted():
-            outstanding = await self._advance(self._running)
+                return pending, INVALID
+            return pending, PAUSED if pending.changes or is_edited else None
+        pending = Pending()
+        with self._blockers.caught():
+            pending = await self._advance(self._running)
         invalid = [] if self._validation.cluster else [invalid_but_running(self._valid, self._memory.generation)]
-        if not (found := [*invalid, *self._obstacles.found]):
-            return outstanding, None
-        return outstanding, found[0]._replace(message=" ".join(each.message for each in found[: len(invalid) + 1]))
+        if not (found := [*invalid, *self._blockers.found]):
+            return pending, None
+        return pending, found[0]._replace(message=" ".join(each.message for each in found[: len(invalid) + 1]))
 
-    async def _advance(self, cluster: EPDCluster) -> Outstanding:
-        memory, children, spec, obstacles = self._memory, self._children, cluster.spec, self._obstacles
+    async def _advance(self, cluster: EPDCluster) -> Pending:
+        memory, children, spec, blockers = self._memory, self._children, cluster.spec, self._blockers
         if not (key_id := await self._keep_keys(cluster)):
-            return Outstanding()
+            return Pending()
         target = self._target(cluster, key_id)
-        with obstacles.noted():
+        with blockers.caught():
             await self._keep_commits(cluster)
         reading = self._demand(spec)
-        with obstacles.noted():
+        with blockers.caught():
             await memory.sleep.reconcile(spec, children, reading, memory.keys.of)
         self._demand(spec)  # a drain may just have begun
         scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
-        outstanding = await Rollout(
+        pending = await Rollout(
             target=target,
             children=children,
             events=self._events,
@@ -119,32 +118,32 @@ class Pass:
             remembered=memory.records,
             scaled=scaled,
             now=self._now,
-            obstacles=obstacles,
+            blockers=blockers,
             has_key=self._has_key(target),
         ).advance()
-        if spec.state == "Running" and not outstanding.changes and not obstacles.found:
+        if spec.state == "Running" and not pending.changes and not blockers.found:
             await self._strays().replace_one(self._api, self._workloads().values(), self._events)
-        return outstanding
+        return pending
 
     async def _keep_keys(self, cluster: EPDCluster) -> str | None:
         """Returns the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
         keys, workloads = self._memory.keys, self._workloads().values()
         records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
         key_id = None
-        with self._obstacles.noted():
+        with self._blockers.caught():
             key_id = await keys.current(cluster, self._live)
         if not key_id and records:
             key_id = self._key_in_use() or max(records, key=lambda record: record.since).key_id
         if not key_id:
             return None
-        with self._obstacles.noted():
+        with self._blockers.caught():
             if await keys.ensure_api_key(cluster, self._live) and workloads:
                 message = f"clients need the new key in the Secret {Names.of(cluster).api_key_secret}"
                 self._events.add("NewApiKey", message, is_bad=True)
         # An old ReplicaSet can still make a pod with a key that none has now.
         if not any(each.is_replacing_pods for each in workloads):
             keys.forget_all_but({key_id, *(each.key_id for each in records), *map(key_id_of, self._children.pods)})
-        with self._obstacles.noted():
+        with self._blockers.caught():
             await keys.store(self._live)
         return key_id
 
@@ -152,7 +151,7 @@ class Pass:
         """Returns whether the target's key is known, and is the one that its spec names, even if the Secret is gone."""
         if self._memory.keys.of(template_of(target.workloads["router"])) is None:
             return False
-        if not self._obstacles.lack_the_key:
+        if not self._blockers.lack_the_key:
             return True
         then = record.cluster(self._live) if (record := self._routers_record()) else None
         return then is not None and key_ref(then) == key_ref(target.cluster)
@@ -171,8 +170,8 @@ class Pass:
             cluster, self._children, workloads, records, reported=self._commits, loaded=self._loaded
         )
 
-    def _strays(self) -> Strays:
-        return Strays(self._children.pods, self._commits, self._loaded)
+    def _strays(self) -> MixedWeights:
+        return MixedWeights(self._children.pods, self._commits, self._loaded)
 
     def _demand(self, spec: Spec) -> DemandReport:
         memory = self._memory
@@ -184,9 +183,9 @@ class Pass:
         memory.demand.stop()
         return DemandReport()
 
-    def _held_back(self, cluster: EPDCluster) -> Outstanding:
+    def _held_back(self, cluster: EPDCluster) -> Pending:
         """By a pause."""
-        return Outstanding(self._target(cluster, self._key_in_use()).changes(self._workloads()))
+        return Pending(self._target(cluster, self._key_in_use()).changes(self._workloads()))
 
     def _target(self, cluster: EPDCluster, key_id: str) -> DesiredState:
         memory, installation = self._memory, self._installation
@@ -216,23 +215,23 @@ class Pass:
         waiting = {role for role, change in changes.items() if change != "add" and role != "router"}
         return {role: replace(each, is_awaited=True) if waiting - {role} else each for role, each in workloads.items()}
 
-    async def _report(self, outstanding: Outstanding, obstacle: Condition | None, acted_on: int) -> None:
+    async def _report(self, pending: Pending, blocker: Condition | None, acted_on: int) -> None:
         memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()
         state = self._running.spec.state if self._running else "Running"
         if state == "Suspended":
-            outstanding = replace(outstanding, state=suspension(pods), faults=memory.demand.faults(pods))
+            pending = replace(pending, state=suspension(pods), faults=memory.demand.faults(pods))
         else:
             faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods), *self._strays().faults()]
-            outstanding = replace(outstanding, state=memory.sleep.condition(state, pods), faults=faults)
+            pending = replace(pending, state=memory.sleep.condition(state, pods), faults=faults)
         transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
-        verdicts = conditions(self._validation, workloads, outstanding, obstacle, transfers, paused=self._is_paused)
+        verdicts = conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)
         status = build_status(
             live,
             verdicts,
             workloads,
             self._now,
             acted_on=acted_on,
-            waiting=outstanding.changes,
+            waiting=pending.changes,
             commits=self._commits,
             default_image=self._installation.runtime_image,
             last_valid=self._valid,

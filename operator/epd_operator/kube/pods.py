@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from epd_connector.contracts.labels import KEY_ID_ANNOTATION
+from epd_connector.contracts.labels import PROTOCOL_LABEL, key_id_in
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.kube.objects import annotations_of, condition_of, is_terminating
 from epd_operator.plan.ports import HTTP_PORT
@@ -31,7 +31,13 @@ def url_of(pod: Object) -> str | None:
 
 
 def key_id_of(pod: Object) -> str:
-    return annotations_of(pod).get(KEY_ID_ANNOTATION, "")
+    return key_id_in(annotations_of(pod))
+
+
+def protocol_of(pod: Object) -> int:
+    """Return the protocol number of a pod or a pod template. Those of the first release have no label."""
+    label = pod.get("metadata", {}).get("labels", {}).get(PROTOCOL_LABEL, "")
+    return int(label) if label.isdecimal() else 1
 
 
 def incarnation_of(pod: Object) -> tuple[str, int]:

@@ -29,10 +29,11 @@ def render(
     children = [commits_config_map(names, [ref], {})] if (ref := model_ref(spec)) else []
     for role in pod_roles(spec):
         objects = render_role(cluster, role, runtime_image, key_id)
-        rules = ingress(spec, role, names, operator_namespace)
-        children += [*objects, *fill("guards.yaml.j2", names=names, role=role, ingress=rules)]
+        children += [*objects, *fill("pdb.yaml.j2", names=names, role=role)]
+        if rules := ingress(spec, role, names, operator_namespace):
+            children += fill("network-policy.yaml.j2", names=names, role=role, ingress=rules)
         if rules := follower_ingress(spec, role, names):
-            children += fill("policy.yaml.j2", names=names, role=follower_role(role), ingress=rules)
+            children += fill("network-policy.yaml.j2", names=names, role=follower_role(role), ingress=rules)
         if role == "decode" and weights(spec):
             values = download_values(spec, names, first_pod(template_of(workload_in(objects))))
             children += fill("download.yaml.j2", names=names, **values)
@@ -48,23 +49,22 @@ def render_role(cluster: EPDCluster, role: PodRole, runtime_image: str, key_id: 
         "pull_secrets": [secret.model_dump() for secret in spec.image_pull_secrets],
         "http_port": HTTP_PORT,
         "user": pod_layout.USER if spec.security.fixed_user else None,
-        "key_id": key_id,
     }
     if role != "router":
-        return _pool(cluster, role, shared | pool_values(cluster, role, key_id))
+        return _pool(cluster, role, key_id, shared | pool_values(cluster, role, key_id))
     objects = fill("router.yaml.j2", **shared, **router_values(cluster, key_id))
     deployment = workload_in(objects)["spec"]
     deployment["template"] = merge(deployment["template"], *spec.pod_templates_of(role).values())
     return objects
 
 
-def _pool(cluster: EPDCluster, role: Role, values: dict[str, object]) -> list[Object]:
+def _pool(cluster: EPDCluster, role: Role, key_id: str | None, values: dict[str, object]) -> list[Object]:
     def pod(values: dict[str, object]) -> Object:
         return merge(*fill("engine-pod.yaml.j2", **values), *cluster.spec.pod_templates_of(role).values())
 
     follower = None
     if cluster.spec.pools[role].parallelism.nodes > 1:
-        follower = pod(values | follower_values(cluster, role))
+        follower = pod(values | follower_values(cluster, role, key_id))
         for probe in PROBES:  # only now, as the user's templates may have tuned them
             container_in(follower["spec"], "vllm").pop(probe, None)
     return fill("pool.yaml.j2", **values, pod=pod(values), follower=follower)

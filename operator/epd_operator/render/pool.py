@@ -3,7 +3,17 @@
 import math
 
 from epd_connector.contracts.keys import KEY_VARIABLE
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import (
+    DATA_RANKS_ANNOTATION,
+    ENCODER_CONNECTOR_ANNOTATION,
+    FINGERPRINT_LABEL,
+    KEY_ID_ANNOTATION,
+    MODEL_ANNOTATION,
+    POOLS_ANNOTATION,
+    PROTOCOL,
+    PROTOCOL_LABEL,
+    Role,
+)
 from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.plan import pod_layout
 from epd_operator.plan.pod_layout import PATHS
@@ -33,7 +43,8 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
     waiting = [*_ENTRYPOINT, f"--wait={stopping.clean_up}"]
     return {
         "role": role,
-        "serves": True,
+        "labels": Names.of(cluster).labels(role) | {FINGERPRINT_LABEL: digest, PROTOCOL_LABEL: str(PROTOCOL)},
+        "annotations": _annotations(spec, key_id) | _routing_annotations(spec, role),
         "nodes": pool.parallelism.nodes,
         "replicas": 0 if spec.state == "Suspended" else pool.replicas,
         "rolling_update": rolling_update(spec, role, pool.replicas),
@@ -41,11 +52,6 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
         "stopping": stopping,
         "command": [*(waiting if stopping.clean_up else ()), "vllm", "serve"],
         "working_folder": spec.engine.profile.working_folder,
-        "pools": ",".join(spec.pools),
-        "encoder_connector": spec.encoder_cache.connector,
-        "fingerprint": digest,
-        "model_ref": model_ref(spec),
-        "data_ranks": str(pool.parallelism.data) if pool.parallelism.data > 1 else None,
         "image": spec.engine.effective_image,
         "args": engine_args(spec, role, digest),
         "env": environment(_variables(cluster, role, key_id), [*spec.engine.env, *pool.env]),
@@ -66,13 +72,14 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
     }
 
 
-def follower_values(cluster: EPDCluster, role: Role) -> dict[str, object]:
+def follower_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str, object]:
     """Those in which a follower differs from its leader."""
     spec, stopping = cluster.spec, follower_stopping(cluster.spec)
     waits = f"--wait={stopping.clean_up}", f"--leader={LEADER_ADDRESS}", f"--leader-wait={stopping.drain}"
     return {
         "role": follower_role(role),
-        "serves": False,
+        "labels": Names.of(cluster).labels(follower_role(role)),
+        "annotations": _annotations(spec, key_id),
         "stopping": stopping,
         "command": [*_ENTRYPOINT, *waits, "vllm", "serve"],
         "args": engine_args(spec, role, fingerprint(cluster), follower=True),
@@ -85,6 +92,18 @@ def rolling_update(spec: Spec, role: Role, replicas: int | None) -> Object:
     rollout = spec.pools[role].rollout
     most = replicas - 1 if role == "decode" and not spec.prefill and replicas and replicas > 1 else math.inf
     return {"maxSurge": rollout.max_surge, "maxUnavailable": min(rollout.most_down, most)}
+
+
+def _annotations(spec: Spec, key_id: str | None) -> dict[str, str]:
+    annotations = {MODEL_ANNOTATION: model_ref(spec), KEY_ID_ANNOTATION: key_id and f"{key_id}/{PROTOCOL}"}
+    return {name: value for name, value in annotations.items() if value}
+
+
+def _routing_annotations(spec: Spec, role: Role) -> dict[str, str]:
+    """Return what routers must know of the pod, since their own settings may be of another spec during a rollout."""
+    annotations = {POOLS_ANNOTATION: ",".join(spec.pools), ENCODER_CONNECTOR_ANNOTATION: spec.encoder_cache.connector}
+    ranks = spec.pools[role].parallelism.data
+    return annotations | ({DATA_RANKS_ANNOTATION: str(ranks)} if ranks > 1 else {})
 
 
 def _variables(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str, str | Object]:

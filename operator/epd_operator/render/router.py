@@ -1,6 +1,7 @@
 """The values that the router's template needs."""
 
 from epd_connector.contracts.keys import KEY_VARIABLE
+from epd_connector.contracts.labels import KEY_ID_ANNOTATION, PROTOCOL, PROTOCOL_LABEL
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.plan import pod_layout
 from epd_operator.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
@@ -34,6 +35,8 @@ def router_values(cluster: EPDCluster, key_id: str | None) -> dict[str, object]:
     }
     return {
         "role": "router",
+        "labels": names.labels("router") | {PROTOCOL_LABEL: str(PROTOCOL)},
+        "annotations": {KEY_ID_ANNOTATION: key_id} if key_id else {},
         "replicas": 0 if cluster.spec.state == "Suspended" else router.replicas,
         "env": environment(variables, router.env),
         "metrics_port": router_metrics_port(cluster.spec),
@@ -50,10 +53,10 @@ def _config(cluster: EPDCluster) -> Object:
     return {
         "cluster": cluster.metadata.name,
         "roles": list(spec.pools),
+        "protocol": PROTOCOL,
         "engine_port": HTTP_PORT,
         "metrics_port": router_metrics_port(spec),
         "control_timeout": timed.control_timeout,
-        "encoder_connector": spec.encoder_cache.connector,
         "encoder_buffer_size": spec.encoder_cache.buffer_size,
         "api_keys_file": None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
         "cross_encoder_cache": spec.encoder_cache.cross_encoder_cache.enabled,

@@ -1,4 +1,4 @@
-"""Reads Kubernetes' JSON for a pod as the engines that run in it."""
+"""This module reads Kubernetes' JSON for a pod, and returns the engines that run in it."""
 
 import re
 from collections.abc import Collection
@@ -16,9 +16,12 @@ from epd_connector.contracts.labels import (
     FINGERPRINT_LABEL,
     MODEL_ANNOTATION,
     POOLS_ANNOTATION,
+    PROTOCOL,
+    PROTOCOL_LABEL,
     ROLE_LABEL,
     ROLES,
     Role,
+    key_id_in,
 )
 from epd_connector.contracts.ranks import encoder_rank_ports
 from epd_connector.contracts.router_config import ROLE_OF, Config, Stage
@@ -27,10 +30,12 @@ from epd_router.engine_client.keyring import HeldKey
 
 _MOST_RANKS = 256
 _CACHE_PORT = re.compile(r"ec-ctl-(\d+)-\d+")
-"""By DP rank and TP rank. The bundled encoder connector listens on encoders, and Mooncake on consumers."""
+"""It names the DP rank and the TP rank. The bundled connector listens on encoders, and Mooncake on consumers."""
 
 
 class Metadata(Struct, rename="camel"):
+    """This is the part of ObjectMeta that the router reads."""
+
     name: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
@@ -39,43 +44,63 @@ class Metadata(Struct, rename="camel"):
 
 
 class Condition(Struct):
+    """This is one of a pod's conditions."""
+
     type: str
     status: str
 
 
 class ContainerStatus(Struct, rename="camel"):
+    """This says how often a container has restarted."""
+
     name: str = ""
     restart_count: int = 0
 
 
 class Status(Struct):
+    """This is the part of PodStatus that the router reads."""
+
     address: str = field(default="", name="podIP")
     conditions: list[Condition] = []
     containers: list[ContainerStatus] = field(default_factory=list, name="containerStatuses")
 
 
 class Port(Struct, rename="camel"):
+    """This is a port that a container declares."""
+
     container_port: int
     name: str = ""
 
 
 class Container(Struct):
+    """This is a container's name and ports."""
+
     name: str
     ports: list[Port] = []
 
 
 class PodSpec(Struct):
+    """This is the part of a pod's spec that the router reads."""
+
     containers: list[Container] = []
 
 
 class Pod(Struct):
+    """This is a pod of the cluster, which may or may not be an engine."""
+
     metadata: Metadata
     spec: PodSpec = field(default_factory=PodSpec)
     status: Status = field(default_factory=Status)
 
     def is_engine_of(self, cluster: str) -> bool:
+        """Return whether this router may use the pod. One of another protocol is left to the routers of its own."""
         labels = self.metadata.labels
-        return labels.get(CLUSTER_LABEL) == cluster and labels.get(ROLE_LABEL) in ROLES
+        is_ours = labels.get(CLUSTER_LABEL) == cluster and labels.get(PROTOCOL_LABEL) == str(PROTOCOL)
+        return is_ours and labels.get(ROLE_LABEL) in ROLES
+
+    @property
+    def key_id(self) -> str:
+        return key_id_in(self.metadata.annotations)
 
     @property
     def can_serve(self) -> bool:
@@ -84,15 +109,16 @@ class Pod(Struct):
 
 
 class PodList(Struct):
+    """This is the API server's response to a list of pods."""
+
     items: list[Pod] | None
     metadata: Metadata = field(default_factory=Metadata)
 
 
 def engines_of(pod: Pod, key: HeldKey, config: Config) -> list[Engine]:
-    """The router's settings speak only for a pod that does not, because routers roll before the pools."""
+    """Return an engine for each data-parallel rank. The pod describes itself, since routers roll before the pools."""
     labels, annotations, address = pod.metadata.labels, pod.metadata.annotations, pod.status.address
     role = msgspec.convert(labels[ROLE_LABEL], Role)
-    pools = annotations[POOLS_ANNOTATION].split(",") if POOLS_ANNOTATION in annotations else config.roles
     engine = partial(
         Engine,
         pod.metadata.name,
@@ -101,8 +127,8 @@ def engines_of(pod: Pod, key: HeldKey, config: Config) -> list[Engine]:
         address,
         config.engine_port,
         key,
-        _stages_of(pools),
-        annotations.get(ENCODER_CONNECTOR_ANNOTATION, config.encoder_connector) == "mooncake",
+        _stages_of(annotations.get(POOLS_ANNOTATION, "").split(",")),
+        annotations.get(ENCODER_CONNECTOR_ANNOTATION) == "mooncake",
         sum(one.restart_count for one in pod.status.containers if one.name == ENGINE_CONTAINER),
         annotations.get(MODEL_ANNOTATION),
     )
@@ -122,7 +148,7 @@ def _stages_of(pools: Collection[str]) -> frozenset[Stage]:
 
 
 def _cache_ports(spec: PodSpec) -> dict[int, list[int]]:
-    """From the pod and not from our settings, because a pool's pods differ while its parallelism or port changes."""
+    """Return the encoder cache's control ports by rank. A pool's pods differ while its parallelism or port changes."""
     ports = [port for container in spec.containers if container.name == ENGINE_CONTAINER for port in container.ports]
     by_rank: dict[int, list[int]] = {}
     for port in sorted(ports, key=lambda one: one.container_port):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from epd_connector.contracts.labels import KEY_ID_ANNOTATION
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_connector.contracts.router_config import Config
 from epd_router.discovery.pods import Pod, PodList, engines_of
@@ -184,6 +183,6 @@ class EndpointRegistry:
 
     def _key_of(self, pod: Pod) -> HeldKey | None:
         """A pod that is in use keeps its key, even if the file goes first."""
-        key_id = pod.metadata.annotations.get(KEY_ID_ANNOTATION, self.keyring.current.id)
+        key_id = pod.key_id or self.keyring.current.id
         in_use = (engine.key for engine in self._found.get(pod.metadata.name, ()) if engine.key.id == key_id)
         return self.keyring.get(key_id) or next(in_use, None)

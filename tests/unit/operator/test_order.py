@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from epd_operator.controller.rollout.order import PoolState, next_steps
+from epd_operator.controller.rollout.planner import PoolState, next_steps
 
 ROLES = ("encoder", "prefill", "decode")
 SPECS = [

@@ -98,7 +98,7 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "roles": ["prefill", "decode"],
         "engine_port": 8000,
         "metrics_port": 9090,
-        "encoder_connector": "bundled",
+        "protocol": 2,
         "encoder_buffer_size": 1 << 30,
         "api_keys_file": "/epd/api-keys/keys",
         "cross_encoder_cache": False,

@@ -9,8 +9,8 @@ from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.revision import PoolRevision, revision_of, with_revision
 from epd_operator.controller.observe.transfers import judge
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.rollout.step import Outstanding
-from epd_operator.controller.status.building import build_status
+from epd_operator.controller.rollout.executor import Pending
+from epd_operator.controller.status.builder import build_status
 from epd_operator.controller.status.conditions import conditions, is_paused
 from epd_operator.kube.pods import is_draining
 from epd_operator.validation.validate import Validation
@@ -29,7 +29,7 @@ def workload(wanted=2, pods=(), **seen):
 
 def verdicts(decode, transfers=VERIFIED):
     workloads = {"decode": decode, "router": workload()}
-    return conditions(Validation(None, [], []), workloads, Outstanding(), None, transfers, paused=False)
+    return conditions(Validation(None, [], []), workloads, Pending(), None, transfers, paused=False)
 
 
 def pod(field="containerStatuses", **container):

@@ -13,6 +13,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.labels import PROTOCOL, PROTOCOL_LABEL
 from epd_router.app import serving
 from epd_router.engine_client.engine import Description
 from epd_router.engine_client.keyring import Keyring
@@ -28,6 +29,7 @@ ROLES = ("encoder", "prefill", "decode")
 
 def pod(name, role="decode", address="127.0.0.1", fingerprint="f1", ready=True, cluster="qwen", ports=None, **metadata):
     labels = {"epd.dev/cluster": cluster, "epd.dev/role": role, "epd.dev/fingerprint": fingerprint}
+    labels[PROTOCOL_LABEL] = str(PROTOCOL)
     named = [{"name": port_name, "containerPort": port} for port_name, port in (ports or {}).items()]
     return {
         "metadata": {"name": name, "labels": labels, **metadata},
@@ -220,6 +222,9 @@ class Stack:
             self.engines.append(engine)
             setattr(self, name, engine)
         config = {"cluster": "qwen", "roles": [one.role for one in self.engines], "engine_port": port, **config}
+        told = {"pools": ",".join(config["roles"]), "encoder-connector": config.pop("encoder_connector", "bundled")}
+        for each in self._pods.values():
+            each["metadata"]["annotations"] = {f"epd.dev/{name}": value for name, value in told.items()}
         self.environment = {
             "EPD_ROUTER_CONFIG": json.dumps(config),
             "EPD_CACHE_KEY": KEY,

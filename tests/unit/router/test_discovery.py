@@ -41,6 +41,8 @@ def test_only_this_clusters_ready_engines_are_used(endpoints, pod):
             pod("leaving", deletionTimestamp="2026-01-01T00:00:00Z"),
             pod("router", role="router"),
             pod("foreign", cluster="other"),
+            pod("earlier", labels={"epd.dev/cluster": "qwen", "epd.dev/role": "decode"}),
+            pod("later", labels={"epd.dev/cluster": "qwen", "epd.dev/role": "decode", "epd.dev/protocol": "99"}),
             {**pod("pending"), "status": {}},
         )
     )

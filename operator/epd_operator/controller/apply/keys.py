@@ -8,7 +8,7 @@ from collections.abc import Collection
 from epd_connector.contracts.keys import MIN_KEY_LENGTH, ClusterKey
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
-from epd_operator.controller.conditions import Obstacle
+from epd_operator.controller.conditions import Blocked
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import with_metadata
 from epd_operator.kube.pods import key_id_of
@@ -51,10 +51,10 @@ class Keys:
                 raise NameTaken([("Secret", ref.name)])
         where = f"spec.security.cacheKeySecretRef: the Secret {ref.name}"
         if secret is None or ref.key not in secret.get("data", {}):
-            raise Obstacle("KeyUnusable", f"{where} {f'has no entry {ref.key}' if secret else 'does not exist'}")
+            raise Blocked("KeyUnusable", f"{where} {f'has no entry {ref.key}' if secret else 'does not exist'}")
         if not (key := _as_key(secret["data"][ref.key])):
             advice = "`openssl rand -hex 32` makes one"
-            raise Obstacle("KeyUnusable", f"{where} must hold a text of at least {MIN_KEY_LENGTH} characters; {advice}")
+            raise Blocked("KeyUnusable", f"{where} must hold a text of at least {MIN_KEY_LENGTH} characters; {advice}")
         self._known[key_id := ClusterKey(key).id()] = key
         return key_id
 
@@ -69,7 +69,7 @@ class Keys:
         name = self._names.api_key_secret
         secret = await self._secret(name)
         if secret and not is_owned(secret, live):
-            raise Obstacle(
+            raise Blocked(
                 "NameTaken",
                 f"Secret {name}: already there, and not this EPDCluster's; "
                 "name it in spec.router.apiKeySecretRef to use its keys, or delete it to have one made",

@@ -1,6 +1,6 @@
 """Who an object belongs to. Owner references also let the garbage collector clean up, so there is no finalizer."""
 
-from epd_operator.controller.conditions import Obstacle
+from epd_operator.controller.conditions import Blocked
 from epd_operator.kube.objects import Address, with_metadata
 from epd_operator.render import Object
 
@@ -8,7 +8,7 @@ from epd_operator.render import Object
 _ONLY_IF_ABSENT = "1"
 
 
-class NameTaken(Obstacle):
+class NameTaken(Blocked):
     def __init__(self, addresses: list[Address]) -> None:
         super().__init__(
             "NameTaken",

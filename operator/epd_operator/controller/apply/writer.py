@@ -10,7 +10,7 @@ from blake3 import blake3
 from epd_operator.controller.apply.field_managers import gives_up_replicas, with_edits_adopted
 from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
 from epd_operator.controller.cache import Cache
-from epd_operator.controller.conditions import Obstacle
+from epd_operator.controller.conditions import Blocked
 from epd_operator.controller.queue import Key
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.kube.api import Api
@@ -64,7 +64,7 @@ class Children:
         if address in self._taken:
             raise NameTaken([address])
         if child["kind"] in self._cache.unknown_kinds:
-            raise Obstacle("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
+            raise Blocked("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
         live, settled = self.owned.get(address), self._settled.get(address)
         if live and settled == LastApplied(wanted, _outcome(child, live)):
             return

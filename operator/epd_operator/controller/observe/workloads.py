@@ -10,8 +10,8 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.units import format_duration, parse_quantity
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.faults import first_fault
+from epd_operator.controller.observe.new_pods import NewPods
 from epd_operator.controller.observe.revision import PoolRevision, revision_of
-from epd_operator.controller.observe.trial import Trial
 from epd_operator.kube.objects import condition_of, is_terminating
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.render import Object
@@ -84,20 +84,20 @@ class Workload:
         return not self.is_replacing_pods and min(self.updated, self.ready) >= self.replicas
 
     @cached_property
-    def trial(self) -> Trial | None:
+    def new_pods(self) -> NewPods | None:
         """None once the template is proven, and in a first start, which has no good pod to lose."""
         record, proven = self.record, (self.reported or {}).get("readyRevision")
         if not (record and record.stamp) or proven == record.revision:
             return None
-        trial = Trial(self.live, self.pods, record.stamp, self.min_ready, self.now)
-        return trial if proven or self.is_awaited or trial.has_old_pods else None
+        new_pods = NewPods(self.live, self.pods, record.stamp, self.min_ready, self.now)
+        return new_pods if proven or self.is_awaited or new_pods.has_old_pods else None
 
     @cached_property
     def hold(self) -> Fault | None:
         """Why no more old pods may stop, here or in a later pool. A revert is never held."""
-        if not (self.trial and self.record) or self.record.stamp == self.record.proven_stamp:
+        if not (self.new_pods and self.record) or self.record.stamp == self.record.proven_stamp:
             return None
-        return self.trial.restart if self.is_awaited or self.trial.has_old_pods else None
+        return self.new_pods.restart if self.is_awaited or self.new_pods.has_old_pods else None
 
     @property
     def proven_stamp(self) -> str | None:
@@ -156,9 +156,9 @@ class Workload:
 
     @property
     def _has_stayed_up(self) -> bool:
-        if not self.trial:
+        if not self.new_pods:
             return True
-        steady = len(self.trial.steady_groups) if self.live["kind"] == GROUPS else self._count("availableReplicas")
+        steady = len(self.new_pods.steady_groups) if self.live["kind"] == GROUPS else self._count("availableReplicas")
         return steady >= self.replicas and not self.hold
 
     @property

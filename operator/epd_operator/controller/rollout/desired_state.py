@@ -8,7 +8,7 @@ from epd_connector.contracts.labels import FINGERPRINT_LABEL
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.controller.observe.revision import PoolRevision, has_same_inputs
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.rollout.order import Change
+from epd_operator.controller.rollout.planner import Change
 from epd_operator.kube.objects import role_of
 from epd_operator.plan.pod_layout import PodRole
 from epd_operator.render import Object, render

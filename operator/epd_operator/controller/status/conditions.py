@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from epd_operator.api.field_error import FieldError
 from epd_operator.api.status import LastValid
 from epd_operator.controller.conditions import Condition, Fault
-from epd_operator.controller.observe.trial import HELD
+from epd_operator.controller.observe.new_pods import HELD
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
-from epd_operator.controller.rollout.step import Outstanding
+from epd_operator.controller.rollout.executor import Pending
 from epd_operator.kube.objects import annotations_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Object
@@ -45,23 +45,23 @@ def invalid_but_running(valid: LastValid, generation: int) -> Condition:
 def conditions(
     validation: Validation,
     workloads: Mapping[str, Workload],
-    outstanding: Outstanding,
-    obstacle: Condition | None,
+    pending: Pending,
+    blocker: Condition | None,
     transfers: Condition,
     *,
     paused: bool,
 ) -> dict[str, Condition]:
     """`obstacle` is what kept the latest spec from being applied."""
-    ready = obstacle or _readiness(workloads, outstanding)
+    ready = blocker or _readiness(workloads, pending)
     # The first gives the reason, and a wait for a node is the fault that most often ends by itself.
-    faults = sorted(_faults(workloads, outstanding, obstacle, transfers), key=lambda one: one.reason == "Unschedulable")
+    faults = sorted(_faults(workloads, pending, blocker, transfers), key=lambda one: one.reason == "Unschedulable")
     stalls = [fault for fault in faults if fault.reason in _STALLING]
     if paused:
         progressing = PAUSED
-    elif obstacle or stalls:
+    elif blocker or stalls:
         progressing = Condition(False, "Blocked", ready.message)
     else:
-        progressing = _progress(ready, workloads, outstanding)
+        progressing = _progress(ready, workloads, pending)
     verdicts = {
         "Valid": _validity(validation),
         "Ready": ready,
@@ -80,29 +80,29 @@ def _validity(validation: Validation) -> Condition:
     return Condition(True, "Valid", "The spec passed every check.")
 
 
-def _readiness(workloads: Mapping[str, Workload], outstanding: Outstanding) -> Condition:
-    if download := outstanding.download:
+def _readiness(workloads: Mapping[str, Workload], pending: Pending) -> Condition:
+    if download := pending.download:
         return Condition(False, FAILED if download.reason == FAILED else DOWNLOADING, download.message)
     waits = []
     is_short_of_room = any(each.fault and each.fault.wants_accelerators for each in workloads.values())
     for role in EVERY_ROLE:
         wait = workloads[role].waiting_for if role in workloads else None
-        if role in outstanding.changes and not wait:
-            wait = f"waits for its turn to be {_AWAITED[outstanding.changes[role]]}"
-            if outstanding.changes[role] == "remove" and is_short_of_room:
+        if role in pending.changes and not wait:
+            wait = f"waits for its turn to be {_AWAITED[pending.changes[role]]}"
+            if pending.changes[role] == "remove" and is_short_of_room:
                 wait += "; deleting its Deployment would free its accelerators, but may stop the last engine"
         waits += [f"{role}: {wait}"] if wait else []
     if waits:
         return Condition(False, "PodsNotReady", "; ".join(waits))
-    return outstanding.state or Condition(
+    return pending.state or Condition(
         True, "PodsReady", "Every pool and the router are rolled out, with the ready pods that they must have."
     )
 
 
-def _progress(ready: Condition, workloads: Mapping[str, Workload], outstanding: Outstanding) -> Condition:
-    if outstanding.download:
+def _progress(ready: Condition, workloads: Mapping[str, Workload], pending: Pending) -> Condition:
+    if pending.download:
         return ready._replace(holds=True)
-    if outstanding.changes or any(
+    if pending.changes or any(
         each.replicas and each.ready_revision and not each.is_proven for each in workloads.values()
     ):
         return Condition(True, "RollingOut", ready.message)
@@ -112,26 +112,26 @@ def _progress(ready: Condition, workloads: Mapping[str, Workload], outstanding: 
         if not each.is_rolled_out
     ]:
         return Condition(True, "Starting", "; ".join(short) if ready.holds else ready.message)
-    if outstanding.state and not outstanding.state.holds:
-        return outstanding.state._replace(holds=True)
+    if pending.state and not pending.state.holds:
+        return pending.state._replace(holds=True)
     return Condition(False, "Complete", "The latest spec is rolled out.")
 
 
 def _faults(
-    workloads: Mapping[str, Workload], outstanding: Outstanding, obstacle: Condition | None, transfers: Condition
+    workloads: Mapping[str, Workload], pending: Pending, blocker: Condition | None, transfers: Condition
 ) -> Iterator[Fault]:
-    if obstacle and obstacle != PAUSED:
-        yield Fault(obstacle.reason, obstacle.message)
-    if outstanding.download and outstanding.download.reason != DOWNLOADING:
-        yield outstanding.download
+    if blocker and blocker != PAUSED:
+        yield Fault(blocker.reason, blocker.message)
+    if pending.download and pending.download.reason != DOWNLOADING:
+        yield pending.download
     for role, workload in workloads.items():
         if workload.fault:
             yield Fault(workload.fault.reason, f"{role}: {workload.fault.message}")
-        if workload.hold and role not in outstanding.changes:
+        if workload.hold and role not in pending.changes:
             yield Fault(HELD, f"{role}: {workload.hold.message}")
-        if workload.is_overdue and role not in outstanding.changes:
+        if workload.is_overdue and role not in pending.changes:
             yield Fault(_OVERDUE, f"{role}: no new pod became ready in the time that startupTimeout allows")
-    yield from outstanding.faults
+    yield from pending.faults
     if transfers.holds is False:
         yield Fault(transfers.reason, transfers.message)
 

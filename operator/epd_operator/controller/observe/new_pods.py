@@ -26,7 +26,7 @@ _GROUP_INDEX = "leaderworkerset.sigs.k8s.io/group-index"
 
 
 @dataclass(frozen=True)
-class Trial:
+class NewPods:
     live: Object
     pods: Sequence[Object]
     stamp: str

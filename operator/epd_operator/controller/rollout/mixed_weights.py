@@ -13,7 +13,7 @@ from epd_operator.render import Object
 from epd_operator.render.commits import model_ref_of
 
 
-class Strays:
+class MixedWeights:
     """The ready pods whose commit is not the recorded one."""
 
     def __init__(self, pods: Sequence[Object], commits: Mapping[str, str], loaded: Mapping[str, str]) -> None:

@@ -22,7 +22,7 @@ from epd_operator.render import Names, Object
 from epd_operator.validation.validate import parse_stored, validate_stored
 
 
-class Memory:
+class ClusterState:
     def __init__(self, live: Object, api: Api, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
         """`notify` asks for another pass."""
         metadata = live["metadata"]

@@ -4,7 +4,7 @@ import json
 import math
 from datetime import timedelta
 
-from epd_operator.controller.observe.trial import LEADERS_ANNOTATION
+from epd_operator.controller.observe.new_pods import LEADERS_ANNOTATION
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.kube.objects import annotations_of, with_metadata
 from epd_operator.render import Object
@@ -41,8 +41,8 @@ def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Ob
     replicas = wanted["spec"].get("replicas", workload.replicas)
     if is_its_turn:
         partition = replicas - most_down(wanted)
-    elif trial := workload.trial:
-        leaders = json.dumps(trial.first_leaders, sort_keys=True)
+    elif new_pods := workload.new_pods:
+        leaders = json.dumps(new_pods.first_leaders, sort_keys=True)
         wanted = with_metadata(wanted, annotations=annotations_of(wanted) | {LEADERS_ANNOTATION: leaders})
         partition = min(pace_of(workload.live).get("partition", 0), replicas)
         if not workload.hold:
@@ -55,12 +55,12 @@ def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Ob
 
 def _earned(workload: Workload, replicas: int, may_be_down: int) -> int:
     """Returns the lowest partition that leaves enough groups that are old or steady."""
-    if not (trial := workload.trial) or not workload.record:
+    if not (new_pods := workload.new_pods) or not workload.record:
         return 0
-    steady = trial.steady_groups
+    steady = new_pods.steady_groups
     to_do = max((index + 1 for index in range(replicas) if index not in steady), default=0)
     step = may_be_down + sum(index >= replicas for index in steady)
     # The controller gives up its surge towards the end, and some releases never make one for a lone group.
-    has_surge = any(index >= replicas for index in trial.leaders)
+    has_surge = any(index >= replicas for index in new_pods.leaders)
     is_surge_coming = workload.now < workload.record.since + _SURGE_WITHIN and to_do == replicas
     return to_do - (step if has_surge or is_surge_coming else max(step, 1))

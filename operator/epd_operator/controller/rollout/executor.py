@@ -7,15 +7,14 @@ from typing import cast
 
 from epd_connector.contracts.labels import Role
 from epd_operator.controller.apply.writer import Children
-from epd_operator.controller.conditions import Condition, Fault
+from epd_operator.controller.conditions import Blockers, Condition, Fault
 from epd_operator.controller.observe.revision import PoolRevision, with_revision
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
-from epd_operator.controller.obstacles import Obstacles
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.download import tend_download
-from epd_operator.controller.rollout.holding import held_back, with_min_ready
-from epd_operator.controller.rollout.order import Change, PoolState, is_making_room, next_steps
+from epd_operator.controller.rollout.pacing import held_back, with_min_ready
+from epd_operator.controller.rollout.planner import Change, PoolState, is_making_room, next_steps
 from epd_operator.controller.rollout.replicas import paced, with_replicas
 from epd_operator.controller.rollout.suspension import resumed, suspended
 from epd_operator.kube.objects import Address, address_of, is_terminating, role_of
@@ -29,7 +28,7 @@ from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_do
 
 
 @dataclass(frozen=True)
-class Outstanding:
+class Pending:
     """What the latest spec asks for, and the workloads do not show."""
 
     changes: Mapping[str, Change] = field(default_factory=dict)
@@ -57,24 +56,24 @@ class Rollout:
     """The replicas of the pools that the operator scales."""
 
     now: datetime
-    obstacles: Obstacles
+    blockers: Blockers
     has_key: bool
     """Whether new pods would get the key that the spec asks for."""
 
-    async def advance(self) -> Outstanding:
-        target, children, obstacles = self.target, self.children, self.obstacles
+    async def advance(self) -> Pending:
+        target, children, blockers = self.target, self.children, self.blockers
         wanted = [address_of(each) for each in (*target.others, *target.workloads.values())]
-        with obstacles.noted():
+        with blockers.caught():
             await children.read(address for address in wanted if address not in children.owned)
         if not (self._may_update or self.look() or self.remembered):
-            return Outstanding()  # nothing runs yet, so no more names are claimed
+            return Pending()  # nothing runs yet, so no more names are claimed
         if target.changes(workloads := self.look()):
             # Pods are not stopped on the word of a mirror that may be behind.
             await children.read(address_of(each.live) for each in workloads.values())
         await self._apply_others()
         await self._restore_workloads()
         changes, download = target.changes(workloads := self.look()), None
-        with obstacles.noted():
+        with blockers.caught():
             download = await self._download(workloads)
         roles = [role for role in EVERY_ROLE if role in workloads or role in changes]
         standings = [self._standing(role, changes.get(role), workloads.get(role)) for role in roles]
@@ -84,20 +83,20 @@ class Rollout:
             may_grow = role == "router" or not is_making_room(standings)
             if role in going:
                 going.remove(role)
-                with obstacles.noted():
+                with blockers.caught():
                     await self._deploy(role, workloads.get(role), is_its_turn=True, may_grow=may_grow)
                     going.add(role)
             if role not in going:  # also one whose new template was refused
-                with obstacles.noted():
+                with blockers.caught():
                     await self._deploy(role, workloads.get(role), is_its_turn=False, may_grow=may_grow)
         waiting = {role: change for role, change in changes.items() if role not in going}
         if self._may_update:
             await self._prune({*wanted, *([address_of(target.job)] if target.job else [])}, waiting)
-        return Outstanding(waiting, download)
+        return Pending(waiting, download)
 
     @property
     def _may_update(self) -> bool:
-        return self.has_key and not self.obstacles.stop_updates
+        return self.has_key and not self.blockers.stop_updates
 
     async def _apply_others(self) -> None:
         changes = self.target.changes(workloads := self.look())
@@ -105,7 +104,7 @@ class Rollout:
             role = role_of(child)
             has_earlier_pods = role in workloads and (role in changes or workloads[role].has_earlier_pods)
             comes_back = role in self.remembered and role not in workloads
-            with self.obstacles.noted():
+            with self.blockers.caught():
                 await self.children.apply(self._with_earlier_ports(child) if has_earlier_pods or comes_back else child)
 
     async def _restore_workloads(self) -> None:
@@ -117,7 +116,7 @@ class Rollout:
         for role in self.remembered.keys() - self.look().keys():
             is_same_kind = kind_for(self.remembered[role].template) == self.target.workloads[role]["kind"]
             if is_same_kind and not unguarded & {role, follower_role(role)}:
-                with self.obstacles.noted():
+                with self.blockers.caught():
                     await self.children.apply(with_revision(self._wanted(role), self.remembered[role]))
 
     def _wanted(self, role: str) -> Object:
