@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 import typer
 
-from epd_operator.cli.profile.command import record
+from epd_operator.cli.profile import record
 from rig.asking import question
 from rig.images import noise
 from rig.kubectl_exec import kubectl_for

@@ -1,1 +1,1 @@
-"""What the subcommands of `epd` do, but for `run`, which is in `local`."""
+"""This package is the `epd` command, with one file for each subcommand."""

@@ -1,8 +1,15 @@
-"""What an unquoted word means to kubectl, whose YAML is neither 1.1 nor 1.2, and which sends it on as JSON."""
+"""This module gives unquoted words the meaning that they have to kubectl, and quotes text that could be misread.
+
+kubectl's YAML is neither 1.1 nor 1.2, and it sends each value on as JSON.
+"""
 
 import base64
 import math
 import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
 
 Scalar = str | int | float | bool | None
 
@@ -32,7 +39,10 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 
 def read_plain(text: str) -> Scalar:
-    """Dates and 1:30 stay text, 010 is 8, and 1e9 and 2.0 are integers, because that is how Go writes them in JSON."""
+    """Return the value of an unquoted scalar.
+
+    Dates and 1:30 stay text, and 010 is 8. 1e9 and 2.0 are integers, because that is how Go writes them in JSON.
+    """
     if text in _WORDS:
         return _WORDS[text]
     if text[0] not in "+-.0123456789" or (text[0] == "." and re.search(r"(?<![0-9])_|_(?![0-9])", text)):
@@ -47,6 +57,7 @@ def read_plain(text: str) -> Scalar:
 
 
 def read_tagged(tag: str, text: str) -> Scalar:
+    """Return the value of a scalar with a tag such as !!int, or raise ValueError if it does not fit the tag."""
     if tag == f"{_TAG}binary":
         return base64.b64decode(text).decode(errors="replace")
     if tag not in _TYPES:
@@ -54,3 +65,21 @@ def read_tagged(tag: str, text: str) -> Scalar:
     if type(value := read_plain(text)) not in _TYPES[tag]:
         raise ValueError(text)
     return value
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Kubernetes reads 1e9, 0o7 and y as numbers and booleans, where PyYAML sees text that needs no quotes.
+        ambiguous = data.lower() in {"y", "n"} or (data[:1] in "+-.0123456789" and not data.startswith("--"))
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if ambiguous else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dump_documents(objects: Iterable[dict[str, Any]]) -> str:
+    """Return the objects as YAML that means the same to every reader."""
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)

@@ -1,110 +1,101 @@
-"""Parses YAML or JSON into one kind of event, a piece at a time, so that a file can be refused before it is built."""
+"""This module parses a file's bytes with ruamel.yaml, and words its errors for someone who edits the file.
 
-import contextlib
-import json
+The library decodes the bytes, and reads JSON as the YAML that it is. It yields one event at a time, so that a hostile
+file can be refused before it is built.
+"""
+
 import re
 from collections.abc import Iterator
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.events import CollectionEndEvent, Event, NodeEvent
+from ruamel.yaml.parser import Parser
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.tokens import FlowMappingStartToken
 
-from epd_operator.documents.text import UNDECODED
-
-Events = Iterator[tuple[int, yaml.Event]]
-"""Each with its line."""
-
-_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
-_SEPARATOR = re.compile(r"^---(?=\s|\Z)", re.MULTILINE)
-_NO_CONTENT = re.compile(r"(?:\s|#.*|^%.*)*+", re.MULTILINE)
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-_PASTED = re.compile(r"^```|(?:^ *-?|:)\xa0", re.MULTILINE)
-_JSON_SPACE = re.compile(r"[ \t\n]*")
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}\n]|[-+.\w]+')
+_PASTED = {
+    r"^```": "remove the Markdown fence",
+    r"(?:^ *-?|:)\xa0": "put a plain space for the no-break space",
+    r"^[ \t]*/[/*]": "JSON has no comments, so remove the one",
+}
 _HINTS = {
-    "cannot start any token": "indent with spaces, not tabs, and quote text that starts with @, ` or %",
-    "tab character": "indent with spaces, not tabs",
+    "'\\t' that cannot start": "indent with spaces, not tabs, and quote text that holds a tab",
+    "cannot start any token": "quote text that starts with @, ` or %",
     "mapping values are not allowed": "check the indentation, and quote text that holds ': '",
-    "did not find expected key": "check the indentation",
+    "expected <block end>": "check the indentation",
     "unknown escape": "put text with backslashes in single quotes",
 }
 
 
 class Malformed(Exception):
-    """The rest of a document cannot be read."""
+    """This is raised when the rest of a file cannot be read."""
 
     def __init__(self, line: int, message: str) -> None:
         self.line, self.message = line, message
 
 
-def split(text: str) -> Iterator[Events]:
-    """Like kubectl, cuts at each --- before it parses, so one broken document does not hide the next."""
-    line = 1
-    for piece in _SEPARATOR.split(text):
-        if not _NO_CONTENT.fullmatch(piece):
-            yield _events(piece, line)
-        line += piece.count("\n")
+class _Scanner(Scanner):
+    def scan_to_next_token(self) -> None:
+        """Also skip what kubectl does: a tab that is no indentation, and the byte-order mark of an appended file."""
+        super().scan_to_next_token()
+        while self.reader.peek() == "\ufeff" or (self.reader.peek() == "\t" and not self.allow_simple_key):
+            self.reader.forward()
+            super().scan_to_next_token()
 
 
-def _events(text: str, line: int) -> Events:
-    """JSON is not quite YAML: tabs, surrogate pairs and objects in a row all differ."""
+class _Parser(Parser):
+    def parse_document_start(self) -> Any:
+        """Also take JSON objects that follow each other without `---`, as jq prints them and kubectl reads them."""
+        if self.scanner.check_token(FlowMappingStartToken):
+            return self.parse_implicit_document_start()
+        return super().parse_document_start()
+
+
+def parse(content: bytes) -> Iterator[Event]:
+    """Yield the events of every value in the file, or raise Malformed."""
+    yaml, line = YAML(typ="safe", pure=True), 1
+    yaml.Scanner, yaml.Parser = _Scanner, _Parser
     try:
-        _check_json(text)
-    except json.JSONDecodeError as error:
-        try:
-            yield from _yaml_events(text, line)
-        except Malformed:
-            if re.match(r'\s*(\{\s*"|(\{\s*)?/[/*])', text):
-                reason = "it has no comments; remove this one" if text.startswith("/", error.pos) else error.msg
-                raise Malformed(line + error.lineno - 1, f"not valid JSON: {reason}") from error
-            raise
+        for event in yaml.parse(content):
+            line = line_of(event)
+            if isinstance(event, NodeEvent | CollectionEndEvent):
+                yield event
+    except ReaderError as error:
+        raise _bad_character(error, content, yaml.reader.encoding) from error
+    except MarkedYAMLError as error:
+        raise _bad_syntax(error) from error
+    except (AssertionError, OverflowError, ValueError) as error:  # how it refuses %YAML 1.3 and "\UFFFFFFFF"
+        raise Malformed(line, f"not valid YAML: an escape or a directive is out of range ({error})") from error
+
+
+def line_of(event: Event) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _bad_character(error: ReaderError, content: bytes, encoding: str) -> Malformed:
+    """The library counts characters up to a forbidden one, and bytes up to one that it cannot decode."""
+    if error.encoding == "unicode":
+        before = content.decode(encoding)[: error.position]
+        message = f"not valid YAML: remove the control character U+{error.character:04X}, or save the file as UTF-8"
     else:
-        yield from _json_events(text, line)
+        before = content[: error.position].decode(encoding)
+        message = f"holds bytes that are not {encoding.upper()}; save the file as UTF-8"
+    return Malformed(before.count("\n") + 1, message)
 
 
-def _check_json(text: str) -> None:
-    decoder, position = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=len), 0
-    with contextlib.suppress(RecursionError):  # the events will show the same depth, and its line
-        while (space := _JSON_SPACE.match(text, position)) and space.end() < len(text):
-            if text[space.end()] not in "{[":
-                raise json.JSONDecodeError("Expecting an object", text, space.end())
-            _, position = decoder.raw_decode(text, space.end())
-
-
-def _json_events(text: str, line: int) -> Events:
-    for found in _JSON_TOKEN.finditer(text):
-        match token := found[0]:
-            case "\n":
-                line += 1
-            case "{":
-                yield line, yaml.MappingStartEvent(None, None, True)
-            case "[":
-                yield line, yaml.SequenceStartEvent(None, None, True)
-            case "}" | "]":
-                yield line, yaml.CollectionEndEvent()
-            case _ if token.startswith('"'):
-                string = re.sub("[\ud800-\udfff]", UNDECODED, json.loads(token))
-                yield line, yaml.ScalarEvent(None, None, (False, True), string)
-            case _:
-                yield line, yaml.ScalarEvent(None, None, (True, False), token)
-
-
-def _yaml_events(text: str, line: int) -> Events:
-    if control := _CONTROL.search(text):
-        line += text.count("\n", 0, control.start())
-        raise Malformed(line, f"not valid YAML: remove the control character U+{ord(control[0]):04X}")
-    try:
-        for event in yaml.parse(text, _LOADER):
-            if isinstance(event, yaml.NodeEvent | yaml.CollectionEndEvent):
-                yield line + (event.start_mark.line if event.start_mark else 0), event
-    except yaml.MarkedYAMLError as error:
-        last = text.rstrip("\n").count("\n")
-        at, since = (min(mark.line, last) if mark else 0 for mark in (error.problem_mark, error.context_mark))
-        context = f" {error.context} from line {line + since}" if error.context_mark and since != at else ""
-        raise Malformed(line + at, f"not valid YAML: {error.problem}{context}{_hint(text, line, error)}") from error
-
-
-def _hint(text: str, line: int, error: yaml.MarkedYAMLError) -> str:
-    if pasted := _PASTED.search(text):
-        line += text.count("\n", 0, pasted.start())
-        fix = "remove the Markdown fence" if "`" in pasted[0] else "put a plain space for the no-break space"
-        return f"; {fix} on line {line}"
-    return next((f"; {hint}" for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
+def _bad_syntax(error: MarkedYAMLError) -> Malformed:
+    text = error.problem_mark.buffer.rstrip("\0\r\n")
+    line = min(error.problem_mark.line, len(text.splitlines()) - 1) + 1
+    since = error.context_mark.line + 1 if error.context_mark else line
+    context = f" {error.context} from line {since}" if since < line else ""
+    hints = [
+        f"; {fix} on line {number}"
+        for number, written in enumerate(text.splitlines()[:line], start=1)
+        for sign, fix in _PASTED.items()
+        if number >= since - 1 and re.search(sign, written)
+    ]
+    hints += [f"; {hint}" for sign, hint in _HINTS.items() if sign in error.problem]
+    return Malformed(line, f"not valid YAML or JSON: {error.problem}{context}{hints[0] if hints else ''}")

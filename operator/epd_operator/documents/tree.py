@@ -1,4 +1,4 @@
-"""Builds values from a parser's events, within bounds, and notes the line of each field."""
+"""This module builds values from the parser's events, within bounds, and notes the line of each field."""
 
 import json
 import math
@@ -7,32 +7,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import yaml
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, Event, MappingStartEvent, ScalarEvent
 
 from epd_operator.api.field_error import FieldError, Location, path_of
 from epd_operator.documents.scalars import Scalar, read_plain, read_tagged
-from epd_operator.documents.syntax import Events, Malformed
-from epd_operator.documents.text import UNDECODED
+from epd_operator.documents.syntax import Malformed, line_of
 
 MAX_SIZE = 10 << 20
 MAX_DEPTH = 100
 
 
-class TooLarge(Malformed):
-    """The rest of the file is not read."""
-
-
 @dataclass
 class Tree:
+    """A Tree is the value of one YAML document, with the line of each of its fields."""
+
     line: int
     value: Any = None
-    flaws: list[FieldError] = field(default_factory=list)
+
+    errors: list[FieldError] = field(default_factory=list)
+    """Mistakes that the value does not show, such as a duplicate key."""
 
     lines: dict[int, Any] = field(default_factory=dict)
     """For the id of each mapping and list in the value, the lines of its keys or items, in the same shape."""
 
     def line_of(self, node: Any, path: str, line: int) -> int:
-        """The line of `path` below `node`, or of the nearest parent that the file has."""
+        """Return the line of `path` below `node`, or of the nearest parent that the file has."""
         while step := _first_step(node, path):
             key, path = step
             node, line = node[key], self.lines[id(node)][key]
@@ -57,42 +56,46 @@ class _Anchored(NamedTuple):
 
 
 class Builder:
-    """For one file. An alias shares its anchor's value, and is counted as a copy, which is what later steps see."""
+    """A Builder makes the trees of one file.
 
-    def __init__(self, *, lossy: bool) -> None:
-        self._lossy, self._size, self._deepest = lossy, 0, 0
+    An alias shares its anchor's value, but counts as a copy towards the bounds, because later steps see a copy.
+    """
 
-    def trees(self, events: Events) -> Iterator[Tree]:
-        self._events = events
-        for line, event in events:
-            self._tree = Tree(line)
+    def __init__(self, events: Iterator[Event]) -> None:
+        self._events, self._size, self._deepest = events, 0, 0
+
+    def trees(self) -> Iterator[Tree]:
+        for event in self._events:
+            self._tree = Tree(line_of(event))
             self._anchors: dict[str, _Anchored | None] = {}
-            self._tree.value = self._value(line, event, ())
+            self._tree.value = self._value(event, ())
             yield self._tree
 
-    def _value(self, line: int, event: yaml.Event, location: Location) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(line, str(event.anchor), len(location))
-        anchor = getattr(event, "anchor", None)
-        if anchor:
-            self._anchors[anchor] = None
+    def _report(self, event: Event, location: Location, message: str) -> None:
+        self._tree.errors.append(FieldError(path_of(location), message, line=line_of(event)))
+
+    def _value(self, event: Any, location: Location) -> Any:
+        if isinstance(event, AliasEvent):
+            return self._alias(line_of(event), event.anchor, len(location))
+        if event.anchor:
+            self._anchors[event.anchor] = None
         size, deepest, self._deepest = self._size, self._deepest, 0
-        self._reach(line, len(location))
+        self._reach(line_of(event), len(location))
         self._size += len(", ")
         value: Any
-        if isinstance(event, yaml.ScalarEvent):
-            value = self._scalar(line, event, location)
+        if isinstance(event, ScalarEvent):
+            value = self._scalar(event, location)
         else:
-            value = self._mapping(location) if isinstance(event, yaml.MappingStartEvent) else self._list(location)
-        if anchor:
-            self._anchors[anchor] = _Anchored(value, self._size - size, self._deepest - len(location))
+            value = self._mapping(location) if isinstance(event, MappingStartEvent) else self._list(location)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(value, self._size - size, self._deepest - len(location))
         self._deepest = max(deepest, self._deepest)
         return value
 
     def _reach(self, line: int, depth: int) -> None:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise TooLarge(line, f"is nested more than {MAX_DEPTH} levels deep, which no Kubernetes object needs")
+            raise Malformed(line, f"is nested more than {MAX_DEPTH} levels deep, which no Kubernetes object needs")
 
     def _alias(self, line: int, name: str, depth: int) -> Any:
         if name not in self._anchors:
@@ -102,37 +105,33 @@ class Builder:
         self._reach(line, depth + anchored.height)
         self._size += anchored.size
         if self._size > MAX_SIZE:
-            raise TooLarge(line, f"its aliases expand to more than {MAX_SIZE >> 20} MiB; use fewer, or split the file")
+            raise Malformed(line, f"its aliases expand to more than {MAX_SIZE >> 20} MiB; use fewer, or split the file")
         return anchored.value
 
-    def _scalar(self, line: int, event: yaml.ScalarEvent, location: Location) -> Scalar:
-        text = event.value
+    def _scalar(self, event: ScalarEvent, location: Location) -> Scalar:
+        # JSON writes a character above U+FFFF as two escapes, which the parser leaves apart.
+        text = event.value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
         self._size += len(text)
-        if self._lossy and UNDECODED in text:
-            self._tree.flaws.append(
-                FieldError(path_of(location), "holds bytes that are not UTF-8; save the file as UTF-8", line=line)
-            )
+        written = event.start_mark.buffer[event.start_mark.pointer : event.end_mark.pointer]
+        if event.style == '"' and (odd := re.search("\x85|(?<= )[\u2028\u2029]|[\u2028\u2029](?= )", written)):
+            self._report(event, location, f"holds a character that ends a line in YAML; write it \\u{ord(odd[0]):04x}")
         try:
-            value = read_tagged(event.tag, text) if event.tag else read_plain(text) if event.implicit[0] else text
-        except ValueError as error:
-            raise Malformed(line, f"{text[:40]!r} does not fit its tag {event.tag}; remove the tag") from error
+            value = read_tagged(event.tag, text) if event.tag else text if event.style else read_plain(text)
+        except ValueError:
+            raise Malformed(line_of(event), f"{text[:40]!r} does not fit its tag {event.tag}; remove the tag") from None
         if isinstance(value, float) and not math.isfinite(value):
-            self._tree.flaws.append(
-                FieldError(path_of(location), f"must be finite: Kubernetes has no number {text}", line=line)
-            )
+            self._report(event, location, f"must be finite: Kubernetes has no number {text}")
         return value
 
-    def _members(self) -> Events:
-        for line, event in self._events:
-            if isinstance(event, yaml.CollectionEndEvent):
-                return
-            yield line, event
+    def _members(self) -> Iterator[Event]:
+        while not isinstance(event := next(self._events), CollectionEndEvent):
+            yield event
 
     def _list(self, location: Location) -> list[Any]:
         items, lines = [], []
-        for index, (line, event) in enumerate(self._members()):
-            items.append(self._value(line, event, (*location, index)))
-            lines.append(line)
+        for index, event in enumerate(self._members()):
+            items.append(self._value(event, (*location, index)))
+            lines.append(line_of(event))
         self._tree.lines[id(items)] = lines
         return items
 
@@ -140,10 +139,10 @@ class Builder:
         fields: dict[str, Any] = {}
         lines: dict[str, int] = {}
         written: dict[str, int] = {}
-        for line, event in self._members():
-            key = self._key(line, event, location)
-            value = self._value(*next(self._events), (*location, key))
-            if key == "<<" and isinstance(event, yaml.ScalarEvent) and event.implicit[0]:
+        for event in self._members():
+            key, line = self._key(event, location), line_of(event)
+            value = self._value(next(self._events), (*location, key))
+            if key == "<<" and isinstance(event, ScalarEvent) and not event.style:
                 # To kubectl, a merge also replaces the keys that stand above it.
                 for merged in reversed(value) if isinstance(value, list) else [value]:
                     if not isinstance(merged, dict):
@@ -152,18 +151,15 @@ class Builder:
                     lines |= self._tree.lines[id(merged)]
             elif key in written:
                 hint = "put --- between documents" if key == "apiVersion" and not location else "keep one"
-                self._tree.flaws.append(
-                    FieldError(
-                        path_of((*location, key)), f"duplicate key, first set on line {written[key]}; {hint}", line=line
-                    )
-                )
+                self._report(event, (*location, key), f"duplicate key, first set on line {written[key]}; {hint}")
             else:
                 fields[key], lines[key], written[key] = value, line, line
         self._tree.lines[id(fields)] = lines
         return fields
 
-    def _key(self, line: int, event: yaml.Event, location: Location) -> str:
-        key = None if isinstance(event, yaml.CollectionStartEvent) else self._value(line, event, location)
+    def _key(self, event: Event, location: Location) -> str:
+        key = self._value(event, location) if isinstance(event, ScalarEvent | AliasEvent) else None
         if key is None or isinstance(key, dict | list):
-            raise Malformed(line, "a key must be text; quote it, or if this is a {{ template }}, render it first")
+            message = "a key must be text; quote it, or if this is a {{ template }}, render it first"
+            raise Malformed(line_of(event), message)
         return key if isinstance(key, str) else json.dumps(key)

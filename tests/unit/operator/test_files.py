@@ -49,13 +49,12 @@ SAVED = {
     "utf-8 mark": BOM + GOOD,
     "utf-16": GOOD.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big end": (BOM + GOOD).encode("utf-16-be"),
-    "utf-16 unmarked": GOOD.encode("utf-16-le"),
+    "json from powershell": JSON.replace("\n", "\r\n").encode("utf-16"),
+    "tabs that indent nothing": GOOD.replace("kind: ", "kind:\t").replace(": 2", ": 2\t").replace("qwen", "qwen\t# c"),
     "crlf": GOOD.replace("\n", "\r\n"),
     "cr": GOOD.replace("\n", "\r"),
     "cat, mark before the separator": f"{BOM}{OTHER}{BOM}---\n{GOOD}",
     "cat, mark after the separator": f"{BOM}{OTHER}---\n{BOM}{GOOD}",
-    "cat, two encodings": OTHER.encode() + f"---\n{GOOD}".encode("utf-16"),
-    "latin-1 comment": "# café\n".encode("latin-1") + GOOD.encode(),
     "directive and empty documents": f"%YAML 1.1\n---\n# nothing\n--- # here\n{GOOD}...\n---\n",
     "json": JSON,
     "json numbers": JSON.replace("1000000000", "1e9").replace(": 2", ": 2.0"),
@@ -94,9 +93,15 @@ def test_however_a_file_is_saved_it_renders_the_same(content):
             "    replicas: 3\n  kvCache:",
             "12: qwen: spec.decode.replicas: duplicate key",
         ),
-        ("  kvCache:", "\tkvCache:", "12: not valid YAML: found a tab character"),
-        ("1000000000", "[1", "13: not valid YAML: did not find expected ',' or ']'"),
+        (
+            "  kvCache:",
+            "\tkvCache:",
+            "12: not valid YAML or JSON: found character '\\t' that cannot start any token; indent",
+        ),
+        ("1000000000", "[1", "13: not valid YAML or JSON: expected ',' or ']'"),
         ("1000000000", "\x00", "13: not valid YAML: remove the control character U+0000"),
+        ("1000000000", '"\\UFFFFFFFF"', "13: not valid YAML: an escape or a directive is out of range"),
+        ("1000000000", '"1\x85"', "13: qwen: spec.kvCache.bufferSize: holds a character that ends a line"),
         ("1000000000", "*size", "13: *size has no anchor"),
         ("1000000000", "&a [*a]", "13: the alias *a is inside its own anchor"),
         ("1000000000", "{{ .Values.size }}", "13: a key must be text"),
@@ -125,8 +130,10 @@ def test_json_errors_have_lines_too():
     assert errors(JSON.replace('"decode"', '"prefill": {},\n"decode"'))[0].startswith(
         "17: qwen: spec.prefill: duplicate"
     )
-    assert errors(JSON.replace('"EPDCluster",', '"EPDCluster"')) == ["4: not valid JSON: Expecting ',' delimiter"]
-    assert errors(JSON.replace("\n", "\n// a: b\n", 1)) == ["2: not valid JSON: it has no comments; remove this one"]
+    assert errors(JSON.replace('"EPDCluster",', '"EPDCluster"'))[0].startswith(
+        "4: not valid YAML or JSON: expected ','"
+    )
+    assert errors(JSON.replace("\n", "\n// a: b\n", 1))[0].endswith("JSON has no comments, so remove the one on line 2")
 
 
 def test_a_merged_field_is_blamed_where_it_is_written():
@@ -134,15 +141,25 @@ def test_a_merged_field_is_blamed_where_it_is_written():
     assert found == [f"9: qwen: spec.{role}.replicas: must be at least 1" for role in ("prefill", "decode")]
 
 
-def test_one_broken_document_hides_nothing_in_the_others():
-    found = errors(f"a: [\n---\n{OTHER}kind: Secret\n---\n{GOOD}  routr: {{}}\n  decode: {{}}\n")
-    assert [error.partition(":")[0] for error in found] == ["1", "6", "21", "22"]
-    assert found[1] == "6: other: kind: duplicate key, first set on line 4; keep one"
+def test_a_broken_document_hides_nothing_in_those_before_it():
+    found = errors(f"{OTHER}kind: Secret\n---\n{GOOD}  routr: {{}}\n  decode: {{}}\n---\na: [\n")
+    assert [error.partition(":")[0] for error in found] == ["22", "4", "19", "20"]
+    assert found[1] == "4: other: kind: duplicate key, first set on line 2; keep one"
 
 
-def test_bytes_that_are_not_utf_8_never_reach_a_pod():
-    content = GOOD.replace("😀", "").encode("latin-1")
-    assert errors(content) == ["7: qwen: spec.model.name: holds bytes that are not UTF-8; save the file as UTF-8"]
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        (GOOD.replace("😀", "").encode("latin-1"), "7: holds bytes that are not UTF-8"),
+        (OTHER.encode() + f"---\n{GOOD}".encode("utf-16"), "4: holds bytes that are not UTF-8"),
+        (OTHER.encode("utf-16-le"), "1: not valid YAML: remove the control character U+0000"),
+    ],
+    ids=["latin-1", "two encodings", "utf-16 unmarked"],
+)
+def test_an_encoding_is_never_guessed(content, error):
+    (found,) = errors(content)
+    assert found.startswith(error)
+    assert found.endswith("save the file as UTF-8")
 
 
 def test_files_joined_without_a_separator_say_so():

@@ -14,8 +14,9 @@ import typer
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
 from epd_connector.pod.profiler import traces
-from epd_operator.cli.profile import command, saving
-from epd_operator.cli.profile.choice import NoPod, choose
+from epd_operator.cli import profile
+from epd_operator.cli import traces as saving
+from epd_operator.cli.profile import NoPod, choose
 from epd_operator.plan.pod_layout import TRACES_FOLDER
 from rig.kubectl_exec import kubectl_for
 from rig.wait import until
@@ -82,7 +83,7 @@ def engine(tmp_path, monkeypatch):
         for folder in server.folders.values():
             folder.mkdir()
         server.kubectl = kubectl_for({name: (folder, "127.0.0.1") for name, folder in server.folders.items()}, KEY)
-        monkeypatch.setattr(command, "HTTP_PORT", server.server_port)
+        monkeypatch.setattr(profile, "HTTP_PORT", server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -105,12 +106,12 @@ def left_in(folder):
 
 def refusal(kubectl, folder, capsys):
     with pytest.raises(typer.Exit) as ended:
-        command.record(kubectl, ["leader"], 1, folder)
+        profile.record(kubectl, ["leader"], 1, folder)
     return ended.value.exit_code, capsys.readouterr().err
 
 
 def test_the_leaders_and_the_followers_traces_are_saved_and_leave_the_pods(engine, tmp_path):
-    saved = command.record(engine.kubectl, ["leader", "follower"], 1, tmp_path / "out")
+    saved = profile.record(engine.kubectl, ["leader", "follower"], 1, tmp_path / "out")
     assert (engine.calls, [path.read_bytes() for path in saved]) == ([START, STOP], [TRACE] * 2)
     assert sorted((tmp_path / "out").iterdir()) == saved
     assert not any(map(left_in, engine.folders.values()))
@@ -133,7 +134,7 @@ def test_a_second_profile_is_refused_until_the_first_is_killed_and_then_stops_it
 
     recording.kill()
     until(lambda: recording.poll(), "the first to end")
-    assert len(command.record(engine.kubectl, ["leader"], 1, tmp_path / "out")) == 1
+    assert len(profile.record(engine.kubectl, ["leader"], 1, tmp_path / "out")) == 1
     assert (engine.calls, left_in(engine.folders["leader"])) == ([START, STOP] * 2, set())
 
 

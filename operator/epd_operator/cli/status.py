@@ -1,16 +1,13 @@
-"""`epd status`: one cluster on one screen."""
+"""`epd status` shows one running cluster on one screen."""
 
-import json
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from epd_operator.api.status import reported_pods
-from epd_operator.cli.columns import columns
-from epd_operator.cli.lookup import look_up
-from epd_operator.kube.api import Api, ApiError
+from epd_operator.cli.inputs import Context, Name, Namespace
+from epd_operator.cli.output import columns, say
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Object
 
@@ -19,20 +16,17 @@ _NARROWEST_MESSAGE = 40
 _NOTHING_TO_ADD = {"Valid", "PodsReady", "Complete", "NoFault"}
 
 
-def show(name: str, namespace: str | None, context: str | None) -> list[str]:
-    cluster, events = look_up(name, namespace, context, _events)
-    return list(screen(cluster, events, datetime.now(UTC), shutil.get_terminal_size((120, 24)).columns))
+def status(name: Name, namespace: Namespace = None, context: Context = None) -> None:
+    """Show a running EPDCluster's conditions, pools, pods and latest events."""
+    from epd_operator.cli.lookup import events_of, look_up
 
-
-async def _events(api: Api, cluster: Object) -> list[Object]:
-    events: list[Object] = []
-    with suppress(ApiError):  # the caller may have no right to them
-        about = f"involvedObject.uid={cluster['metadata']['uid']}"
-        events = json.loads(await api.list("Event", cluster["metadata"]["namespace"], fieldSelector=about))["items"]
-    return events
+    cluster, events = look_up(name, namespace, context, events_of)
+    for line in screen(cluster, events, datetime.now(UTC), shutil.get_terminal_size((120, 24)).columns):
+        say(line, err=False)
 
 
 def screen(cluster: Object, events: Sequence[Object], now: datetime, width: int) -> Iterator[str]:
+    """Yield the lines that describe the cluster, wrapped to `width`."""
     metadata, status = cluster["metadata"], cluster.get("status", {})
     connectors = ", ".join(f"{cache}: {name}" for cache, name in status.get("connectors", {}).items())
     commits = ", ".join(f"{commit} ({ref})" for ref, commit in status.get("commits", {}).items())
@@ -70,7 +64,7 @@ def _pool(role: str, pods: Object) -> list[object]:
 
 
 def _news(conditions: Sequence[Object]) -> list[str]:
-    """Each message once."""
+    """Return each condition's message, or nothing where it would repeat the reason or an earlier message."""
     messages: list[str] = []
     for each in conditions:
         is_said = each["reason"] in _NOTHING_TO_ADD or any(each["message"] in earlier for earlier in messages)

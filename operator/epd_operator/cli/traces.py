@@ -1,4 +1,4 @@
-"""Saves the trace files that a pod sends, and tells whether they show any work."""
+"""This module saves the trace files that a pod sends to `epd profile`, and tells whether they show any work."""
 
 import gzip
 from collections.abc import Callable, Sequence
@@ -16,14 +16,15 @@ _OPERATOR = b'"cpu_op"'
 
 
 class Refused(Exception):
-    """The pod has said why it has no trace, or sent what is not one."""
+    """This is raised when the pod has said why it has no trace, or has sent something else."""
 
 
 class CutShort(Exception):
-    pass
+    """This is raised when the stream ends before the trace does."""
 
 
 def save(stream: IO[bytes], folder: Path, on_start: Callable[[], None]) -> list[Path]:
+    """Save the stream's files in `folder`, and return their paths."""
     saved = []
     while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
         try:
@@ -42,7 +43,7 @@ def save(stream: IO[bytes], folder: Path, on_start: Callable[[], None]) -> list[
 
 
 def are_empty(paths: Sequence[Path]) -> bool:
-    """The API server's own trace does not count. A format other than torch's gets the benefit of the doubt."""
+    """Say whether no rank ran an operator. A trace in another format than torch's counts as showing work."""
     of_ranks = [path for path in paths if ".async_llm." not in path.name and not path.name.endswith("_out.txt")]
     return not any(not path.name.endswith(".pt.trace.json.gz") or _has_operators(path) for path in of_ranks)
 
