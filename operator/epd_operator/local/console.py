@@ -20,5 +20,5 @@ def failure(message: str) -> None:
 def _write(stream: TextIO, line: str) -> None:
     # A closed terminal or pipe must not get in the way of stopping the pods.
     with suppress(OSError):
-        stream.buffer.write(line.encode(errors="replace") + b"\n")
+        stream.buffer.write(line.encode(errors="surrogateescape") + b"\n")
         stream.buffer.flush()

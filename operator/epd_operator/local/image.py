@@ -45,4 +45,4 @@ def process_environment(variables: Mapping[str, str], temporary: Path) -> dict[s
         inherited.pop("HF_HUB_CACHE", None)
     if own.get("PYTHONPATH") and inherited.get("PYTHONPATH"):
         own["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
-    return kept_on_loopback(inherited | {"PYTHONUNBUFFERED": "1"} | own, variables, temporary)
+    return kept_on_loopback(inherited | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"} | own, variables, temporary)

@@ -2,6 +2,8 @@
 
 import base64
 import binascii
+import json
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,7 +19,9 @@ class Objects:
         self._objects = {(item["kind"], _name(item)): item for item in objects}
 
     def workloads(self) -> list[Manifest]:
-        return [item for (kind, _), item in self._objects.items() if kind in ("Deployment", "LeaderWorkerSet")]
+        """Return them with their text in the form that reaches a path or a process as UTF-8, under any locale."""
+        found = [item for (kind, _), item in self._objects.items() if kind in ("Deployment", "LeaderWorkerSet")]
+        return list(json.loads(os.fsdecode(json.dumps(found, ensure_ascii=False).encode())))
 
     def data(self, kind: str, name: str, optional: bool) -> dict[str, bytes]:
         """The entries of a Secret or a ConfigMap."""

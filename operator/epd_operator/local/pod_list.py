@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,9 +37,8 @@ class Roster:
 
     def _publish(self) -> None:
         draft = self._file.with_suffix(".new")
-        draft.write_text(
-            json.dumps({"apiVersion": "v1", "kind": "PodList", "items": list(map(self._item, self._pods))})
-        )
+        pods = {"apiVersion": "v1", "kind": "PodList", "items": list(map(self._item, self._pods))}
+        draft.write_bytes(os.fsencode(json.dumps(pods, ensure_ascii=False)))
         draft.replace(self._file)
 
     def _item(self, pod: Pod) -> Manifest:
