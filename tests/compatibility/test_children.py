@@ -1,11 +1,11 @@
-"""What `epd render` makes of the stored resources."""
+"""These tests pin what `epd render` makes of the stored resources."""
 
 import json
-import re
 
 from compatibility.pins import assert_pinned, leaves
 
 FINGERPRINT = "epd.dev/fingerprint"
+NOT_PUBLIC = ("example.com", "epd.dev/protocol")
 
 
 def pods_of(child):
@@ -55,7 +55,7 @@ def test_children_have_their_names_labels_and_selectors(rendered):
 def test_pods_have_the_names_that_a_template_merges_by(rendered):
     facts = []
     for name, role, pod in every_pod(rendered):
-        ours = {key: value for key, value in pod["metadata"]["labels"].items() if not key.startswith("example.com")}
+        ours = {key: value for key, value in pod["metadata"]["labels"].items() if not key.startswith(NOT_PUBLIC)}
         facts += [f"{role} label {each}" for each in labels(ours, name, role)]
         for container in containers_of(pod):
             place = f"{role} container {container['name']}"
@@ -77,25 +77,3 @@ def test_stored_resources_keep_their_fingerprints_and_folders(rendered):
             elif path.endswith(".folder"):
                 facts += [f"{name} {role} folder {value}"]
     assert_pinned("caches", facts)
-
-
-def test_the_runtime_image_is_asked_only_what_the_first_release_understands(rendered):
-    facts = []
-    for container in (each for _, _, pod in every_pod(rendered) for each in containers_of(pod)):
-        command, args = container["command"], container.get("args", ())
-        if command[0] == "python3":
-            facts += [f"command {re.sub(r'=[^ ]+', '=VALUE', ' '.join(command))}"]
-        facts += [f"flag {arg}" for arg in args if arg.startswith("--middleware")]
-        if "epd_connector.pod.download" in command:
-            facts += [f"download flag {arg.partition('=')[0]}" for arg in args if arg.startswith("--")]
-        for flag, config in connector_flags(container):
-            side = flag[2:4]
-            for one in config[f"{side}_connector_extra_config"].get("connectors", [config]):
-                if one.get(f"{side}_connector_module_path") == "epd_connector":
-                    settings = one[f"{side}_connector_extra_config"]
-                    facts += [f"{one[f'{side}_connector']} {path}" for path, _ in leaves(settings)]
-        for variable in (each for each in container.get("env", ()) if each["name"].startswith("EPD_")):
-            facts += [f"variable {variable['name']}"]
-            if variable["name"] == "EPD_ROUTER_CONFIG":
-                facts += [f"router {path.removesuffix('[]')}" for path, _ in leaves(json.loads(variable["value"]))]
-    assert_pinned("runtime", facts)

@@ -1,4 +1,4 @@
-"""A real router, as clients, Prometheus, the operator and the first release's engines see it."""
+"""These tests show a real router as its clients and Prometheus see it."""
 
 import json
 import re
@@ -6,9 +6,11 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from compatibility.old_engines import serving
-from compatibility.pins import assert_pinned, leaves, old_key
+from compatibility.pins import KEY, assert_pinned
+from epd_operator.render import render
+from epd_operator.validation.validate import validate_stored
 from epd_router.errors import ApiError
+from rig.fake_engines import serving
 
 PASSED_ON = {"traceparent": "00-1-2-01", "tracestate": "a=b", "X-Session-ID": "s", "X-Vllm-Priority": "1"}
 OF_HTTP = {"content-length", "content-type", "date", "server"}
@@ -16,7 +18,8 @@ OF_HTTP = {"content-length", "content-type", "date", "server"}
 
 @pytest.fixture(scope="module")
 def stack(left_behind, tmp_path_factory):
-    with serving(left_behind, tmp_path_factory.mktemp("router")) as stack:
+    children = render(validate_stored(left_behind["EPDCluster/qwen"]).cluster, "runtime:1")
+    with serving(children, KEY, tmp_path_factory.mktemp("router")) as stack:
         yield stack
 
 
@@ -36,7 +39,9 @@ def test_the_router_has_its_routes_headers_and_errors(stack):
         "a wrong method": stack.request("GET", "/tokenize"),
         "a bad request": stack.request("POST", "/v1/chat/completions", ["no object"]),
     }
-    facts = [f"route {route}" for route in stack.routes if not route.startswith(("HEAD", "*"))]
+    facts = [
+        f"route {route}" for route in stack.routes if not route.startswith(("HEAD", "*")) and " /epd/" not in route
+    ]
     for case, answer in answers.items():
         facts += [f"{case}: status {answer.status}"]
         facts += [f"{case}: header {name}" for name in map(str.lower, answer.headers) if name not in OF_HTTP]
@@ -96,32 +101,7 @@ def test_the_router_has_its_metrics(stack):
     assert_pinned("router-metrics", facts)
 
 
-def test_old_engines_are_called_as_they_expect(stack):
+def test_an_image_has_the_id_by_which_its_embedding_is_found_on_disks(stack):
     stack.ask(b"a picture", cache_salt="tenant", mm_processor_kwargs={"b": 1, "a": 2}, media_io_kwargs={"image": {}})
-    facts = []
-    for role, headers, body in stack.calls:
-        assert headers["Authorization"] == f"Bearer {old_key('engine token')}"
-        facts += [f"{role} header {name}" for name in map(str.lower, headers) if name.startswith("x-")]
-        (part,) = body["messages"][0]["content"]
-        facts += [f"{role} uuid {part['uuid']}"]
-        params = {name: value for name, value in body.items() if name.endswith("_transfer_params")}
-        for path, value in leaves(params):
-            is_of_this_run = path.endswith(".host") or value == stack.peer["control"]
-            facts += [f"{role} {path.replace(part['uuid'], 'UUID')} {'*' if is_of_this_run else json.dumps(value)}"]
-    assert_pinned("handoff", facts)
-
-
-def test_a_lease_is_released_as_an_old_engine_expects(stack):
-    ask_with_broken(stack, "decode")
-    assert any(message == b"\x92\xa7Release\xa5pages" for message in iter(stack.control.recv, None))
-
-
-def test_an_operator_of_another_release_is_answered(stack):
-    """This comes last, as the canaries that it starts would be among the next test's calls."""
-    stack.ask(b"work")
-    demand = json.loads(stack.request("GET", "/epd/demand", key=old_key("operator token")).body)
-    verification = json.loads(stack.request("POST", "/epd/verify", key=old_key("operator token")).body)
-    assert (sorted(demand), sorted(demand["pools"])) == (["pods", "pools"], ["decode", "encoder", "prefill"])
-    assert sorted(verification) == ["commits", "message", "pods", "state"]
-    assert verification["state"] in ("verified", "failing", "pending", "unverifiable")
-    assert verification["pods"] == ["decode-127.0.0.5", "encoder-127.0.0.2", "encoder-127.0.0.3", "prefill-127.0.0.4"]
+    ids = [body["messages"][0]["content"][0]["uuid"] for _, _, body in stack.calls]
+    assert ids == ["9dede5397348b17e55a074de6c33bf667542100612d5ede87b507287ecc484d2"] * 3

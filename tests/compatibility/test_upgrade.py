@@ -1,22 +1,25 @@
-"""This operator, on what the first release left in a cluster and in its pods."""
+"""These tests run this operator's decisions on what the first release left in a cluster."""
 
 import copy
-import subprocess
-import sys
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from msgspec.structs import replace
 
 from compatibility.pins import KEY
 from epd_connector.contracts.keys import ClusterKey
+from epd_operator.controller.observe.revision import with_revision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.desired_state import DesiredState
-from epd_operator.controller.rollout.suspension import resumed
+from epd_operator.controller.rollout.pacing import halved
+from epd_operator.controller.rollout.replicas import resumed
+from epd_operator.controller.rollout.upgrade import UpgradeStep, plan_upgrade
 from epd_operator.controller.sleep.executor import wake
 from epd_operator.render import Names
 from epd_operator.render.key import keyring_secret
+from epd_operator.render.workload_kinds import pace_of
 from epd_operator.validation.validate import validate_stored
 
 KEY_ID = ClusterKey(KEY).id()
@@ -29,7 +32,7 @@ def workloads(left_behind):
 
 
 @pytest.fixture
-def target(left_behind):
+def desired(left_behind):
     def with_edits(**spec):
         live = copy.deepcopy(left_behind["EPDCluster/qwen"])
         live["spec"] |= spec
@@ -40,18 +43,57 @@ def target(left_behind):
     return with_edits
 
 
-@pytest.mark.parametrize("state", ["Suspended", "Running"])
-def test_an_upgrade_restarts_no_pool(target, workloads, state):
-    assert target(state=state).changes(workloads) == {"router": "update"}
+def running(workload, replicas):
+    status = {"observedGeneration": 9, **dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), replicas)}
+    return Workload(workload.live | {"spec": workload.live["spec"] | {"replicas": replicas}, "status": status})
 
 
-def test_an_edit_after_an_upgrade_restarts_only_its_own_pool(target, workloads):
-    edited = target(decode={"args": ["--max-num-seqs=8"]})
-    assert edited.changes(workloads) == {"router": "update", "decode": "update"}
+def first_step(desired, workloads, sizes):
+    sizes = dict(zip(POOLS, sizes, strict=True)) | {"router": 1}
+    return plan_upgrade(desired, {role: running(workloads[role], size) for role, size in sizes.items()}, sizes)
 
 
-def test_a_suspended_pool_comes_back_with_the_pods_that_it_had(target, workloads):
-    wanted = target(state="Running").workloads
+def test_a_suspended_cluster_moves_at_once(desired, workloads):
+    assert plan_upgrade(desired(), workloads, dict.fromkeys(workloads, 0)) == UpgradeStep({*POOLS, "router"})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spec", "step"),
+    [
+        ((1, 1, 3), {}, UpgradeStep({"decode"}, {"decode"})),
+        ((2, 2, 2), {}, UpgradeStep({"encoder"}, {"encoder"})),
+        ((1, 1, 1), {}, UpgradeStep({"prefill"})),
+        ((1, 0, 1), {"decode": {"rollout": {"maxSurge": 1}}}, UpgradeStep({"decode"}, {"decode"})),
+        ((1, 0, 0), {}, UpgradeStep({"router"})),
+    ],
+    ids=["a pool is split", "the encoders go first", "a lone pod goes over", "surge is room", "nothing serves"],
+)
+def test_the_first_step_leaves_the_old_routers_their_engines(desired, workloads, sizes, spec, step):
+    assert first_step(desired(state="Running", **spec), workloads, sizes) == step
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fallback", "named"),
+    [((2, 0, 1), {}, "decode"), ((1, 1, 0), {}, "prefill"), ((1, 2, 2), {"encode": False}, "encoder")],
+)
+def test_a_lone_pod_that_clients_depend_on_waits_for_the_user(desired, workloads, sizes, fallback, named):
+    router = workloads["router"]
+    revision = replace(router.revision, spec=router.revision.spec | {"router": {"fallback": fallback}})
+    workloads["router"] = Workload(with_revision(router.live, revision))
+    step = first_step(desired(state="Running", router={"fallback": fallback}), workloads, sizes)
+    assert (step.roles, step.blocker.reason) == (set(), "UpgradeNeedsRoom")
+    assert f"Give spec.{named} a second replica" in step.blocker.message
+
+
+@pytest.mark.parametrize(("replicas", "partition"), [(2, 1), (3, 2), (8, 4)])
+def test_groups_keep_their_older_half_through_a_partition(desired, workloads, replicas, partition):
+    wanted = desired(state="Running", decode={"replicas": replicas, "parallelism": {"tensor": 2, "nodes": 2}})
+    limited = halved(wanted.workloads["decode"], workloads["decode"], is_its_turn=True)
+    assert pace_of(limited)["partition"] == partition
+
+
+def test_a_suspended_pool_comes_back_with_the_pods_that_it_had(desired, workloads):
+    wanted = desired(state="Running").workloads
     assert [resumed(wanted[role], workloads[role])["spec"]["replicas"] for role in POOLS] == [1, 1, 3]
 
 
@@ -72,9 +114,3 @@ async def test_an_engine_that_an_old_operator_put_to_sleep_gets_its_weights_back
     async with TestServer(app, host="127.0.0.1") as server, aiohttp.ClientSession() as session:
         await wake(session, f"http://127.0.0.1:{server.port}", "token", 1, patience=10)
     assert "/collective_rpc" in calls
-
-
-def test_traces_leave_a_pod_as_every_epd_command_expects(tmp_path):
-    (tmp_path / "epd-1.json").write_text("trace")
-    sent = subprocess.run([sys.executable, "-m", "epd_connector.pod.profiler", tmp_path, "epd-1"], capture_output=True)
-    assert sent.stdout == b'{"type":"File","path":"epd-1.json","size":5}\ntrace{"type":"Done"}\n'

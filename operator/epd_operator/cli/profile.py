@@ -14,14 +14,14 @@ from typing import Annotated
 
 import typer
 
-from epd_connector.contracts.labels import ROLE_LABEL, ROLES
+from epd_connector.contracts.labels import PROTOCOL, ROLE_LABEL, ROLES
 from epd_connector.pod import profiler
 from epd_connector.pod.profiler.traces import NAME_START
 from epd_operator.cli import traces
 from epd_operator.cli.inputs import Context, Name, Namespace
 from epd_operator.cli.output import BAD_CALL, BAD_RESOURCE, fail, file_name, say
 from epd_operator.kube.objects import is_terminating, name_of
-from epd_operator.kube.pods import is_ready, sleep_level_of
+from epd_operator.kube.pods import is_ready, protocol_of, sleep_level_of
 from epd_operator.plan.pod_layout import TRACES_FOLDER
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
@@ -82,6 +82,8 @@ def choose(cluster: Object, pods: Sequence[Object], pool: str, wanted: str | Non
         raise NoPod(f"the {pool} pool of {name} has no pod {wanted}")
     if not (ready := list(filter(is_ready, members))):
         raise NoPod(f"{wanted} is not ready" if wanted else f"the {pool} pool of {name} has no ready pod")
+    if not (ready := [pod for pod in ready if protocol_of(pod) == PROTOCOL]):
+        raise NoPod(f"{wanted or f'the {pool} pool of {name}'} is of another release; use the epd of that release")
     leader = next((pod for pod in ready if not sleep_level_of(pod)), None)
     if leader is None:
         raise NoPod(f"{wanted or f'the {pool} pool of {name}'} is asleep; set spec.state to Running")

@@ -30,10 +30,10 @@ class ClusterState:
         self.generation: int = metadata["generation"]
         self.validation = validate_stored(live)
         self._parsed: tuple[LastValid, EPDCluster | None] | None = None
-        self.target: DesiredState | None = None
+        self.desired: DesiredState | None = None
         self.keys = Keys(api, Names(metadata["name"], metadata["namespace"]))
         self.settled: dict[Address, LastApplied] = {}
-        self.records: dict[str, PoolRevision] = {}
+        self.revisions: dict[str, PoolRevision] = {}
         self.saw_a_pod_end = -math.inf
         self.autoscaler = Autoscaler()
         self.transfers = Transfers(session, notify)
@@ -42,13 +42,13 @@ class ClusterState:
 
     def catch_up(self, live: Object) -> None:
         if self.generation != live["metadata"]["generation"]:
-            self.generation, self.validation, self.target = live["metadata"]["generation"], validate_stored(live), None
+            self.generation, self.validation, self.desired = live["metadata"]["generation"], validate_stored(live), None
             self.keys.invalidate()
 
     def cluster_of(self, valid: LastValid, live: Object) -> EPDCluster | None:
         """Returns the resource with that spec. It is not checked again, as this release may have more checks."""
         if self._parsed is None or self._parsed[0] != valid:
-            self._parsed, self.target = (valid, parse_stored(resource_of(valid, live))), None
+            self._parsed, self.desired = (valid, parse_stored(resource_of(valid, live))), None
         return self._parsed[1]
 
     def close(self) -> None:

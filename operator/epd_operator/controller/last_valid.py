@@ -3,14 +3,19 @@
 It is kept in the status, which outlives every child, and which those who may edit a child cannot write.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import msgspec
 
 from epd_operator.api.status import LastValid
-from epd_operator.controller.rollout.recovered import recovered_spec
-from epd_operator.kube.objects import condition_of
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.replicas import is_suspended
+from epd_operator.kube.objects import condition_of, role_of
+from epd_operator.kube.pods import sleep_level_of
 from epd_operator.render import Object
+from epd_operator.render.names import MANAGER
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS, pace_of
+from epd_operator.validation.validate import validate_stored
 
 
 def last_valid(
@@ -23,7 +28,7 @@ def last_valid(
         return LastValid(generation=generation, spec=_as_json(live["spec"]))
     if kept := live.get("status", {}).get("lastValid"):
         return LastValid.model_validate(kept)
-    spec = recovered_spec(live, owned, pods)
+    spec = _spec_from_children(live, owned, pods)
     return LastValid(spec=_as_json(spec)) if spec else None
 
 
@@ -33,3 +38,74 @@ def resource_of(valid: LastValid, live: Object) -> Object:
 
 def _as_json(spec: Object) -> str:
     return msgspec.json.encode(spec, order="sorted").decode()
+
+
+def _spec_from_children(live: Object, owned: Collection[Object], pods: Collection[Object]) -> Object | None:
+    """Returns a spec that leaves the children as they are, or None if none has a record."""
+    workloads = {role_of(each): Workload(each) for each in owned if each["kind"] in WORKLOAD_KINDS}
+    revisions = [each.revision for each in workloads.values() if each.revision]
+    if not revisions:
+        return None
+    spec, latest = dict(max(revisions, key=lambda revision: revision.since).spec), live["spec"]
+    policies = {role_of(each): each["spec"].get("ingress", []) for each in owned if each["kind"] == "NetworkPolicy"}
+    spec["security"] = _section(spec, "security") | {"networkPolicy": _network_policy(policies, spec, latest)}
+    spec["state"] = _state(workloads.values(), pods, latest)
+    for role, workload in workloads.items():
+        if role in spec or role == "router":
+            spec[role] = _sized(role, _section(spec, role), workload, _section(latest, role))
+    # No child shows a pool's autoscaling, so that of the latest spec is taken unless it is at fault.
+    for role in workloads.keys() & spec.keys():
+        if policy := _section(latest, role).get("autoscaling"):
+            scaled = spec | {role: _without(spec[role], "replicas") | {"autoscaling": policy}}
+            spec = scaled if _errors(live, scaled) <= _errors(live, spec) else spec
+    return spec
+
+
+def _sized(role: str, recorded: Object, workload: Workload, latest: Object) -> Object:
+    """The count is fixed at what it is, unless the latest spec leaves it to something else."""
+    section = _without(recorded, "replicas", "autoscaling")
+    if latest.get("replicas") is not None:
+        section["replicas"] = workload.replicas
+    if role != "router":
+        section["rollout"] = _section(recorded, "rollout") | _without(pace_of(workload.live), "partition")
+    return section
+
+
+def _state(workloads: Collection[Workload], pods: Collection[Object], latest: Object) -> str:
+    if any(map(is_suspended, workloads)):
+        return "Suspended"
+    return "Sleeping" if latest.get("state") == "Sleeping" and any(map(sleep_level_of, pods)) else "Running"
+
+
+def _network_policy(policies: Mapping[str, list[Object]], recorded: Object, latest: Object) -> Object:
+    """It admits whom the policies admit. Without the router's, clients are limited if either spec limits them."""
+    then, now = (_section(_section(each, "security"), "networkPolicy") for each in (recorded, latest))
+    if not policies and now.get("enabled") is False:
+        return {"enabled": False}
+    to_engines = [policies[role][0] for role in ("decode", "prefill", "encoder") if policies.get(role)]
+    scrapers = _peers(to_engines[0])[1:] if to_engines else []  # after the routers
+    if not policies.get("router"):
+        return {"clientsFrom": now.get("clientsFrom") or then.get("clientsFrom") or [], "metricsFrom": scrapers}
+    clients = _peers(policies["router"][0])
+    if len(clients) > len(scrapers) > 0 and clients[-len(scrapers) :] == scrapers:  # one rule admitted both
+        clients = clients[: -len(scrapers)]
+    return {"clientsFrom": clients, "metricsFrom": scrapers}
+
+
+def _peers(rule: Object) -> list[Object]:
+    """Without the operator, who comes last, and never alone."""
+    peers: list[Object] = rule.get("from", [])
+    is_operator = peers[1:] and peers[-1].get("podSelector") == {"matchLabels": {"app.kubernetes.io/name": MANAGER}}
+    return peers[:-1] if is_operator else peers
+
+
+def _errors(live: Object, spec: Object) -> set[str]:
+    return set(map(str, validate_stored(live | {"spec": spec}).errors))
+
+
+def _section(parent: Object, name: str) -> Object:
+    return parent.get(name) or {}
+
+
+def _without(section: Object, *names: str) -> Object:
+    return {name: value for name, value in section.items() if name not in names}

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from epd_connector.contracts.labels import PROTOCOL
 from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.api.field_error import FieldError
 from epd_operator.api.status import UNSEEN, reported_pods
@@ -21,12 +22,12 @@ from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.executor import Pending, Rollout
 from epd_operator.controller.rollout.mixed_weights import MixedWeights
-from epd_operator.controller.rollout.suspension import suspension
+from epd_operator.controller.rollout.replicas import suspension
 from epd_operator.controller.status.builder import build_status, differs
 from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import is_terminating, reference_to, role_of
-from epd_operator.kube.pods import is_draining, key_id_of
+from epd_operator.kube.pods import is_draining, key_id_of, protocol_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
 from epd_operator.render.key import key_ref
@@ -47,28 +48,28 @@ class Installation:
 
 
 class Reconciliation:
-    def __init__(self, api: Api, cache: Cache, installation: Installation, live: Object, memory: ClusterState) -> None:
-        memory.catch_up(live)
-        self._api, self._installation, self._live, self._memory = api, installation, live, memory
-        self._validation = _with_what_is_missing(memory.validation, cache)
+    def __init__(self, api: Api, cache: Cache, installation: Installation, live: Object, state: ClusterState) -> None:
+        state.catch_up(live)
+        self._api, self._installation, self._live, self._state = api, installation, live, state
+        self._validation = _with_what_is_missing(state.validation, cache)
         self._events, self._now = EventRecorder(live), datetime.now(UTC)
-        self._children = Children(api, cache, live, memory.settled, self._events)
+        self._children = Children(api, cache, live, state.settled, self._events)
         self._is_paused, self._blockers = is_paused(live), Blockers()
         owned, pods = self._children.owned.values(), self._children.pods
         self._valid = last_valid(live, owned, pods, is_valid=self._validation.cluster is not None)
-        self._running = memory.cluster_of(self._valid, live) if self._valid else None
+        self._running = state.cluster_of(self._valid, live) if self._valid else None
         self._commits: dict[str, str] = live.get("status", {}).get("commits", {})
-        self._loaded = memory.transfers.commits(self._children.pods)
+        self._loaded = state.transfers.commits(self._children.pods)
 
     async def run(self) -> None:
-        memory, earlier = self._memory, self._live.get("status", UNSEEN)
+        state, earlier = self._state, self._live.get("status", UNSEEN)
         if any(is_draining(pod, self._now) for pod in self._children.pods if role_of(pod) != "router"):
-            memory.saw_a_pod_end = time.monotonic()
-        acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else memory.generation
+            state.saw_a_pod_end = time.monotonic()
+        acted_on = (UNSEEN | earlier)["observedGeneration"] if self._is_paused else state.generation
         try:
             await self._note_the_valid_spec()
-            await memory.keys.load_keyring()
-            pending, blocker = await self._act(is_edited=acted_on != memory.generation)
+            await state.keys.load_keyring()
+            pending, blocker = await self._act(is_edited=acted_on != state.generation)
             await self._report(pending, blocker, acted_on)
         finally:
             await self._events.send(self._api, self._now)
@@ -84,7 +85,7 @@ class Reconciliation:
     async def _act(self, *, is_edited: bool) -> tuple[Pending, Condition | None]:
         """Returns what is left to do, and what stands in the way, if anything does."""
         if not (self._valid and self._running) or self._is_paused:
-            self._memory.demand.stop()
+            self._state.demand.stop()
             pending = self._held_back(self._running) if self._running else Pending()
             if not self._validation.cluster:
                 return pending, INVALID
@@ -92,48 +93,48 @@ class Reconciliation:
         pending = Pending()
         with self._blockers.caught():
             pending = await self._advance(self._running)
-        invalid = [] if self._validation.cluster else [invalid_but_running(self._valid, self._memory.generation)]
+        invalid = [] if self._validation.cluster else [invalid_but_running(self._valid, self._state.generation)]
         if not (found := [*invalid, *self._blockers.found]):
             return pending, None
         return pending, found[0]._replace(message=" ".join(each.message for each in found[: len(invalid) + 1]))
 
     async def _advance(self, cluster: EPDCluster) -> Pending:
-        memory, children, spec, blockers = self._memory, self._children, cluster.spec, self._blockers
+        state, children, spec, blockers = self._state, self._children, cluster.spec, self._blockers
         if not (key_id := await self._keep_keys(cluster)):
             return Pending()
-        target = self._target(cluster, key_id)
+        desired = self._desired(cluster, key_id)
         with blockers.caught():
             await self._keep_commits(cluster)
         reading = self._demand(spec)
         with blockers.caught():
-            await memory.sleep.reconcile(spec, children, reading, memory.keys.of)
+            await state.sleep.reconcile(spec, children, reading, state.keys.of)
         self._demand(spec)  # a drain may just have begun
-        scaled = await memory.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
+        scaled = await state.autoscaler.replicas(spec, self._workloads(), reading, children, self._events)
         pending = await Rollout(
-            target=target,
+            desired=desired,
             children=children,
             events=self._events,
-            look=self._workloads,
+            workloads_now=self._workloads,
             reported=reported_pods(self._live),
-            remembered=memory.records,
+            revisions=state.revisions,
             scaled=scaled,
             now=self._now,
             blockers=blockers,
-            has_key=self._has_key(target),
+            has_key=self._has_key(desired),
         ).advance()
         if spec.state == "Running" and not pending.changes and not blockers.found:
-            await self._strays().replace_one(self._api, self._workloads().values(), self._events)
+            await self._mixed_weights().replace_one(self._api, self._workloads().values(), self._events)
         return pending
 
     async def _keep_keys(self, cluster: EPDCluster) -> str | None:
         """Returns the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
-        keys, workloads = self._memory.keys, self._workloads().values()
-        records = [*self._memory.records.values(), *(each.record for each in workloads if each.record)]
+        keys, workloads = self._state.keys, self._workloads().values()
+        revisions = [*self._state.revisions.values(), *(each.revision for each in workloads if each.revision)]
         key_id = None
         with self._blockers.caught():
             key_id = await keys.current(cluster, self._live)
-        if not key_id and records:
-            key_id = self._key_in_use() or max(records, key=lambda record: record.since).key_id
+        if not key_id and revisions:
+            key_id = self._key_in_use() or max(revisions, key=lambda revision: revision.since).key_id
         if not key_id:
             return None
         with self._blockers.caught():
@@ -142,61 +143,61 @@ class Reconciliation:
                 self._events.add("NewApiKey", message, is_bad=True)
         # An old ReplicaSet can still make a pod with a key that none has now.
         if not any(each.is_replacing_pods for each in workloads):
-            keys.forget_all_but({key_id, *(each.key_id for each in records), *map(key_id_of, self._children.pods)})
+            keys.forget_all_but({key_id, *(each.key_id for each in revisions), *map(key_id_of, self._children.pods)})
         with self._blockers.caught():
             await keys.store(self._live)
         return key_id
 
-    def _has_key(self, target: DesiredState) -> bool:
+    def _has_key(self, desired: DesiredState) -> bool:
         """Returns whether the target's key is known, and is the one that its spec names, even if the Secret is gone."""
-        if self._memory.keys.of(template_of(target.workloads["router"])) is None:
+        if self._state.keys.of(template_of(desired.workloads["router"])) is None:
             return False
         if not self._blockers.lack_the_key:
             return True
-        then = record.cluster(self._live) if (record := self._routers_record()) else None
-        return then is not None and key_ref(then) == key_ref(target.cluster)
+        then = revision.cluster(self._live) if (revision := self._router_revision()) else None
+        return then is not None and key_ref(then) == key_ref(desired.cluster)
 
     def _key_in_use(self) -> str:
         """Returns the id of the router's, which is the first to get each key."""
-        return record.key_id if (record := self._routers_record()) else ""
+        return revision.key_id if (revision := self._router_revision()) else ""
 
-    def _routers_record(self) -> PoolRevision | None:
+    def _router_revision(self) -> PoolRevision | None:
         router = self._workloads().get("router")
-        return router.record if router else self._memory.records.get("router")
+        return router.revision if router else self._state.revisions.get("router")
 
     async def _keep_commits(self, cluster: EPDCluster) -> None:
-        workloads, records = self._workloads().values(), self._memory.records.values()
+        workloads, revisions = self._workloads().values(), self._state.revisions.values()
         self._commits = await keep_commits(
-            cluster, self._children, workloads, records, reported=self._commits, loaded=self._loaded
+            cluster, self._children, workloads, revisions, reported=self._commits, loaded=self._loaded
         )
 
-    def _strays(self) -> MixedWeights:
+    def _mixed_weights(self) -> MixedWeights:
         return MixedWeights(self._children.pods, self._commits, self._loaded)
 
     def _demand(self, spec: Spec) -> DemandReport:
-        memory = self._memory
-        if memory.sleep.is_draining or (
+        state = self._state
+        if state.sleep.is_draining or (
             spec.state == "Running" and any(each.autoscaling for each in spec.pools.values())
         ):
             alive = [pod for pod in self._children.pods if not is_terminating(pod) or is_draining(pod, self._now)]
-            return memory.demand.follow(routers_among(alive, memory.keys.of))
-        memory.demand.stop()
+            return state.demand.follow(routers_among(alive, state.keys.of))
+        state.demand.stop()
         return DemandReport()
 
     def _held_back(self, cluster: EPDCluster) -> Pending:
         """By a pause."""
-        return Pending(self._target(cluster, self._key_in_use()).changes(self._workloads()))
+        return Pending(self._desired(cluster, self._key_in_use()).changes(self._workloads()))
 
-    def _target(self, cluster: EPDCluster, key_id: str) -> DesiredState:
-        memory, installation = self._memory, self._installation
-        if memory.target is None or memory.target.key_id != key_id:
+    def _desired(self, cluster: EPDCluster, key_id: str) -> DesiredState:
+        state, installation = self._state, self._installation
+        if state.desired is None or state.desired.key_id != key_id:
             live = resource_of(self._valid, self._live) if self._valid else self._live
-            memory.target = DesiredState(live, cluster, key_id, installation.runtime_image, installation.namespace)
-        return memory.target
+            state.desired = DesiredState(live, cluster, key_id, installation.runtime_image, installation.namespace)
+        return state.desired
 
     def _workloads(self) -> dict[str, Workload]:
         found, reported = self._children.by_role(WORKLOAD_KINDS), reported_pods(self._live)
-        room_is_coming = time.monotonic() < self._memory.saw_a_pod_end + _SCHEDULER_BACKOFF
+        room_is_coming = time.monotonic() < self._state.saw_a_pod_end + _SCHEDULER_BACKOFF
         spec = self._running.spec if self._running else None
         workloads: dict[str, Workload] = {
             role: Workload(
@@ -211,23 +212,26 @@ class Reconciliation:
             for role in EVERY_ROLE
             if role in found
         }
-        changes = self._memory.target.changes(workloads) if self._memory.target else {}
+        changes = self._state.desired.changes(workloads) if self._state.desired else {}
         waiting = {role for role, change in changes.items() if change != "add" and role != "router"}
         return {role: replace(each, is_awaited=True) if waiting - {role} else each for role, each in workloads.items()}
 
     async def _report(self, pending: Pending, blocker: Condition | None, acted_on: int) -> None:
-        memory, live, pods, workloads = self._memory, self._live, self._children.pods, self._workloads()
-        state = self._running.spec.state if self._running else "Running"
-        if state == "Suspended":
-            pending = replace(pending, state=suspension(pods), faults=memory.demand.faults(pods))
+        state, live, pods, workloads = self._state, self._live, self._children.pods, self._workloads()
+        wanted = self._running.spec.state if self._running else "Running"
+        if wanted == "Suspended":
+            pending = replace(pending, state=suspension(pods), faults=state.demand.faults(pods))
         else:
-            faults = [*memory.sleep.faults(pods), *memory.demand.faults(pods), *self._strays().faults()]
-            pending = replace(pending, state=memory.sleep.condition(state, pods), faults=faults)
-        transfers = memory.transfers.verdict(workloads.keys() - {"router"}, pods, memory.keys.of)
-        verdicts = conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)
+            faults = [*state.sleep.faults(pods), *state.demand.faults(pods), *self._mixed_weights().faults()]
+            pending = replace(pending, state=state.sleep.condition(wanted, pods), faults=faults)
+        ours = [pod for pod in pods if protocol_of(pod) == PROTOCOL]
+        transfers = state.transfers.verdict(workloads.keys() - {"router"}, ours, state.keys.of)
+        if transfers.holds is None and "router" in workloads and workloads["router"].protocol != PROTOCOL:
+            transfers = transfers._replace(message="The routers are of another release, and are not asked.")
+        found = conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)
         status = build_status(
             live,
-            verdicts,
+            found,
             workloads,
             self._now,
             acted_on=acted_on,

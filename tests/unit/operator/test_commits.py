@@ -1,14 +1,9 @@
-"""Which resources get a record of their commit, and what that does to pools from before there was one."""
-
-from datetime import UTC, datetime
+"""These tests show which resources have their commit recorded."""
 
 import pytest
 
-from epd_operator.controller.observe.revision import with_revision
-from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.render import render
-from epd_operator.validation.validate import validate, validate_stored
+from epd_operator.validation.validate import validate
 
 MODELSCOPE = {"env": [{"name": "VLLM_USE_MODELSCOPE", "value": "1"}]}
 
@@ -36,19 +31,3 @@ def test_a_moving_revision_is_a_warning_only_where_vllm_cannot_take_a_commit(res
 def test_the_variable_is_the_operators(errors):
     (message,) = errors(engine={"env": [{"name": "EPD_MODEL_REVISION", "value": "v1"}]}).values()
     assert "spec.model.revision" in message
-
-
-def test_pools_that_read_no_record_stay_through_an_upgrade_and_follow_the_first_that_does(resource):
-    def target(**spec):
-        live = resource(model={"name": "org/m"}, prefill={}, **spec)
-        live["metadata"] |= {"namespace": "default", "uid": "1"}
-        return DesiredState(live, validate_stored(live).cluster, "key", "runtime:1", None)
-
-    def as_the_first_release_left_it(role):
-        record = target().record(role, 1, datetime.now(UTC))
-        record.template["metadata"]["annotations"].pop("epd.dev/model", None)
-        return Workload(with_revision(target().workloads[role], record))
-
-    workloads = {role: as_the_first_release_left_it(role) for role in ("prefill", "decode", "router")}
-    assert target().changes(workloads) == {}
-    assert target(decode={"args": ["--max-num-seqs=8"]}).changes(workloads) == {"prefill": "update", "decode": "update"}

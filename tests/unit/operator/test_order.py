@@ -93,7 +93,7 @@ def test_the_last_engine_is_not_removed_for_a_pod_that_may_fit_nowhere():
 
 
 def test_a_pool_scaled_to_zero_is_not_waited_for():
-    empty = PoolState("prefill", wants_pods=False, is_proven=True, has_served=True)
+    empty = PoolState("prefill", replicas=0, is_proven=True, has_served=True)
     assert next_steps([empty, PoolState("decode", "update", ready=1, is_proven=True, has_served=True)]) == {"decode"}
 
 

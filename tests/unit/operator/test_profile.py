@@ -12,6 +12,7 @@ import pytest
 import typer
 
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.labels import PROTOCOL, PROTOCOL_LABEL
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
 from epd_connector.pod.profiler import traces
 from epd_operator.cli import profile
@@ -28,12 +29,20 @@ START, STOP = "/start_profile", "/stop_profile"
 
 
 def pod(name, role="decode", ready="True", group=None, **metadata):
-    labels = {"epd.dev/role": role} | ({"leaderworkerset.sigs.k8s.io/group-index": group} if group else {})
+    labels = {"epd.dev/role": role, PROTOCOL_LABEL: str(PROTOCOL)}
+    labels |= {"leaderworkerset.sigs.k8s.io/group-index": group} if group else {}
     status = {"conditions": [{"type": "Ready", "status": ready}]}
     return {"metadata": {"name": name, "labels": labels, **metadata}, "status": status}
 
 
 UNFIT = [pod("a", ready="False"), pod("b", annotations={ASLEEP_ANNOTATION: "1"}), pod("c", deletionTimestamp="now")]
+
+
+def test_a_pod_of_another_release_is_refused_by_name():
+    old = pod("a", labels={"epd.dev/role": "decode"})
+    assert choose(CLUSTER, [old, pod("b")], "decode", None) == ["b"]
+    with pytest.raises(NoPod, match="a is of another release"):
+        choose(CLUSTER, [old, pod("b")], "decode", "a")
 
 
 def test_the_first_pod_that_serves_is_chosen_with_its_own_followers():

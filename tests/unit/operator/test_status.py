@@ -189,7 +189,7 @@ def test_a_record_of_the_first_format_is_read_and_its_spec_is_not_checked_again(
         "kind": "EPDCluster",
         "metadata": {"name": "a", "namespace": "b", "uid": "c"},
     }
-    assert (record.revision, record.runtime_image, record.cluster(live).spec.model.name) == (3, "i:1", "a/b")
+    assert (record.number, record.runtime_image, record.cluster(live).spec.model.name) == (3, "i:1", "a/b")
 
 
 @pytest.mark.parametrize(("value", "pauses"), [("true", True), ("True", True), ("false", False), ("yes", False)])

@@ -51,9 +51,12 @@ class NewPods:
     @property
     def steady_groups(self) -> set[int]:
         """The new groups that have been ready for minReady. A leader is ready only with all its followers."""
-        latest = self.now - timedelta(seconds=self.min_ready)
-        ready = {index: condition_of(pod, "Ready") for index, pod in self.leaders.items() if is_ready(pod)}
-        return {index for index, each in ready.items() if datetime.fromisoformat(each["lastTransitionTime"]) <= latest}
+        return {index for index, pod in self.leaders.items() if self._is_steady(pod)}
+
+    @property
+    def steady(self) -> int:
+        """Count the new pods, or groups, that have been ready for minReady."""
+        return sum(role_of(pod) == role_of(self.live) and self._is_steady(pod) for pod in self._new_pods)
 
     @cached_property
     def first_leaders(self) -> dict[int, str]:
@@ -89,6 +92,10 @@ class NewPods:
     @property
     def _new_pods(self) -> list[Object]:
         return [pod for pod in self.pods if self._is_new(pod) and not is_terminating(pod)]
+
+    def _is_steady(self, pod: Object) -> bool:
+        latest = self.now - timedelta(seconds=self.min_ready)
+        return is_ready(pod) and datetime.fromisoformat(condition_of(pod, "Ready")["lastTransitionTime"]) <= latest
 
     def _is_new(self, pod: Object) -> bool:
         return annotations_of(pod).get(STAMP_ANNOTATION) == self.stamp

@@ -23,7 +23,7 @@ STAMP_ANNOTATION = "epd.dev/template"
 
 
 class PoolRevision(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    revision: int
+    number: int = msgspec.field(name="revision")
     since: datetime
     spec: Object
     default_image: str
@@ -61,19 +61,20 @@ def revision_of(workload: Object) -> PoolRevision | None:
         return None
 
 
-def with_revision(workload: Object, record: PoolRevision) -> Object:
-    annotations = {ANNOTATION: msgspec.json.encode(record, order="sorted").decode()}
-    template = record.template
-    if record.stamp:
-        template = with_pod_annotations(template, {STAMP_ANNOTATION: record.stamp})
+def with_revision(workload: Object, revision: PoolRevision) -> Object:
+    annotations = {ANNOTATION: msgspec.json.encode(revision, order="sorted").decode()}
+    template = revision.template
+    if revision.stamp:
+        template = with_pod_annotations(template, {STAMP_ANNOTATION: revision.stamp})
     return with_template(with_metadata(workload, annotations=annotations), template)
 
 
-def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, record: PoolRevision) -> bool:
+def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, revision: PoolRevision) -> bool:
     """This operator renders both specs, with the old default image, so that only the user's changes can differ."""
     if then is None or role not in pod_roles(then.spec):
         return False
     first, second = (
-        template_of(workload_in(render_role(each, role, record.default_image, record.key_id))) for each in (then, now)
+        template_of(workload_in(render_role(each, role, revision.default_image, revision.key_id)))
+        for each in (then, now)
     )
     return bool(first == second)

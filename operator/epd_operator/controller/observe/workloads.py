@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
+from epd_connector.contracts.labels import PROTOCOL
 from epd_operator.api.cluster import Spec
 from epd_operator.api.units import format_duration, parse_quantity
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.new_pods import NewPods
 from epd_operator.controller.observe.revision import PoolRevision, revision_of
-from epd_operator.kube.objects import condition_of, is_terminating
+from epd_operator.kube.objects import condition_of, is_terminating, role_of
+from epd_operator.kube.pods import is_draining, is_finished, protocol_of
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE
@@ -40,8 +42,24 @@ class Workload:
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @cached_property
-    def record(self) -> PoolRevision | None:
+    def revision(self) -> PoolRevision | None:
         return revision_of(self.live)
+
+    @property
+    def protocol(self) -> int:
+        """Return the protocol number of the pods that it makes."""
+        return protocol_of(first_pod(self.revision.template if self.revision else template_of(self.live)))
+
+    @property
+    def has_outdated_pods(self) -> bool:
+        """Return whether a pod of another protocol number than the operator's still runs or drains."""
+        alive = (pod for pod in self.pods if not is_finished(pod) or is_draining(pod, self.now))
+        return any(role_of(pod) == role_of(self.live) and protocol_of(pod) != PROTOCOL for pod in alive)
+
+    @property
+    def steady(self) -> int:
+        """Count the pods of the latest template that have stayed ready."""
+        return self.new_pods.steady if self.new_pods else min(self.ready, self.updated)
 
     @property
     def replicas(self) -> int:
@@ -86,33 +104,33 @@ class Workload:
     @cached_property
     def new_pods(self) -> NewPods | None:
         """None once the template is proven, and in a first start, which has no good pod to lose."""
-        record, proven = self.record, (self.reported or {}).get("readyRevision")
-        if not (record and record.stamp) or proven == record.revision:
+        revision, proven = self.revision, (self.reported or {}).get("readyRevision")
+        if not (revision and revision.stamp) or proven == revision.number:
             return None
-        new_pods = NewPods(self.live, self.pods, record.stamp, self.min_ready, self.now)
+        new_pods = NewPods(self.live, self.pods, revision.stamp, self.min_ready, self.now)
         return new_pods if proven or self.is_awaited or new_pods.has_old_pods else None
 
     @cached_property
     def hold(self) -> Fault | None:
         """Why no more old pods may stop, here or in a later pool. A revert is never held."""
-        if not (self.new_pods and self.record) or self.record.stamp == self.record.proven_stamp:
+        if not (self.new_pods and self.revision) or self.revision.stamp == self.revision.proven_stamp:
             return None
         return self.new_pods.restart if self.is_awaited or self.new_pods.has_old_pods else None
 
     @property
     def proven_stamp(self) -> str | None:
-        return (self.record.stamp if self.is_proven else self.record.proven_stamp) if self.record else None
+        return (self.revision.stamp if self.is_proven else self.revision.proven_stamp) if self.revision else None
 
     @property
     def ready_revision(self) -> int | None:
-        if self.record and self.replicas and self.is_rolled_out and self._has_stayed_up:
-            return self.record.revision
+        if self.revision and self.replicas and self.is_rolled_out and self._has_stayed_up:
+            return self.revision.number
         return (self.reported or {}).get("readyRevision")
 
     @property
     def is_proven(self) -> bool:
         """Later faults do not undo this, or one sick pod would stop every other pool's updates."""
-        return self.record.revision == self.ready_revision if self.record else self.is_rolled_out
+        return self.revision.number == self.ready_revision if self.revision else self.is_rolled_out
 
     @cached_property
     def fault(self) -> Fault | None:
@@ -125,13 +143,13 @@ class Workload:
     @property
     def is_overdue(self) -> bool:
         """After a revert, the Deployment goes on saying so of the template before, until a pod moves."""
-        if self.live["kind"] == GROUPS and self.record and self.replicas and not self.is_proven:
-            each = _time_to_start(first_pod(self.record.template)) + timedelta(seconds=self.min_ready)
-            return self.now > self.record.since + self.replicas * each
+        if self.live["kind"] == GROUPS and self.revision and self.replicas and not self.is_proven:
+            each = _time_to_start(first_pod(self.revision.template)) + timedelta(seconds=self.min_ready)
+            return self.now > self.revision.since + self.replicas * each
         progress = self._condition("Progressing")
         if self.is_proven or progress.get("reason") != "ProgressDeadlineExceeded":
             return False
-        return not self.record or datetime.fromisoformat(progress["lastUpdateTime"]) > self.record.since
+        return not self.revision or datetime.fromisoformat(progress["lastUpdateTime"]) > self.revision.since
 
     @property
     def waiting_for(self) -> str | None:
@@ -165,7 +183,7 @@ class Workload:
     def _is_observed(self) -> bool:
         status = self.live.get("status", {})
         if self.live["kind"] == GROUPS and status.get("conditions") and "observedGeneration" not in status:
-            return not self.record or self.now > self.record.since + _OLD_CONTROLLER_ACTS_WITHIN
+            return not self.revision or self.now > self.revision.since + _OLD_CONTROLLER_ACTS_WITHIN
         return bool(self._count("observedGeneration") >= self.live["metadata"]["generation"])
 
     def _count(self, field: str) -> int:

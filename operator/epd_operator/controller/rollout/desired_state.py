@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import cast
 
-from epd_connector.contracts.labels import FINGERPRINT_LABEL
+from epd_connector.contracts.labels import FINGERPRINT_LABEL, PROTOCOL
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.controller.observe.revision import PoolRevision, has_same_inputs
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.planner import Change
 from epd_operator.kube.objects import role_of
+from epd_operator.kube.pods import protocol_of
 from epd_operator.plan.pod_layout import PodRole
 from epd_operator.render import Object, render
-from epd_operator.render.commits import model_ref_of
 from epd_operator.render.download import weights
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, first_pod, template_of
 
@@ -32,10 +32,16 @@ class DesiredState:
         self.job = next((each for each in objects if each["kind"] == "Job"), None)
         self.others = [each for each in objects if each["kind"] not in (*WORKLOAD_KINDS, "Job", "ConfigMap")]
 
-    def record(self, role: str, revision: int, now: datetime) -> PoolRevision:
+    @property
+    def foreign_image(self) -> str | None:
+        """Return `spec.runtimeImage` if it is not the operator's own image, and so may be of another release."""
+        image = self.cluster.spec.runtime_image
+        return image if image != self._default_image else None
+
+    def revision(self, role: str, number: int, now: datetime) -> PoolRevision:
         template = template_of(self.workloads[role])
         return PoolRevision(
-            revision, now.replace(microsecond=0), self._live["spec"], self._default_image, self.key_id, template
+            number, now.replace(microsecond=0), self._live["spec"], self._default_image, self.key_id, template
         )
 
     def changes(self, workloads: Mapping[str, Workload]) -> dict[str, Change]:
@@ -43,38 +49,41 @@ class DesiredState:
         for role in self.workloads:
             if role not in workloads:
                 changes[role] = "add"
-            elif not self._is_met_by(role, workloads[role].record):
+            elif not self._is_met_by(role, workloads[role].revision):
                 changes[role] = "update"
-        # Another release may work fingerprints out otherwise, or record no commit. Once one pool has this one's way,
-        # the rest must follow.
-        pools = {role: each.record for role, each in workloads.items() if role != "router" and role not in changes}
-        wanted = _pairing(template_of(self.workloads["decode"]))
-        behind = [role for role, record in pools.items() if record and _pairing(record.template) != wanted]
+        # A release with another default engine image has other fingerprints. Once one pool has moved, all must follow.
+        pools = {role: each.revision for role, each in workloads.items() if role != "router" and role not in changes}
+        wanted = _fingerprint_of(template_of(self.workloads["decode"]))
+        behind = [role for role, revision in pools.items() if revision and _fingerprint_of(revision.template) != wanted]
         if len(behind) < len(self.workloads.keys() - {"router"}):
             changes |= dict.fromkeys(behind, "update")
         return changes
 
-    def _is_met_by(self, role: str, record: PoolRevision | None) -> bool:
+    def _is_met_by(self, role: str, revision: PoolRevision | None) -> bool:
         """Routers follow the operator's version. Engines restart only for what the user changed."""
-        if record is None or record.key_id != self.key_id:
+        if revision is None or revision.key_id != self.key_id or protocol_of(first_pod(revision.template)) != PROTOCOL:
             return False
-        if (is_same := bool(record.template == template_of(self.workloads[role]))) or role == "router":
+        if (is_same := bool(revision.template == template_of(self.workloads[role]))) or role == "router":
             return is_same
-        if role not in self._met or self._met[role][0] != record:
-            self._met[role] = record, has_same_inputs(self._then(record), self.cluster, cast(PodRole, role), record)
+        if role not in self._met or self._met[role][0] != revision:
+            self._met[role] = (
+                revision,
+                has_same_inputs(self.cluster_at(revision), self.cluster, cast(PodRole, role), revision),
+            )
         return self._met[role][1]
 
-    def has_weights_of(self, record: PoolRevision | None) -> bool:
-        then = self._then(record) if record else None
+    def has_weights_of(self, revision: PoolRevision | None) -> bool:
+        then = self.cluster_at(revision)
         return then is not None and weights(then.spec) == self.weights
 
-    def _then(self, record: PoolRevision) -> EPDCluster | None:
-        if not any(spec == record.spec for spec, _ in self._earlier):
-            self._earlier = [*self._earlier[-len(self.workloads) :], (record.spec, record.cluster(self._live))]
-        return next(cluster for spec, cluster in self._earlier if spec == record.spec)
+    def cluster_at(self, revision: PoolRevision | None) -> EPDCluster | None:
+        """Return the resource that a revision was made from. Parsing is slow, so the last few are kept."""
+        if revision is None:
+            return None
+        if not any(spec == revision.spec for spec, _ in self._earlier):
+            self._earlier = [*self._earlier[-len(self.workloads) :], (revision.spec, revision.cluster(self._live))]
+        return next(cluster for spec, cluster in self._earlier if spec == revision.spec)
 
 
-def _pairing(template: Object) -> tuple[str | None, str | None]:
-    """Returns what pools must have in common to work together."""
-    pod = first_pod(template)
-    return pod.get("metadata", {}).get("labels", {}).get(FINGERPRINT_LABEL), model_ref_of(pod)
+def _fingerprint_of(template: Object) -> object:
+    return first_pod(template).get("metadata", {}).get("labels", {}).get(FINGERPRINT_LABEL)

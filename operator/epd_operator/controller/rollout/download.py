@@ -22,7 +22,7 @@ _RETRY_AFTER = timedelta(minutes=5)
 """No watch says when a token is put right or a licence is accepted."""
 
 
-async def tend_download(
+async def reconcile_download(
     children: Children, job: Object, weights: str, *, is_in_use: bool, now: datetime
 ) -> Fault | None:
     """Returns what engines must wait for. `is_in_use` says that a pool has been given these weights already."""
@@ -39,7 +39,7 @@ async def tend_download(
     live = children.owned[address]
     pods = [pod for pod in children.pods if role_of(pod) == ROLE and _belongs_to(pod, live)]
     # The pod has the commit, which engines must find recorded, and its watch may be behind the Job's.
-    return None if _ending(live, "Complete") and all(map(is_finished, pods)) else _standing(live, pods, now)
+    return None if _ending(live, "Complete") and all(map(is_finished, pods)) else _pool_state(live, pods, now)
 
 
 def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: datetime) -> bool:
@@ -53,7 +53,7 @@ def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: date
     return is_in_use or is_due or written.get(_POD) != notes[_POD]
 
 
-def _standing(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
+def _pool_state(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
     name, words = name_of(job), _last_words(pods)
     if failed := _ending(job, "Failed"):
         why = (words or failed.get("message", "")).rstrip(".")

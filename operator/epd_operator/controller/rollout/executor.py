@@ -3,20 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import cast
 
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import PROTOCOL, Role
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Blockers, Condition, Fault
 from epd_operator.controller.observe.revision import PoolRevision, with_revision
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
-from epd_operator.controller.rollout.download import tend_download
-from epd_operator.controller.rollout.pacing import held_back, with_min_ready
+from epd_operator.controller.rollout.download import reconcile_download
+from epd_operator.controller.rollout.pacing import halved, held_back, with_min_ready
 from epd_operator.controller.rollout.planner import Change, PoolState, is_making_room, next_steps
-from epd_operator.controller.rollout.replicas import paced, with_replicas
-from epd_operator.controller.rollout.suspension import resumed, suspended
+from epd_operator.controller.rollout.replicas import paced, resumed, suspended, with_replicas
+from epd_operator.controller.rollout.upgrade import UpgradeStep, plan_upgrade
 from epd_operator.kube.objects import Address, address_of, is_terminating, role_of
 from epd_operator.kube.pods import sleep_level_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
@@ -42,14 +43,14 @@ class Pending:
 
 @dataclass(frozen=True)
 class Rollout:
-    target: DesiredState
+    desired: DesiredState
     children: Children
     events: EventRecorder
-    look: Callable[[], dict[str, Workload]]
+    workloads_now: Callable[[], dict[str, Workload]]
     reported: Mapping[str, Object]
     """What the status last said of each role."""
 
-    remembered: dict[str, PoolRevision]
+    revisions: dict[str, PoolRevision]
     """Each role's last record. It outlives this object, and the role's workload."""
 
     scaled: Mapping[str, int]
@@ -61,37 +62,44 @@ class Rollout:
     """Whether new pods would get the key that the spec asks for."""
 
     async def advance(self) -> Pending:
-        target, children, blockers = self.target, self.children, self.blockers
-        wanted = [address_of(each) for each in (*target.others, *target.workloads.values())]
+        desired, children, blockers = self.desired, self.children, self.blockers
+        wanted = [address_of(each) for each in (*desired.others, *desired.workloads.values())]
         with blockers.caught():
             await children.read(address for address in wanted if address not in children.owned)
-        if not (self._may_update or self.look() or self.remembered):
+        if not (self._may_update or self.workloads_now() or self.revisions):
             return Pending()  # nothing runs yet, so no more names are claimed
-        if target.changes(workloads := self.look()):
-            # Pods are not stopped on the word of a mirror that may be behind.
+        if desired.changes(workloads := self.workloads_now()):
+            # Pods are not stopped on the word of a cache that may be behind.
             await children.read(address_of(each.live) for each in workloads.values())
         await self._apply_others()
         await self._restore_workloads()
-        changes, download = target.changes(workloads := self.look()), None
+        changes, download = desired.changes(workloads := self.workloads_now()), None
         with blockers.caught():
             download = await self._download(workloads)
         roles = [role for role in EVERY_ROLE if role in workloads or role in changes]
-        standings = [self._standing(role, changes.get(role), workloads.get(role)) for role in roles]
-        going = next_steps(standings) & ({"router"} if download else set(EVERY_ROLE)) if self._may_update else set()
+        states = [self._pool_state(role, changes.get(role), workloads.get(role)) for role in roles]
+        upgrade = plan_upgrade(
+            desired, workloads, {each.role: each.replicas for each in states if each.role in workloads}
+        )
+        step = upgrade or UpgradeStep(next_steps(states))
+        going = set(step.roles & ({"router"} if download else set(EVERY_ROLE))) if self._may_update else set()
 
-        for role in sorted(target.workloads, key=lambda each: each != "router"):
-            may_grow = role == "router" or not is_making_room(standings)
+        for role in sorted(desired.workloads, key=lambda each: each != "router"):
+            may_grow = role == "router" or not is_making_room(states)
+            deploy = partial(self._deploy, role, workloads.get(role), may_grow=may_grow, is_split=role in step.split)
             if role in going:
                 going.remove(role)
                 with blockers.caught():
-                    await self._deploy(role, workloads.get(role), is_its_turn=True, may_grow=may_grow)
+                    await deploy(is_its_turn=True)
                     going.add(role)
             if role not in going:  # also one whose new template was refused
                 with blockers.caught():
-                    await self._deploy(role, workloads.get(role), is_its_turn=False, may_grow=may_grow)
+                    await deploy(is_its_turn=False)
         waiting = {role: change for role, change in changes.items() if role not in going}
         if self._may_update:
-            await self._prune({*wanted, *([address_of(target.job)] if target.job else [])}, waiting)
+            await self._prune({*wanted, *([address_of(desired.job)] if desired.job else [])}, waiting)
+        if step.blocker:
+            blockers.add(step.blocker)
         return Pending(waiting, download)
 
     @property
@@ -99,50 +107,50 @@ class Rollout:
         return self.has_key and not self.blockers.stop_updates
 
     async def _apply_others(self) -> None:
-        changes = self.target.changes(workloads := self.look())
-        for child in self.target.others:
+        changes = self.desired.changes(workloads := self.workloads_now())
+        for child in self.desired.others:
             role = role_of(child)
             has_earlier_pods = role in workloads and (role in changes or workloads[role].has_earlier_pods)
-            comes_back = role in self.remembered and role not in workloads
+            comes_back = role in self.revisions and role not in workloads
             with self.blockers.caught():
                 await self.children.apply(self._with_earlier_ports(child) if has_earlier_pods or comes_back else child)
 
     async def _restore_workloads(self) -> None:
         """As they were, since the latest spec may be bad, or its weights not there. Never without their guards."""
-        guards = [each for each in self.target.others if each["kind"] in ("NetworkPolicy", "ServiceAccount")]
-        unguarded = {role_of(each) for each in guards if address_of(each) not in self.children.owned}
-        for role in self.remembered.keys() - self.target.workloads.keys():
-            del self.remembered[role]
-        for role in self.remembered.keys() - self.look().keys():
-            is_same_kind = kind_for(self.remembered[role].template) == self.target.workloads[role]["kind"]
-            if is_same_kind and not unguarded & {role, follower_role(role)}:
+        protections = [each for each in self.desired.others if each["kind"] in ("NetworkPolicy", "ServiceAccount")]
+        unprotected = {role_of(each) for each in protections if address_of(each) not in self.children.owned}
+        for role in self.revisions.keys() - self.desired.workloads.keys():
+            del self.revisions[role]
+        for role in self.revisions.keys() - self.workloads_now().keys():
+            is_same_kind = kind_for(self.revisions[role].template) == self.desired.workloads[role]["kind"]
+            if is_same_kind and not unprotected & {role, follower_role(role)}:
                 with self.blockers.caught():
-                    await self.children.apply(with_revision(self._wanted(role), self.remembered[role]))
+                    await self.children.apply(with_revision(self._wanted(role), self.revisions[role]))
 
     def _wanted(self, role: str) -> Object:
-        wanted = self.target.workloads[role]
+        wanted = self.desired.workloads[role]
         if role == "router":
-            wanted = with_min_ready(wanted, min_ready_of(self.target.cluster.spec, role))
+            wanted = with_min_ready(wanted, min_ready_of(self.desired.cluster.spec, role))
         return with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
 
     async def _download(self, workloads: Mapping[str, Workload]) -> Fault | None:
-        target = self.target
-        if not (target.job and target.weights):
+        desired = self.desired
+        if not (desired.job and desired.weights):
             return None
-        is_in_use = any(target.has_weights_of(each.record) for role, each in workloads.items() if role != "router")
-        return await tend_download(self.children, target.job, target.weights, is_in_use=is_in_use, now=self.now)
+        is_in_use = any(desired.has_weights_of(each.revision) for role, each in workloads.items() if role != "router")
+        return await reconcile_download(self.children, desired.job, desired.weights, is_in_use=is_in_use, now=self.now)
 
-    def _standing(self, role: str, change: Change | None, workload: Workload | None) -> PoolState:
+    def _pool_state(self, role: str, change: Change | None, workload: Workload | None) -> PoolState:
         if workload is None:
             return PoolState(role, change, has_served="readyRevision" in self.reported.get(role, {}))
-        wanted = self._wanted(role) if role in self.target.workloads else None
+        wanted = self._wanted(role) if role in self.desired.workloads else None
         replicas = wanted["spec"].get("replicas", workload.replicas) if wanted else workload.replicas
         is_same_kind = wanted is not None and wanted["kind"] == workload.live["kind"]
         return PoolState(
             role,
             change,
             ready=workload.ready,
-            wants_pods=bool(replicas),
+            replicas=replicas,
             is_proven=workload.is_proven,
             has_served=workload.ready_revision is not None,
             is_replacing_pods=workload.is_replacing_pods,
@@ -151,14 +159,18 @@ class Rollout:
             is_starved=bool(workload.fault and workload.fault.wants_accelerators),
         )
 
-    async def _deploy(self, role: str, workload: Workload | None, *, is_its_turn: bool, may_grow: bool) -> None:
-        record, wanted, spec = workload.record if workload else None, self._wanted(role), self.target.cluster.spec
+    async def _deploy(
+        self, role: str, workload: Workload | None, *, is_its_turn: bool, may_grow: bool, is_split: bool
+    ) -> None:
+        revision, wanted, spec = workload.revision if workload else None, self._wanted(role), self.desired.cluster.spec
         if is_its_turn:
-            last = max(record.revision if record else 0, self.reported.get(role, {}).get("revision", 0))
-            record = self.target.record(role, last + 1, self.now).stamped(workload.proven_stamp if workload else None)
-        if record is None or kind_for(record.template) != wanted["kind"]:
+            last = max(revision.number if revision else 0, self.reported.get(role, {}).get("revision", 0))
+            revision = self.desired.revision(role, last + 1, self.now).stamped(
+                workload.proven_stamp if workload else None
+            )
+        if revision is None or kind_for(revision.template) != wanted["kind"]:
             return
-        wanted = with_revision(wanted, record)
+        wanted = with_revision(wanted, revision)
         if spec.state == "Suspended":
             wanted = suspended(wanted, workload)
         elif workload and workload.live["kind"] != wanted["kind"]:
@@ -168,26 +180,30 @@ class Rollout:
         if workload and role != "router":
             replicas = wanted["spec"].get("replicas", workload.replicas)
             wanted = with_pace(wanted, rolling_update(spec, cast(Role, role), replicas))
-        await self.children.apply(held_back(wanted, workload, is_its_turn=is_its_turn) if workload else wanted)
-        self.remembered[role] = record
+        if workload:
+            wanted = held_back(wanted, workload, is_its_turn=is_its_turn)
+            if is_split and (is_its_turn or workload.protocol == PROTOCOL):
+                wanted = halved(wanted, workload, is_its_turn=is_its_turn)
+        await self.children.apply(wanted)
+        self.revisions[role] = revision
         if is_its_turn and workload:
-            self.events.add("Updating", f"{role} takes revision {record.revision}")
+            self.events.add("Updating", f"{role} takes revision {revision.number}")
 
     def _with_earlier_ports(self, child: Object) -> Object:
         """Pods that have not been replaced listen where they always did."""
         live = self.children.owned.get(address_of(child))
         if child["kind"] != "NetworkPolicy" or not live:
             return child
-        rules, peers = child["spec"]["ingress"], own_pods(Names.of(self.target.cluster))
+        rules, peers = child["spec"]["ingress"], own_pods(Names.of(self.desired.cluster))
         # The operator must still reach those that sleep, though the spec has no more sleep.
         sleepers = [pod for pod in self.children.pods if role_of(pod) == role_of(child) and sleep_level_of(pod)]
-        keeps_all = sleepers and not self.target.cluster.spec.engine.sleep.enabled
+        keeps_all = sleepers and not self.desired.cluster.spec.engine.sleep.enabled
         found = [rule for rule in live["spec"].get("ingress", []) if keeps_all or rule.get("from") == peers]
         earlier = [rule for rule in found if rule not in rules]
         return child | {"spec": child["spec"] | {"ingress": [*rules, *earlier]}}
 
     async def _prune(self, wanted: set[Address], waiting: Mapping[str, Change]) -> None:
-        inhabited = {role_of(pod) for pod in self.children.pods} - self.target.workloads.keys()
+        inhabited = {role_of(pod) for pod in self.children.pods} - self.desired.workloads.keys()
         for address, live in sorted(self.children.owned.items()):
             role = role_of(live)
             is_needed = waiting.get(role) == "remove" or (live["kind"] == "NetworkPolicy" and role in inhabited)

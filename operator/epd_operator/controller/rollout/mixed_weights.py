@@ -18,25 +18,27 @@ class MixedWeights:
 
     def __init__(self, pods: Sequence[Object], commits: Mapping[str, str], loaded: Mapping[str, str]) -> None:
         """`commits` is by model and revision, and `loaded` by pod."""
-        self._strays: list[tuple[Object, str]] = []
+        self._mixed_weights: list[tuple[Object, str]] = []
         self._has_a_stand_in = False
         for pod in sorted(filter(is_ready, pods), key=name_of):
             name, ref = name_of(pod), model_ref_of(pod) or ""
             if ref not in commits or name not in loaded:
                 continue
             if loaded[name] != commits[ref]:
-                self._strays.append((pod, f"pod {name} has loaded commit {loaded[name]} of {ref}, not {commits[ref]}"))
+                self._mixed_weights.append(
+                    (pod, f"pod {name} has loaded commit {loaded[name]} of {ref}, not {commits[ref]}")
+                )
             elif role_of(pod) in WHOLE_ENGINES and not sleep_level_of(pod):
                 self._has_a_stand_in = True
 
     def faults(self) -> list[Fault]:
         advice = "it is replaced once every pod is ready and another can serve, or when you delete it"
-        return [Fault("MixedWeights", f"{finding}; {advice}") for _, finding in self._strays[:1]]
+        return [Fault("MixedWeights", f"{finding}; {advice}") for _, finding in self._mixed_weights[:1]]
 
     async def replace_one(self, api: Api, workloads: Collection[Workload], events: EventRecorder) -> None:
         """Evicts the first, if no other pod is coming or going and one with the right commit can serve meanwhile."""
-        if self._strays and self._has_a_stand_in and all(map(_is_at_rest, workloads)):
-            pod, finding = self._strays[0]
+        if self._mixed_weights and self._has_a_stand_in and all(map(_is_at_rest, workloads)):
+            pod, finding = self._mixed_weights[0]
             if await api.evict(pod):
                 events.add("Evicted", finding)
 

@@ -36,6 +36,17 @@ def held_back(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Objec
     return with_min_ready(wanted, _FOR_EVER) if workload.hold and not is_its_turn else wanted
 
 
+def halved(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
+    """Return `wanted`, unable to stop more than half of its old pods, whether or not the operator is running."""
+    pace, replicas = pace_of(wanted), wanted["spec"].get("replicas", workload.replicas)
+    if wanted["kind"] == GROUPS:
+        return with_pace(wanted, pace | {"partition": max(pace.get("partition", 0), replicas - replicas // 2)})
+    # While no new pod counts as available, a Deployment stops maxUnavailable old pods in all.
+    earned = 0 if is_its_turn or workload.hold else workload.steady
+    stopped = min(replicas // 2, most_down(wanted) + earned)
+    return with_min_ready(with_pace(wanted, pace | {"maxUnavailable": stopped}), _FOR_EVER)
+
+
 def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
     """A LeaderWorkerSet has no minReadySeconds. It updates groups from the last one down to its partition."""
     replicas = wanted["spec"].get("replicas", workload.replicas)
@@ -55,12 +66,12 @@ def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Ob
 
 def _earned(workload: Workload, replicas: int, may_be_down: int) -> int:
     """Returns the lowest partition that leaves enough groups that are old or steady."""
-    if not (new_pods := workload.new_pods) or not workload.record:
+    if not (new_pods := workload.new_pods) or not workload.revision:
         return 0
     steady = new_pods.steady_groups
     to_do = max((index + 1 for index in range(replicas) if index not in steady), default=0)
     step = may_be_down + sum(index >= replicas for index in steady)
     # The controller gives up its surge towards the end, and some releases never make one for a lone group.
     has_surge = any(index >= replicas for index in new_pods.leaders)
-    is_surge_coming = workload.now < workload.record.since + _SURGE_WITHIN and to_do == replicas
+    is_surge_coming = workload.now < workload.revision.since + _SURGE_WITHIN and to_do == replicas
     return to_do - (step if has_surge or is_surge_coming else max(step, 1))

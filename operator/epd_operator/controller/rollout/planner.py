@@ -18,7 +18,7 @@ class PoolState:
     """What the latest spec asks of it."""
 
     ready: int = 0
-    wants_pods: bool = True
+    replicas: int = 1
 
     is_proven: bool = False
     """Whether all its pods have been ready at once on the template that it has."""
@@ -40,32 +40,30 @@ class PoolState:
 
     @property
     def is_underway(self) -> bool:
-        return not self.change and self.wants_pods and (self.is_replacing_pods or not self.is_proven)
+        return not self.change and self.replicas > 0 and (self.is_replacing_pods or not self.is_proven)
 
     @property
     def frees_accelerators(self) -> bool:
         return self.change == "remove" or (self.change == "update" and self.growth < 0)
 
 
-def next_steps(standings: Sequence[PoolState]) -> set[str]:
+def next_steps(states: Sequence[PoolState]) -> set[str]:
     """`standings` come in the order of a request, so a bad spec meets the pool that is easiest to do without."""
-    if is_making_room(standings):
-        standings = [
-            each for each in standings if (each.role, each.change, each.has_served) != ("encoder", "add", False)
-        ]
-    going = {each.role for each in standings if each.change and _risks_nothing(each)}
-    waiting = sorted((each for each in standings if each.change and each.role not in going), key=_urgency)
-    underway = [each for each in standings if each.role in going or each.is_underway]
+    if is_making_room(states):
+        states = [each for each in states if (each.role, each.change, each.has_served) != ("encoder", "add", False)]
+    going = {each.role for each in states if each.change and _risks_nothing(each)}
+    waiting = sorted((each for each in states if each.change and each.role not in going), key=_urgency)
+    underway = [each for each in states if each.role in going or each.is_underway]
     if any(each.is_starved for each in underway):
         waiting.sort(key=lambda each: (each.is_proven, not each.frees_accelerators))
-    if waiting and _may_go(waiting[0], underway, standings):
+    if waiting and _may_go(waiting[0], underway, states):
         going.add(waiting[0].role)
     return going
 
 
-def is_making_room(standings: Sequence[PoolState]) -> bool:
+def is_making_room(states: Sequence[PoolState]) -> bool:
     """More pods must wait for this to end, or they could take the room that a whole engine needs to come back."""
-    return any(each.growth < 0 for each in standings)
+    return any(each.growth < 0 for each in states)
 
 
 def _risks_nothing(pool: PoolState) -> bool:
@@ -82,7 +80,7 @@ def _urgency(pool: PoolState) -> tuple[bool, bool, bool, int]:
     return pool.is_proven, not is_down, pool.change == "remove", (pool.growth > 0) - (pool.growth < 0)
 
 
-def _may_go(pool: PoolState, underway: Sequence[PoolState], standings: Sequence[PoolState]) -> bool:
+def _may_go(pool: PoolState, underway: Sequence[PoolState], states: Sequence[PoolState]) -> bool:
     def waits_for_its_room(other: PoolState) -> bool:
         return other.is_starved and pool.frees_accelerators
 
@@ -91,7 +89,7 @@ def _may_go(pool: PoolState, underway: Sequence[PoolState], standings: Sequence[
         return False
     if pool.role not in WHOLE_ENGINES or not pool.ready or (pool.change == "update" and pool.keeps_a_pod):
         return True
-    others = [each for each in standings if each.role in WHOLE_ENGINES and each.role != pool.role and each.wants_pods]
+    others = [each for each in states if each.role in WHOLE_ENGINES and each.role != pool.role and each.replicas]
     # Where a new pool has room only after this step, it is downtime or never. One that had room before may have been
     # given a spec that fits nowhere, so the last engine is not given up for it.
     return all(other.ready or (waits_for_its_room(other) and not other.has_served) for other in others)

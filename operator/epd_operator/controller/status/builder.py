@@ -18,7 +18,7 @@ _STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True",
 
 def build_status(
     cluster: Object,
-    verdicts: Mapping[str, Condition],
+    found: Mapping[str, Condition],
     workloads: Mapping[str, Workload],
     now: datetime,
     *,
@@ -34,13 +34,13 @@ def build_status(
     pools = {role: counts for role, counts in pods.items() if role != "router"}
     summary = " ".join(f"{role[0].upper()}:{counts.ready_replicas}/{counts.replicas}" for role, counts in pods.items())
     connectors = {
-        cache: record.connector(cache)
+        cache: revision.connector(cache)
         for role, cache in (("encoder", "encoderCache"), ("prefill", "kvCache"))
-        if role in workloads and (record := workloads[role].record)
+        if role in workloads and (revision := workloads[role].revision)
     }
     status = Status(
         observed_generation=acted_on,
-        conditions=[_condition(cluster, name, verdict, now) for name, verdict in verdicts.items()],
+        conditions=[_condition(cluster, name, condition, now) for name, condition in found.items()],
         topology=topology(pools) if pools else None,
         connectors=Connectors.model_validate(connectors) if connectors else None,
         commits=commits or None,
@@ -61,29 +61,29 @@ def _in_any_order(status: Object) -> Object:
     return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}
 
 
-def _condition(cluster: Object, name: str, verdict: Condition, now: datetime) -> StatusCondition:
-    state = _STATES[verdict.holds]
+def _condition(cluster: Object, name: str, condition: Condition, now: datetime) -> StatusCondition:
+    state = _STATES[condition.holds]
     earlier = cluster.get("status", {}).get("conditions", [])
     since = [old["lastTransitionTime"] for old in earlier if (old["type"], old["status"]) == (name, state)]
     return StatusCondition(
         type=name,
         status=state,
-        reason=verdict.reason,
-        message=verdict.message[:_MAX_MESSAGE],
+        reason=condition.reason,
+        message=condition.message[:_MAX_MESSAGE],
         observed_generation=cluster["metadata"]["generation"],
         last_transition_time=since[0] if since else timestamp(now),
     )
 
 
 def _pods(workload: Workload, is_waiting: bool, default_image: str) -> Pods:
-    record = workload.record
-    is_older = record and not record.spec.get("runtimeImage") and record.default_image != default_image
+    revision = workload.revision
+    is_older = revision and not revision.spec.get("runtimeImage") and revision.default_image != default_image
     return Pods(
         replicas=workload.replicas,
         ready_replicas=workload.ready,
         updated_replicas=0 if is_waiting else workload.updated,
-        revision=record.revision if record else None,
+        revision=revision.number if revision else None,
         ready_revision=workload.ready_revision,
-        runtime_image=record.runtime_image if record else None,
+        runtime_image=revision.runtime_image if revision else None,
         older_runtime=True if is_older else None,
     )

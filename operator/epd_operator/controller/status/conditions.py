@@ -9,6 +9,7 @@ from epd_operator.controller.observe.new_pods import HELD
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
 from epd_operator.controller.rollout.executor import Pending
+from epd_operator.controller.rollout.upgrade import NO_ROOM, OTHER_RELEASE
 from epd_operator.kube.objects import annotations_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Object
@@ -23,8 +24,8 @@ INVALID = Condition(False, "InvalidSpec", "The spec was not applied; see Valid."
 
 _AWAITED = {"add": "added", "update": "updated", "remove": "removed"}
 _OVERDUE = "ProgressDeadlineExceeded"
-_STALLING = {INVALID.reason, FAILED, HELD, _OVERDUE}
-"""Flux gives up on these at once. The other obstacles often pass as the rest of a repository is applied."""
+_STALLING = {INVALID.reason, FAILED, HELD, _OVERDUE, NO_ROOM, OTHER_RELEASE}
+"""Flux gives up on these at once. The other blockers often pass as the rest of a repository is applied."""
 
 
 def is_paused(cluster: Object) -> bool:
@@ -62,14 +63,14 @@ def conditions(
         progressing = Condition(False, "Blocked", ready.message)
     else:
         progressing = _progress(ready, workloads, pending)
-    verdicts = {
+    found = {
         "Valid": _validity(validation),
         "Ready": ready,
         "Progressing": progressing,
         "Degraded": _summed_up(faults) if faults else Condition(False, "NoFault", "No fault is known."),
         "TransfersVerified": transfers,
     }
-    return verdicts | ({"Stalled": _summed_up(stalls)} if stalls else {})
+    return found | ({"Stalled": _summed_up(stalls)} if stalls else {})
 
 
 def _validity(validation: Validation) -> Condition:
@@ -126,7 +127,7 @@ def _faults(
         yield pending.download
     for role, workload in workloads.items():
         if workload.fault:
-            yield Fault(workload.fault.reason, f"{role}: {workload.fault.message}")
+            yield Fault(workload.fault.reason, f"{role}: {workload.fault.message}{_runtime_image_hint(workload)}")
         if workload.hold and role not in pending.changes:
             yield Fault(HELD, f"{role}: {workload.hold.message}")
         if workload.is_overdue and role not in pending.changes:
@@ -134,6 +135,15 @@ def _faults(
     yield from pending.faults
     if transfers.holds is False:
         yield Fault(transfers.reason, transfers.message)
+
+
+def _runtime_image_hint(workload: Workload) -> str:
+    """Name the likely cause of new pods that crash at once, since an image does not say which release it is of."""
+    revision, fault = workload.revision, workload.fault
+    if not (revision and fault and fault.reason == "CrashLoop") or workload.is_proven:
+        return ""
+    is_foreign = revision.runtime_image != revision.default_image
+    return "; check that spec.runtimeImage is of the operator's release" if is_foreign else ""
 
 
 def _summed_up(faults: Sequence[Fault]) -> Condition:

@@ -1,4 +1,4 @@
-"""Stand-ins for the first release's engines, and a router process that finds them by their old pod templates."""
+"""This module has engines that only give vLLM's shapes, and a real router process in front of them."""
 
 import base64
 import json
@@ -13,8 +13,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import zmq
 
-from compatibility.old_peer import curve_secret
-from compatibility.pins import KEY
 from rig.wait import until
 
 API_KEY = "a client's key"
@@ -39,21 +37,21 @@ class _Engine(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        self._answer(*((200, {"data": [{"id": "qwen"}]}) if self.path == "/v1/models" else (404, {})))
+        self._respond(200, {"data": [{"id": "qwen"}]} if self.path == "/v1/models" else {})
 
     def do_POST(self):
         stack, role = self.server.stack, ADDRESSES[self.server.server_address[0]]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         stack.calls.append((role, self.headers, body))
         if role in stack.broken:
-            status, answer = 500, {"error": {"message": "broken", "code": 500}}
+            status, response = 500, {"error": {"message": "broken", "code": 500}}
         else:
             choice = {"message": {"content": role}, "finish_reason": "stop"}
-            status, answer = 200, {"choices": [choice], **stack.handoff(role, body)}
-        self._answer(status, answer)
+            status, response = 200, {"choices": [choice], **stack.handoff(role, body)}
+        self._respond(status, response)
 
-    def _answer(self, status, answer):
-        data = json.dumps(answer).encode()
+    def _respond(self, status, response):
+        data = json.dumps(response).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
@@ -84,11 +82,11 @@ class Stack:
         try:
             own = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
             connection.request(method, path, body and json.dumps(body), own | (headers or {}))
-            answer = connection.getresponse()
-            answer.body = answer.read()
+            response = connection.getresponse()
+            response.body = response.read()
         finally:
             connection.close()
-        return answer
+        return response
 
     def ask(self, image, headers=None, **fields):
         url = f"data:image/png;base64,{base64.b64encode(image).decode()}"
@@ -99,16 +97,15 @@ class Stack:
 
 
 def listen(stack, exits):
-    """The engines' HTTP port, and one control port for them all, which has the old curve key."""
+    """Start the engines and return their HTTP port. They share one control port, which nobody reads."""
     port = 0
     for address in ADDRESSES:
         server = exits.enter_context(ThreadingHTTPServer((address, port), _Engine))
         server.stack, port = stack, server.server_address[1]
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         exits.callback(server.shutdown)
-    stack.control = control = exits.enter_context(exits.enter_context(zmq.Context()).socket(zmq.PULL))
-    control.curve_secretkey, control.curve_server = curve_secret("producer"), True
-    control.rcvtimeo, control.linger = 30_000, 0
+    control = exits.enter_context(exits.enter_context(zmq.Context()).socket(zmq.PULL))
+    control.linger = 0
     control_port = control.bind_to_random_port("tcp://127.0.0.1")
     stack.peer = {"host": "127.0.0.1", "control": control_port, "data": control_port}
     return port
@@ -121,18 +118,21 @@ def pod_at(deployment, address):
 
 
 @contextmanager
-def serving(left_behind, folder):
-    """The router has the settings that the first operator gave its own."""
+def serving(children, key, folder):
+    """Run the router of these rendered children, with the engines in the place of their pods."""
+    deployments = {
+        each["metadata"]["labels"]["epd.dev/role"]: each for each in children if each["kind"] == "Deployment"
+    }
     stack, pods, routes, log = Stack(), folder / "pods", folder / "routes", folder / "log"
-    items = [pod_at(left_behind[f"Deployment/qwen-{role}"], address) for address, role in ADDRESSES.items()]
+    items = [pod_at(deployments[role], address) for address, role in ADDRESSES.items()]
     pods.write_text(json.dumps({"items": items}))
     (folder / "keys").write_text(API_KEY)
-    (container,) = left_behind["Deployment/qwen-router"]["spec"]["template"]["spec"]["containers"]
+    (container,) = deployments["router"]["spec"]["template"]["spec"]["containers"]
     config = json.loads(next(each["value"] for each in container["env"] if each["name"] == "EPD_ROUTER_CONFIG"))
     with ExitStack() as exits:
         config |= {"engine_port": listen(stack, exits), "api_keys_file": str(folder / "keys")}
-        config |= {"keyring_folder": str(folder)}
-        variables = {"EPD_ROUTER_CONFIG": json.dumps(config), "EPD_CACHE_KEY": KEY, "EPD_PODS_FILE": str(pods)}
+        config |= {"metrics_port": None}
+        variables = {"EPD_ROUTER_CONFIG": json.dumps(config), "EPD_CACHE_KEY": key, "EPD_PODS_FILE": str(pods)}
         variables = os.environ | variables | {"EPD_LISTEN": "127.0.0.1:0"}
         output = exits.enter_context(log.open("w"))
         router = subprocess.Popen([sys.executable, "-c", _ROUTER, routes], env=variables, stdout=output, stderr=output)

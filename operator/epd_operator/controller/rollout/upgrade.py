@@ -1,0 +1,145 @@
+"""This module plans the move of a running cluster to the operator's protocol number. It is pure.
+
+A router uses only engines of its own number, so during the move a cluster has an old side and a new side:
+
+1. The routers keep their old template. One pool after another gives half of its pods to the new side, where they idle.
+   A pool of one pod and no surge cannot be split. It goes over whole if the new side needs it and the old can spare it.
+2. Once those pods have stayed ready, the routers roll. Old and new routers both have engines meanwhile.
+3. Once the old routers have drained, the old engines serve nobody, and all pools finish at once.
+
+So the Service never has a router without engines, and its selector need not change. Each limit is written into a
+workload before that workload moves, so a cluster whose operator stops halts with its routers' engines running.
+If no division lets both sides serve, nothing moves and the user is told. Nothing is stored: each reconcile finds the
+step anew from the workloads.
+"""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+from itertools import combinations
+
+from epd_connector.contracts.labels import PROTOCOL, ROLES, WHOLE_ENGINES
+from epd_operator.api.cluster import Spec
+from epd_operator.controller.conditions import Condition
+from epd_operator.controller.observe.workloads import Workload
+from epd_operator.controller.rollout.desired_state import DesiredState
+from epd_operator.render.workload_kinds import GROUPS, pace_of
+
+NO_ROOM, OTHER_RELEASE = "UpgradeNeedsRoom", "RuntimeImageMismatch"
+
+
+@dataclass(frozen=True)
+class UpgradeStep:
+    """This says what may happen now. It takes the place of the planner's order while two numbers are in use."""
+
+    roles: Set[str] = frozenset()
+    """The roles that may take the latest spec."""
+
+    split: Set[str] = frozenset()
+    """The pools that must keep half of their old pods."""
+
+    blocker: Condition | None = None
+
+
+def plan_upgrade(
+    desired: DesiredState, workloads: Mapping[str, Workload], replicas: Mapping[str, int]
+) -> UpgradeStep | None:
+    """Return the next step, or None if the usual order applies. `replicas` is what each workload is about to have."""
+    outdated = {role for role, each in workloads.items() if each.protocol != PROTOCOL}
+    has_outdated_pods = any(each.has_outdated_pods for each in workloads.values())
+    if not outdated and not has_outdated_pods:
+        return None
+    if blocker := _image_of_another_release(desired, [workloads[role] for role in outdated]):
+        return UpgradeStep(blocker=blocker)
+    changes = desired.changes(workloads)
+    if not has_outdated_pods and not any(workloads[role].replicas for role in outdated):
+        return UpgradeStep(changes.keys())
+
+    sizes = {role: min(count, workloads[role].replicas) for role, count in replicas.items() if role != "router"}
+    split = {role for role, size in sizes.items() if _can_split(desired, role, workloads[role], size)}
+    router = workloads.get("router")
+    if "router" not in outdated:
+        if (
+            router is None
+            or router.is_replacing_pods
+            or router.has_outdated_pods
+            or router.ready < 1 <= router.replicas
+        ):
+            return UpgradeStep(changes.keys() & {"router"}, split - outdated)
+        return UpgradeStep(outdated) if outdated else None
+
+    # The new side serves nobody yet, so it takes edits at once. That is how a bad spec is corrected.
+    if edited := {role for role, change in changes.items() if role not in outdated and change != "remove"}:
+        return UpgradeStep(edited, split - outdated)
+    return _fill_the_new_side(desired, workloads, {role for role in sizes if sizes[role]}, outdated, split)
+
+
+def _fill_the_new_side(
+    desired: DesiredState, workloads: Mapping[str, Workload], running: set[str], outdated: set[str], split: set[str]
+) -> UpgradeStep:
+    """Return the step for a cluster whose routers are still old. `running` has the pools that are not at zero."""
+    new_spec, limited = desired.cluster.spec, split - outdated
+    old_spec = (desired.cluster_at(workloads["router"].revision) or desired.cluster).spec
+    served = {role for role in running if workloads[role].ready or workloads[role].ready_revision}
+    old = {role for role in served if role in outdated or (role in split and workloads[role].is_replacing_pods)}
+    if not _can_serve(old, served, old_spec):
+        return UpgradeStep({"router"}, limited)  # clients have nothing to lose
+
+    wanted = running & new_spec.pools.keys()
+    whole: list[str] = [role for role in ROLES if role in (wanted & outdated) - split]
+    for moved in _subsets(whole):
+        new = wanted - set(whole) | moved
+        if _can_serve(old - moved, served, old_spec) and (not wanted or _can_serve(new, wanted, new_spec)):
+            break
+    else:
+        needed = [role for role in whole if not _can_serve(old - {role}, served, old_spec)]
+        return UpgradeStep(split=limited, blocker=_no_room(needed or whole or ["decode"]))
+
+    for role in filter(new.__contains__, ROLES):
+        pool = workloads[role]
+        if role in outdated:
+            return UpgradeStep({role}, limited | (split & {role}))
+        if pool.hold or pool.steady < max(1, pool.replicas // 2):
+            return UpgradeStep(split=limited)
+    return UpgradeStep({"router"}, limited)
+
+
+def _can_split(desired: DesiredState, role: str, workload: Workload, size: int) -> bool:
+    """Return whether the pool can run old and new pods side by side. A lone group may never be given its surge."""
+    wanted = desired.workloads.get(role)
+    if wanted is None or wanted["kind"] != workload.live["kind"]:
+        return False
+    return size > 1 or bool(size and wanted["kind"] != GROUPS and pace_of(wanted)["maxSurge"])
+
+
+def _can_serve(side: Set[str], pools: Set[str], spec: Spec) -> bool:
+    """Return whether a router that has only the pools in `side` serves all that it would with all of `pools`."""
+    fallback = spec.router.fallback
+    has_stand_in = {"encoder": fallback.encode, "prefill": fallback.prefill, "decode": fallback.decode}
+    return not side.isdisjoint(WHOLE_ENGINES) and all(has_stand_in[role] for role in pools - side)
+
+
+def _subsets(roles: list[str]) -> Iterator[set[str]]:
+    """Yield every subset, the smallest first."""
+    for size in range(len(roles) + 1):
+        yield from map(set, combinations(roles, size))
+
+
+def _no_room(roles: list[str]) -> Condition:
+    return Condition(
+        False,
+        NO_ROOM,
+        f"The upgrade must restart every engine, and would stop the last {' and '.join(roles)} pod that clients depend "
+        f"on, so the old pods go on serving and no edit of them is applied. Give spec.{' and spec.'.join(roles)} "
+        "a second replica or rollout.maxSurge: 1. Or accept the downtime: set spec.state to Suspended, and back to "
+        "Running once Ready says Suspended.",
+    )
+
+
+def _image_of_another_release(desired: DesiredState, outdated: list[Workload]) -> Condition | None:
+    """Return a blocker if the spec names the very image that pods of another number were made from."""
+    image = desired.foreign_image
+    if not any(each.revision and each.revision.runtime_image == image for each in outdated):
+        return None
+    advice = "Remove the field, or name an image of the operator's release."
+    message = f"spec.runtimeImage: {image} is of another release than the operator, so the pods stay as they are."
+    return Condition(False, OTHER_RELEASE, f"{message} {advice}")
