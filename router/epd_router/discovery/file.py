@@ -1,4 +1,4 @@
-"""Pods from a file that holds a PodList, for running without Kubernetes."""
+"""This follows the pods in a file that holds a PodList, for a router that runs without Kubernetes."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 async def follow_file(path: Path, endpoints: EndpointRegistry) -> None:
+    """Report the file's pods whenever it changes. While it cannot be read, the last known pods stay in use."""
     loaded, complaint = None, None
     while True:
         try:

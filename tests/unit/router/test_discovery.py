@@ -88,12 +88,12 @@ class Api:
 
 @pytest.fixture
 def watch(serve, exits, endpoints, pod):
-    async def watch(**options):
+    async def watch():
         api = Api()
         configuration = client.Configuration(host=f"http://{await serve(api.handle)}")
         configuration.proxy, configuration.client_session_kwargs = None, {"trust_env": False}
         connection = await exits.enter_async_context(client.ApiClient(configuration))
-        in_background(exits, PodWatch(client.CoreV1Api(connection), "ns", "qwen", endpoints, **options).run())
+        in_background(exits, PodWatch(connection, "ns", "qwen", endpoints).run())
         assert await api.called() is None
         assert not endpoints.is_listed
         api.answer(pod_list(pod("a"), pod("b"), version="5"))
@@ -115,10 +115,11 @@ async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, endpoin
     assert names(endpoints) == ["c"]
 
 
-async def test_an_expired_watch_is_followed_by_a_new_list(watch, endpoints, pod):
+async def test_an_expired_watch_is_followed_by_a_new_list(watch, endpoints, pod, caplog):
     api = await watch()
-    api.send(("ERROR", {"kind": "Status", "status": "Failure", "code": 410}))
+    api.send(("ERROR", {"kind": "Status", "code": 410, "reason": "Expired", "message": "too old"}))
     assert await api.called() is None
+    assert "Cannot follow" not in caplog.text
     api.answer(pod_list(pod("c"), version="20"))
     assert await api.called() == "20"
     assert names(endpoints) == ["c"]
@@ -133,6 +134,15 @@ async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, endpoints)
     assert names(endpoints) == ["a", "b"]
 
 
-async def test_a_watch_that_goes_silent_is_replaced(watch):
-    api = await watch(silence=0.2)
+@pytest.mark.parametrize("line", [b"not JSON", b"{}", b'{"type": "ADDED", "object": {"metadata": 1}}'])
+async def test_a_malformed_event_is_followed_by_a_new_list(watch, endpoints, line):
+    api = await watch()
+    api.answer(line + b"\n")
+    assert await api.called() is None
+    assert names(endpoints) == ["a", "b"]
+
+
+async def test_a_watch_that_goes_silent_is_replaced(watch, monkeypatch):
+    monkeypatch.setattr("epd_router.discovery.api.SILENCE_SECONDS", 0.2)
+    api = await watch()
     assert await api.called() is None
