@@ -1,4 +1,4 @@
-"""Scattered pages through the staging lanes, beside one plain copy of as many bytes. It needs only torch and rich.
+"""Scattered pages through the staging buffers, beside one plain copy of as many bytes. It needs only torch and rich.
 
 On an accelerator the peer copies to or from pinned memory. Without one, both run on the CPU. The network is left out.
 """
@@ -30,7 +30,7 @@ def run() -> list[Row]:
     whole, host = cache.view(-1)[:SIZE], torch.zeros(SIZE, dtype=torch.uint8, pin_memory=device.type != "cpu")
 
     def staged(move: Callable[..., None], mover: Callable[[Sequence[memoryview]], object] = len) -> None:
-        move(regions, mover, copier.mark(), time.monotonic() + 60)
+        move(regions, mover, copier.record_event(), time.monotonic() + 60)
 
     with mock.patch.object(region, "SHORTEST_RUN", 1 << 60):
         wire, expected = io.BytesIO(), cache[:, blocks]

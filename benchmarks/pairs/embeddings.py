@@ -12,9 +12,8 @@ from benchmarks.pairs.work import Work
 from epd_connector.contracts.handoff import Offer
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
-from epd_connector.encoder.claims import Claim
-from epd_connector.encoder.ledger import Ledger
-from epd_connector.encoder.orders import ProducerOrders, Promise
+from epd_connector.encoder.cache_index import CacheIndex, ItemRef
+from epd_connector.encoder.metadata import ProducerMetadata, Promise
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
 
@@ -35,11 +34,11 @@ class Producer:
         channel.send(peer)
 
     def prepare(self, number: int) -> None:
-        self._sender.begin_step(ProducerOrders(withdraw=_names(number - 1, self._work)), {})
+        self._sender.begin_step(ProducerMetadata(withdraw=_names(number - 1, self._work)), {})
         output = torch.from_numpy(self._words).view(torch.bfloat16).view(-1, ROW // 2)
         for index, name in enumerate(_names(number, self._work)):
             bytes_of.fill(self._words, number, index)
-            self._sender.begin_step(ProducerOrders(promise=[Promise(name, name)]), {name: output})
+            self._sender.begin_step(ProducerMetadata(promise=[Promise(name, name)]), {name: output})
             with self._sender.store.reading(name, time.monotonic() + 60):
                 pass
 
@@ -51,26 +50,26 @@ class Consumer:
     def __init__(self, work: Work, channel: Connection, buffers: list[int], encrypt: bool = False) -> None:
         settings = EncoderCacheSettings(buffer_size=buffers[1])
         self._work, self._peer, self._stats = work, channel.recv(), bundled.Watched()
-        self._ledger = Ledger(settings, 1, lambda _: None, Stats())
+        self._cache_index = CacheIndex(settings, 1, lambda _: None, Stats())
         self._receiver = EmbeddingReceiver(bundled.credentials(encrypt, producer=False), settings, CPU, self._stats)
         self._runner_cache: dict[str, torch.Tensor] = {}
 
     def fetch(self, number: int) -> None:
         """Every request arrives at once, and each ends as soon as its item is loaded."""
         offer = Offer("lease", self._peer, self._work.piece)
-        claims = {name: Claim(name, self._work.piece // ROW, offer) for name in _names(number, self._work)}
-        for claim in claims.values():
-            self._ledger.add([claim])
-        self._receiver.step(self._ledger.take_orders(), self._runner_cache)
-        while claims:
+        refs = {name: ItemRef(name, self._work.piece // ROW, offer) for name in _names(number, self._work)}
+        for ref in refs.values():
+            self._cache_index.add([ref])
+        self._receiver.step(self._cache_index.build_metadata(), self._runner_cache)
+        while refs:
             if number == 1:  # it only warms up, so every item is checked on its way
                 self._check(number, self._runner_cache)
             self._runner_cache.clear()
             for outcome in self._stats.wait_for(self._receiver.take_outcomes):
-                self._ledger.record(outcome)
-                self._ledger.load(outcome.name)
-                self._ledger.remove(claims.pop(outcome.name))
-            self._receiver.step(self._ledger.take_orders(), self._runner_cache)
+                self._cache_index.record(outcome)
+                self._cache_index.load(outcome.name)
+                self._cache_index.remove(refs.pop(outcome.name))
+            self._receiver.step(self._cache_index.build_metadata(), self._runner_cache)
 
     def check(self, number: int) -> None:
         """Of many items, those that the buffer still has."""

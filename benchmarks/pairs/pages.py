@@ -9,7 +9,7 @@ from benchmarks.pairs.work import Arena, Work
 from epd_connector.contracts.handoff import Ticket
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import KVCacheSettings
-from epd_connector.kv.orders import Hold, Load, Orders, lease_name
+from epd_connector.kv.metadata import KVMetadata, LeasedBlocks, Load, lease_name
 from epd_connector.kv.pages import Layer, PagedCache
 from epd_connector.kv.receiver import PageReceiver
 from epd_connector.kv.sender import PageSender
@@ -31,8 +31,8 @@ class Producer:
 
     def prepare(self, number: int) -> None:
         self._arena.fill(number)
-        hold = Hold("request", number, PROMPT, (dict(enumerate(self._arena.blocks)),), step=1)
-        self._sender.begin_step(Orders(RUN, holds=[hold]))
+        leased = LeasedBlocks("request", number, PROMPT, (dict(enumerate(self._arena.blocks)),), step=1)
+        self._sender.begin_step(KVMetadata(RUN, leases=[leased]))
 
     def serve(self) -> None:
         """The connector's own threads do."""
@@ -47,5 +47,7 @@ class Consumer:
 
     def fetch(self, number: int) -> None:
         ticket = Ticket(lease_name(RUN, number), (self._peer,), TOKENS * len(self._arena.blocks), PROMPT, 60)
-        self._receiver.begin_step(Orders(RUN, loads=[Load("request", ticket, (dict(enumerate(self._arena.blocks)),))]))
+        self._receiver.begin_step(
+            KVMetadata(RUN, loads=[Load("request", ticket, (dict(enumerate(self._arena.blocks)),))])
+        )
         self._stats.wait_for(self._receiver.take_outcomes)

@@ -1,4 +1,4 @@
-"""Connectors that move embeddings and KV cache between stock vLLM engines.
+"""This package has the connectors that move embeddings and KV cache between stock vLLM engines.
 
 The names below are the ones that vLLM's flags use. They load on first use, so that the operator and the router can
 import this package's settings without torch or vLLM.
@@ -9,10 +9,10 @@ import importlib
 from epd_connector.contracts.versions import require_supported_vllm
 
 _PUBLIC = {
-    "EPDEncoderConnector": "epd_connector.vllm_adapter.encoder_connector",
-    "EPDKVConnector": "epd_connector.vllm_adapter.kv_connector",
-    "EPDOffloadingConnector": "epd_connector.vllm_adapter.offloading_connector",
-    "RequireClusterKey": "epd_connector.vllm_adapter.middleware",
+    "EPDEncoderConnector": "epd_connector.vllm_adapter.encoder.connector",
+    "EPDKVConnector": "epd_connector.vllm_adapter.kv.connector",
+    "EPDOffloadingConnector": "epd_connector.vllm_adapter.offloading.connector",
+    "RequireClusterKey": "epd_connector.vllm_adapter.api_server.middleware",
 }
 
 

@@ -8,8 +8,7 @@ import struct
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.disk.entry import Namespace
 from epd_connector.disk.faults import DiskError, Fault
-from epd_connector.encoder import stored_file
-from epd_connector.encoder.output import Output
+from epd_connector.encoder.output import EncoderOutput, as_safetensors, from_safetensors
 from epd_connector.transport.messages import Item
 
 NAMESPACE = Namespace(ClusterKey("the key of the fuzzed store"), {"weights": "a"})
@@ -48,7 +47,7 @@ def unsealed(data, name=NAME):
 def embeddings_in(content):
     """Returns the embeddings, which must fill their shape exactly, or None if the content is refused as corrupt."""
     try:
-        output = stored_file.from_safetensors(memoryview(content))
+        output = from_safetensors(memoryview(content))
     except DiskError as error:
         assert error.fault is Fault.CORRUPT
         return None
@@ -90,7 +89,7 @@ def run(data: bytes) -> None:
 
 
 _FILES = [
-    b"".join(stored_file.as_safetensors(Output(Item(3, 8 // size, dtype), memoryview(bytes(24)))))
+    b"".join(as_safetensors(EncoderOutput(Item(3, 8 // size, dtype), memoryview(bytes(24)))))
     for dtype, size in ITEM_SIZES.items()
 ]
 SEEDS = [

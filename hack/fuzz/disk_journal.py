@@ -36,20 +36,20 @@ def survive(damage):
         put(folder, OLD)
         damaged = damage((path / JOURNAL).read_bytes())
         (path / JOURNAL).write_bytes(damaged)
-        folder.tidy()
+        folder.maintain()
         put(folder, NEW)
         assert folder.index.has(NEW) and (path / NEW).read_bytes() == CONTENT
         assert BLOCK <= folder.index.size <= folder.room
         left = {file.name for file in path.iterdir()} - {JOURNAL}
 
-        folder.shed(CAPACITY)
-        folder.tidy()
+        folder.free_space(CAPACITY)
+        folder.maintain()
         assert folder.index.size == 0, "no room is lost for good"
 
         (path / JOURNAL).write_bytes(damaged)
         reader = Folder(path, Index(PREFIX, ()))
         reader.index.use(OLD)
-        reader.tidy()
+        reader.maintain()
         return left
 
 

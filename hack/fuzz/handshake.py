@@ -16,7 +16,7 @@ from epd_connector.contracts.failures import TransferError
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.transport import messages
 from epd_connector.transport.certificates import tls_context
-from epd_connector.transport.handshake import Credentials, greet_consumer, greet_producer
+from epd_connector.transport.handshake import Credentials, client_handshake, server_handshake
 from epd_connector.transport.link import FRAME_UNIT, Link
 
 KEY = ClusterKey("the key of the fuzzed cluster")
@@ -103,10 +103,10 @@ class Peer:
 
 
 def first_message(payload):
-    """Decodes the first frame that is no loan, without the product's link."""
+    """Decodes the first frame that is no ZeroCopy, without the product's link."""
     end = 4 + int.from_bytes(payload[:4])
     message = messages.decode(payload[4:end])
-    return first_message(payload[end + -end % FRAME_UNIT :]) if message == messages.Loan() else message
+    return first_message(payload[end + -end % FRAME_UNIT :]) if message == messages.ZeroCopy() else message
 
 
 def greet(scene, payload, piece=1 << 20):
@@ -115,7 +115,7 @@ def greet(scene, payload, piece=1 << 20):
     link = Link(peer, math.inf)
     credentials = Credentials(KEY, IDENTITY, CONTEXTS[producer] if scene & Scene.ENCRYPTS else None)
     try:
-        welcome = greet_consumer(link, credentials, WELCOME) if producer else greet_producer(link, credentials)
+        welcome = server_handshake(link, credentials, WELCOME) if producer else client_handshake(link, credentials)
     except TransferError as error:
         assert len(str(error)) <= LONGEST_ERROR, "a peer must not fill the log"
         if not scene & Scene.PROVES_KEY and producer:
@@ -146,6 +146,6 @@ _STREAMS = [
     PREAMBLE + b"\0" + NONCE * 2,
     PREAMBLE + b"\1" + NONCE * 2,
     b"\x16\x03\x03\x00\x04\x01\0\0\0",
-    *(framed(messages.encode(messages.Loan())) + framed(body) for body in _BODIES),
+    *(framed(messages.encode(messages.ZeroCopy())) + framed(body) for body in _BODIES),
 ]
 SEEDS = [bytes([scene, 0]) + each for scene in range(32) for each in (_BODIES if scene & Scene.FRAMES else _STREAMS)]

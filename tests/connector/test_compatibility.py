@@ -16,7 +16,7 @@ import epd_connector
 from compatibility.old_peer import old_consumer, release
 from compatibility.pins import KEY, assert_pinned
 from epd_connector.disk.faults import Fault
-from epd_connector.transport.identity import digest_model_files
+from epd_connector.vllm_adapter.weights import digest_model_files
 from rig.engine import TINY_QWEN
 from rig.scripted_cluster import Image
 from rig.scripted_model import WIDTH, embeddings_of

@@ -54,7 +54,7 @@ def test_video_and_audio_move_as_images_do(cluster):
     [
         pytest.param(lambda output: output.bfloat16(), id="bfloat16"),
         pytest.param(lambda output: output.repeat(1, 4), id="wider than forecast"),
-        pytest.param(lambda output: output.repeat(1, 128), id="large enough to be lent"),
+        pytest.param(lambda output: output.repeat(1, 128), id="large enough to be sent zero-copy"),
         pytest.param(lambda output: output[:, 3:10], id="narrow view"),
         pytest.param(lambda output: output.T.contiguous().T, id="transposed"),
     ],
@@ -117,8 +117,8 @@ def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
     offers = cluster.encode(encoder, *images)
     endless = consumer.add(cluster.request(*images[:3], QUESTION, ec=offers, max_tokens=100))
     cluster.run_until(lambda: endless.num_output_tokens, "the buffer to be full")
-    ledger = consumer.scheduler.ec_connector._admission.ledger
-    ledger._settings = ledger._settings.model_copy(update={"transfer_timeout": 1e-6})
+    cache_index = consumer.scheduler.ec_connector._admission.cache_index
+    cache_index._settings = cache_index._settings.model_copy(update={"transfer_timeout": 1e-6})
 
     answer = cluster.ask(consumer, images[3], QUESTION, ec=offers)
     assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["d"], "buffer_full")

@@ -10,7 +10,7 @@ from vllm.config import ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 
-from epd_connector.vllm_adapter import offloading_connector
+from epd_connector.vllm_adapter.offloading import connector as offloading_connector
 from rig.disks import MIB, bytes_in, entries_in
 from rig.mounts import small_disk
 from rig.scripted_cluster import Image

@@ -10,8 +10,7 @@ import torch
 
 from epd_connector.contracts.failures import TransferError
 from epd_connector.memory import region, streams
-from epd_connector.memory.copier import Copier
-from epd_connector.memory.embeddings import download, upload
+from epd_connector.memory.copier import Copier, download, upload
 from epd_connector.memory.host import HostMemory
 from epd_connector.memory.region import Region, as_bytes
 from rig.lazy_streams import LazyStream
@@ -82,9 +81,11 @@ def test_scattered_pages_arrive_and_their_neighbours_stay(device, heads):
     target = torch.zeros_like(source)
     copier, wire = Copier(device, budget=MIB), io.BytesIO()
 
-    copier.read([Region(layer[:, heads], ROWS_FROM) for layer in source], wire.writelines, copier.mark(), soon())
+    copier.read(
+        [Region(layer[:, heads], ROWS_FROM) for layer in source], wire.writelines, copier.record_event(), soon()
+    )
     regions = [Region(layer[:, heads], ROWS_TO) for layer in target]
-    copier.write(regions, reader_of(wire.getvalue()), copier.mark(), soon())
+    copier.write(regions, reader_of(wire.getvalue()), copier.record_event(), soon())
 
     expected = torch.zeros_like(source)
     expected[:, ROWS_TO, heads] = source[:, ROWS_FROM, heads]
@@ -97,7 +98,7 @@ def test_scattered_pages_arrive_and_their_neighbours_stay(device, heads):
 def test_embeddings_go_to_the_host_and_back(device, dtype, width):
     output = noise(700, 4096, device=device).view(dtype)[100:, :width]
     copier = Copier(device, budget=MIB)
-    download(output, memory := HostMemory().take(output.nbytes), copier, copier.mark(), soon())
+    download(output, memory := HostMemory().take(output.nbytes), copier, copier.record_event(), soon())
     host = torch.frombuffer(memory, dtype=dtype).view(output.shape)
     assert torch.equal(as_bytes(upload(host, device, copier, soon())), as_bytes(output))
 
@@ -109,7 +110,7 @@ def test_pages_are_not_read_before_they_are_computed(device):
     with queued_behind_slow_work(device):
         cache.copy_(computed)
     on_another_thread(
-        copier.read, [Region(layer, ROWS_FROM) for layer in cache], wire.writelines, copier.mark(), soon()
+        copier.read, [Region(layer, ROWS_FROM) for layer in cache], wire.writelines, copier.record_event(), soon()
     )
     assert wire.getvalue() == bytes_of(computed[:, ROWS_FROM])
 
@@ -120,7 +121,7 @@ def test_pages_are_not_written_before_their_last_owner_is_done(device):
     copier, source = Copier(device, budget=MIB), reader_of(bytes_of(arriving[:, ROWS_TO]))
     with queued_behind_slow_work(device):
         cache.copy_(earlier)
-    on_another_thread(copier.write, [Region(layer, ROWS_TO) for layer in cache], source, copier.mark(), soon())
+    on_another_thread(copier.write, [Region(layer, ROWS_TO) for layer in cache], source, copier.record_event(), soon())
     streams.current_stream(device).synchronize()
     assert torch.equal(cache[:, ROWS_TO], arriving[:, ROWS_TO])
 
@@ -133,7 +134,7 @@ def test_a_write_that_fails_leaves_no_copy_on_its_way(device):
     cache, copier = pages(device), Copier(device, budget=MIB)
     chunks = iter([reader_of(bytes(MIB))])
     with pytest.raises(StopIteration):
-        copier.write([Region(cache[0], range(64))], breaks_at_the_second_chunk, copier.mark(), soon())
+        copier.write([Region(cache[0], range(64))], breaks_at_the_second_chunk, copier.record_event(), soon())
     assert not cache[0, :8].any()
 
 
@@ -145,7 +146,7 @@ def test_an_upload_takes_its_turn_in_the_compute_stream_without_waiting_for_it(d
 
     with queued_behind_slow_work(device):
         seen_earlier.copy_(target)
-    copier.write_in_turn([Region(target, range(64))], source, soon())
+    copier.write_on_compute_stream([Region(target, range(64))], source, soon())
     assert device.type != "cpu" or not seen_earlier.any()
     with streams.current_stream(device):
         seen_later.copy_(target)

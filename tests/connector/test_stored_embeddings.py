@@ -9,8 +9,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from epd_connector.encoder import peers, stored_file, tensors
-from epd_connector.encoder.output import Output
+from epd_connector.encoder import disk_cache, sources
+from epd_connector.encoder.output import _CODES, EncoderOutput, as_safetensors, from_safetensors
+from epd_connector.encoder.receiver import as_tensor
 from epd_connector.memory.region import memory_of
 from epd_connector.transport.messages import Item
 from rig.disks import MIB, bytes_in, entries_in
@@ -143,7 +144,7 @@ def test_a_peer_serves_from_its_own_disk(cluster, tmp_path):
 
 
 def test_a_silent_peer_delays_one_item_and_is_then_passed_over(cluster, monkeypatch):
-    monkeypatch.setattr(peers, "PEER_PATIENCE", 0.2)
+    monkeypatch.setattr(sources, "PEER_TIMEOUT", 0.2)
     silent, asker = cluster.start("encoder"), cluster.start("encoder", ec=ACROSS)
     silent.kill()
     with socket.create_server((os.environ["VLLM_HOST_IP"], silent.port + 1)):
@@ -196,7 +197,7 @@ def test_a_stored_item_of_another_length_is_not_used(cluster, tmp_path):
 
 def test_a_sealed_entry_that_holds_no_embeddings_is_a_miss_and_is_replaced(cluster, tmp_path, monkeypatch):
     with monkeypatch.context() as faulty:
-        faulty.setattr(stored_file, "as_safetensors", lambda output: [output.memory])
+        faulty.setattr(disk_cache, "as_safetensors", lambda output: [output.memory])
         written_by_an_encoder_that_is_gone(cluster, own(tmp_path), A)
     deliver(cluster, encoder := cluster.start("encoder", ec=own(tmp_path)), A)
     assert (encoder.encoded, failures(encoder)) == (["a"], {"ssd:corrupt": 1})
@@ -237,12 +238,12 @@ def test_bad_settings_stop_an_engine_at_start_up(synchronous_cluster, role, sett
         synchronous_cluster.start(role, ec=settings)
 
 
-@pytest.mark.parametrize("name", stored_file._CODES)
+@pytest.mark.parametrize("name", _CODES)
 def test_an_entry_is_a_file_that_safetensors_reads(name):
     values = torch.arange(24).view(4, 6).to(getattr(torch, name))
-    file = b"".join(stored_file.as_safetensors(Output(Item(4, 6, name), memory_of(values))))
+    file = b"".join(as_safetensors(EncoderOutput(Item(4, 6, name), memory_of(values))))
     for read in (
         safetensors.torch.load(file)["embeddings"],
-        tensors.as_tensor(stored_file.from_safetensors(memoryview(bytearray(file)))),
+        as_tensor(from_safetensors(memoryview(bytearray(file)))),
     ):
         assert (read.dtype, read.float().tolist()) == (values.dtype, values.float().tolist())

@@ -9,17 +9,18 @@ from epd_connector import disk
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CrossEncoderSettings
-from epd_connector.encoder import archive, tensors
-from epd_connector.transport.identity import digest_model_files
-from epd_connector.vllm_adapter import offloading_tier
+from epd_connector.encoder import disk_cache
+from epd_connector.encoder.receiver import as_tensor
+from epd_connector.vllm_adapter.offloading import tier as offloading_tier
+from epd_connector.vllm_adapter.weights import digest_model_files
 from rig.disks import FORMAT_1, FORMAT_1_IDENTITY, FORMAT_1_KEY, MIB, shared
 
 
 def test_embeddings_in_format_1_are_read(tmp_path):
     disks = shared(shutil.copytree(FORMAT_1, tmp_path / "embeddings"))
-    stored = archive.Archive(disks, ClusterKey(FORMAT_1_KEY), FORMAT_1_IDENTITY, CrossEncoderSettings(), Stats())
+    stored = disk_cache.DiskCache(disks, ClusterKey(FORMAT_1_KEY), FORMAT_1_IDENTITY, CrossEncoderSettings(), Stats())
     with contextlib.closing(stored.store):
-        assert tensors.as_tensor(stored.read("uuid:picture", MIB)).tolist() == [[0, 1, 2], [3, 4, 5]]
+        assert as_tensor(stored.read("uuid:picture", MIB)).tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_the_identities_are_those_of_format_1(synchronous_cluster, tmp_path, monkeypatch):
@@ -29,7 +30,7 @@ def test_the_identities_are_those_of_format_1(synchronous_cluster, tmp_path, mon
         identities.append(dict(identity))
         return disk.open_store(disks, key, identity, stats)
 
-    for module in archive, offloading_tier:
+    for module in disk_cache, offloading_tier:
         monkeypatch.setattr(module, "open_store", open_store)
     tiers = {"ssd": {"folder": str(tmp_path), "size": MIB}}
     synchronous_cluster.start("encoder", ec={"offload": tiers, "fingerprint": "f"})

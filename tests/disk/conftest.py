@@ -8,7 +8,7 @@ from rig.disks import Stored
 
 @pytest.fixture(autouse=True)
 def quick_tidying(monkeypatch):
-    monkeypatch.setattr(tier, "TIDY_EVERY", 0.02)
+    monkeypatch.setattr(tier, "MAINTENANCE_PERIOD", 0.02)
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_a_file_damaged_after_its_lookup_is_a_miss_and_is_written_anew(opened, t
     path = tmp_path / "ssd" / store.name("a0")
     written = path.stat().st_mtime_ns
     until(lambda: store.store.pin(b"a0") and path.stat().st_mtime_ns > written, "the lookup to reach the disk")
-    with store.store._tiers[0].folder._turn:  # or tidying may notice first
+    with store.store._tiers[0].folder._lock:  # or tidying may notice first
         damage(path)
         assert (store.get("a0"), store.failures, store.figures["disk_misses:ssd"]) == (None, {f"ssd:{reason}": 1}, 1)
     assert not store.store.pin(b"a0")
@@ -134,7 +134,7 @@ def test_files_that_have_gone_before_their_eviction_do_no_harm(opened, tmp_path)
 def test_a_folder_that_loses_its_journal_under_the_store_recovers(opened, tmp_path, harm):
     store = opened(offload(tmp_path / "ssd"))
     store.fill("a", 3)
-    with store.store._tiers[0].folder._turn:
+    with store.store._tiers[0].folder._lock:
         if harm == "emptied":
             shutil.rmtree(tmp_path / "ssd")
         else:

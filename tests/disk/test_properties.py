@@ -10,8 +10,7 @@ from hack.fuzz.disk_journal import CHANGE, NEW, OLD, OTHER, survive, with_change
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from epd_connector.encoder.output import Output
-from epd_connector.encoder.stored_file import as_safetensors
+from epd_connector.encoder.output import EncoderOutput, as_safetensors
 from epd_connector.transport.messages import Item
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -30,7 +29,7 @@ def damaged(draw, whole):
 def outputs(draw):
     item = Item(draw(st.integers(1, 9)), draw(st.integers(1, 9)), draw(st.sampled_from(sorted(ITEM_SIZES))))
     size = item.rows * item.width * ITEM_SIZES[item.dtype]
-    return Output(item, memoryview(draw(st.binary(min_size=size, max_size=size))))
+    return EncoderOutput(item, memoryview(draw(st.binary(min_size=size, max_size=size))))
 
 
 @SEEDED

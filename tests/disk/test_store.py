@@ -161,7 +161,7 @@ def test_the_folder_is_open_to_the_group_and_to_nobody_else(opened, tmp_path):
 
 def test_a_store_that_fell_behind_the_journal_lists_the_folder_again(opened, tmp_path):
     slow, fast = opened(offload(tmp_path)), opened(offload(tmp_path))
-    with slow.store._tiers[0].folder._turn:
+    with slow.store._tiers[0].folder._lock:
         keys = fast.fill("a", 100)
     assert slow.put("b")
     assert (slow.where(keys[0]), slow.get(keys[-1]), bytes_in(tmp_path) <= MIB) == ([], content_of(keys[-1]), True)

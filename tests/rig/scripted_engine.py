@@ -138,7 +138,7 @@ class ScriptedEngine:
     def disk_stores(self):
         offloading = _part(self.scheduler.connector, "EPDOffloadingConnector")
         holders = list(offloading.scheduler.manager.secondary_tiers) if offloading else []
-        holders += [each for rank in self.ranks for one in rank.connectors for each in getattr(one, "_archives", ())]
+        holders += [each for rank in self.ranks for one in rank.connectors for each in getattr(one, "_disk_caches", ())]
         return [holder.store for holder in holders if holder]
 
     @property
@@ -155,11 +155,12 @@ class ScriptedEngine:
     def step(self):
         """As the engine core does, step only while the scheduler says that there is something to do."""
         if self.scheduler.has_requests():
-            self._planned.append(self._plan())
+            self._planned.append(self.prepare(self.scheduler.schedule()))
             if len(self._planned) < self._depth:
                 return
         if self._planned:
-            self._run(*self._planned.popleft())
+            step, *work = self._planned.popleft()
+            self.record(self.scheduler.update_from_output(step, self.execute(*work)).values())
 
     def kill(self):
         self.alive = False
@@ -180,9 +181,11 @@ class ScriptedEngine:
     def end_leases(self, ranks=slice(None)):
         """As if their time had run out."""
         for rank in self.ranks[ranks]:
-            for sender in filter(None, (connector._sender for connector in rank.connectors)):
-                if holds := getattr(sender, "holds", None):
-                    for lease in list(holds._leases.values()):
+            for sender in filter(
+                None, (getattr(_part(each, "EPDKVConnector") or each, "_sender", None) for each in rank.connectors)
+            ):
+                if leases := getattr(sender, "leases", None):
+                    for lease in list(leases._leases.values()):
                         lease.end = 0
                 else:
                     with sender.store._changed:
@@ -199,19 +202,19 @@ class ScriptedEngine:
         if scheduler.ec_connector:
             admission = scheduler.ec_connector._admission
             assert not admission.requests
-            assert admission.ledger.pinned == 0
+            assert admission.cache_index.pinned == 0
             for receiver in filter(None, (rank.ec.ec_connector._receiver for rank in self.ranks)):
-                assert sum(item.nbytes for item in receiver.items.values()) == admission.ledger.used
+                assert sum(item.nbytes for item in receiver.items.values()) == admission.cache_index.used
         mover = _part(scheduler.connector, "EPDKVConnector")
         if mover and mover._decode:
             assert not mover._decode._pulls
         if mover and mover._prefill:
             assert not mover._prefill._last_steps
-            assert not any(_part(rank.kv.kv_connector, "EPDKVConnector")._sender.holds._leases for rank in self.ranks)
+            assert not any(_part(rank.kv.kv_connector, "EPDKVConnector")._sender.leases._leases for rank in self.ranks)
         assert not any(store._pins for store in self.disk_stores)
 
-    def _plan(self):
-        step = self.scheduler.schedule()
+    def prepare(self, step):
+        """Return the step, and the arguments of `execute` for it."""
         work = []
         for request_id, count in step.num_scheduled_tokens.items():
             request = self.scheduler.requests[request_id]
@@ -230,11 +233,14 @@ class ScriptedEngine:
             )
         return step, pickle.dumps(step), work
 
-    def _run(self, step, pickled, work):
+    def execute(self, pickled, work):
         outputs = [_across_processes(rank.run(pickle.loads(pickled), work)) for rank in self.ranks]
         for aggregator in self._aggregators:
             outputs[0] = aggregator.aggregate(outputs)
-        for batch in self.scheduler.update_from_output(step, outputs[0]).values():
+        return outputs[0]
+
+    def record(self, batches):
+        for batch in batches:
             self.finished |= {each.request_id: each for each in batch.outputs if each.finish_reason is not None}
             if stats := batch.scheduler_stats:
                 self.ec_figures = collections.Counter(merge(dict(self.ec_figures), stats.ec_connector_stats or {}))

@@ -1,4 +1,4 @@
-"""The routes that our middleware adds to an engine for the router, and their bodies."""
+"""This module defines the routes that our middleware adds to an engine for the router, and their bodies."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ ABORTED_TYPE = "RequestAbortedError"
 
 
 class Loaded(msgspec.Struct, frozen=True):
-    """What an engine has loaded, as far as vLLM's own `/v1/models` does not say."""
+    """An engine reports in this what it has loaded, as far as vLLM's own `/v1/models` does not."""
 
     weights: str = ""
     """The model with its hub commit, or a digest of its local files. Empty if the engine does not say."""
@@ -20,7 +20,7 @@ class Loaded(msgspec.Struct, frozen=True):
 
 
 class DryRun(msgspec.Struct):
-    """A request whose media has been taken out, for an engine to validate and not to run."""
+    """A dry run is a request without its media, which an engine validates and does not run."""
 
     path: str
     request: dict[str, object]
@@ -29,4 +29,6 @@ class DryRun(msgspec.Struct):
 
 
 class DryRunResult(msgspec.Struct):
+    """This says whether vLLM would refuse the request of a dry run."""
+
     refused: bool

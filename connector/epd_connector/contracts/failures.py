@@ -1,4 +1,4 @@
-"""Why a transfer did not happen."""
+"""This module names the reasons for which a transfer fails, and has the connector's logger."""
 
 import logging
 from enum import StrEnum
@@ -9,7 +9,7 @@ _LONGEST_DETAIL = 4000  # it may quote a peer, and goes to the log
 
 
 class Reason(StrEnum):
-    """The `reason` label of the metrics."""
+    """A reason says why a transfer did not happen, and is the `reason` label of the metrics."""
 
     NOT_OFFERED = "not_offered"
     BAD_PARAMETERS = "bad_parameters"
@@ -29,6 +29,8 @@ class Reason(StrEnum):
 
 
 class TransferError(Exception):
+    """A transfer has failed. The engine then recomputes what it would have received."""
+
     def __init__(self, reason: Reason, detail: str) -> None:
         self.reason = reason
         self.detail = detail[:_LONGEST_DETAIL]

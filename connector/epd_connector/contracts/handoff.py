@@ -1,8 +1,8 @@
-"""What one engine tells the next through the router, inside `ec_transfer_params` and `kv_transfer_params`.
+"""This module defines what one engine tells the next in `ec_transfer_params` and `kv_transfer_params`.
 
-An encoder answers with one entry for each item, `{identifier: {"metadata": ..., "epd": Offer}}`. A prefill engine that
-was sent `{"do_remote_decode": true}` answers `{"do_remote_prefill": true, "epd": Ticket}`. The router forwards both
-as they are. A consumer that is sent `"epd_report": true` in either dictionary answers with a Report under that key.
+An encoder responds with one entry for each item, `{identifier: {"metadata": ..., "epd": Offer}}`. A prefill engine that
+was sent `{"do_remote_decode": true}` returns `{"do_remote_prefill": true, "epd": Ticket}`. The router forwards both
+as they are. A consumer that is sent `"epd_report": true` in either dictionary returns a Report under that key.
 An encoder may be sent `"epd_peers"`, the other encoders that it can ask for an item.
 """
 
@@ -23,7 +23,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=512)]
 
 
 class Peer(msgspec.Struct, frozen=True):
-    """Where one producing rank listens."""
+    """A peer is the address and the two ports of one producing rank."""
 
     host: Annotated[str, Meta(pattern=r"\A[0-9A-Za-z.:_-]{1,253}\Z")]
     control: Port
@@ -51,7 +51,7 @@ class Ticket(msgspec.Struct, frozen=True):
 
 
 class Report(msgspec.Struct):
-    """What a consumer received for one request."""
+    """A consumer reports in this what it received for one request."""
 
     bytes: int = 0
     seconds: float = 0.0
@@ -74,7 +74,7 @@ def _read(params: object, key: str, kind: type[_T]) -> _T | None:
 
 
 def read_offer(entry: object) -> Offer | None:
-    """The offer in one item's entry, or None if there is no well-formed one."""
+    """Return the offer in one item's entry, or None if there is no well-formed one."""
     return _read(entry, HANDLE_KEY, Offer)
 
 
@@ -91,11 +91,12 @@ def read_peers(params: object) -> tuple[Peer, ...]:
 
 
 def is_for_decode(kv_params: object) -> bool:
-    """Whether this engine only prefills the request, and another will continue it."""
+    """Say whether this engine only prefills the request, and another will continue it."""
     return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_decode"))
 
 
 def is_prefilled(kv_params: object) -> bool:
+    """Say whether another engine has prefilled the request."""
     return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_prefill"))
 
 

@@ -1,6 +1,7 @@
-"""The cluster's key, and the separate keys that each use derives from it."""
+"""This module holds the cluster's key, from which each use derives a key of its own."""
 
 import os
+from collections.abc import Mapping
 from typing import Self
 
 from blake3 import blake3
@@ -8,8 +9,13 @@ from blake3 import blake3
 KEY_VARIABLE = "EPD_CACHE_KEY"
 MIN_KEY_LENGTH = 16
 
+Identity = Mapping[str, str]
+"""Two engines must agree on all of this before one may use the other's cache."""
+
 
 class ClusterKey:
+    """The cluster key is the one secret that a cluster's routers and engines share."""
+
     def __init__(self, secret: str) -> None:
         # A Secret made from a file or by `echo` ends in a newline on one side only all too easily.
         self._secret = os.fsencode(secret.strip())
@@ -24,17 +30,17 @@ class ClusterKey:
         return cls(os.environ.get(KEY_VARIABLE, ""))
 
     def derive(self, purpose: str) -> bytes:
-        """32 bytes that reveal nothing about the key or about those of another purpose."""
+        """Return 32 bytes that reveal nothing about the key or about those of another purpose."""
         return blake3(self._secret, derive_key_context=f"epd.dev {purpose}").digest()
 
     def engine_token(self) -> str:
-        """The bearer token that engines demand of HTTP callers."""
+        """Return the bearer token that engines demand of HTTP callers."""
         return self.derive("engine api").hex()
 
     def operator_token(self) -> str:
-        """The bearer token that routers demand of the operator."""
+        """Return the bearer token that routers demand of the operator."""
         return self.derive("operator api").hex()
 
     def id(self) -> str:
-        """A name for the key that may be public."""
+        """Return a name for the key that may be public."""
         return self.derive("key id")[:8].hex()

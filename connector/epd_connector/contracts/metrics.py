@@ -1,4 +1,4 @@
-"""Figures that a connector's threads record and an engine step carries to `/metrics`."""
+"""This module defines the connectors' metrics. Any thread records them, and an engine step takes them to `/metrics`."""
 
 import threading
 from collections import defaultdict
@@ -10,6 +10,8 @@ from epd_connector.contracts.failures import Reason
 
 
 class Metric(NamedTuple):
+    """A metric is a counter or a gauge, with its help text and the names of its labels."""
+
     help: str
     labels: tuple[str, ...] = ()
     gauge: bool = False
@@ -43,11 +45,12 @@ DISK_METRICS = {
 
 METRICS = TRANSFER_METRICS | DISK_METRICS
 
-Figures = dict[str, float]
+MetricValues = dict[str, float]
 """`name`, followed by `:value` for each label, to a counter's growth or a gauge's value."""
 
 
-def merge(earlier: Figures, later: Figures) -> Figures:
+def merge(earlier: MetricValues, later: MetricValues) -> MetricValues:
+    """Return both sets of values as one: counters add up, and a gauge keeps its later value."""
     return earlier | {
         key: value if METRICS[key.partition(":")[0]].gauge else earlier.get(key, 0) + value
         for key, value in later.items()
@@ -56,7 +59,7 @@ def merge(earlier: Figures, later: Figures) -> Figures:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one rank's transfer for an item or a request ended."""
+    """An outcome says how one rank's transfer for an item or a request ended."""
 
     name: str
     bytes: int = 0
@@ -69,28 +72,30 @@ def first_failure(outcomes: Iterable[Outcome]) -> Reason | None:
 
 
 class Stats:
+    """This collects metric values from any thread until the next engine step takes them."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._news: Figures = defaultdict(float)
-        self._gauges: Figures = {}
+        self._changes: MetricValues = defaultdict(float)
+        self._gauges: MetricValues = {}
 
     def count(self, name: str, label: str | None = None, amount: float = 1) -> None:
         key = name if label is None else f"{name}:{label}"
         with self._lock:
-            self._news[key] += amount
+            self._changes[key] += amount
 
     def transferred(self, direction: str, size: int, seconds: float) -> None:
         with self._lock:
             for name, amount in ("bytes", size), ("transfer_seconds", seconds), ("transfers", 1):
-                self._news[f"{name}:{direction}"] += amount
+                self._changes[f"{name}:{direction}"] += amount
 
     def gauge(self, name: str, value: float) -> None:
         with self._lock:
             if self._gauges.get(name) != value:
-                self._gauges[name] = self._news[name] = value
+                self._gauges[name] = self._changes[name] = value
 
-    def take(self) -> Figures:
-        """What has changed since the last call."""
+    def take(self) -> MetricValues:
+        """Return what has changed since the last call."""
         with self._lock:
-            news, self._news = self._news, defaultdict(float)
-        return dict(news)
+            changes, self._changes = self._changes, defaultdict(float)
+        return dict(changes)

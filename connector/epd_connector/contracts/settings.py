@@ -1,4 +1,4 @@
-"""What `ec_connector_extra_config` and `kv_connector_extra_config` hold. The operator checks them with this code."""
+"""This module defines `ec_connector_extra_config` and `kv_connector_extra_config`. The operator checks them with it."""
 
 from typing import Self
 
@@ -9,12 +9,14 @@ DISK_TIMEOUT = 10
 
 
 class Settings(BaseModel):
-    """Sizes are bytes, and timeouts are seconds."""
+    """All settings are frozen and refuse unknown fields. Sizes are bytes, and timeouts are seconds."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, validate_default=True)
 
 
 class TierSettings(Settings):
+    """These settings give one disk tier its folder and its size."""
+
     folder: str = Field(pattern=r"^/[^\x00]*$")
 
     size: int = Field(ge=MIN_TIER_SIZE)
@@ -22,6 +24,8 @@ class TierSettings(Settings):
 
 
 class SharedStorageSettings(Settings):
+    """These settings name the folder that all pods of a cluster share for embeddings."""
+
     folder: str = Field(pattern=r"^/[^\x00]*$")
 
     size: int | None = Field(default=None, ge=MIN_TIER_SIZE)
@@ -34,6 +38,8 @@ class SharedStorageSettings(Settings):
 
 
 class OffloadSettings(Settings):
+    """These settings name an engine's own disks: a fast one, a slow one, or both."""
+
     ssd: TierSettings | None = None
     hdd: TierSettings | None = None
 
@@ -41,7 +47,7 @@ class OffloadSettings(Settings):
     """How long a read or a write may take, its wait for a thread included."""
 
     def tiers(self) -> dict[str, TierSettings]:
-        """The fastest first."""
+        """Return the tiers by their labels, the fastest first."""
         return {label: tier for label, tier in (("ssd", self.ssd), ("hdd", self.hdd)) if tier}
 
     @model_validator(mode="after")
@@ -55,7 +61,10 @@ Disks = OffloadSettings | SharedStorageSettings
 
 
 class CrossEncoderSettings(Settings):
-    """The bounds also hold for `offload` and `shared_storage`."""
+    """These settings let encoders reuse each other's outputs.
+
+    The bounds also hold for `offload` and `shared_storage`.
+    """
 
     enabled: bool = False
     """Whether an encoder looks in shared storage, and asks its peers, before it computes an item."""
@@ -66,6 +75,8 @@ class CrossEncoderSettings(Settings):
 
 
 class KVOffloadSettings(OffloadSettings):
+    """These are the settings of `EPDOffloadingConnector`."""
+
     memory: int = Field(ge=MIN_BUFFER_SIZE)
     """vLLM's own tier in /dev/shm, for one data rank."""
 
@@ -74,7 +85,7 @@ class KVOffloadSettings(OffloadSettings):
 
 
 class CacheSettings(Settings):
-    """Settings of one bundled connector."""
+    """The encoder connector and the KV connector have these settings in common."""
 
     port: int = Field(ge=1, le=65535)
     """The first port of the block that `epd_connector.contracts.ranks` divides among the ranks."""
@@ -107,7 +118,10 @@ class CacheSettings(Settings):
 
 
 class EncoderCacheSettings(CacheSettings):
-    """`buffer_size` bounds the embeddings that an encoder offers, and those that a consumer has fetched."""
+    """These are the settings of `EPDEncoderConnector`.
+
+    `buffer_size` bounds the embeddings that an encoder offers, and those that a consumer has fetched.
+    """
 
     port: int = Field(default=14579, ge=1, le=65535)
     lease_timeout: float = Field(default=300, gt=0)
@@ -117,12 +131,15 @@ class EncoderCacheSettings(CacheSettings):
 
     @property
     def reuses(self) -> bool:
-        """Whether an encoder has anywhere to look for an item before it computes it."""
+        """Say whether an encoder has anywhere to look for an item before it computes it."""
         return bool(self.offload or self.cross_encoder_cache.enabled)
 
 
 class KVCacheSettings(CacheSettings):
-    """`buffer_size` bounds the staging buffers between the network and pages that a socket cannot reach directly."""
+    """These are the settings of `EPDKVConnector`.
+
+    `buffer_size` bounds the staging buffers between the network and pages that a socket cannot reach directly.
+    """
 
     port: int = Field(default=5600, ge=1, le=65535)
     lease_timeout: float = Field(default=120, gt=0)

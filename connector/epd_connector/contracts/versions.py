@@ -1,4 +1,4 @@
-"""The releases of vLLM that this package works with. Its connector interfaces change with each minor version."""
+"""This module names the vLLM releases that we support. vLLM's connector interfaces change with each minor version."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ def is_supported(version: str) -> bool:
 
 
 def require_supported_vllm() -> None:
-    """Looks at the vLLM that is loading this package, and so imports nothing from it."""
+    """Raise if the vLLM that is loading this package is unsupported. It imports nothing from vLLM."""
     version = getattr(sys.modules.get("vllm"), "__version__", None)
     if version is None or is_supported(version):
         return

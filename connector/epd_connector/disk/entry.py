@@ -1,4 +1,4 @@
-"""Format 1: how an entry is named, and what its file holds. Every later release must still read it."""
+"""This module is format 1: how an entry is named, and what its file holds. Every later release must still read it."""
 
 import json
 import mmap
@@ -14,9 +14,8 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.keys import ClusterKey, Identity
 from epd_connector.disk.faults import DiskError, Fault
-from epd_connector.transport.identity import Identity
 
 FORMAT = 1
 PART = ".part"
@@ -45,7 +44,7 @@ _scratch = _Scratch()
 
 
 class Namespace:
-    """The entries of one identity under one key. Nobody else can name them or read them."""
+    """A namespace names and encrypts the entries of one identity under one key. Nobody else can name or read them."""
 
     def __init__(self, key: ClusterKey, identity: Identity) -> None:
         described = json.dumps([FORMAT, dict(identity)], sort_keys=True, separators=(",", ":")).encode()

@@ -1,11 +1,11 @@
-"""Why an entry was not read or written."""
+"""This module names the reasons for which an entry was not read or written."""
 
 import errno
 from enum import StrEnum
 
 
 class Fault(StrEnum):
-    """The `reason` label of the disks' metrics."""
+    """A fault is the `reason` label of the disks' metrics."""
 
     MISSING = "missing"
     CORRUPT = "corrupt"
@@ -27,6 +27,8 @@ _BY_NUMBER = {
 
 
 class DiskError(Exception):
+    """A read or a write has failed for a known reason."""
+
     def __init__(self, fault: Fault, detail: str) -> None:
         super().__init__(detail)
         self.fault = fault

@@ -1,4 +1,4 @@
-"""One folder under one cap, which any number of processes may share. Every method here can block on the disk.
+"""This module keeps a folder that many processes share under one size cap. Every method can block on the disk.
 
 A file is announced in the journal before it exists, and withdrawn after it has gone. So wherever a process is killed,
 the others count too much and never too little.
@@ -34,8 +34,8 @@ _LARGEST_BATCH = 32 << 20
 _TRIES_AT_CATCHING_UP = 3
 
 
-class Draft(NamedTuple):
-    """A file that is being written. Its lock shows that its writer lives."""
+class TempFile(NamedTuple):
+    """An entry is written under a temporary name. The file's lock shows that its writer lives."""
 
     name: str
     size: int
@@ -43,7 +43,7 @@ class Draft(NamedTuple):
 
 
 class Folder:
-    """For a process that only reads. It never lists the folder, and opens entries by name."""
+    """A process that only reads uses this. It never lists the folder, and opens entries by name."""
 
     def __init__(self, path: Path, index: Index) -> None:
         self.path, self.index = path, index
@@ -51,13 +51,13 @@ class Folder:
     def open(self, name: str) -> BinaryIO:
         return os.fdopen(os.open(self.path / name, os.O_RDONLY | os.O_NOFOLLOW), "rb")
 
-    def tidy(self) -> None:
+    def maintain(self) -> None:
         """Pass on which entries were used, and delete those that proved bad."""
         used = self._touch_used()
-        if used or self.index.condemned():
+        if used or self.index.invalidated():
             with self._locked() as journal:
                 journal.append([Change(Kind.USE, name) for name in used[-(journal.slots // 8 + 1) :]])
-                self._delete(journal, self.index.condemned())
+                self._delete(journal, self.index.invalidated())
 
     def _locked(self) -> AbstractContextManager[Journal]:
         return locked_journal(self.path)
@@ -69,7 +69,7 @@ class Folder:
             try:
                 os.utime(self.path / name)
             except FileNotFoundError:
-                self.index.condemn(name)
+                self.index.invalidate(name)
             except PermissionError:
                 continue  # another user's file, or an unwritable folder, which is reported otherwise
         return used
@@ -85,22 +85,22 @@ class Folder:
 
 
 class CappedFolder(Folder):
-    """For a process that writes."""
+    """A process that writes uses this. It evicts the least recently used entries to stay under the cap."""
 
     def __init__(self, path: Path, index: Index, capacity: int, evicted: Callable[[int], None]) -> None:
         super().__init__(path, index)
         self._slots, self._evicted = slots_for(capacity), evicted
         self.room = capacity - on_disk(ring_size(self._slots))
         self._batch = min(_LARGEST_BATCH, capacity // 64)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._seen: Position | None = None
         self._listed = False
         # The ring grows only on opening, or processes with different caps would take turns at replacing it.
         self._fewest_slots = self._slots
 
-    def tidy(self) -> None:
+    def maintain(self) -> None:
         """Also learn what others have done, clear up after killed writers, and get under a cap that was lowered."""
-        with self._turn, contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(OSError):
             if not self._listed:
                 self._list(position_without_the_lock(self.path))  # so it can be read even if the lock cannot be had
         with self._locked() as journal:
@@ -109,10 +109,10 @@ class CappedFolder(Folder):
         if not os.access(self.path, os.W_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(self.path))
         self.index.renew_pins(after=self.room // 4)
-        super().tidy()
+        super().maintain()
 
-    def reserve(self, size: int, may_leave: Callable[[str], bool] | None = None) -> Draft | list[str]:
-        """A draft, or else the entries that are in its way and that `may_leave` has not let go."""
+    def reserve(self, size: int, may_leave: Callable[[str], bool] | None = None) -> TempFile | list[str]:
+        """Return a temporary file, or else the entries that are in its way and that `may_leave` has not let go."""
         size = on_disk(size)
         if size > self.room:
             raise DiskError(Fault.TOO_LARGE, f"an entry of {size} bytes is more than the whole tier holds")
@@ -134,45 +134,48 @@ class CappedFolder(Folder):
             except OSError:
                 file.close()
                 raise
-            return Draft(name, size, file)
+            return TempFile(name, size, file)
 
-    def publish(self, draft: Draft, name: str, fill: Callable[[BinaryIO], object]) -> None:
-        """There is no fsync: what a power cut tears fails authentication, and is a miss."""
+    def publish(self, temp: TempFile, name: str, fill: Callable[[BinaryIO], object]) -> None:
+        """Fill the file and rename it.
+
+        There is no fsync: what a power cut tears fails authentication, and is a miss.
+        """
         try:
-            with draft.file as file:
+            with temp.file as file:
                 fill(file)
                 file.truncate()
                 os.close(os.dup(file.fileno()))  # NFS sends the bytes, and reports a full disk, on a close
                 with self._locked() as journal:
-                    added = Change(Kind.ADD, name, draft.size)
+                    added = Change(Kind.ADD, name, temp.size)
                     journal.append([added])
                     try:
-                        (self.path / draft.name).rename(self.path / name)
+                        (self.path / temp.name).rename(self.path / name)
                     except OSError:
                         self._delete(journal, [name])
                         raise
                     self.index.apply([added])
-                    self._record(journal, [Change(Kind.DROP, draft.name)])
+                    self._record(journal, [Change(Kind.DROP, temp.name)])
         except Exception:
-            with contextlib.suppress(OSError):  # `tidy` will try again
-                (self.path / draft.name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # `maintain` will try again
+                (self.path / temp.name).unlink(missing_ok=True)
                 with self._locked() as journal:
-                    self._delete(journal, [draft.name])
+                    self._delete(journal, [temp.name])
             raise
 
-    def shed(self, size: int) -> None:
-        """For a disk that is full before the cap is reached, which would otherwise keep its old entries for ever."""
+    def free_space(self, size: int) -> None:
+        """Evict from a disk that is full below the cap, which would otherwise keep its old entries for ever."""
         with self._locked() as journal:
             self._evict(journal, self.index.oldest(size + self._batch))
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Journal]:
-        """Holds the folder's lock, with the index up to date."""
-        with self._turn:
+        """Hold the folder's lock, with the index up to date."""
+        with self._lock:
             for tries_left in reversed(range(_TRIES_AT_CATCHING_UP)):
                 with locked_journal(self.path, self._slots, self._fewest_slots) as journal:
                     self._fewest_slots = 1
-                    changes = self._news(journal)
+                    changes = self._changes(journal)
                     if changes is None and not tries_left:  # the others go round the ring faster than we can list
                         self._list(journal.position)
                         changes = []
@@ -186,8 +189,11 @@ class CappedFolder(Folder):
                         return
                 self._list(journal.position)
 
-    def _news(self, journal: Journal) -> list[Change] | None:
-        """Returns None if the folder must be listed. A damaged size would empty it, or take its room for good."""
+    def _changes(self, journal: Journal) -> list[Change] | None:
+        """Return others' changes, or None if the folder must be listed.
+
+        A damaged size would empty the folder, or take its room for good.
+        """
         changes = journal.since(self._seen)
         if changes and any(size > (self.room if kind is Kind.ADD else 0) for kind, _, size in changes):
             return None
@@ -212,11 +218,11 @@ class CappedFolder(Folder):
         self._listed, self._seen = True, before
 
     def _evict(self, journal: Journal, names: Collection[str]) -> None:
-        leaving = self.index.condemn_unpinned(names)
+        leaving = self.index.invalidate_unpinned(names)
         try:
             self._delete(journal, leaving)
         except OSError:
-            self.index.pardon(leaving)
+            self.index.revalidate(leaving)
             raise
         self._evicted(len(leaving))
 

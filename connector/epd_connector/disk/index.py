@@ -1,4 +1,4 @@
-"""What one folder holds, in the order that it will leave. It does no I/O, so an engine's loop may ask it."""
+"""This module indexes one folder in memory. It does no I/O, so an engine's loop may ask it."""
 
 import itertools
 import threading
@@ -9,14 +9,17 @@ from epd_connector.disk.entry import PART
 from epd_connector.disk.journal import Change, Kind
 
 BLOCK = 4096
-MAX_UNTOLD = 4096
+MAX_PENDING = 4096
 
 
 def on_disk(size: int) -> int:
+    """Round a size up to whole file system blocks."""
     return -(-size // BLOCK) * BLOCK
 
 
 class Index:
+    """The index lists a folder's files in the order of eviction: other namespaces first, then least recently used."""
+
     def __init__(self, prefix: str, pinned: Collection[str]) -> None:
         self._prefix, self._pinned = prefix, pinned
         self._lock = threading.Lock()
@@ -42,7 +45,7 @@ class Index:
         with self._lock:
             if name in self._own:
                 self._own.move_to_end(name)
-            if len(self._used) < MAX_UNTOLD:
+            if len(self._used) < MAX_PENDING:
                 self._used[name] = None
 
     def renew_pins(self, after: int) -> None:
@@ -52,10 +55,10 @@ class Index:
             for name in filter(self.has, list(self._pinned)):
                 self.use(name)
 
-    def condemn(self, name: str) -> None:
-        """It is a miss from now on, and counts until its file has gone."""
+    def invalidate(self, name: str) -> None:
+        """Make an entry a miss from now on. Its size counts until its file has gone."""
         with self._lock:
-            if name in self._own or len(self._leaving) < MAX_UNTOLD:
+            if name in self._own or len(self._leaving) < MAX_PENDING:
                 self._leaving.add(name)
 
     def take_used(self) -> list[str]:
@@ -63,7 +66,7 @@ class Index:
             used, self._used = self._used, {}
         return list(used)
 
-    def condemned(self) -> list[str]:
+    def invalidated(self) -> list[str]:
         with self._lock:
             return list(self._leaving)
 
@@ -72,7 +75,7 @@ class Index:
             return list(self._parts)
 
     def oldest(self, wanted: int) -> dict[str, int]:
-        """Entries that nobody has pinned and that together take `wanted` bytes, or all of them."""
+        """Return the oldest unpinned entries that together take `wanted` bytes, or all of them."""
         found = {}
         with self._lock:
             for name, size in itertools.chain(self._stale.items(), self._own.items()):
@@ -83,14 +86,14 @@ class Index:
                     wanted -= size
         return found
 
-    def condemn_unpinned(self, names: Iterable[str]) -> list[str]:
+    def invalidate_unpinned(self, names: Iterable[str]) -> list[str]:
         """A lookup pins before it asks `has`, so it either keeps an entry or misses it."""
         with self._lock:
             free = [name for name in names if name not in self._pinned]
             self._leaving.update(free)
         return free
 
-    def pardon(self, names: Iterable[str]) -> None:
+    def revalidate(self, names: Iterable[str]) -> None:
         with self._lock:
             self._leaving.difference_update(names)
 

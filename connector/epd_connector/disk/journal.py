@@ -1,4 +1,4 @@
-"""How the processes that share a folder take turns, and tell each other what they changed.
+"""This module lets the processes that share a folder lock it, and tell each other what they changed.
 
 The entries' files are the truth. The journal is a ring of the latest changes that saves listing the folder again, so it
 may be lost at any time. It needs only what NFS gives: a lock, which also makes the client read the file afresh.
@@ -26,18 +26,24 @@ _MOST_SLOTS = 1 << 15
 
 
 class Kind(Enum):
+    """A change adds, uses or drops a file."""
+
     ADD = b"+"
     USE = b"="
     DROP = b"-"
 
 
 class Change(NamedTuple):
+    """A change is one record of the journal."""
+
     kind: Kind
     name: str
     size: int = 0
 
 
 class Position(NamedTuple):
+    """A position counts the changes in one journal file, which its epoch names."""
+
     epoch: bytes
     changes: int
 
@@ -52,13 +58,13 @@ def ring_size(slots: int) -> int:
 
 
 def open_to_the_group(target: int | Path, mode: int = FILE_MODE) -> None:
-    """Whatever the umask, as pods on one folder may run as different users. Some file systems have no modes."""
+    """Set the mode whatever the umask, as pods may run as different users. Some file systems have no modes."""
     with contextlib.suppress(OSError):
         os.chmod(target, mode)  # noqa: PTH101 (it may be a descriptor)
 
 
 def position_without_the_lock(folder: Path) -> Position | None:
-    """One change early, as whoever has the lock may have announced a file and not yet made it."""
+    """Return the position one change early, as the lock's holder may have announced a file and not yet made it."""
     try:
         with (folder / JOURNAL).open("rb", buffering=0) as file:
             _, epoch, _, changes = _HEADER.unpack(file.read(_HEADER.size))
@@ -68,7 +74,7 @@ def position_without_the_lock(folder: Path) -> Position | None:
 
 
 class Journal:
-    """Valid while it is locked."""
+    """The journal is a ring of changes in a file, and is valid only while that file is locked."""
 
     def __init__(self, descriptor: int, slots: int, fewest: int) -> None:
         self._descriptor = descriptor
@@ -81,7 +87,7 @@ class Journal:
             self._write_header()
 
     def since(self, seen: Position | None) -> list[Change] | None:
-        """None if the ring cannot say."""
+        """Return the changes after a position, or None if the ring no longer has them all."""
         epoch, end = self.position
         if seen is None or seen.epoch != epoch or not 0 <= end - seen.changes <= self.slots:
             return None
@@ -118,7 +124,7 @@ class Journal:
 
 @contextlib.contextmanager
 def locked_journal(folder: Path, slots: int = _MOST_SLOTS, fewest: int = 1) -> Iterator[Journal]:
-    """It is opened each time, so that emptying the folder under running engines is safe."""
+    """Lock the folder's journal. It is opened each time, so emptying the folder under running engines is safe."""
     path, flags = folder / JOURNAL, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     try:
         descriptor = os.open(path, flags, FILE_MODE)

@@ -1,4 +1,4 @@
-"""Entries by key on a fast disk over a slow one. Only the constructor, `drain` and `close` ever wait."""
+"""This module is the disk store's interface. Only the constructor, `drain` and `close` ever wait."""
 
 import threading
 import time
@@ -11,8 +11,8 @@ from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import Disks
 from epd_connector.disk.entry import Namespace, file_size
 from epd_connector.disk.faults import DiskError, Fault, fault_of
-from epd_connector.disk.shelving import Shelving
 from epd_connector.disk.tier import Tier
+from epd_connector.disk.tiering import Tiering
 from epd_connector.disk.workers import Task
 
 Done = Callable[[bool], object]
@@ -20,6 +20,8 @@ Done = Callable[[bool], object]
 
 
 class DiskStore:
+    """The store reads and writes entries by key in the background, on a fast disk over a slow one."""
+
     def __init__(self, disks: Disks, namespace: Namespace, stats: Stats) -> None:
         self._namespace, self._timeout = namespace, disks.timeout
         self._changed = threading.Condition()
@@ -30,7 +32,7 @@ class DiskStore:
             Tier(label, Path(tier.folder), tier.size, namespace.prefix, self._pins, disks.timeout, stats)
             for label, tier in disks.tiers().items()
         ]
-        self._shelving = Shelving(self._tiers, self._timeout)
+        self._tiering = Tiering(self._tiers, self._timeout)
         self._asks_the_disk = "shared" in disks.tiers()  # another pod may have written the entry a moment ago
         deadline = time.monotonic() + self._timeout
         for tier in self._tiers:
@@ -42,7 +44,7 @@ class DiskStore:
         return self._calls > 0
 
     def pin(self, key: bytes) -> bool:
-        """Whether the entry is here. If so, this process keeps it until `unpin`, and the others see it as just used."""
+        """Say whether the entry is here. If so, this process keeps it until `unpin`, and others see it as just used."""
         name = self._namespace.name(key)
         self._pin(name)
         if not (found := self._touch(name)):
@@ -53,7 +55,7 @@ class DiskStore:
         self._unpin(self._namespace.name(key))
 
     def touch(self, key: bytes) -> bool:
-        """Whether the entry is here. If so, it counts as used."""
+        """Say whether the entry is here. If so, it counts as used."""
         return self._touch(self._namespace.name(key))
 
     def count_miss(self) -> None:
@@ -87,28 +89,28 @@ class DiskStore:
         target = next((each for each in self._tiers if each.takes(size)), self._tiers[0])
 
         def work(task: Task) -> None:
-            self._shelving.place(target, name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
+            self._tiering.place(target, name, size, lambda file: self._namespace.seal(name, parts, file, task.guard))
 
         self._write_once(target, name, work, done)
 
     def skip_write(self, error: DiskError) -> None:
-        """For a caller whose own bound has been reached."""
+        """Report a write that the caller has skipped, because its own bound was reached."""
         self._tiers[0].report(error)
 
     def reject(self, key: bytes, error: DiskError) -> None:
         """Drop an entry whose content the caller cannot use, so that it can be written anew."""
         name = self._namespace.name(key)
         for tier in [tier for tier in self._tiers if tier.index.has(name)] or self._tiers[:1]:
-            tier.blame(name, error)
+            tier.record_read_error(name, error)
             tier.report(error)
 
     def drain(self) -> None:
-        """Every call has a timeout, so this has a bound too."""
+        """Wait for every call to end. Each has a timeout, so this has a bound too."""
         with self._changed:
             self._changed.wait_for(lambda: not self._calls)
 
     def close(self) -> None:
-        """Lets the writes finish, as they are what the next engine starts with."""
+        """Let the writes finish, as they are what the next engine starts with."""
         deadline = time.monotonic() + self._timeout
         with self._changed:
             self._changed.wait_for(lambda: not self._calls, self._timeout)
@@ -163,7 +165,7 @@ class DiskStore:
             is_missing = fault_of(error) is Fault.MISSING
             was_never_there = is_missing and self._asks_the_disk and not tier.index.has(name)
             if not was_never_there:
-                tier.blame(name, error)
+                tier.record_read_error(name, error)
             if is_missing and (other := self._holder(name)) and other is not tier:  # it has just moved
                 self._read_from(other, name, allocate, finish)
                 return
@@ -175,14 +177,14 @@ class DiskStore:
 
     def _note_hit(self, tier: Tier, name: str) -> None:
         tier.count("hits")
-        tier.suspects.discard(name)
+        tier.failed_once.discard(name)
         tier.index.use(name)
         if tier is not (top := self._tiers[0]):
             top.count("misses")
 
             def move_up(_: Task) -> None:
-                if not top.index.has(name) and self._shelving.copy(name, tier, top):
-                    tier.index.condemn(name)
+                if not top.index.has(name) and self._tiering.copy(name, tier, top):
+                    tier.index.invalidate(name)
 
             if top.takes(tier.index.size_of(name)):
                 self._write_once(top, name, move_up, lambda _: None)

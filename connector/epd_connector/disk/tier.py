@@ -1,4 +1,4 @@
-"""One disk of a store: its folder, its threads, and what is said about it in the log and the metrics."""
+"""This module runs one disk of a store."""
 
 import errno
 import os
@@ -14,13 +14,15 @@ from epd_connector.disk.folder import CappedFolder, Folder
 from epd_connector.disk.index import Index, on_disk
 from epd_connector.disk.workers import Workers
 
-TIDY_EVERY = 1.0
+MAINTENANCE_PERIOD = 1.0
 _LOG_EVERY = 60.0
 _ABOUT_THE_PROCESS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_MOST_SUSPECTS = 4096
+_MAX_FAILED_ONCE = 4096
 
 
 class Tier:
+    """A tier is one folder with its I/O threads, its periodic maintenance, its log lines and its metrics."""
+
     def __init__(
         self,
         label: str,
@@ -37,14 +39,14 @@ class Tier:
         self.folder = Folder(path, self.index) if size is None else CappedFolder(path, self.index, size, self._evicted)
         self.workers = Workers(timeout)
         self.opened, self._closed = threading.Event(), threading.Event()
-        self._timeout, self._tidied, self._writable = timeout, time.monotonic(), False
-        self.suspects: set[str] = set()
+        self._timeout, self._maintained, self._writable = timeout, time.monotonic(), False
+        self.failed_once: set[str] = set()
         self._logged: dict[Fault, float] = {}
         for name in "hits", "misses", "writes", "evictions":
             self.count(name, 0)
         for fault in Fault:
             stats.count("disk_failures", f"{label}:{fault}", 0)
-        self._keeper = threading.Thread(target=self._keep, name="epd-disk-tidy", daemon=True)
+        self._keeper = threading.Thread(target=self._keep, name="epd-disk-maintenance", daemon=True)
         self._keeper.start()
 
     def takes(self, size: int) -> bool:
@@ -56,23 +58,23 @@ class Tier:
     def report(self, error: Exception) -> None:
         fault = fault_of(error)
         self._stats.count("disk_failures", f"{self.label}:{fault}")
-        if time.monotonic() > self._tidied + TIDY_EVERY + self._timeout:  # the folder, or its lock, hangs
+        if time.monotonic() > self._maintained + MAINTENANCE_PERIOD + self._timeout:  # the folder, or its lock, hangs
             self._note_writable(False)
-        if self._is_news(fault):
+        if self._should_log(fault):
             trace = error if fault is Fault.INTERNAL else None
             logger.warning("The %s tier in %s: %s: %s", self.label, self.folder.path, fault, error, exc_info=trace)
 
-    def blame(self, name: str, error: Exception) -> None:
+    def record_read_error(self, name: str, error: Exception) -> None:
         """Delete an entry that could not be read, unless the error may pass or says nothing about the file."""
         fault = fault_of(error)
         if fault in (Fault.DENIED, Fault.IO_ERROR) and getattr(error, "errno", None) not in _ABOUT_THE_PROCESS:
-            if name in self.suspects:
-                self.index.condemn(name)
-            elif len(self.suspects) >= _MOST_SUSPECTS:
-                self.suspects.clear()
-            self.suspects ^= {name}
+            if name in self.failed_once:
+                self.index.invalidate(name)
+            elif len(self.failed_once) >= _MAX_FAILED_ONCE:
+                self.failed_once.clear()
+            self.failed_once ^= {name}
         elif fault in (Fault.MISSING, Fault.CORRUPT):
-            self.index.condemn(name)
+            self.index.invalidate(name)
 
     def measure(self) -> None:
         if isinstance(self.folder, CappedFolder):
@@ -87,15 +89,15 @@ class Tier:
     def _evicted(self, entries: int) -> None:
         self.count("evictions", entries)
 
-    def _is_news(self, fault: Fault) -> bool:
+    def _should_log(self, fault: Fault) -> bool:
         now = time.monotonic()
-        if is_news := self._logged.get(fault, -_LOG_EVERY) + _LOG_EVERY <= now:
+        if is_due := self._logged.get(fault, -_LOG_EVERY) + _LOG_EVERY <= now:
             self._logged[fault] = now
-        return is_news
+        return is_due
 
     def _keep(self) -> None:
         self._note_writable(False)
-        self._tidy()
+        self._maintain()
         if isinstance(self.folder, CappedFolder):
             logger.info(
                 "The %s tier in %s has %d entries. It holds %d of %d bytes, and %d are of another key or identity",
@@ -104,15 +106,15 @@ class Tier:
             )
         self.opened.set()
         while not self._closed.is_set():
-            self._closed.wait(TIDY_EVERY)
-            self._tidy()
+            self._closed.wait(MAINTENANCE_PERIOD)
+            self._maintain()
 
-    def _tidy(self) -> None:
+    def _maintain(self) -> None:
         try:
-            self.folder.tidy()
+            self.folder.maintain()
         except Exception as error:  # noqa: BLE001 (the engine can do without its disks)
             self._note_writable(False)
-            if self._is_news(fault := fault_of(error)):
+            if self._should_log(fault := fault_of(error)):
                 self._stats.count("disk_failures", f"{self.label}:{fault}")
                 logger.error(
                     "The %s tier cannot write to %s, and stores nothing until it can. "
@@ -121,7 +123,7 @@ class Tier:
                 )
         else:
             self._note_writable(True)
-        self._tidied = time.monotonic()
+        self._maintained = time.monotonic()
         self.measure()
 
     def _note_writable(self, writable: bool) -> None:

@@ -1,4 +1,4 @@
-"""The threads that do one disk's I/O. A call that hangs cannot be interrupted, so it is left behind."""
+"""This module runs one disk's I/O on threads. A call that hangs cannot be interrupted, so it is left behind."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ MAX_WAITING = 16384
 
 
 class Task:
-    """`done` is called once, on any thread, with the error if there was one."""
+    """A task is one read or write with a deadline. `done` is called once, on any thread, with the error if any."""
 
     __slots__ = ("_done", "_lock", "deadline", "over", "work")
 
@@ -39,7 +39,7 @@ class Task:
             self._done(error)
 
 
-class _Line:
+class _Queue:
     def __init__(self) -> None:
         self.waiting: deque[Task] = deque()
         self.running: set[Task] = set()
@@ -47,23 +47,23 @@ class _Line:
 
 
 class Workers:
-    """Reads go first, and writes never take every thread."""
+    """This thread pool runs reads first, never gives writes every thread, and fails tasks that are overdue."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._changed = threading.Condition()
-        self._reads, self._writes = _Line(), _Line()
+        self._reads, self._writes = _Queue(), _Queue()
         self._closed = threading.Event()
         # Daemons, or one that hangs would keep the process from ending.
         for target in (self._watch, *[self._serve] * THREADS):
             threading.Thread(target=target, name="epd-disk", daemon=True).start()
 
     def submit(self, task: Task, *, write: bool) -> None:
-        line = self._writes if write else self._reads
+        queue = self._writes if write else self._reads
         with self._changed:
-            refused = line.hung or self._closed.is_set()
-            if not refused and len(line.waiting) < MAX_WAITING:
-                line.waiting.append(task)
+            refused = queue.hung or self._closed.is_set()
+            if not refused and len(queue.waiting) < MAX_WAITING:
+                queue.waiting.append(task)
                 self._changed.notify()
                 return
         if refused:
@@ -77,7 +77,7 @@ class Workers:
             self._changed.notify_all()
         self._expire(float("inf"))
 
-    def _next(self) -> _Line | None:
+    def _next(self) -> _Queue | None:
         if self._reads.waiting:
             return self._reads
         return self._writes if self._writes.waiting and len(self._writes.running) < MAX_WRITERS else None
@@ -88,11 +88,11 @@ class Workers:
 
     def _run_one(self) -> bool:
         with self._changed:
-            while not (line := self._next()):
+            while not (queue := self._next()):
                 if self._closed.is_set():
                     return False
                 self._changed.wait()
-            line.running.add(task := line.waiting.popleft())
+            queue.running.add(task := queue.waiting.popleft())
         try:
             if not task.over:
                 task.work(task)
@@ -101,8 +101,8 @@ class Workers:
         else:
             task.end(None)
         with self._changed:
-            line.running.remove(task)
-            line.hung = False
+            queue.running.remove(task)
+            queue.hung = False
             if self._reads.waiting and self._writes.waiting:
                 self._changed.notify()
         return True
@@ -114,11 +114,11 @@ class Workers:
     def _expire(self, now: float) -> None:
         late: list[Task] = []
         with self._changed:
-            for line in self._reads, self._writes:
-                overdue = [task for task in line.running if task.deadline < now]
-                line.hung = len(overdue) >= MAX_HUNG
+            for queue in self._reads, self._writes:
+                overdue = [task for task in queue.running if task.deadline < now]
+                queue.hung = len(overdue) >= MAX_HUNG
                 late += overdue
-                while line.waiting and (line.hung or line.waiting[0].deadline < now):
-                    late.append(line.waiting.popleft())
+                while queue.waiting and (queue.hung or queue.waiting[0].deadline < now):
+                    late.append(queue.waiting.popleft())
         for task in late:
             task.end(DiskError(Fault.TIMEOUT, f"the disk did not answer within {self._timeout:g}s"))

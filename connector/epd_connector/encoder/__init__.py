@@ -1,1 +1,1 @@
-"""Embeddings, from an encoder to the engines that prefill and decode."""
+"""This package moves embeddings from an encoder to the engines that prefill and decode."""

@@ -1,4 +1,4 @@
-"""One consuming rank: fetches, holds and loads the items that its scheduler names."""
+"""This module fetches, keeps and loads the items that a consuming rank's scheduler names."""
 
 import functools
 import time
@@ -8,28 +8,30 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from epd_connector.contracts.failures import Reason, logger
+from epd_connector.contracts.failures import Reason, TransferError, logger
 from epd_connector.contracts.metrics import Outcome, Stats
 from epd_connector.contracts.ranks import CHUNK_SIZE
 from epd_connector.contracts.settings import EncoderCacheSettings
-from epd_connector.encoder import tensors
-from epd_connector.encoder.orders import ConsumerOrders, Fetch
-from epd_connector.encoder.output import Output
-from epd_connector.memory.copier import Copier
-from epd_connector.memory.embeddings import upload
-from epd_connector.transport.dialer import Dialer
+from epd_connector.encoder.metadata import ConsumerMetadata, Fetch
+from epd_connector.encoder.output import EncoderOutput
+from epd_connector.memory.copier import Copier, upload
+from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
+from epd_connector.transport.link_pool import LinkPool
 from epd_connector.transport.messages import Item, ReadItem, Welcome
-from epd_connector.transport.puller import Part, Puller
+from epd_connector.transport.transfer_queue import Part, TransferQueue
 
-SEARCHES_AT_ONCE = 16
+MAX_LOOKUPS = 16
+_DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
-Source = Callable[[Fetch], Output | None]
+Source = Callable[[Fetch], EncoderOutput | None]
 """A place that may have an item. It can block, for a bounded time."""
 
 
 class EmbeddingReceiver:
+    """The receiver keeps one rank's fetched embeddings in host memory, and loads them into the runner's cache."""
+
     def __init__(
         self,
         credentials: Credentials,
@@ -41,69 +43,91 @@ class EmbeddingReceiver:
         """The sources are tried in order, for an item that has no offer or whose encoder fails."""
         self._settings, self._device, self._sources = settings, device, sources
         self._copier = Copier(device, budget=2 * CHUNK_SIZE)
-        self._dialer = Dialer(credentials, settings.control_timeout)
-        self._puller = Puller(settings.transfer_timeout, stats)
-        # As with transfers, the scheduler orders a search only once it has memory for the item.
-        self._searchers = ThreadPoolExecutor(SEARCHES_AT_ONCE, thread_name_prefix="epd-search")
+        self._links = LinkPool(credentials, settings.control_timeout)
+        self._transfers = TransferQueue(settings.transfer_timeout, stats)
+        # As with transfers, the scheduler starts a lookup only once it has memory for the item.
+        self._lookup_threads = ThreadPoolExecutor(MAX_LOOKUPS, thread_name_prefix="epd-lookup")
         self._pulling: dict[str, Fetch] = {}
-        self._searched: deque[Outcome] = deque()
+        self._lookup_outcomes: deque[Outcome] = deque()
         self.items: dict[str, torch.Tensor] = {}
 
-    def step(self, orders: ConsumerOrders, runner_cache: MutableMapping[str, torch.Tensor]) -> None:
+    def step(self, metadata: ConsumerMetadata, runner_cache: MutableMapping[str, torch.Tensor]) -> None:
         deadline = time.monotonic() + self._settings.transfer_timeout
-        for identifier in orders.load:
+        for identifier in metadata.load:
             runner_cache[identifier] = upload(self.items[identifier], self._device, self._copier, deadline)
-        for identifier in orders.drop:
+        for identifier in metadata.drop:
             self.items.pop(identifier, None)
-        for fetch in orders.fetch:
+        for fetch in metadata.fetch:
             if fetch.peer:
                 self._pulling[fetch.identifier] = fetch
                 part = Part(fetch.peer, functools.partial(self._pull, fetch))
-                self._puller.start(fetch.identifier, fetch.peer, [part])
+                self._transfers.start(fetch.identifier, fetch.peer, [part])
             else:
-                self._start_search(fetch, Reason.NOT_OFFERED)
-        if orders.fetch and orders.patience:
-            self._puller.wait(orders.patience)
+                self._start_lookup(fetch, Reason.NOT_OFFERED)
+        if metadata.fetch and metadata.max_wait:
+            self._transfers.wait(metadata.max_wait)
 
     def take_outcomes(self) -> list[Outcome]:
-        outcomes = [self._searched.popleft() for _ in range(len(self._searched))]
-        for outcome in self._puller.take_outcomes():
+        outcomes = [self._lookup_outcomes.popleft() for _ in range(len(self._lookup_outcomes))]
+        for outcome in self._transfers.take_outcomes():
             fetch = self._pulling.pop(outcome.name)
             if outcome.failure and self._sources:
-                self._start_search(fetch, outcome.failure)
+                self._start_lookup(fetch, outcome.failure)
             else:
                 outcomes.append(outcome)
         return outcomes
 
     def close(self) -> None:
-        self._dialer.close()
-        self._puller.close()
-        self._searchers.shutdown(wait=False, cancel_futures=True)
+        self._links.close()
+        self._transfers.close()
+        self._lookup_threads.shutdown(wait=False, cancel_futures=True)
 
     def _pull(self, fetch: Fetch, deadline: float) -> int:
-        def exchange(link: Link, _: Welcome) -> Output:
+        def exchange(link: Link, _: Welcome) -> EncoderOutput:
             link.send(ReadItem(fetch.identifier))
-            return tensors.receive(link, link.receive(Item), fetch.rows, self._settings.buffer_size)
+            return receive_output(link, link.receive(Item), fetch.rows, self._settings.buffer_size)
 
         assert fetch.peer
-        return self._hold(fetch, self._dialer.call(fetch.peer, deadline, exchange))
+        return self._keep(fetch, self._links.call(fetch.peer, deadline, exchange))
 
-    def _start_search(self, fetch: Fetch, otherwise: Reason) -> None:
-        self._searchers.submit(self._search, fetch, time.monotonic(), otherwise)
+    def _start_lookup(self, fetch: Fetch, otherwise: Reason) -> None:
+        self._lookup_threads.submit(self._look_up, fetch, time.monotonic(), otherwise)
 
-    def _search(self, fetch: Fetch, start: float, otherwise: Reason) -> None:
+    def _look_up(self, fetch: Fetch, start: float, otherwise: Reason) -> None:
         outcome = Outcome(fetch.identifier, failure=otherwise)
         try:
             for source in self._sources:
                 if time.monotonic() > start + self._settings.transfer_timeout:
                     break
                 if (output := source(fetch)) and output.shape.rows == fetch.rows:
-                    outcome = Outcome(fetch.identifier, self._hold(fetch, output), time.monotonic() - start)
+                    outcome = Outcome(fetch.identifier, self._keep(fetch, output), time.monotonic() - start)
                     break
         except Exception:
-            logger.exception("Could not search for %s", fetch.identifier)
-        self._searched.append(outcome)
+            logger.exception("Could not look up %s", fetch.identifier)
+        self._lookup_outcomes.append(outcome)
 
-    def _hold(self, fetch: Fetch, output: Output) -> int:
-        self.items[fetch.identifier] = tensors.as_tensor(output)
+    def _keep(self, fetch: Fetch, output: EncoderOutput) -> int:
+        self.items[fetch.identifier] = as_tensor(output)
         return len(output.memory)
+
+
+def receive_output(link: Link, item: Item, rows: int, limit: int) -> EncoderOutput:
+    """Receive the bytes that follow `item`, if the prompt and the buffer have room for them."""
+    dtype = _DTYPES.get(item.dtype)
+    if dtype is None or item.rows != rows:
+        raise TransferError(
+            Reason.WRONG_LAYOUT,
+            f"the prompt has room for {rows} embeddings, but the encoder made {item.rows} of {item.dtype}; "
+            "do both pools have the same processor options?",
+        )
+    size = item.rows * item.width * dtype.itemsize
+    if size > limit:
+        raise TransferError(Reason.TOO_LARGE, f"the item has {size} bytes, and the buffer {limit}")
+    output = EncoderOutput(item, HOST_MEMORY.take(size))
+    link.receive_into([output.memory])
+    return output
+
+
+def as_tensor(output: EncoderOutput) -> torch.Tensor:
+    item = output.shape
+    return torch.frombuffer(output.memory, dtype=_DTYPES[item.dtype]).view(item.rows, item.width)

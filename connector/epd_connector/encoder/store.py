@@ -1,4 +1,4 @@
-"""The outputs that an encoder offers: bounded, by identifier, least recently used first out."""
+"""This module keeps the outputs that an encoder offers, within a bound, and evicts the least recently used."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from epd_connector.contracts.failures import Reason
 from epd_connector.contracts.metrics import Stats
-from epd_connector.encoder.output import Output
+from epd_connector.encoder.output import EncoderOutput
 from epd_connector.transport.server import RefusedError
 
 
@@ -26,14 +26,17 @@ class _State(Enum):
 class _Entry:
     state: _State = _State.PROMISED
     size: int = 0
-    output: Output | None = None
+    output: EncoderOutput | None = None
     loss: Reason = Reason.EVICTED
     leases: set[str] = field(default_factory=set)
     readers: int = 0
 
 
 class Store:
-    """An entry stays while it is leased, being saved or being read. After that it stays until its room is needed."""
+    """The store holds an encoder's outputs by identifier.
+
+    An entry stays while it is leased, being saved or being read, and after that until its room is needed.
+    """
 
     def __init__(self, capacity: int, lease_timeout: float, stats: Stats) -> None:
         self._capacity, self._lease_timeout, self._stats = capacity, lease_timeout, stats
@@ -48,7 +51,7 @@ class Store:
         return len(self._leases)
 
     def promised(self) -> list[str]:
-        """The items that consumers may already be waiting for."""
+        """Return the unsaved items that consumers may already be waiting for."""
         with self._changed:
             return list(self._promised)
 
@@ -61,8 +64,8 @@ class Store:
             entry.leases.add(lease)
             self._leases[lease] = identifier, time.monotonic() + self._lease_timeout
 
-    def ready(self, identifier: str) -> Output | None:
-        """For a caller with a bound of its own: the memory stays as it is, even if the entry is evicted."""
+    def ready(self, identifier: str) -> EncoderOutput | None:
+        """Return an output without pinning it. Its memory stays valid after eviction, so the caller must bound it."""
         with self._changed:
             entry = self._entries.get(identifier)
             return entry.output if entry else None
@@ -81,8 +84,8 @@ class Store:
             self.used += size
             return True
 
-    def finish(self, identifier: str, output: Output | None) -> None:
-        """None means that the copy failed."""
+    def finish(self, identifier: str, output: EncoderOutput | None) -> None:
+        """Store the output that `reserve` made room for. None means that the copy failed."""
         with self._changed:
             entry = self._entries[identifier]
             if output is None:
@@ -93,7 +96,7 @@ class Store:
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def reading(self, identifier: str, deadline: float) -> Iterator[Output]:
+    def reading(self, identifier: str, deadline: float) -> Iterator[EncoderOutput]:
         with self._changed:
             entry = self._entries.get(identifier) or _Entry(_State.LOST)
             if not self._changed.wait_for(

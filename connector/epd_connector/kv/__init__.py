@@ -1,1 +1,1 @@
-"""KV pages, from a prefill engine to a decode engine."""
+"""This package moves KV pages from a prefill engine's workers to a decode engine's."""

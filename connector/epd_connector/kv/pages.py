@@ -1,4 +1,4 @@
-"""One rank's KV cache, as pages that can be named by layer, block and head."""
+"""This module addresses one rank's KV cache by layer, block and head."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from epd_connector.memory.region import Region, as_bytes
 
 @dataclass(frozen=True)
 class Layer:
+    """This describes one attention layer's part of the KV cache."""
+
     name: str
     group: int
     view: torch.Tensor
@@ -23,7 +25,10 @@ class Layer:
 
 
 class PagedCache:
-    """Tokens are never sliced: a backend may order the bytes within one head's page as it likes."""
+    """This turns blocks and heads into regions of memory.
+
+    Tokens are never sliced, as a backend may order the bytes within one head's page as it likes.
+    """
 
     def __init__(self, layers: Sequence[Layer], *, tokens_before_heads: bool) -> None:
         self.layers = tuple(layers)
@@ -35,7 +40,7 @@ class PagedCache:
         self.largest_page = max(self._page_sizes)
 
     def layout(self) -> str:
-        """Equal on two ranks whose pages mean the same, whatever their share of the heads."""
+        """Return a digest that is equal on two ranks whose pages mean the same, whichever heads they have."""
         layers = [
             (each.name, each.group, each.kernel_blocks, each.view.shape[2:], each.view.dtype, each.whole_heads or heads)
             for each, heads in zip(self.layers, self.heads, strict=True)
@@ -43,11 +48,11 @@ class PagedCache:
         return blake3(repr((self._tokens_before_heads, layers)).encode()).hexdigest(8)
 
     def size_of(self, blocks: Sequence[Sized]) -> int:
-        """Given each group's blocks."""
+        """Return the bytes that these blocks of each group take."""
         return sum(size * len(blocks[layer.group]) for layer, size in zip(self.layers, self._page_sizes, strict=True))
 
     def regions(self, blocks: Sequence[Sequence[int]], heads: Sequence[range]) -> list[Region]:
-        """Given block ids for each group and heads for each layer: the bytes, in the order that memory has them."""
+        """Return the regions for each group's block ids and each layer's heads, in the order of memory."""
         if len(heads) != len(self.layers):
             raise TransferError(Reason.WRONG_LAYOUT, f"the cache has {len(self.layers)} layers, not {len(heads)}")
         regions = []
@@ -55,8 +60,8 @@ class PagedCache:
             if wanted.stop > pages.shape[2]:
                 raise TransferError(Reason.WRONG_LAYOUT, f"{layer.name} has no head {wanted.stop - 1} on this rank")
             if wanted and blocks[layer.group]:
-                share = pages[:, :, wanted.start : wanted.stop]
+                piece = pages[:, :, wanted.start : wanted.stop]
                 regions.append(
-                    Region(share.transpose(2, 3) if self._tokens_before_heads else share, blocks[layer.group])
+                    Region(piece.transpose(2, 3) if self._tokens_before_heads else piece, blocks[layer.group])
                 )
         return regions

@@ -1,40 +1,44 @@
-"""One prefill rank: serves the pages of finished requests for as long as they are leased."""
+"""This module serves one prefill rank's pages of finished requests for as long as they are leased."""
 
+import contextlib
+import threading
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.metrics import Stats
+from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
 from epd_connector.contracts.settings import KVCacheSettings
-from epd_connector.kv.holds import Holds
-from epd_connector.kv.orders import Hold, Orders
+from epd_connector.kv.leases import LeaseTable
+from epd_connector.kv.metadata import KVMetadata, LeasedBlocks
 from epd_connector.kv.pages import PagedCache
-from epd_connector.kv.turns import Turns
 from epd_connector.memory.copier import Copier
 from epd_connector.memory.region import Region
-from epd_connector.memory.streams import Mark
+from epd_connector.memory.streams import Event
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
-from epd_connector.transport.listener import listen
 from epd_connector.transport.messages import Pages, ReadPages, Release, Renew, Welcome
-from epd_connector.transport.server import RefusedError
+from epd_connector.transport.server import RefusedError, Server
 
 _STEPS_REMEMBERED = 8
 
 
 class PageSender:
+    """The sender owns one prefill rank's leases and ports, and streams pages from where they are."""
+
     def __init__(
         self, peer: Peer, credentials: Credentials, settings: KVCacheSettings, cache: PagedCache, stats: Stats
     ) -> None:
         self.peer = peer
-        self.holds = Holds(settings.lease_timeout, stats)
+        self.leases = LeaseTable(settings.lease_timeout, stats)
         self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
         self._cache = cache
-        self._turns = Turns()
+        self._reader_limit = _ReaderLimit()
         self._step = 0
-        self._marks: deque[tuple[int, Mark]] = deque(maxlen=_STEPS_REMEMBERED)
-        self._servers = listen(
+        self._events: deque[tuple[int, Event]] = deque(maxlen=_STEPS_REMEMBERED)
+        self._server = Server(
             peer,
             credentials,
             settings,
@@ -45,35 +49,38 @@ class PageSender:
             on_lease=self._update_lease,
         )
 
-    def begin_step(self, orders: Orders) -> None:
-        self._step = orders.step
-        self.holds.add(orders.run, [(hold, self._computed(hold)) for hold in orders.holds])
-        if orders.last_ended:
-            self.holds.release_up_to(orders.last_ended)
+    def begin_step(self, metadata: KVMetadata) -> None:
+        self._step = metadata.step
+        self.leases.add(metadata.run, [(leased, self._computed(leased)) for leased in metadata.leases])
+        if metadata.last_ended:
+            self.leases.release_up_to(metadata.last_ended)
 
     def end_step(self) -> None:
-        """A hold comes a step or two after its pages. Marked only then, they would wait for other prompts' work."""
+        """Record the step's event. A lease comes a step or two later, when one would also cover other prompts."""
         if self._step:
-            self._marks.append((self._step, self.copier.mark()))
+            self._events.append((self._step, self.copier.record_event()))
 
     def close(self) -> None:
-        self._servers.close()
+        self._server.close()
 
-    def _computed(self, hold: Hold) -> Mark:
-        for step, mark in self._marks:
-            if step >= hold.step:
-                return mark
-        return self.copier.mark()
+    def _computed(self, leased: LeasedBlocks) -> Event:
+        for step, event in self._events:
+            if step >= leased.step:
+                return event
+        return self.copier.record_event()
 
     def _send(self, request: ReadPages, link: Link) -> int:
         with (
-            self.holds.reading(request.lease, link.deadline) as lease,
-            self._turns.taken(request.reader, link.deadline),
+            self.leases.reading(request.lease, link.deadline) as lease,
+            self._reader_limit.slot(request.reader, link.deadline),
         ):
-            return self._stream(self._regions(request, lease.hold), lease.computed, link)
+            return self._stream(self._regions(request, lease.leased), lease.computed, link)
 
-    def _stream(self, regions: list[Region], computed: Mark, link: Link) -> int:
-        """Decode takes a lane when it hears of the pages. Were that before this rank has its own, both could wait."""
+    def _stream(self, regions: list[Region], computed: Event, link: Link) -> int:
+        """Announce the pages only with a staging buffer in hand.
+
+        Decode takes its own when it hears of them, so otherwise each side could hold what the other waits for.
+        """
         announced, size = False, sum(region.size for region in regions)
 
         def send(buffers: Sequence[memoryview]) -> None:
@@ -91,11 +98,11 @@ class PageSender:
             raise RefusedError(error.reason, error.detail) from None
         return size
 
-    def _regions(self, request: ReadPages, hold: Hold) -> list[Region]:
-        if request.prompt != hold.prompt:
+    def _regions(self, request: ReadPages, leased: LeasedBlocks) -> list[Region]:
+        if request.prompt != leased.prompt:
             raise RefusedError(Reason.WRONG_PROMPT, "the lease is on the pages of another prompt")
         try:
-            groups = zip(hold.blocks, request.positions, strict=True)
+            groups = zip(leased.blocks, request.positions, strict=True)
             blocks = [[held[position] for position in dict.fromkeys(wanted)] for held, wanted in groups]
             return self._cache.regions(blocks, [range(*heads) for heads in request.heads])
         except (KeyError, ValueError):
@@ -105,6 +112,29 @@ class PageSender:
 
     def _update_lease(self, message: Renew | Release) -> None:
         if isinstance(message, Renew):
-            self.holds.renew(message.lease)
+            self.leases.renew(message.lease)
         else:
-            self.holds.release(message.lease)
+            self.leases.release(message.lease)
+
+
+class _ReaderLimit:
+    """This keeps one decode engine, which may freeze at any moment, from holding all of a rank's staging buffers."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._readers: list[str] = []
+
+    @contextlib.contextmanager
+    def slot(self, reader: str, deadline: float) -> Iterator[None]:
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: self._readers.count(reader) < MAX_TRANSFERS_PER_ENGINE, deadline - time.monotonic()
+            ):
+                raise RefusedError(Reason.TIMEOUT, "the consumer's other transfers did not end in time")
+            self._readers.append(reader)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._readers.remove(reader)
+                self._changed.notify_all()

@@ -1,1 +1,1 @@
-"""Moving bytes in and out of tensors. These modules need torch and the NumPy that it comes with, and nothing else."""
+"""This package moves bytes in and out of tensors. It needs torch and NumPy, and nothing else."""

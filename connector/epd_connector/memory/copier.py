@@ -1,60 +1,67 @@
-"""Streams regions to and from host memory: in place where a socket can reach them, else through staging lanes."""
+"""This module copies tensors to and from host memory: in place if a socket can reach them, else by staging buffers."""
 
 import contextlib
 import queue
 import time
 from collections.abc import Iterator, Sequence
 
+import numpy
 import torch
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.ranks import CHUNK_SIZE, MAX_STAGING_BUFFERS
 from epd_connector.memory import streams
-from epd_connector.memory.lane import Chunk, Lane, Mover
-from epd_connector.memory.region import Region
-from epd_connector.memory.streams import Mark
+from epd_connector.memory.region import Region, as_bytes, memory_of
+from epd_connector.memory.staging import Chunk, Mover, StagingBuffer
+from epd_connector.memory.streams import Event
 
 
 class Copier:
+    """A copier streams regions to a sink or from a source, and owns one rank's staging buffers."""
+
     def __init__(self, device: torch.device, budget: int, largest_row: int = 1) -> None:
         """Staging never takes more than `budget` bytes, and takes none until it is needed."""
         self._device = device
         self._chunk_size = max(min(CHUNK_SIZE, budget // 2), largest_row)
         if 2 * self._chunk_size > budget:
             raise ValueError(f"buffer_size must be at least {2 * largest_row} bytes, to hold two pages of this model")
-        self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
+        self._free: queue.LifoQueue[StagingBuffer | None] = queue.LifoQueue()
         for _ in range(min(MAX_STAGING_BUFFERS, budget // (2 * self._chunk_size))):
-            self._lanes.put(None)
-        self._made: list[Lane] = []
+            self._free.put(None)
+        self._made: list[StagingBuffer] = []
 
     @property
     def allocated(self) -> int:
         return len(self._made) * 2 * self._chunk_size
 
-    def mark(self) -> Mark:
-        """On the engine's thread: the work that is queued so far, which a copy must not overtake."""
-        return streams.mark(streams.current_stream(self._device))
+    def record_event(self) -> Event:
+        """Return an event for the work queued so far, which a copy must not overtake.
 
-    def read(self, regions: Sequence[Region], sink: Mover, after: Mark, deadline: float) -> None:
+        Call it on the engine's thread.
+        """
+        return streams.record_event(streams.current_stream(self._device))
+
+    def read(self, regions: Sequence[Region], sink: Mover, after: Event, deadline: float) -> None:
         if (runs := _runs(regions)) is not None:
             sink(runs)
             return
-        with self._finished_lane(deadline) as lane:
-            lane.read(self._chunks(regions), sink, after)
+        with self._synchronized_buffer(deadline) as buffer:
+            buffer.read(self._chunks(regions), sink, after)
 
-    def write(self, regions: Sequence[Region], source: Mover, after: Mark, deadline: float) -> None:
+    def write(self, regions: Sequence[Region], source: Mover, after: Event, deadline: float) -> None:
         """When this returns or raises, nothing is still on its way into the regions."""
         if (runs := _runs(regions)) is not None:
             source(runs)
             return
-        with self._finished_lane(deadline) as lane:
-            lane.write(self._chunks(regions), source, after)
+        with self._synchronized_buffer(deadline) as buffer:
+            buffer.write(self._chunks(regions), source, after)
 
-    def write_in_turn(self, regions: Sequence[Region], source: Mover, deadline: float) -> None:
-        """On the engine's thread: after the work that is queued and before the work to come, without waiting for it."""
-        with self._lane(deadline) as lane:
-            lane.write(self._chunks(regions), source, self.mark())
-            if (compute := streams.current_stream(self._device)) is not None and (written := lane.mark()) is not None:
+    def write_on_compute_stream(self, regions: Sequence[Region], source: Mover, deadline: float) -> None:
+        """Write after the queued work and before the work to come, without waiting. Call it on the engine's thread."""
+        with self._staging_buffer(deadline) as buffer:
+            buffer.write(self._chunks(regions), source, self.record_event())
+            compute, written = streams.current_stream(self._device), buffer.record_event()
+            if compute is not None and written is not None:
                 compute.wait_event(written)
 
     def _chunks(self, regions: Sequence[Region]) -> Iterator[Chunk]:
@@ -73,27 +80,27 @@ class Copier:
             yield chunk
 
     @contextlib.contextmanager
-    def _lane(self, deadline: float) -> Iterator[Lane]:
+    def _staging_buffer(self, deadline: float) -> Iterator[StagingBuffer]:
         try:
-            lane = self._lanes.get(timeout=max(0, deadline - time.monotonic()))
+            buffer = self._free.get(timeout=max(0, deadline - time.monotonic()))
         except queue.Empty:
             raise TransferError(Reason.BUFFER_FULL, "no staging buffer came free in time") from None
         try:
             streams.use_on_this_thread(self._device)
-            if lane is None:
-                lane = Lane(self._device, self._chunk_size)
-                self._made.append(lane)
-            yield lane
+            if buffer is None:
+                buffer = StagingBuffer(self._device, self._chunk_size)
+                self._made.append(buffer)
+            yield buffer
         finally:
-            self._lanes.put(lane)
+            self._free.put(buffer)
 
     @contextlib.contextmanager
-    def _finished_lane(self, deadline: float) -> Iterator[Lane]:
-        with self._lane(deadline) as lane:
+    def _synchronized_buffer(self, deadline: float) -> Iterator[StagingBuffer]:
+        with self._staging_buffer(deadline) as buffer:
             try:
-                yield lane
+                yield buffer
             finally:
-                lane.finish()
+                buffer.finish()
 
 
 def _runs(regions: Sequence[Region]) -> list[memoryview] | None:
@@ -103,3 +110,38 @@ def _runs(regions: Sequence[Region]) -> list[memoryview] | None:
             return None
         runs += more
     return runs
+
+
+def download(source: torch.Tensor, target: memoryview, copier: Copier, after: Event, deadline: float) -> None:
+    """Copy one item's embeddings from the model's device into host memory."""
+    copier.read([_whole(source)], _cursor(target, filling=True), after, deadline)
+
+
+def upload(source: torch.Tensor, device: torch.device, copier: Copier, deadline: float) -> torch.Tensor:
+    """Return the same values on `device`, ready for its current stream. Call it on the engine's thread."""
+    if device.type == "cpu":
+        return source
+    target = torch.empty_like(source, device=device)
+    # The allocator may have handed out memory that queued work still reads, so the copy waits for that work.
+    copier.write_on_compute_stream([_whole(target)], _cursor(memory_of(source), filling=False), deadline)
+    return target
+
+
+def _whole(tensor: torch.Tensor) -> Region:
+    return Region(as_bytes(tensor), range(len(tensor)))
+
+
+def _cursor(memory: memoryview, *, filling: bool) -> Mover:
+    """NumPy copies without the GIL, which a memoryview would keep from the engine loop, and without torch's threads."""
+    rest = numpy.asarray(memory)
+
+    def move(buffers: Sequence[memoryview]) -> None:
+        nonlocal rest
+        for buffer in map(numpy.asarray, buffers):
+            mine, rest = rest[: len(buffer)], rest[len(buffer) :]
+            if filling:
+                mine[:] = buffer
+            else:
+                buffer[:] = mine
+
+    return move

@@ -1,4 +1,4 @@
-"""Host memory for embeddings, reused because a first write to a page costs more than receiving it."""
+"""This module reuses host memory for embeddings, because a first write to a page costs more than receiving it."""
 
 import contextlib
 import mmap
@@ -13,7 +13,7 @@ SMALLEST_MAPPED = 1 << 19
 
 
 class HostMemory:
-    """Hands out memory, and takes its pages back once nothing refers to it, vLLM's own cache included."""
+    """This allocator takes its pages back once nothing refers to them, vLLM's own cache included."""
 
     def __init__(self) -> None:
         # No lock: the garbage collector can run `_keep` on any thread, even in the middle of `take`.

@@ -1,4 +1,4 @@
-"""Some rows of a strided tensor, such as a request's pages in one layer, seen as a stream of bytes."""
+"""This module presents some rows of a strided tensor, such as a request's pages in one layer, as a stream of bytes."""
 
 import itertools
 import math
@@ -12,18 +12,18 @@ SHORTEST_RUN = 2048
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, with the last axis counted in bytes."""
+    """Return the same memory, with the last axis counted in bytes."""
     return tensor.view(torch.uint8)
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a contiguous host tensor."""
+    """Return the bytes of a contiguous host tensor."""
     return as_bytes(tensor).view(-1).numpy().data
 
 
 @dataclass(frozen=True)
 class Region:
-    """`tensor[rows]`, whose bytes are streamed in the order of its axes."""
+    """A region is `tensor[rows]`, whose bytes are streamed in the order of its axes."""
 
     tensor: torch.Tensor
     """Of bytes, wherever sizes or runs are asked for."""
@@ -38,12 +38,12 @@ class Region:
         return len(self.rows) * self.row_size
 
     def block(self) -> torch.Tensor | None:
-        """The region as a view, if its rows are given as one unbroken range."""
+        """Return the region as a view, if its rows are given as one unbroken range."""
         rows = self.rows
         return self.tensor[rows.start : rows.stop] if isinstance(rows, range) and rows.step == 1 else None
 
     def runs(self) -> list[memoryview] | None:
-        """The region's own memory, or None where a socket cannot use it directly."""
+        """Return the region's own memory, or None where a socket cannot use it directly."""
         if self.tensor.device.type != "cpu":
             return None
         if (block := self.block()) is not None and block.is_contiguous() and self.size >= SHORTEST_RUN:

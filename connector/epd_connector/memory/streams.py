@@ -1,8 +1,8 @@
-"""An accelerator's streams, by torch's device-neutral calls. A CPU has none: its work is done when the call returns."""
+"""This module reaches an accelerator's streams by torch's device-neutral calls. A CPU has none, and gets None."""
 
 import torch
 
-Mark = torch.Event | None
+Event = torch.Event | None
 """A point in a stream's work."""
 
 
@@ -14,7 +14,7 @@ def side_stream(device: torch.device) -> torch.Stream | None:
     return None if device.type == "cpu" else torch.Stream(device)
 
 
-def mark(stream: torch.Stream | None) -> Mark:
+def record_event(stream: torch.Stream | None) -> Event:
     return None if stream is None else stream.record_event()
 
 

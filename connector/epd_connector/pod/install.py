@@ -1,4 +1,4 @@
-"""`python3 -m epd_connector.pod.install FOLDER`: the init container's job, which puts this package on an engine's path."""
+"""`python3 -m epd_connector.pod.install FOLDER` copies this package onto an engine's path, in an init container."""
 
 import shutil
 import sys

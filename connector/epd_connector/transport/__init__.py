@@ -1,1 +1,1 @@
-"""How ranks talk: leases over ZeroMQ, bytes over plain TCP. Nothing here needs torch."""
+"""This package connects ranks: leases go over ZeroMQ, and data over TCP. Nothing here needs torch."""

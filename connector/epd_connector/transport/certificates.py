@@ -1,4 +1,4 @@
-"""The TLS certificates of a cluster. Every engine derives the same two from the key, so none is issued or renewed."""
+"""This module derives a cluster's two TLS certificates from its key, so that none is issued or renewed."""
 
 import datetime
 import secrets
@@ -16,7 +16,7 @@ _NO_END = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)  # RF
 
 
 def tls_context(key: ClusterKey, *, producer: bool) -> ssl.SSLContext:
-    """It trusts the other side's certificate and no other."""
+    """Return a context that trusts the other side's certificate and no other."""
     mine, theirs = ("producer", "consumer") if producer else ("consumer", "producer")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if producer else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3

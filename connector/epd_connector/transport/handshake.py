@@ -18,53 +18,56 @@ import struct
 from dataclasses import dataclass
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.contracts.keys import KEY_VARIABLE, ClusterKey
-from epd_connector.transport.identity import Identity, differences
+from epd_connector.contracts.keys import KEY_VARIABLE, ClusterKey, Identity
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import WIRE_VERSION, Hello, Refusal, Welcome
 
 _MAGIC = b"EPD\0"
 _SIZE = 32
 _PREAMBLE = struct.Struct("!4sH")
-"""The same in every wire version."""
+"""This never changes, so that a peer of another version can be told from another program."""
 _CHALLENGE = struct.Struct(f"!?{_SIZE}s")
 
 
 @dataclass(frozen=True)
 class Credentials:
+    """Credentials hold all that one end of a link brings to the handshake."""
+
     key: ClusterKey
     identity: Identity
     tls: ssl.SSLContext | None = None
 
 
-def greet_consumer(link: Link, credentials: Credentials, welcome: Welcome) -> None:
+def server_handshake(link: Link, credentials: Credentials, welcome: Welcome) -> None:
+    """Run the producer's side of the handshake, or raise TransferError."""
     mine = secrets.token_bytes(_SIZE)
     greeting = _PREAMBLE.pack(_MAGIC, WIRE_VERSION) + _CHALLENGE.pack(credentials.tls is not None, mine)
     link.send_bytes([memoryview(greeting)])
-    answer = link.receive_exactly(2 * _SIZE)
-    nonces = mine + answer[:_SIZE]
-    if not hmac.compare_digest(answer[_SIZE:], _proof(credentials.key, b"consumer", nonces)):
+    response = link.receive_exactly(2 * _SIZE)
+    nonces = mine + response[:_SIZE]
+    if not hmac.compare_digest(response[_SIZE:], _proof(credentials.key, b"consumer", nonces)):
         link.send_bytes([memoryview(bytes(_SIZE))])
         raise TransferError(Reason.WRONG_KEY, f"the caller does not have this engine's {KEY_VARIABLE}")
     link.send_bytes([memoryview(_proof(credentials.key, b"producer", nonces))])
     if credentials.tls:
         link.encrypt(credentials.tls)
 
-    if difference := differences(credentials.identity, link.receive(Hello).identity):
+    if difference := _differences(credentials.identity, link.receive(Hello).identity):
         error = TransferError(Reason.WRONG_IDENTITY, difference)
         link.send(Refusal(error.reason, error.detail))
         raise error
     link.send(welcome)
 
 
-def greet_producer(link: Link, credentials: Credentials) -> Welcome:
+def client_handshake(link: Link, credentials: Credentials) -> Welcome:
+    """Run the consumer's side of the handshake, or raise TransferError."""
     magic, version = _PREAMBLE.unpack(link.receive_exactly(_PREAMBLE.size))
     if magic != _MAGIC:
         raise TransferError(Reason.BAD_MESSAGE, "something other than a bundled connector listens on that port")
     if version != WIRE_VERSION:
         raise TransferError(Reason.WRONG_VERSION, f"the producer speaks wire version {version}, not {WIRE_VERSION}")
     encrypts, theirs = _CHALLENGE.unpack(link.receive_exactly(_CHALLENGE.size))
-    if difference := differences({"encrypt": str(encrypts)}, {"encrypt": str(credentials.tls is not None)}):
+    if difference := _differences({"encrypt": str(encrypts)}, {"encrypt": str(credentials.tls is not None)}):
         raise TransferError(Reason.WRONG_IDENTITY, difference)
     mine = secrets.token_bytes(_SIZE)
     link.send_bytes([memoryview(mine + _proof(credentials.key, b"consumer", theirs + mine))])
@@ -79,3 +82,12 @@ def greet_producer(link: Link, credentials: Credentials) -> Welcome:
 
 def _proof(key: ClusterKey, side: bytes, nonces: bytes) -> bytes:
     return hmac.digest(key.derive("data link"), side + nonces, "sha256")
+
+
+def _differences(mine: Identity, theirs: Identity) -> str:
+    """Describe how two identities differ. The text is empty if they are equal."""
+    return "; ".join(
+        f"{key} is {mine.get(key)!r} on the producer and {theirs.get(key)!r} on the consumer"
+        for key in sorted({*mine, *theirs})
+        if mine.get(key) != theirs.get(key)
+    )

@@ -1,4 +1,4 @@
-"""The holder's side of a lease: keeps it alive while a request queues, and gives it back."""
+"""This module is the holder's side of a lease: it renews the lease while a request queues, and releases it."""
 
 import threading
 import time
@@ -27,7 +27,10 @@ class _Kept:
 
 
 class LeaseKeeper:
-    """Every method returns at once and may be called from any thread: the sockets belong to a thread of its own."""
+    """The keeper sends renewals and releases to producers.
+
+    Every method returns at once and may be called from any thread, as the sockets belong to a thread of its own.
+    """
 
     def __init__(self, key: ClusterKey, control_timeout: float, pause: float = 0) -> None:
         """With a `pause` after each turn, a busy caller's messages go in batches, and share the thread's wake-ups."""
@@ -65,7 +68,7 @@ class LeaseKeeper:
         while not closed:
             with self._changed:
                 if not self._unsent and not self._closed:
-                    self._changed.wait(self._time_to_next_duty())
+                    self._changed.wait(self._time_to_next_deadline())
                 self._queue_renewals()
                 messages, closed = list(self._unsent), self._closed
                 self._unsent.clear()
@@ -76,9 +79,9 @@ class LeaseKeeper:
                 time.sleep(self._pause)
         self._context.destroy(linger=_LINGER_MS)
 
-    def _time_to_next_duty(self) -> float | None:
-        duties = [kept.due for kept in self._kept.values()] + [until for _, until in self._sockets.values()]
-        return min(max(0, min(duties) - time.monotonic()), 3600) if duties else None
+    def _time_to_next_deadline(self) -> float | None:
+        deadlines = [kept.due for kept in self._kept.values()] + [until for _, until in self._sockets.values()]
+        return min(max(0, min(deadlines) - time.monotonic()), 3600) if deadlines else None
 
     def _queue_renewals(self) -> None:
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""One connection between two ranks, which carries messages and bulk bytes."""
+"""This module frames messages and bulk data on one connection between two ranks."""
 
 import socket
 import ssl
@@ -7,12 +7,21 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport.messages import MAX_MESSAGE, Loan, Message, Received, Refusal, Unchanged, decode, encode
+from epd_connector.transport.messages import (
+    MAX_MESSAGE,
+    Message,
+    Received,
+    Refusal,
+    Unchanged,
+    ZeroCopy,
+    decode,
+    encode,
+)
 from epd_connector.transport.stream import Stream
 from epd_connector.transport.tls import TlsStream
 
-SMALLEST_LOAN = 4 << 20
-"""Fewer bytes are copied sooner than a loan's extra round trip ends."""
+SMALLEST_ZERO_COPY = 4 << 20
+"""Fewer bytes are copied sooner than a zero-copy send's extra round trip ends."""
 FRAME_UNIT = 128
 """A message is padded to a multiple of this. Most are then one read, and the bytes behind them stay aligned: shifted by
 less than 32 bytes, the kernel's copy runs three times slower on AMD's CPUs."""
@@ -22,10 +31,12 @@ _M = TypeVar("_M", bound=Message)
 
 
 class Link:
+    """A link is one TCP connection, with or without TLS, on which every call ends by a deadline."""
+
     def __init__(self, connection: socket.socket, deadline: float) -> None:
         self._tcp = Stream(connection, deadline)
         self._stream: Stream | TlsStream = self._tcp
-        self._borrowing = False
+        self._is_zero_copy = False
         self.connect, self.interrupt, self.close = self._tcp.connect, self._tcp.interrupt, self._tcp.close
 
     @property
@@ -43,27 +54,30 @@ class Link:
     def send(self, message: Message) -> None:
         self.send_bytes([_framed(message)])
 
-    def lend(self, message: Message, payload: memoryview) -> None:
-        """Send both, without the kernel's copy where that pays. The payload must not change until this returns."""
-        if self._stream is not self._tcp or len(payload) < SMALLEST_LOAN:
+    def send_zero_copy(self, message: Message, payload: memoryview) -> None:
+        """Send both, the payload zero-copy where that pays. The payload must not change until this returns."""
+        if self._stream is not self._tcp or len(payload) < SMALLEST_ZERO_COPY:
             self.send_bytes([_framed(message), payload])
             return
-        self.send_bytes([_framed(Loan()), _framed(message)])
-        self._tcp.lend(payload)
+        self.send_bytes([_framed(ZeroCopy()), _framed(message)])
+        self._tcp.send_zero_copy(payload)
         self.receive(Received)
         self.send(Unchanged())
 
     def end_exchange(self) -> None:
-        """On a consumer that has all the bytes. A producer that gave up waiting may have reused what it had lent."""
-        if self._borrowing:
-            self._borrowing = False
+        """Confirm a zero-copy send, on the consumer.
+
+        A producer that gave up waiting may have reused the memory, and then this raises.
+        """
+        if self._is_zero_copy:
+            self._is_zero_copy = False
             self.send(Received())
             self.receive(Unchanged)
 
     def receive(self, kind: type[_M]) -> _M:
-        """The next message, which must be of this kind. A refusal is raised."""
-        if isinstance(message := self._next_message(), Loan):
-            self._borrowing, message = True, self._next_message()
+        """Return the next message, which must be of this kind. A refusal is raised."""
+        if isinstance(message := self._next_message(), ZeroCopy):
+            self._is_zero_copy, message = True, self._next_message()
         if isinstance(message, kind):
             return message
         if isinstance(message, Refusal):

@@ -1,4 +1,4 @@
-"""Every message between ranks, as MessagePack. Changing one means a new `WIRE_VERSION`."""
+"""This module defines every message between ranks, as MessagePack. Raise `PROTOCOL` when you change one."""
 
 from typing import Annotated
 
@@ -7,8 +7,10 @@ from msgspec import Meta
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.handoff import Count, Name
+from epd_connector.contracts.labels import PROTOCOL
 
-WIRE_VERSION = 3
+WIRE_VERSION = PROTOCOL + 2
+"""The handshake refuses a peer with another one. Protocol 1 went by wire version 3."""
 MAX_MESSAGE = 4 << 20
 
 Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -19,29 +21,35 @@ class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
 
 class Hello(_Message, frozen=True):
-    """A consumer's first message, once both sides have proved the key."""
+    """A consumer sends this first, once both sides have proved the key."""
 
     identity: dict[str, str]
 
 
 class Welcome(_Message, frozen=True):
+    """A producer accepts a consumer's identity with this."""
+
     heads: tuple[Count, ...] = ()
     """From a prefill rank: how many KV heads it has in each layer."""
 
 
 class Refusal(_Message, frozen=True):
+    """A producer sends this in place of a response, to say why it has none."""
+
     reason: Reason
     detail: str
 
 
 class ReadItem(_Message, frozen=True):
+    """A consumer asks with this for one item's embeddings."""
+
     identifier: str
     unoffered: bool = False
     """From another encoder, which was offered nothing and would rather compute the item than wait for it."""
 
 
 class Item(_Message, frozen=True):
-    """The embeddings' bytes follow."""
+    """This gives the shape of the embeddings whose bytes follow."""
 
     rows: Count
     width: Count
@@ -49,6 +57,8 @@ class Item(_Message, frozen=True):
 
 
 class ReadPages(_Message, frozen=True):
+    """A decode rank asks with this for some heads of a prompt's KV pages."""
+
     reader: Name
     """The same on all ranks of a decode engine."""
     lease: Name
@@ -60,17 +70,17 @@ class ReadPages(_Message, frozen=True):
 
 
 class Pages(_Message, frozen=True):
-    """The pages' bytes follow, layer by layer."""
+    """This gives the size of the pages whose bytes follow, layer by layer."""
 
     size: Annotated[int, Meta(ge=0)]
 
 
-class Loan(_Message, frozen=True):
-    """The bytes after the next message are the sender's own memory, not a copy. They count only after Unchanged."""
+class ZeroCopy(_Message, frozen=True):
+    """The bytes after the next message are sent zero-copy. They are valid only after Unchanged."""
 
 
 class Received(_Message, frozen=True):
-    """The consumer has the last byte of a loan."""
+    """The consumer has the last byte of a zero-copy send."""
 
 
 class Unchanged(_Message, frozen=True):
@@ -78,15 +88,19 @@ class Unchanged(_Message, frozen=True):
 
 
 class Renew(_Message, frozen=True):
+    """The holder of a lease starts its timeout again with this."""
+
     lease: Name
 
 
 class Release(_Message, frozen=True):
+    """The holder of a lease ends it with this."""
+
     lease: Name
 
 
 Message = (
-    Hello | Welcome | Refusal | ReadItem | Item | ReadPages | Pages | Loan | Received | Unchanged | Renew | Release
+    Hello | Welcome | Refusal | ReadItem | Item | ReadPages | Pages | ZeroCopy | Received | Unchanged | Renew | Release
 )
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

@@ -1,4 +1,4 @@
-"""A producing rank's data port: a thread for each consumer's link, none of them the engine loop."""
+"""This module serves a producing rank's two ports, on threads other than the engine loop."""
 
 import contextlib
 import socket
@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from epd_connector.contracts.failures import Reason, TransferError, logger
+from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CacheSettings
-from epd_connector.transport.handshake import Credentials, greet_consumer
+from epd_connector.transport.control import ControlServer
+from epd_connector.transport.handshake import Credentials, server_handshake
 from epd_connector.transport.link import Link
-from epd_connector.transport.messages import Message, Refusal, Welcome
+from epd_connector.transport.messages import Message, Refusal, Release, Renew, Welcome
 from epd_connector.transport.stream import family_of
 
 MAX_LINKS = 256
@@ -22,30 +24,43 @@ _M = TypeVar("_M", bound=Message)
 
 
 class RefusedError(TransferError):
-    """Raised by a handler that has sent nothing yet, so that the consumer can be told why."""
+    """A handler raises this while it has sent nothing yet, so that the consumer can be told why."""
 
 
-class DataServer(Generic[_M]):
+class Server(Generic[_M]):
+    """The server listens on the control port and the data port, and gives each consumer's link a thread."""
+
     def __init__(
         self,
-        address: tuple[str, int],
+        peer: Peer,
         credentials: Credentials,
         settings: CacheSettings,
         stats: Stats,
         *,
         welcome: Welcome,
         request: type[_M],
-        handler: Callable[[_M, Link], int | None],
+        on_request: Callable[[_M, Link], int | None],
+        on_lease: Callable[[Renew | Release], None],
     ) -> None:
-        """`handler` answers one request and returns how many bytes of cache it sent, if it had any."""
+        """Start to listen. `on_request` serves one request, and returns how many bytes of cache it sent, if any."""
         self._credentials, self._settings, self._stats = credentials, settings, stats
-        self._welcome, self._request, self._handler = welcome, request, handler
+        self._welcome, self._request, self._handler = welcome, request, on_request
         self._lock = threading.Lock()
         self._threads: dict[Link, threading.Thread] = {}
-        self._strangers: dict[Link, None] = {}
+        self._unauthenticated: dict[Link, None] = {}
         self._idle: dict[Link, None] = {}
         self._closed = threading.Event()
-        self._listener = socket.create_server(address, family=family_of(address[0]), backlog=MAX_LINKS)
+        try:
+            with contextlib.ExitStack() as opening:
+                data = socket.create_server((peer.host, peer.data), family=family_of(peer.host), backlog=MAX_LINKS)
+                self._listener = opening.enter_context(data)
+                self._control = ControlServer(peer, credentials.key, settings.control_timeout, on_lease)
+                opening.pop_all()
+        except OSError as error:
+            raise OSError(
+                f"The connector cannot listen on {peer.host}, ports {peer.control} and {peer.data}: {error}. "
+                "Check VLLM_HOST_IP and the connector's `port`."
+            ) from error
         self._acceptor = threading.Thread(target=self._accept, name="epd-accept", daemon=True)
         self._acceptor.start()
 
@@ -63,6 +78,7 @@ class DataServer(Generic[_M]):
         deadline = time.monotonic() + 1
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
+        self._control.close()
 
     def _accept(self) -> None:
         while not self._closed.is_set():
@@ -81,11 +97,11 @@ class DataServer(Generic[_M]):
                 return
             thread.start()
             self._threads[link] = thread
-            self._strangers[link] = None
+            self._unauthenticated[link] = None
 
     def _make_room(self) -> bool:
-        """Silent callers must not lock consumers out, and a consumer dials again if its idle link has gone."""
-        waiting = self._strangers or self._idle
+        """Close the oldest unauthenticated link, or else an idle one, whose consumer will connect again."""
+        waiting = self._unauthenticated or self._idle
         if waiting:
             oldest = next(iter(waiting))
             del waiting[oldest]
@@ -95,11 +111,11 @@ class DataServer(Generic[_M]):
 
     def _serve(self, link: Link) -> None:
         try:
-            greet_consumer(link, self._credentials, self._welcome)
+            server_handshake(link, self._credentials, self._welcome)
             while True:
                 with self._waiting(link):
                     request = link.receive(self._request)
-                self._answer(request, link)
+                self._respond(request, link)
         except TransferError as error:
             if error.reason not in (Reason.PEER_LOST, Reason.TIMEOUT):  # how every idle link ends
                 self._stats.count("failures", error.reason)
@@ -110,14 +126,14 @@ class DataServer(Generic[_M]):
         finally:
             with self._lock:
                 del self._threads[link]
-                self._strangers.pop(link, None)
+                self._unauthenticated.pop(link, None)
                 link.close()
 
     @contextlib.contextmanager
     def _waiting(self, link: Link) -> Iterator[None]:
         link.deadline = time.monotonic() + IDLE_TIMEOUT
         with self._lock:
-            self._strangers.pop(link, None)
+            self._unauthenticated.pop(link, None)
             self._idle[link] = None
         try:
             yield
@@ -125,7 +141,7 @@ class DataServer(Generic[_M]):
             with self._lock:
                 self._idle.pop(link, None)
 
-    def _answer(self, request: _M, link: Link) -> None:
+    def _respond(self, request: _M, link: Link) -> None:
         start = time.monotonic()
         link.deadline = start + self._settings.transfer_timeout
         try:

@@ -1,4 +1,4 @@
-"""The bytes of one TCP connection, each call before a deadline."""
+"""This module sends and receives the bytes of one TCP connection, each call before a deadline."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport.splice import open_pipe
+from epd_connector.transport.zero_copy import open_pipe
 
 _TIMEVAL = struct.Struct("ll")
 _IOV_MAX = 1024
@@ -20,7 +20,7 @@ def family_of(host: str) -> socket.AddressFamily:
 
 
 class Stream:
-    """The socket blocks in the kernel, which also keeps the time.
+    """A stream is a socket that blocks in the kernel, which also keeps its deadline.
 
     With Python's own timeouts a call returns after each few packets and must win the GIL back from the engine loop,
     which takes up to 5 ms each time. This way a thousand pages are one call.
@@ -47,24 +47,24 @@ class Stream:
         send = functools.partial(self._call, socket.SO_SNDTIMEO, self._socket.sendmsg)
         _move(buffers, lambda some: send(some, (), socket.MSG_NOSIGNAL))
 
-    def lend(self, rest: memoryview) -> None:
-        """As `send`, but the kernel may read the memory until the peer has the last byte, even after `close`."""
+    def send_zero_copy(self, rest: memoryview) -> None:
+        """Send the memory. The kernel may read it until the peer has the last byte, even after `close`."""
         with open_pipe() as pipe:
             while rest and (left := pipe.take(rest)):
                 rest = rest[left:]
                 while left:
-                    left -= self._call(socket.SO_SNDTIMEO, pipe.pour, self._socket.fileno(), left)
+                    left -= self._call(socket.SO_SNDTIMEO, pipe.splice_into, self._socket.fileno(), left)
         self.send([rest])
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
         _move(buffers, functools.partial(self._call, socket.SO_RCVTIMEO, self._receive_all))
 
     def receive_some(self, buffer: memoryview) -> int:
-        """What has arrived, and at least a byte."""
+        """Receive what has arrived, and at least one byte."""
         return self._call(socket.SO_RCVTIMEO, self._socket.recv_into, buffer)
 
     def interrupt(self) -> None:
-        """From another thread: make the call in progress, and any later one, fail."""
+        """Make the call in progress on another thread, and any later one, fail."""
         self._interrupted = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

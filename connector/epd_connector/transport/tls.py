@@ -1,4 +1,4 @@
-"""TLS 1.3 over a stream.
+"""This module runs TLS 1.3 over a stream.
 
 OpenSSL works on memory and never sees the socket, so deadlines and interruptions stay the stream's, and one system call
 carries many records.
@@ -15,6 +15,8 @@ BATCH = 512 << 10
 
 
 class TlsStream:
+    """This encrypts a stream. Its constructor runs the TLS handshake."""
+
     def __init__(self, stream: Stream, context: ssl.SSLContext) -> None:
         self._stream = stream
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()

@@ -1,1 +1,1 @@
-"""All that touches vLLM's classes."""
+"""This package holds all the code that imports vLLM or depends on its classes."""

@@ -1,9 +1,8 @@
-"""What both connectors read from the engine that loaded them."""
+"""This module reads what the connectors need from the engine that loaded them, and from its requests."""
 
 import os
 import ssl
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,13 +11,16 @@ import torch
 import vllm
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.v1.request import Request, RequestStatus
 
-from epd_connector.contracts.handoff import Peer
-from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.handoff import REPORT_KEY, Peer, Report
+from epd_connector.contracts.keys import ClusterKey, Identity
+from epd_connector.contracts.metrics import Outcome
 from epd_connector.contracts.ranks import RankPorts
 from epd_connector.contracts.settings import CacheSettings, Settings
 from epd_connector.transport.handshake import Credentials
-from epd_connector.transport.identity import Identity, digest_model_files
+from epd_connector.vllm_adapter.weights import loaded_weights
 
 _S = TypeVar("_S", bound=Settings)
 
@@ -32,7 +34,7 @@ def read_settings(kind: type[_S], values: Mapping[str, Any], flag: str) -> _S:
 
 
 def identity(config: VllmConfig, fingerprint: str) -> Identity:
-    """Entries on disks are named by this, so a release that changes it no longer finds what users have stored."""
+    """Return what decides a cache's meaning. It names entries on disks, so a change loses what users have stored."""
     model = config.model_config
     return {
         "vllm": vllm.__version__,
@@ -43,14 +45,6 @@ def identity(config: VllmConfig, fingerprint: str) -> Identity:
     }
 
 
-def loaded_weights(model: Any) -> str:
-    """A branch or a folder can change under one name, so this is the commit or a digest of the files."""
-    if Path(model.model).exists():
-        return digest_model_files(Path(model.model))
-    commit = getattr(model.revision, "resolved", None) or getattr(model.hf_config, "_commit_hash", None)
-    return f"{model.model}@{commit or model.revision or 'main'}"
-
-
 def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, producer: bool) -> Credentials:
     key = ClusterKey.from_environment()
     tls = _tls(key, producer=producer) if settings.encrypt else None
@@ -58,11 +52,11 @@ def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, 
 
 
 def as_a_consumer(own: Credentials) -> Credentials:
-    """With which an encoder calls another."""
+    """Return the credentials with which an encoder calls another."""
     return Credentials(own.key, own.identity, own.tls and _tls(own.key, producer=False))
 
 
-def require_lasting_names(config: VllmConfig) -> None:
+def require_stable_identifiers(config: VllmConfig) -> None:
     media = config.model_config.multimodal_config
     if media and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching:
         raise ValueError(
@@ -102,3 +96,19 @@ def _tls(key: ClusterKey, *, producer: bool) -> ssl.SSLContext:
     except ImportError as error:  # vLLM's images have it, but only through another package
         raise ValueError(f"Encrypted transfers need the package cryptography in the engine's image: {error}") from None
     return tls_context(key, producer=producer)
+
+
+def drop_malformed_kv_params(request: Request) -> None:
+    """Drop parameters that are no dictionary, as vLLM's scheduler and connectors call `.get` on them."""
+    if not isinstance(request.kv_transfer_params, dict):
+        request.kv_transfer_params = None
+
+
+def ran_to_its_end(request: Request) -> bool:
+    return request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+def report_on(outcomes: Sequence[Outcome], failure: Reason | None, complete: bool = False) -> dict[str, Any]:
+    """Return the transfer parameters of a consumer's response. Its transfers ran side by side."""
+    seconds = max((each.seconds for each in outcomes), default=0.0)
+    return {REPORT_KEY: msgspec.to_builtins(Report(sum(each.bytes for each in outcomes), seconds, failure, complete))}

@@ -1,4 +1,4 @@
-"""Carries the connectors' figures through vLLM's statistics hooks to the engine's `/metrics`."""
+"""This module carries the connectors' metrics through vLLM's statistics hooks to the engine's `/metrics`."""
 
 import itertools
 from collections.abc import Mapping
@@ -9,19 +9,19 @@ from vllm.distributed.ec_transfer.ec_connector.metrics import ECConnectorPromMet
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from epd_connector.contracts.metrics import LABELS, METRICS, TRANSFER_METRICS, Figures, Metric, merge
+from epd_connector.contracts.metrics import LABELS, METRICS, TRANSFER_METRICS, Metric, MetricValues, merge
 
 _Connector = TypeVar("_Connector", bound=type)
 
 
-def known_by_name(connector: _Connector) -> _Connector:
-    """Under MultiConnector, the API server finds a child's figures only through vLLM's registry."""
+def registered(connector: _Connector) -> _Connector:
+    """Register a connector by name, which is how the API server finds its statistics under MultiConnector."""
     KVConnectorFactory.register_connector(connector.__name__, connector.__module__, connector.__name__)
     return connector
 
 
-class _Figures:
-    data: Figures
+class _ConnectorStats:
+    data: MetricValues
 
     def reset(self) -> None:
         self.data = {}
@@ -30,19 +30,19 @@ class _Figures:
         self.data = merge(self.data, other.data)
         return self
 
-    def reduce(self) -> Figures:
+    def reduce(self) -> MetricValues:
         return {key: round(value, 4) for key, value in self.data.items() if value}
 
     def is_empty(self) -> bool:
         return not self.data
 
 
-class EncoderCacheFigures(_Figures, ECConnectorStats):
-    pass
+class EncoderCacheStats(_ConnectorStats, ECConnectorStats):
+    """vLLM carries the encoder connector's metric values to its API server in this."""
 
 
-class KVCacheFigures(_Figures, KVConnectorStats):
-    pass
+class KVCacheStats(_ConnectorStats, KVConnectorStats):
+    """vLLM carries the KV connector's metric values to its API server in this."""
 
 
 class _Exporter:
@@ -68,7 +68,7 @@ class _Exporter:
             for values, ending in itertools.product(engines.values(), endings):
                 self._metrics[name].labels(*values, *ending)
 
-    def observe(self, transfer_stats_data: Figures, engine_idx: int = 0) -> None:
+    def observe(self, transfer_stats_data: MetricValues, engine_idx: int = 0) -> None:
         for key, value in transfer_stats_data.items():
             name, *label = key.split(":")
             series = self._metrics[name].labels(*self._engines[engine_idx], *label)
@@ -79,8 +79,12 @@ class _Exporter:
 
 
 class EncoderCacheExporter(_Exporter, ECConnectorPromMetrics):
+    """This exports the `epd_encoder_cache_*` metrics."""
+
     prefix, exported = "epd_encoder_cache", METRICS
 
 
 class KVCacheExporter(_Exporter, KVConnectorPromMetrics):
+    """This exports the `epd_kv_cache_*` metrics of transfers."""
+
     prefix, exported = "epd_kv_cache", TRANSFER_METRICS

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from epd_connector.vllm_adapter.aborts import ReportAborts
+from epd_connector.vllm_adapter.api_server.aborts import ReportAborts
 from rig.wait import eventually
 
 ABORTED = {"type": "RequestAbortedError", "code": 503}

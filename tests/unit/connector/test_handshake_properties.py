@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport.handshake import Credentials, greet_consumer, greet_producer
+from epd_connector.transport.handshake import Credentials, client_handshake, server_handshake
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Hello, Refusal, Welcome, encode
 
@@ -53,7 +53,7 @@ def meet(identities=(IDENTITY, IDENTITY), encrypts=False, welcome=WELCOME, damag
         credentials = Credentials(KEY, identity, CONTEXTS[producer] if encrypts else None)
         with contextlib.closing(Link(end, time.monotonic() + 30)) as link:
             try:
-                return greet_consumer(link, credentials, welcome) if producer else greet_producer(link, credentials)
+                return server_handshake(link, credentials, welcome) if producer else client_handshake(link, credentials)
             except TransferError as error:
                 return error.reason
 

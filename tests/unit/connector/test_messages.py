@@ -27,7 +27,7 @@ FIELDS = {
     messages.Item: [COUNTS, COUNTS, NAMES],
     messages.ReadPages: [NAMES, NAMES, NAMES, tuples(tuples(INDICES)), tuples(st.tuples(INDICES, INDICES))],
     messages.Pages: [COUNTS],
-    messages.Loan: [],
+    messages.ZeroCopy: [],
     messages.Received: [],
     messages.Unchanged: [],
     messages.Renew: [NAMES],
@@ -37,7 +37,7 @@ MESSAGES = st.one_of(st.builds(kind, *FIELDS[kind]) for kind in typing.get_args(
 
 
 @SEEDED
-@given(st.lists(MESSAGES.filter(lambda message: not isinstance(message, messages.Loan)), max_size=3))
+@given(st.lists(MESSAGES.filter(lambda message: not isinstance(message, messages.ZeroCopy)), max_size=3))
 def test_messages_of_any_length_arrive_one_by_one(linked, sent):
     with linked() as (near, far):
         for message in sent:

@@ -8,15 +8,15 @@ import pytest
 
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.pod.install import install
-from epd_connector.transport.identity import digest_model_files
-from epd_connector.vllm_adapter.middleware import RequireClusterKey
+from epd_connector.vllm_adapter.api_server.middleware import RequireClusterKey
+from epd_connector.vllm_adapter.weights import digest_model_files
 
 SECRET = "the key of the cluster under test"
 
 
 def test_the_installed_copy_stands_alone(tmp_path):
     install(tmp_path)
-    script = "import epd_connector.transport.dialer as module; print(module.__file__)"
+    script = "import epd_connector.transport.link_pool as module; print(module.__file__)"
     found = subprocess.check_output([sys.executable, "-c", script], env={"PYTHONPATH": str(tmp_path)}, text=True)
     assert found.startswith(str(tmp_path))
 

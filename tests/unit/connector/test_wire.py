@@ -20,12 +20,12 @@ from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.transport import control, handshake, messages, server
 from epd_connector.transport.certificates import tls_context
-from epd_connector.transport.dialer import Dialer
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.leases import LeaseKeeper
 from epd_connector.transport.link import FRAME_UNIT
-from epd_connector.transport.listener import listen
+from epd_connector.transport.link_pool import LinkPool
 from epd_connector.transport.messages import Pages, ReadItem, Release, Welcome
+from epd_connector.transport.server import Server
 from epd_connector.transport.stream import family_of
 from rig.wait import until
 
@@ -50,7 +50,7 @@ class Producer:
 
     def listen(self):
         hooks = {"on_request": self._answer, "on_lease": self.leases.put}
-        return listen(
+        return Server(
             self.peer, self.credentials, EncoderCacheSettings(), Stats(), welcome=Welcome(), request=ReadItem, **hooks
         )
 
@@ -91,11 +91,11 @@ def read(peer, name="whole", credentials=OURS, timeout=30):
         link.receive_into([data[start : start + 777] for start in range(0, len(data), 777)])
         return data.obj
 
-    dialer = Dialer(credentials, control_timeout=timeout)
+    pool = LinkPool(credentials, control_timeout=timeout)
     try:
-        return dialer.call(peer, time.monotonic() + timeout, exchange)
+        return pool.call(peer, time.monotonic() + timeout, exchange)
     finally:
-        dialer.close()
+        pool.close()
 
 
 def failure(*args, **options):
@@ -175,7 +175,7 @@ def test_a_bad_message_from_a_peer_with_the_key_ends_only_its_link(producer, fra
         link.receive(Pages)
 
     with pytest.raises(TransferError, match="peer_lost"):
-        Dialer(OURS, 30).call(producer.peer, time.monotonic() + 30, exchange)
+        LinkPool(OURS, 30).call(producer.peer, time.monotonic() + 30, exchange)
     assert read(producer.peer) == PAYLOAD
 
 
@@ -202,15 +202,15 @@ def test_the_control_port_turns_away_another_key_pair(producer):
 
 def test_a_link_is_dialled_once_for_many_transfers(producer, monkeypatch):
     greetings = []
-    monkeypatch.setattr(server, "greet_consumer", lambda *args: greetings.append(handshake.greet_consumer(*args)))
+    monkeypatch.setattr(server, "server_handshake", lambda *args: greetings.append(handshake.server_handshake(*args)))
 
     def exchange(link, _):
         link.send(ReadItem("whole"))
         return link.receive_exactly(link.receive(Pages).size)
 
-    dialer = Dialer(OURS, 30)
-    assert all(dialer.call(producer.peer, time.monotonic() + 30, exchange) == PAYLOAD for _ in range(3))
-    dialer.close()
+    pool = LinkPool(OURS, 30)
+    assert all(pool.call(producer.peer, time.monotonic() + 30, exchange) == PAYLOAD for _ in range(3))
+    pool.close()
     assert len(greetings) == 1
 
 
@@ -234,10 +234,10 @@ def test_tls_admits_only_the_clusters_own_certificates():
 
 def test_closing_ends_a_dial_that_nobody_answers():
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full, ThreadPoolExecutor(1) as thread:
-        peer, dialer = Peer("127.0.0.1", 1, full.getsockname()[1]), Dialer(OURS, control_timeout=3600)
+        peer, pool = Peer("127.0.0.1", 1, full.getsockname()[1]), LinkPool(OURS, control_timeout=3600)
         with socket.create_connection(full.getsockname()):
             assert "did not accept a connection in time" in failure(peer, timeout=0.1).detail
-            dialling = thread.submit(dialer.call, peer, time.monotonic() + 3600, None)
-            until(lambda: dialer._open, "the dial to begin")
-            dialer.close()
+            dialling = thread.submit(pool.call, peer, time.monotonic() + 3600, None)
+            until(lambda: pool._open, "the dial to begin")
+            pool.close()
             assert dialling.exception(30).reason == Reason.PEER_LOST

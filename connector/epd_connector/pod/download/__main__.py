@@ -1,4 +1,4 @@
-"""`python3 -m epd_connector.pod.download MODEL`: fetches what `vllm serve MODEL` would, into the caches where vLLM looks.
+"""`python3 -m epd_connector.pod.download MODEL` fetches what `vllm serve MODEL` would, into vLLM's caches.
 
 The exit status is 0 when the model is there, 1 when another try may pass, and 3 when a person must act first.
 """
@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from epd_connector.pod.download import Model
 from epd_connector.pod.download.causes import explain
 from epd_connector.pod.download.fetch import download
-from epd_connector.pod.download.model import Model
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""What the hub client's cache already holds."""
+"""This module inspects and cleans the hub client's cache."""
 
 import contextlib
 import fcntl
@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from epd_connector.pod.download import Failure, Model
 from epd_connector.pod.download.files import INDEX, besides_weights, matching, weights_of
-from epd_connector.pod.download.model import Failure, Model
 
 
 def has_all(snapshot: Path, files: Iterable[str]) -> bool:
@@ -15,7 +15,7 @@ def has_all(snapshot: Path, files: Iterable[str]) -> bool:
 
 
 def cached_snapshot(model: Model, caches: list[Path]) -> Path | None:
-    """Returns the folder of the model's commit, if all of it is there."""
+    """Return the folder of the model's commit, if all of it is there."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -33,7 +33,7 @@ def cached_snapshot(model: Model, caches: list[Path]) -> Path | None:
 
 
 def _cached_listing(model: Model, cache: Path, snapshot: Path) -> list[str]:
-    """The repository's files, as far as the cache can tell, or none if it cannot."""
+    """Return the repository's files as far as the cache can tell, or none if it cannot."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -51,7 +51,7 @@ def _cached_listing(model: Model, cache: Path, snapshot: Path) -> list[str]:
 
 
 def remove_abandoned(cache: Path, model: Model) -> None:
-    """The client neither resumes nor removes what a killed download left, and a few tries would fill the volume."""
+    """Remove what a killed download left. The client does not, and a few tries would fill the volume."""
     folder = f"models--{model.repository.replace('/', '--')}"
     for partial in (cache / folder / "blobs").glob("*.incomplete"):
         lock = cache / ".locks" / folder / f"{partial.name.partition('.')[0]}.lock"

@@ -1,4 +1,4 @@
-"""Words a failed download as one sentence that says what to do."""
+"""This module words a failed download as one sentence that says what to do."""
 
 import contextlib
 import errno
@@ -8,14 +8,13 @@ import ssl
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from epd_connector.pod.download import MAY_PASS
-from epd_connector.pod.download.model import Failure, Model
+from epd_connector.pod.download import MAY_PASS, Failure, Model
 
 TOKEN_FIELD = "spec.model.tokenSecretRef"
 
 
 def explain(error: BaseException, model: Model) -> Failure:
-    """It never quotes an error, whose text may hold a token, a proxy's password or a signed URL."""
+    """Return the failure for an error. It never quotes one, which may hold a token, a password or a signed URL."""
     causes = list(_causes(error))
     for cause in causes:
         if failure := cause if isinstance(cause, Failure) else _of_volume(cause, model) or _of_hub(cause, model):

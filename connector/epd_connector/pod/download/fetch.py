@@ -1,19 +1,18 @@
-"""Fetches a model from the hub, unless the hub is away and the model is here."""
+"""This module fetches a model from the hub, unless the hub is unreachable and the model is cached."""
 
 import json
 import re
 from glob import escape
 from pathlib import Path
 
-from epd_connector.pod.download import MAY_PASS
+from epd_connector.pod.download import MAY_PASS, Failure, Model
 from epd_connector.pod.download.cache import cached_snapshot, has_all, remove_abandoned
 from epd_connector.pod.download.causes import TOKEN_FIELD, explain
 from epd_connector.pod.download.files import INDEX, besides_weights, weights_of
-from epd_connector.pod.download.model import Failure, Model
 
 
 def download(model: Model, download_dir: Path | None) -> str | None:
-    """Returns the commit, if engines can be given it as their revision."""
+    """Fetch the model, and return its commit if engines can be given that as their revision."""
     from huggingface_hub import HfApi, constants, get_token
 
     if not re.fullmatch(r"[!-~]*", get_token() or ""):
@@ -47,7 +46,7 @@ def download(model: Model, download_dir: Path | None) -> str | None:
 
 
 def _commit_for_engines(snapshot: Path) -> str | None:
-    """Returns None for a speculator, whose revision vLLM also asks of the other repository that its config names."""
+    """Return the commit, or None for a speculator, whose revision vLLM also asks of its target's repository."""
     try:
         return None if "speculators_config" in json.loads((snapshot / "config.json").read_bytes()) else snapshot.name
     except (OSError, ValueError, TypeError):  # not every format has this file

@@ -1,4 +1,4 @@
-"""Which of a repository's files vLLM reads."""
+"""This module chooses the files of a repository that vLLM reads."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from epd_connector.pod.download.model import Failure, Model
+from epd_connector.pod.download import Failure, Model
 
 # vLLM fetches every other file of the repository with the tokenizer: see its `get_non_weight_snapshot_path`.
 NOT_WITH_TOKENIZER = (
@@ -41,7 +41,7 @@ def besides_weights(files: list[str]) -> list[str]:
 
 
 def weights_of(model: Model, files: list[str], index: Path | None) -> list[str]:
-    """The choice of vLLM's `DefaultModelLoader` and `download_weights_from_hf`."""
+    """Return the weight files that vLLM's `DefaultModelLoader` and `download_weights_from_hf` would choose."""
     if model.quantization and model.load_format != "dummy":
         return _quantized(model, files)
     if not (patterns := _WEIGHTS.get(model.load_format)):

@@ -1,4 +1,4 @@
-"""An engine container's first process, which outlives vLLM and all that it started."""
+"""This package is an engine container's first process, which outlives vLLM and all that it started."""
 
 import sys
 

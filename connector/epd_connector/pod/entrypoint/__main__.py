@@ -1,4 +1,4 @@
-"""`python3 -m epd_connector.pod.entrypoint [--wait=SECONDS] COMMAND...`: a first process that lets clean-up finish.
+"""`python3 -m epd_connector.pod.entrypoint [--wait=SECONDS] COMMAND...` runs a command and lets its clean-up finish.
 
 A container ends with its first process. On SIGTERM, Ascend's worker leaves the unloading of its static kernels to a
 detached process, which would die with vLLM if vLLM were the first. With `--leader`, the command is a follower: vLLM
@@ -45,7 +45,7 @@ def run(command: list[str], wait: float, leader: Leader | None = None) -> int:
 
 
 def _supervise(command: int, leader: Leader | None) -> tuple[int, bool]:
-    """The command's status, and whether it was asked to stop."""
+    """Forward signals until the command ends. Return its status, and whether it was asked to stop."""
     asked_to_stop = False
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)

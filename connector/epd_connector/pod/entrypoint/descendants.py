@@ -1,4 +1,4 @@
-"""Adopts, waits for and ends the processes that the command leaves behind. SIGCHLD must be blocked."""
+"""This module adopts, waits for and ends the processes that the command leaves behind. SIGCHLD must be blocked."""
 
 import contextlib
 import ctypes
@@ -45,7 +45,7 @@ def kill_all() -> None:
 
 
 def all_end_by(deadline: float) -> bool:
-    """Every descendant has an ancestor among our children, so to have no child is to have none."""
+    """Say whether every descendant ends by the deadline. Each has an ancestor among our children."""
     while True:
         try:
             if os.waitpid(-1, os.WNOHANG)[0]:
@@ -58,7 +58,7 @@ def all_end_by(deadline: float) -> bool:
 
 
 def _descendants() -> dict[int, int]:
-    """The session of each."""
+    """Return each descendant's session, by its pid."""
     if Path("/proc/self").resolve().name != str(os.getpid()):
         return {}  # this /proc is another namespace's, and so are its numbers
     children: defaultdict[int, dict[int, int]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Tells a follower whether its leader is still there."""
+"""This module tells a follower whether its leader is still there."""
 
 import contextlib
 import ipaddress
@@ -17,7 +17,7 @@ _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Leader:
-    """It is there for as long as this pod has a connection to it. Its name leaves DNS when it is told to stop."""
+    """A leader counts as alive while this pod has a connection to it. Its name leaves DNS when it is told to stop."""
 
     def __init__(self, host: str, wait: float) -> None:
         self._host, self._wait = host, wait

@@ -1,4 +1,4 @@
-"""`python3 -m epd_connector.pod.profiler FOLDER NAME [PORT SECONDS]`: the half of `epd profile` that runs in a pod.
+"""`python3 -m epd_connector.pod.profiler FOLDER NAME [PORT SECONDS]` records and sends traces for `epd profile`.
 
 With SECONDS it records a profile first, and gives up when its standard input ends. It then writes the traces of the
 profile NAME to standard output, and removes them.

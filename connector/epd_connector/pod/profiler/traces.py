@@ -1,4 +1,4 @@
-"""How trace files travel from a pod to `epd profile`: lines of JSON, and after each `File` its bytes."""
+"""This module sends trace files from a pod to `epd profile`: lines of JSON, and after each `File` its bytes."""
 
 import shutil
 from pathlib import Path
@@ -11,19 +11,23 @@ NAME_START = "epd-"
 
 
 class Started(msgspec.Struct, tag=True):
-    pass
+    """The engine has begun to record."""
 
 
 class File(msgspec.Struct, tag=True):
+    """The bytes of this file follow."""
+
     path: str
     size: int
 
 
 class Done(msgspec.Struct, tag=True):
-    pass
+    """Every file has been sent."""
 
 
 class Failed(msgspec.Struct, tag=True):
+    """The profile has ended early, for this reason."""
+
     reason: str
 
 
@@ -36,7 +40,7 @@ def tell(out: IO[bytes], message: Message) -> None:
 
 
 def send(folder: Path, name: str, out: IO[bytes]) -> None:
-    """Ascend's profiler writes a folder for each rank, and the others files."""
+    """Send a profile's files. Ascend's profiler writes a folder for each rank, and the others write files."""
     for entry in sorted(folder.glob(f"{name}*")):
         for path in filter(Path.is_file, [entry, *sorted(entry.rglob("*"))]):
             tell(out, File(path.relative_to(folder).as_posix(), path.stat().st_size))
@@ -46,7 +50,7 @@ def send(folder: Path, name: str, out: IO[bytes]) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Those of earlier profiles too, which nobody will come for."""
+    """Remove the traces of every profile, as nobody will come for those of earlier ones."""
     for entry in list(folder.glob(f"{NAME_START}*")):
         if entry.is_dir():
             shutil.rmtree(entry)

@@ -1,0 +1,46 @@
+"""This module defines the encoder connector's metadata, which vLLM pickles from a scheduler to its own workers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from epd_connector.contracts.handoff import Peer
+
+
+class Promise(NamedTuple):
+    """An encoder will offer this item under this lease."""
+
+    identifier: str
+    lease: str
+
+
+class Fetch(NamedTuple):
+    """A fetch tells a rank to bring one item into host memory."""
+
+    identifier: str
+    peer: Peer | None
+    """The encoder that offered it. Without one, the item is sought."""
+    rows: int
+    others: tuple[Peer, ...] = ()
+    """Encoders that may happen to have it."""
+
+
+@dataclass
+class ConsumerMetadata:
+    """A consumer's workers do these in order, so an item may be loaded, dropped and fetched again in one step."""
+
+    load: list[str] = field(default_factory=list)
+    drop: list[str] = field(default_factory=list)
+    fetch: list[Fetch] = field(default_factory=list)
+    max_wait: float = 0.0
+    """For how many seconds the step may wait for its fetches."""
+
+
+@dataclass
+class ProducerMetadata:
+    """An encoder's scheduler tells its workers this in one step."""
+
+    withdraw: list[str] = field(default_factory=list)
+    """Leases of requests that will never respond."""
+    promise: list[Promise] = field(default_factory=list)
+    reuse: ConsumerMetadata = field(default_factory=ConsumerMetadata)
+    """An encoder is the consumer of what it need not compute again."""

@@ -1,0 +1,54 @@
+"""This module defines the KV connector's metadata, which vLLM pickles from a scheduler to its own workers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from epd_connector.contracts.handoff import Ticket
+
+Blocks = tuple[dict[int, int], ...]
+"""For each cache group, a block's position in the request to its id. It omits blocks outside a window."""
+
+
+class LeasedBlocks(NamedTuple):
+    """A prefill engine keeps these blocks of a finished request under the lease with this number."""
+
+    request_id: str
+    number: int
+    prompt: str
+    blocks: Blocks
+    step: int
+    """The last one that wrote to the blocks."""
+
+
+class Load(NamedTuple):
+    """A decode engine pulls a ticket's pages into these blocks."""
+
+    request_id: str
+    ticket: Ticket
+    blocks: Blocks
+
+
+@dataclass
+class KVMetadata:
+    """The scheduler tells its workers this in one step."""
+
+    run: str
+    """Differs each time an engine starts. Prefill's leases are named `run.number`, and numbered in order."""
+    step: int = 0
+    """On a prefill engine, the number of a step that computes pages for a decode engine. Else zero."""
+    leases: list[LeasedBlocks] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    max_wait: float = 0.0
+    """For how many seconds the step may wait for its loads."""
+    last_ended: int = 0
+    """The leases up to this number end now, as if they had been released."""
+
+
+def lease_name(run: str, number: int) -> str:
+    return f"{run}.{number}"
+
+
+def lease_number(run: str, lease: str) -> int | None:
+    """Return a lease's number, or None for a lease of another run."""
+    its_run, _, number = lease.partition(".")
+    return int(number) if its_run == run and number.isdecimal() else None

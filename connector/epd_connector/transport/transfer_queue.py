@@ -1,0 +1,122 @@
+"""This module runs a consuming rank's transfers in the background, and keeps their outcomes for the next step."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from epd_connector.contracts.failures import Reason, TransferError, logger
+from epd_connector.contracts.handoff import Peer
+from epd_connector.contracts.metrics import Outcome, Stats
+from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
+
+THREADS = 64
+
+
+class Part(NamedTuple):
+    """A part is the piece of a transfer that comes over one link."""
+
+    source: Peer
+    transfer: Callable[[float], int]
+    """Takes a deadline, and returns the bytes received."""
+
+
+@dataclass
+class _Job:
+    name: str
+    engine: Peer
+    start: float
+    parts_left: int
+    bytes: int = 0
+    failure: Reason | None = None
+
+
+@dataclass
+class _Queue:
+    running: int = 0
+    waiting: deque[tuple[_Job, Part]] = field(default_factory=deque)
+
+
+class TransferQueue:
+    """This keeps one queue of transfers for each producing engine, so that a frozen one holds up only its own.
+
+    The queues need no bound: the scheduler starts a transfer only once it has memory for it.
+    """
+
+    def __init__(self, timeout: float, stats: Stats) -> None:
+        self._timeout, self._stats = timeout, stats
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="epd-pull")
+        self._lock = threading.Condition()
+        self._queues: dict[Peer, _Queue] = {}
+        self._outcomes: deque[Outcome] = deque()
+
+    def start(self, name: str, engine: Peer, parts: Sequence[Part]) -> None:
+        """The parts run side by side. Whatever they do, they get one outcome, and only when the last has ended.
+
+        `engine` is the producer's first rank.
+        """
+        job = _Job(name, engine, time.monotonic(), len(parts))
+        with self._lock:
+            for part in parts:
+                self._queues.setdefault(engine, _Queue()).waiting.append((job, part))
+                self._advance(engine)
+
+    def wait(self, seconds: float) -> None:
+        """Wait until no transfer is left, for at most so many seconds."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self._queues, seconds)
+
+    def take_outcomes(self) -> list[Outcome]:
+        return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+
+    def close(self) -> None:
+        """Wait for the transfers that are running, so interrupt their links first."""
+        with self._lock:
+            for queue in self._queues.values():
+                queue.waiting.clear()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _advance(self, engine: Peer) -> None:
+        queue = self._queues[engine]
+        if queue.waiting and queue.running < MAX_TRANSFERS_PER_ENGINE:
+            queue.running += 1
+            with contextlib.suppress(RuntimeError):  # no thread could be started, so the job waits for a running one
+                self._threads.submit(self._run, *queue.waiting.popleft())
+        elif not queue.running:
+            del self._queues[engine]
+            self._lock.notify_all()
+
+    def _run(self, job: _Job, part: Part) -> None:
+        size = 0 if job.failure else self._transfer(job, part)
+        with self._lock:
+            job.bytes += size
+            job.parts_left -= 1
+            if not job.parts_left:
+                self._finish(job)
+            self._queues[job.engine].running -= 1
+            self._advance(job.engine)
+
+    def _transfer(self, job: _Job, part: Part) -> int:
+        where = job.name, part.source.host, part.source.data
+        try:
+            return part.transfer(job.start + self._timeout)
+        except TransferError as error:
+            logger.warning("Could not receive %s from %s, port %d: %s", *where, error)
+            job.failure = job.failure or error.reason
+        except Exception:
+            logger.exception("Could not receive %s from %s, port %d", *where)
+            job.failure = job.failure or Reason.INTERNAL
+        return 0
+
+    def _finish(self, job: _Job) -> None:
+        if job.failure:
+            self._stats.count("failures", job.failure)
+            self._outcomes.append(Outcome(job.name, failure=job.failure))
+        else:
+            seconds = time.monotonic() - job.start
+            self._stats.transferred("received", job.bytes, seconds)
+            self._outcomes.append(Outcome(job.name, job.bytes, seconds))

@@ -1,0 +1,1 @@
+"""This package is the middleware that runs in vLLM's API server."""

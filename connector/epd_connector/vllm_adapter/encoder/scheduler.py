@@ -1,0 +1,147 @@
+"""This module is the encoder connector's part in vLLM's scheduler. Nothing here does I/O."""
+
+import secrets
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.distributed.ec_transfer.ec_connector.encoder_output_width import get_encoder_output_width
+from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver, collect_ec_item_metadata
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.handoff import (
+    HANDLE_KEY,
+    Offer,
+    Peer,
+    is_for_decode,
+    is_prefilled,
+    read_offer,
+    read_peers,
+    wants_report,
+)
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Stats
+from epd_connector.contracts.settings import EncoderCacheSettings
+from epd_connector.encoder.cache_index import CacheIndex, ItemRef, Lookup
+from epd_connector.encoder.metadata import ProducerMetadata, Promise
+from epd_connector.transport.leases import LeaseKeeper
+from epd_connector.vllm_adapter.encoder.admission import Admission, RequestItems
+from epd_connector.vllm_adapter.engine import ran_to_its_end, report_on
+
+
+class ProducerScheduler:
+    """On an encoder, this leases each item of a request and puts the offers into its response."""
+
+    def __init__(self, config: VllmConfig, settings: EncoderCacheSettings, peer: Peer, stats: Stats) -> None:
+        self._config, self._settings, self._peer = config, settings, peer
+        self._resolver = PlaceholderMetadataResolver(config.model_config)
+        self._leases: dict[str, dict[str, str]] = {}
+        self._withdrawn: list[str] = []
+        reading = settings.model_copy(update={"buffer_size": settings.cross_encoder_cache.read_buffer_size})
+        self.admission = Admission(CacheIndex(reading, 1, lambda _: None, stats))  # the first rank alone keeps outputs
+        self.leases_held = 0
+        self.writing = False
+        """Both as the worker last said."""
+
+    @property
+    def busy(self) -> bool:
+        """Say whether the engine must step on, which ends leases, reports metrics and delays a shutdown."""
+        return bool(self.leases_held or self._withdrawn or self.writing)
+
+    def add(self, request: Request) -> None:
+        if not self._settings.reuses:
+            return
+        peers = read_peers(request.ec_transfer_params)
+
+        def ref_for(feature: Any) -> ItemRef:
+            lookup = Lookup(_size(self._config, feature), peers)
+            return ItemRef(feature.identifier, feature.mm_position.get_num_embeds(), lookup)
+
+        self.admission.add(request, ref_for)
+
+    def allocated(self, request: Request, index: int) -> None:
+        """A stored item goes into the runner's cache too: vLLM believes from now on that it is there."""
+        self.admission.load(request, index)
+
+    def build_metadata(self, step: SchedulerOutput) -> ProducerMetadata:
+        """Items are promised in their request's first step, so the worker knows them before any consumer does."""
+        metadata = ProducerMetadata(withdraw=self._withdrawn, reuse=self.admission.cache_index.build_metadata())
+        self._withdrawn = []
+        for request in step.scheduled_new_reqs:
+            if request.req_id not in self._leases:
+                leases = {feature.identifier: secrets.token_hex(12) for feature in request.mm_features}
+                self._leases[request.req_id] = leases
+                metadata.promise += map(Promise._make, leases.items())
+        return metadata
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        self.admission.finish(request)
+        leases = self._leases.pop(request.request_id, {})
+        if not leases or not ran_to_its_end(request):
+            self._withdrawn += leases.values()
+            return None
+        entries: dict[str, Any] = collect_ec_item_metadata(request.mm_features, self._resolver)
+        for feature in request.mm_features:
+            offer = Offer(leases[feature.identifier], self._peer, _size(self._config, feature))
+            entries[feature.identifier][HANDLE_KEY] = msgspec.to_builtins(offer)
+        return entries
+
+
+class ConsumerScheduler:
+    """On a prefill or decode engine, this has each offered item fetched and counts those that are encoded again."""
+
+    def __init__(self, config: VllmConfig, settings: EncoderCacheSettings, stats: Stats) -> None:
+        parallel = config.parallel_config
+        self._config, self._stats = config, stats
+        self._has_shared_storage = settings.shared_storage is not None
+        self._keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
+        ranks = parallel.world_size // parallel.pipeline_parallel_size
+        self.admission = Admission(CacheIndex(settings, ranks, self._keeper.release, stats))
+
+    def add(self, request: Request) -> None:
+        """Fetching starts now, also on a decode engine: after a preemption it may have no media to encode."""
+        params = request.ec_transfer_params if isinstance(request.ec_transfer_params, dict) else {}
+        is_last, has_pages = not is_for_decode(request.kv_transfer_params), is_prefilled(request.kv_transfer_params)
+
+        def ref_for(feature: Any) -> ItemRef:
+            entry = params.get(feature.identifier)
+            ref = ItemRef(
+                feature.identifier, feature.mm_position.get_num_embeds(), read_offer(entry), is_last, has_pages
+            )
+            if entry is not None and ref.offer is None:
+                ref.failure = Reason.BAD_PARAMETERS
+            elif entry is None and self._has_shared_storage:
+                ref.offer = Lookup(_size(self._config, feature))
+            return ref
+
+        self.admission.add(request, ref_for)
+
+    def allocated(self, request: Request, index: int) -> None:
+        if self.admission.load(request, index):
+            return
+        items = self.admission.requests.get(request.request_id, RequestItems())
+        ref = items.refs.get(request.mm_features[index].identifier)
+        items.recomputed = (ref and ref.failure) or Reason.NOT_OFFERED
+        self._stats.count("recomputations", items.recomputed)
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        items = self.admission.finish(request)
+        if not wants_report(request.ec_transfer_params):
+            return None
+        received = [ref.received for ref in items.refs.values() if ref.received]
+        complete = not items.recomputed and all(map(self.admission.cache_index.has, items.refs))
+        return report_on(received, items.recomputed, complete)
+
+    def close(self) -> None:
+        self._keeper.close()
+
+
+def _size(config: VllmConfig, feature: Any) -> int:
+    """Estimate an item's bytes, which the cache index corrects. Only an encoder has measured its outputs."""
+    try:
+        width = get_encoder_output_width(config, feature.modality)
+    except ValueError:
+        width = config.model_config.get_inputs_embeds_size()
+    return max(1, int(feature.mm_position.get_num_embeds() * width * config.model_config.dtype.itemsize))

@@ -1,0 +1,1 @@
+"""This package adapts the transfer of KV pages to vLLM's KV connector interface."""

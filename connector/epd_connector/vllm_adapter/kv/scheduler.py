@@ -1,0 +1,206 @@
+"""This module is the KV connector's part in vLLM's scheduler. Nothing here does I/O."""
+
+import array
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
+
+from epd_connector.contracts.failures import Reason, logger
+from epd_connector.contracts.handoff import (
+    HANDLE_KEY,
+    Peer,
+    Ticket,
+    is_for_decode,
+    is_prefilled,
+    read_ticket,
+    wants_report,
+)
+from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.metrics import Outcome, Stats, first_failure
+from epd_connector.contracts.settings import KVCacheSettings
+from epd_connector.kv.metadata import Blocks, KVMetadata, LeasedBlocks, Load, lease_name
+from epd_connector.transport.leases import LeaseKeeper
+from epd_connector.vllm_adapter.engine import ran_to_its_end, report_on
+from epd_connector.vllm_adapter.kv.window_edges import WindowEdges
+
+_NULL_BLOCK = 0
+
+
+def prompt_digest(request: Request) -> str:
+    """Digest all that a prompt's pages depend on, so that a decode engine never continues another prompt."""
+    media = [(each.identifier, each.mm_position.offset, each.mm_position.length) for each in request.mm_features]
+    adapter = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
+    digest = blake3(repr((media, adapter, request.cache_salt)).encode())
+    digest.update(array.array("i", request.prompt_token_ids or ()).tobytes())
+    return digest.hexdigest(16)
+
+
+def _blocks(cache: KVCacheConfig, block_ids: Sequence[Sequence[int]], first_token: int, tokens: int) -> Blocks:
+    """Return the blocks that hold any of the tokens from `first_token` up to `tokens`."""
+    return tuple(
+        {
+            position: ids[position]
+            for position in range(first_token // group.block_size, min(len(ids), -(-tokens // group.block_size)))
+            if ids[position] != _NULL_BLOCK
+        }
+        for group, ids in zip(cache.transfer_groups, cache.select_transfer_block_ids(block_ids), strict=True)
+    )
+
+
+class PrefillScheduler:
+    """On a prefill engine, this keeps a finished request's blocks under a lease and issues its ticket."""
+
+    def __init__(self, blocks: KVCacheManager, settings: KVCacheSettings) -> None:
+        self._cache, self._settings = blocks.kv_cache_config, settings
+        self._edges = WindowEdges(blocks)
+        self._metadata = KVMetadata(run=secrets.token_hex(12))
+        self._issued = self._steps = 0
+        self._last_steps: dict[str, int] = {}  # of the requests that will be handed off
+        self.peers: tuple[Peer, ...] = ()
+        self.held: set[str] = set()
+
+    def add(self, request: Request) -> None:
+        # Not with prompt embeddings, which the prompt's digest does not cover.
+        if is_for_decode(request.kv_transfer_params) and request.prompt_embeds is None:
+            self._edges.watch(request)
+            self._last_steps[request.request_id] = 0
+
+    def build_metadata(self, step: SchedulerOutput) -> KVMetadata:
+        self._edges.note(step.num_scheduled_tokens)
+        metadata, self._metadata = self._metadata, KVMetadata(self._metadata.run)
+        if computing := self._last_steps.keys() & step.num_scheduled_tokens.keys():
+            metadata.step = self._steps = self._steps + 1
+            self._last_steps |= dict.fromkeys(computing, metadata.step)
+        return metadata
+
+    def finish(self, request: Request, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
+        """Return the parameters for a decode engine, if the blocks are now kept for one."""
+        last_step = self._last_steps.pop(request.request_id, None)
+        ticket = self._keep(request, block_ids, last_step) if last_step and ran_to_its_end(request) else None
+        self._edges.forget(request.request_id)
+        return {"do_remote_prefill": True, HANDLE_KEY: msgspec.to_builtins(ticket)} if ticket else None
+
+    def end_leases(self) -> None:
+        self._metadata.last_ended = self._issued
+
+    def leases_ended(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self.held.discard(request_id)
+            self._edges.free(request_id)
+
+    def _keep(self, request: Request, block_ids: Sequence[Sequence[int]], last_step: int) -> Ticket:
+        self._issued += 1
+        tokens, prompt = request.num_prompt_tokens, prompt_digest(request)
+        blocks = _blocks(self._cache, self._edges.keep(request.request_id, block_ids), 0, tokens)
+        self._metadata.leases.append(LeasedBlocks(request.request_id, self._issued, prompt, blocks, last_step))
+        self.held.add(request.request_id)
+        lease = lease_name(self._metadata.run, self._issued)
+        return Ticket(lease, self.peers, tokens, prompt, self._settings.lease_timeout)
+
+
+@dataclass
+class _Pull:
+    ticket: Ticket | None
+    """None once the lease has been given back."""
+    local_tokens: int = 0
+    loading: bool = False
+    outcomes: list[Outcome] = field(default_factory=list)
+    failure: Reason | None = None
+
+
+class DecodeScheduler:
+    """On a decode engine, this renews a ticket's lease, has its pages loaded, and recomputes if that fails."""
+
+    def __init__(self, cache: KVCacheConfig, settings: KVCacheSettings, stats: Stats) -> None:
+        self._cache, self._stats = cache, stats
+        self._keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
+        self._pulls: dict[str, _Pull] = {}
+        self._metadata = KVMetadata(run=secrets.token_hex(12))
+
+    def add(self, request: Request) -> None:
+        if not is_prefilled(request.kv_transfer_params):
+            return
+        ticket = read_ticket(request.kv_transfer_params)
+        pull = self._pulls[request.request_id] = _Pull(ticket)
+        if request.abort_immediately:  # vLLM's stand-in for a request that it refused, sent only to free the lease
+            return
+        if ticket is None:
+            self._recompute(request.request_id, pull, Reason.BAD_PARAMETERS)
+        elif (ticket.tokens, ticket.prompt) != (request.num_prompt_tokens, prompt_digest(request)):
+            self._recompute(request.request_id, pull, Reason.WRONG_PROMPT)
+        else:
+            self._keeper.keep(ticket)
+
+    def may_load(self, request: Request) -> bool:
+        pull = self._pulls.get(request.request_id)
+        return pull is not None and pull.ticket is not None
+
+    def loading(self) -> set[str]:
+        return {request_id for request_id, pull in self._pulls.items() if pull.loading}
+
+    def remote_tokens(self, request: Request, local_tokens: int) -> int:
+        pull = self._pulls.get(request.request_id)
+        if pull is None or pull.ticket is None or pull.loading:
+            return 0
+        pull.local_tokens = local_tokens
+        # This engine runs the last token itself. Were it counted, vLLM would not allocate the oldest block that a
+        # sliding window needs for that token.
+        return max(0, pull.ticket.tokens - 1 - local_tokens)
+
+    def allocated(self, request: Request, blocks: KVCacheBlocks, remote_tokens: int) -> None:
+        pull = self._pulls.get(request.request_id)
+        if pull is None or pull.ticket is None or pull.loading:
+            return
+        if not remote_tokens:
+            self._stats.count("hits")
+            self._release(pull)
+            return
+        pull.loading = True
+        wanted = _blocks(self._cache, blocks.get_block_ids(), pull.local_tokens, pull.local_tokens + remote_tokens)
+        self._metadata.loads.append(Load(request.request_id, pull.ticket, wanted))
+
+    def record(self, outcomes: Sequence[Outcome], finished: set[str]) -> None:
+        """`finished` are the requests that every rank has now reported."""
+        for outcome in outcomes:
+            if pull := self._pulls.get(outcome.name):
+                pull.outcomes.append(outcome)
+        for request_id in finished:
+            if (pull := self._pulls.get(request_id)) and pull.loading:
+                pull.loading = False
+                if failure := first_failure(pull.outcomes):
+                    self._recompute(request_id, pull, failure)
+                self._release(pull)
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        pull = self._pulls.pop(request.request_id, None)
+        if pull is None:
+            return None
+        self._release(pull)
+        return report_on(pull.outcomes, pull.failure) if wants_report(request.kv_transfer_params) else None
+
+    def build_metadata(self, max_wait: float) -> KVMetadata:
+        metadata, self._metadata = self._metadata, KVMetadata(self._metadata.run)
+        metadata.max_wait = max_wait
+        return metadata
+
+    def close(self) -> None:
+        self._keeper.close()
+
+    def _recompute(self, request_id: str, pull: _Pull, reason: Reason) -> None:
+        logger.warning("Request %s is prefilled again on this engine: %s", request_id, reason)
+        self._stats.count("recomputations", reason)
+        pull.failure = reason
+        self._release(pull)
+
+    def _release(self, pull: _Pull) -> None:
+        if pull.ticket:
+            self._keeper.release(pull.ticket)
+            pull.ticket = None

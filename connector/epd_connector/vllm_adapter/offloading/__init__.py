@@ -1,0 +1,1 @@
+"""This package adds the disk store to vLLM's own KV offloading."""

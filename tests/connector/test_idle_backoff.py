@@ -1,0 +1,204 @@
+"""An engine that only waits for its peers backs off, and no other does.
+
+These tests run vLLM's own loop. Each backoff is made so long that only its proper cause can end it, so a pass that
+backs off when it must not never returns.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.core import EngineCoreProc
+
+from epd_connector.contracts.handoff import read_offer, read_ticket
+from epd_connector.vllm_adapter import idle_backoff
+from rig.relay import Relay
+from rig.scripted_cluster import Image
+from rig.scripted_core import ScriptedCore
+from rig.wait import until
+
+PROMPT = list(range(100, 170))
+WAKE_UP = EngineCoreRequestType.WAKEUP, None
+FOR_DECODE = {"do_remote_decode": True}
+
+
+class Loop:
+    """It turns one engine's core on a thread, which can so be seen to back off."""
+
+    def __init__(self, engine, background_workers):
+        self.engine, self.core = engine, ScriptedCore(engine, background_workers=background_workers)
+        self._thread, self._turning = ThreadPoolExecutor(1), None
+        engine.alive = False  # or the cluster would step it too
+
+    def turn(self):
+        """Make a pass, or go on with the last one. Return whether it has ended, and so does not back off."""
+        turning = self._turning = self._turning or self._thread.submit(self.core.turn)
+        until(lambda: turning.done() or self.core.input_queue.not_empty._waiters, "a pass to end or back off")
+        if not turning.done():
+            return False
+        self._turning = None
+        turning.result()
+        return True
+
+    def finish(self, request):
+        """Send a request, and return its last output. The engine must have sent that before it backs off."""
+        self.core.send(request)
+        until(lambda: not self.turn() or request.request_id in self.engine.finished, "the request to end")
+        return self.engine.finished[request.request_id]
+
+    def back_off(self):
+        until(lambda: not self.turn(), "the engine to back off")
+
+    def hand_back(self):
+        while self._turning:
+            self.core.input_queue.put(WAKE_UP)
+            self.turn()
+        while self.core.batch_queue:
+            future, step, _ = self.core.batch_queue.pop()
+            self.engine.record(self.core.scheduler.update_from_output(step, future.result()).values())
+        self._thread.shutdown()
+        self.core.model_executor.close()
+        self.engine.alive = True
+        self.engine.end_leases()
+
+
+@pytest.fixture(params=[False, True], ids=["inline workers", "background workers"])
+def start(cluster, request, monkeypatch):
+    def start(role, **options):
+        loops.append(Loop(cluster.start(role, **options), request.param))
+        return loops[-1]
+
+    loops = []
+    monkeypatch.setattr(idle_backoff, "MAX_BACKOFF", 600)
+    monkeypatch.setattr(idle_backoff, "BACKOFF_RATIO", 1e12)
+    yield start
+    for loop in loops:
+        loop.hand_back()
+
+
+def leased(cluster, role, name):
+    if role == "encoder":
+        return cluster.request([1], Image(name), [2], max_tokens=1)
+    return cluster.request(PROMPT, max_tokens=1, kv=FOR_DECODE)
+
+
+@pytest.mark.parametrize("role", ["encoder", "prefill"])
+def test_a_producer_that_only_holds_leases_backs_off_until_a_request_comes(cluster, start, role):
+    loop = start(role)
+    for name in "first", "second":
+        loop.finish(leased(cluster, role, name))
+        loop.back_off()
+
+
+def test_decode_reads_pages_while_their_producer_backs_off(cluster, start):
+    """So the workers have heard of the lease by then."""
+    loop, decode = start("prefill"), cluster.start("decode")
+    ticket = loop.finish(leased(cluster, "prefill", "")).kv_transfer_params
+    loop.back_off()
+    assert decode.prompt_tokens_run[cluster.ask(decode, PROMPT, kv=ticket).request_id] == 1
+
+
+def test_a_producer_does_not_back_off_while_a_request_runs(cluster, start):
+    loop = start("prefill", step_tokens=16)
+    loop.finish(leased(cluster, "prefill", ""))
+    assert loop.finish(cluster.request([3] * 70, max_tokens=20)).finish_reason is not None
+
+
+def test_a_producer_does_not_back_off_while_a_request_waits_for_leased_blocks(cluster, start):
+    loop = start("prefill", blocks=8)
+    loop.finish(leased(cluster, "prefill", ""))
+    waiting = loop.core.send(cluster.request([3] * 70, max_tokens=1))
+    assert all(loop.turn() for _ in range(10))
+    assert not waiting.num_computed_tokens
+    loop.engine.end_leases()
+    until(lambda: loop.turn() and waiting.is_finished(), "the request to get the blocks")
+
+
+def test_a_producer_does_not_back_off_while_another_connector_has_work(cluster, start, monkeypatch):
+    loop = start("prefill", offload={"memory": 1 << 20})
+    loop.finish(leased(cluster, "prefill", ""))
+    loop.back_off()
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.core.scheduler.connector.sub_connectors[1], "has_pending_push_work", lambda: True)
+        loop.core.input_queue.put(WAKE_UP)
+        assert all(loop.turn() for _ in range(10))
+
+
+@pytest.mark.parametrize("start", [True], ids=["background workers"], indirect=True)
+def test_a_call_that_came_during_a_step_is_not_held_up(cluster, start):
+    """The core takes it off the input queue as it waits for its workers, and keeps it for after the step."""
+    loop, called, resume = start("prefill"), threading.Event(), threading.Event()
+    loop.finish(leased(cluster, "prefill", ""))
+    loop.back_off()
+    core, loop.core.call = loop.core, called.set
+    core.model_executor.thread.submit(resume.wait, 30)
+    core.output_queue.put_nowait = lambda output: None
+    with ThreadPoolExecutor(1) as thread:
+        core.input_queue.put(WAKE_UP)
+        turning = thread.submit(loop.back_off)
+        until(lambda: core.model_executor.thread._work_queue.qsize() and not core.input_queue.qsize(), "a step")
+        core.input_queue.put((EngineCoreRequestType.UTILITY, (0, 0, "call", ())))
+        until(lambda: core._deferred_inputs or called.is_set() or turning.done(), "the core to take the call")
+        resume.set()
+        turning.result()
+    loop.back_off()
+    del core.output_queue.put_nowait
+    assert called.is_set()
+
+
+@pytest.mark.parametrize("cache", ["embeddings", "pages"])
+def test_a_consumer_backs_off_during_a_transfer_and_serves_other_requests(cluster, start, cache):
+    if cache == "embeddings":
+        params = cluster.encode(cluster.start("encoder"), image := Image("slow"))
+        peer, parts, field = read_offer(params["slow"]).peer, (image, PROMPT), "ec"
+    else:
+        params = cluster.prefill(cluster.start("prefill"), PROMPT)
+        peer, parts, field = read_ticket(params).peers[0], (PROMPT,), "kv"
+    loop = start("decode")
+    with Relay(peer, "freeze", 0) as relay:
+        stuck = loop.core.send(cluster.request(*parts, **{field: relay.reroute(params)}))
+        loop.back_off()
+        loop.finish(cluster.request([3] * 70, max_tokens=20))
+        loop.back_off()
+        assert not stuck.is_finished()
+
+
+def test_an_idle_consumer_runs_a_request_as_soon_as_its_first_step_has_reported(cluster, start, monkeypatch):
+    monkeypatch.setattr(idle_backoff, "WORKER_WAIT", 60)
+    monkeypatch.setattr(idle_backoff, "BACKOFF_RATIO", 0)
+    prefill, decode = start("prefill"), start("decode")
+    offers = cluster.encode(cluster.start("encoder"), image := Image("quick"))
+
+    def run(loop, **params):
+        request = loop.core.send(cluster.request(image, PROMPT, max_tokens=1, ec=offers, **params))
+        for _ in range(2 * loop.core.batch_queue_size):
+            loop.turn()
+        return loop.engine.finished[request.request_id]
+
+    ticket = run(prefill, kv=FOR_DECODE).kv_transfer_params
+    prefill.back_off()
+    assert decode.engine.prompt_tokens_run[run(decode, kv=ticket).request_id] == 1
+    assert not prefill.engine.encoded
+
+
+@pytest.mark.parametrize("other", ["runs", "waits too"])
+def test_a_worker_does_not_wait_for_a_transfer_if_there_is_another_request(cluster, start, monkeypatch, other):
+    monkeypatch.setattr(idle_backoff, "WORKER_WAIT", 600)
+    monkeypatch.setattr(idle_backoff, "BACKOFF_RATIO", 0)
+    prefill, loop = cluster.start("prefill"), start("decode")
+    tickets = [cluster.prefill(prefill, [token] * 70) for token in (3, 4)]
+    prefill.step(), prefill.step()
+    with Relay(read_ticket(tickets[0]).peers[0], "freeze", 0) as relay:
+        loop.core.send(cluster.request([3] * 70, kv=relay.reroute(tickets[0])))
+        loop.finish(cluster.request([4] * 70, kv=tickets[1] if other == "waits too" else None))
+    prefill.end_leases()
+
+
+@pytest.mark.parametrize("size", ["data_parallel_size", "pipeline_parallel_size"])
+def test_an_engine_that_steps_with_others_keeps_the_loop_of_vllm(synchronous_cluster, monkeypatch, size):
+    scheduler = synchronous_cluster.start("prefill").scheduler
+    monkeypatch.setattr(EngineCoreProc, "_process_engine_step", idle_backoff._vllm_step)
+    monkeypatch.setattr(scheduler.vllm_config.parallel_config, size, 2)
+    scheduler.connector.enable_idle_backoff(scheduler.vllm_config)
+    assert EngineCoreProc._process_engine_step is idle_backoff._vllm_step
