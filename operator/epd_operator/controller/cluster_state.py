@@ -1,4 +1,4 @@
-"""What the operator keeps of one cluster between passes. A new leader does without it."""
+"""This module has what the operator keeps of a cluster between reconciles. A new leader can do without it."""
 
 import math
 from collections.abc import Callable
@@ -23,8 +23,10 @@ from epd_operator.validation.validate import parse_stored, validate_stored
 
 
 class ClusterState:
+    """This holds one cluster's cached results and background tasks."""
+
     def __init__(self, live: Object, api: Api, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
-        """`notify` asks for another pass."""
+        """`notify` asks for another reconcile."""
         metadata = live["metadata"]
         self.uid: str = metadata["uid"]
         self.generation: int = metadata["generation"]
@@ -41,12 +43,13 @@ class ClusterState:
         self.sleep = Sleep(session, notify)
 
     def catch_up(self, live: Object) -> None:
+        """Drop what was worked out from an earlier generation of the spec."""
         if self.generation != live["metadata"]["generation"]:
             self.generation, self.validation, self.desired = live["metadata"]["generation"], validate_stored(live), None
             self.keys.invalidate()
 
     def cluster_of(self, valid: LastValid, live: Object) -> EPDCluster | None:
-        """Returns the resource with that spec. It is not checked again, as this release may have more checks."""
+        """Return the resource with that spec. It is not validated again, as this release may have more checks."""
         if self._parsed is None or self._parsed[0] != valid:
             self._parsed, self.desired = (valid, parse_stored(resource_of(valid, live))), None
         return self._parsed[1]

@@ -1,6 +1,8 @@
-"""Finds the spec that a cluster runs: the latest if that is valid, and otherwise the last that was. Pure.
+"""This module finds the spec that a cluster runs: the latest if that is valid, and otherwise the last that was.
 
-It is kept in the status, which outlives every child, and which those who may edit a child cannot write.
+That spec is kept in the status, which outlives every child, and which those who may edit a child cannot write. Where
+the status lacks it, as the first release's does, it is rebuilt from the children: the newest revision is right about
+the pods, and a later edit that restarted no pod shows only in the children themselves.
 """
 
 from collections.abc import Collection, Mapping
@@ -21,7 +23,7 @@ from epd_operator.validation.validate import validate_stored
 def last_valid(
     live: Object, owned: Collection[Object], pods: Collection[Object], *, is_valid: bool
 ) -> LastValid | None:
-    """Returns None if the cluster has never had a valid spec."""
+    """Return the spec to run, or None if the cluster has never had a valid one."""
     generation, said = live["metadata"]["generation"], condition_of(live, "Valid")
     # A spec that an earlier release accepted is running, whatever checks have been added since.
     if is_valid or (said.get("status"), said.get("observedGeneration")) == ("True", generation):
@@ -33,6 +35,7 @@ def last_valid(
 
 
 def resource_of(valid: LastValid, live: Object) -> Object:
+    """Return the live resource with its last valid spec."""
     return live | {"spec": msgspec.json.decode(valid.spec)}
 
 
@@ -41,7 +44,7 @@ def _as_json(spec: Object) -> str:
 
 
 def _spec_from_children(live: Object, owned: Collection[Object], pods: Collection[Object]) -> Object | None:
-    """Returns a spec that leaves the children as they are, or None if none has a record."""
+    """Return a spec that leaves the children as they are, or None if none has a revision."""
     workloads = {role_of(each): Workload(each) for each in owned if each["kind"] in WORKLOAD_KINDS}
     revisions = [each.revision for each in workloads.values() if each.revision]
     if not revisions:
@@ -62,7 +65,7 @@ def _spec_from_children(live: Object, owned: Collection[Object], pods: Collectio
 
 
 def _sized(role: str, recorded: Object, workload: Workload, latest: Object) -> Object:
-    """The count is fixed at what it is, unless the latest spec leaves it to something else."""
+    """Return a role's section with the size that it has, unless the latest spec leaves that to something else."""
     section = _without(recorded, "replicas", "autoscaling")
     if latest.get("replicas") is not None:
         section["replicas"] = workload.replicas
@@ -78,7 +81,7 @@ def _state(workloads: Collection[Workload], pods: Collection[Object], latest: Ob
 
 
 def _network_policy(policies: Mapping[str, list[Object]], recorded: Object, latest: Object) -> Object:
-    """It admits whom the policies admit. Without the router's, clients are limited if either spec limits them."""
+    """Return a section that admits whom the policies admit. Without the router's, either spec can limit clients."""
     then, now = (_section(_section(each, "security"), "networkPolicy") for each in (recorded, latest))
     if not policies and now.get("enabled") is False:
         return {"enabled": False}
@@ -93,7 +96,7 @@ def _network_policy(policies: Mapping[str, list[Object]], recorded: Object, late
 
 
 def _peers(rule: Object) -> list[Object]:
-    """Without the operator, who comes last, and never alone."""
+    """Return a rule's peers without the operator, which comes last and never alone."""
     peers: list[Object] = rule.get("from", [])
     is_operator = peers[1:] and peers[-1].get("podSelector") == {"matchLabels": {"app.kubernetes.io/name": MANAGER}}
     return peers[:-1] if is_operator else peers

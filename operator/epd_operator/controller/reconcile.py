@@ -1,4 +1,9 @@
-"""The one idempotent pass over a cluster: read, check, render, apply, report. No event carries any state into it."""
+"""This module reconciles one cluster: it validates, renders, applies and reports.
+
+A reconcile is idempotent and takes nothing from the event that caused it. It notes the last valid spec, makes sure of
+the keys and the model's commit, drives sleep and scaling, takes the rollout one step further, and writes the status
+if that has changed.
+"""
 
 import time
 from dataclasses import dataclass, replace
@@ -43,11 +48,15 @@ _NO_GROUPS = "needs the LeaderWorkerSet controller and its CRD; install it from 
 
 @dataclass(frozen=True)
 class Installation:
+    """This holds what the operator's flags say about all clusters."""
+
     runtime_image: str
     namespace: str | None
 
 
 class Reconciliation:
+    """This is one reconcile of one cluster."""
+
     def __init__(self, api: Api, cache: Cache, installation: Installation, live: Object, state: ClusterState) -> None:
         state.catch_up(live)
         self._api, self._installation, self._live, self._state = api, installation, live, state
@@ -75,7 +84,7 @@ class Reconciliation:
             await self._events.send(self._api, self._now)
 
     async def _note_the_valid_spec(self) -> None:
-        """Writes it before it is acted on, so that no later operator can fall back to an earlier one."""
+        """Write the valid spec to the status first, so that no later operator can fall back to an earlier one."""
         earlier = self._live.get("status", UNSEEN)
         if self._valid and (noted := self._valid.model_dump(exclude_none=True)) != earlier.get("lastValid"):
             status = earlier | {"lastValid": noted}
@@ -83,7 +92,7 @@ class Reconciliation:
             self._live = self._live | {"status": status}
 
     async def _act(self, *, is_edited: bool) -> tuple[Pending, Condition | None]:
-        """Returns what is left to do, and what stands in the way, if anything does."""
+        """Change the children, and return what is left to do and what blocks it."""
         if not (self._valid and self._running) or self._is_paused:
             self._state.demand.stop()
             pending = self._held_back(self._running) if self._running else Pending()
@@ -127,7 +136,7 @@ class Reconciliation:
         return pending
 
     async def _keep_keys(self, cluster: EPDCluster) -> str | None:
-        """Returns the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
+        """Return the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
         keys, workloads = self._state.keys, self._workloads().values()
         revisions = [*self._state.revisions.values(), *(each.revision for each in workloads if each.revision)]
         key_id = None
@@ -149,7 +158,7 @@ class Reconciliation:
         return key_id
 
     def _has_key(self, desired: DesiredState) -> bool:
-        """Returns whether the target's key is known, and is the one that its spec names, even if the Secret is gone."""
+        """Return whether the desired key is known, and is the one that the spec names, even if its Secret is gone."""
         if self._state.keys.of(template_of(desired.workloads["router"])) is None:
             return False
         if not self._blockers.lack_the_key:
@@ -158,7 +167,7 @@ class Reconciliation:
         return then is not None and key_ref(then) == key_ref(desired.cluster)
 
     def _key_in_use(self) -> str:
-        """Returns the id of the router's, which is the first to get each key."""
+        """Return the id of the routers' key, since they are the first to get each."""
         return revision.key_id if (revision := self._router_revision()) else ""
 
     def _router_revision(self) -> PoolRevision | None:
@@ -175,6 +184,7 @@ class Reconciliation:
         return MixedWeights(self._children.pods, self._commits, self._loaded)
 
     def _demand(self, spec: Spec) -> DemandReport:
+        """Return the routers' latest report of their work, and ask for it only while something depends on it."""
         state = self._state
         if state.sleep.is_draining or (
             spec.state == "Running" and any(each.autoscaling for each in spec.pools.values())
@@ -185,7 +195,7 @@ class Reconciliation:
         return DemandReport()
 
     def _held_back(self, cluster: EPDCluster) -> Pending:
-        """By a pause."""
+        """Return the changes that a pause holds back."""
         return Pending(self._desired(cluster, self._key_in_use()).changes(self._workloads()))
 
     def _desired(self, cluster: EPDCluster, key_id: str) -> DesiredState:
@@ -247,7 +257,7 @@ class Reconciliation:
 
 
 def _with_what_is_missing(validation: Validation, cache: Cache) -> Validation:
-    """Of the Kubernetes cluster, which no check of the resource alone can know."""
+    """Add an error for each pool that needs a CRD which the Kubernetes cluster lacks."""
     pools = validation.cluster.spec.pools if validation.cluster and GROUPS in cache.unknown_kinds else {}
     errors = [
         FieldError(f"spec.{role}.parallelism.nodes", _NO_GROUPS) for role in pools if pools[role].parallelism.nodes > 1
@@ -256,6 +266,7 @@ def _with_what_is_missing(validation: Validation, cache: Cache) -> Validation:
 
 
 def _fewest(spec: Spec, role: str) -> int | None:
+    """Return how many ready pods are enough, if the operator chooses the pool's size."""
     if spec.state == "Suspended":
         return 0
     return next(

@@ -1,4 +1,4 @@
-"""All the objects of one cluster."""
+"""This module renders all the objects of one cluster."""
 
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import EPDCluster
@@ -20,7 +20,7 @@ from epd_operator.render.workload_kinds import first_pod, template_of, workload_
 def render(
     cluster: EPDCluster, runtime_image: str, key_id: str | None = None, operator_namespace: str | None = None
 ) -> list[Object]:
-    """Every child but the Secrets.
+    """Return every child but the Secrets.
 
     `runtime_image` is used unless the resource names its own. With a `key_id`, pods read that entry of the operator's
     keyring and not the key's own Secret, so that a pod keeps its key whatever becomes of that.
@@ -41,7 +41,7 @@ def render(
 
 
 def render_role(cluster: EPDCluster, role: PodRole, runtime_image: str, key_id: str | None) -> list[Object]:
-    """A role's Deployment or LeaderWorkerSet, and what its pods need."""
+    """Return a role's Deployment or LeaderWorkerSet, and what its pods need."""
     spec = cluster.spec
     shared: dict[str, object] = {
         "names": Names.of(cluster),

@@ -1,4 +1,4 @@
-"""The names and labels of a cluster's children."""
+"""This module gives the names and labels of a cluster's children."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,12 +11,14 @@ MANAGER = "epd-operator"
 
 
 def follower_role(role: str) -> str:
-    """Followers serve no HTTP, so whatever selects a pool's pods by their role must not find them."""
+    """Return the followers' role. They serve no HTTP, so whatever selects a pool's pods must not find them."""
     return f"{role}-follower"
 
 
 @dataclass(frozen=True)
 class Names:
+    """This names and labels the children of one cluster."""
+
     cluster: str
     namespace: str | None
 

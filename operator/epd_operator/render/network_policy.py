@@ -1,4 +1,4 @@
-"""The rules of each role's NetworkPolicy."""
+"""This module gives the ingress rules of each role's NetworkPolicy."""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +13,7 @@ from epd_operator.render.templating import Object
 
 
 def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | None) -> list[Object]:
-    """Empty if there is to be no policy."""
+    """Return the role's rules, or none if there is to be no policy."""
     if not spec.security.network_policy.enabled:
         return []
     operator = _operator(operator_namespace) if operator_namespace else []
@@ -21,13 +21,14 @@ def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | N
 
 
 def follower_ingress(spec: Spec, role: PodRole, names: Names) -> list[Object]:
-    """Empty if there is to be no policy."""
+    """Return the rules of the role's followers, or none if there is to be no policy."""
     if role == "router" or spec.pools[role].parallelism.nodes == 1 or not spec.security.network_policy.enabled:
         return []
     return list(_for_ranks(spec, role, names))
 
 
 def own_pods(names: Names) -> list[Object]:
+    """Return the peers that stand for all the cluster's pods."""
     return [{"podSelector": {"matchLabels": {CLUSTER_LABEL: names.cluster}}}]
 
 
@@ -37,7 +38,7 @@ def _operator(namespace: str) -> list[Object]:
 
 
 def _for_router(spec: Spec, operator: list[Object]) -> Iterator[Object]:
-    """Scrapers get the metrics port alone. Clients get it too, as it shows nothing that the HTTP port does not."""
+    """Yield the routers' rules. Scrapers get the metrics port alone, and clients get both ports."""
     policy, metrics_port = spec.security.network_policy, router_metrics_port(spec)
     if not policy.clients_from:
         yield {"ports": _tcp([HTTP_PORT, metrics_port])}

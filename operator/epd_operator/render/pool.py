@@ -1,4 +1,4 @@
-"""The values that a pool's template needs."""
+"""This module works out the values for a pool's templates."""
 
 import math
 
@@ -36,6 +36,7 @@ _ENTRYPOINT = ("python3", "-m", f"{PACKAGE}.pod.entrypoint")
 
 
 def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str, object]:
+    """Return the values for the pool's workload and for its serving pods."""
     spec, pool = cluster.spec, cluster.spec.pools[role]
     digest, volumes = fingerprint(cluster), pod_layout.volumes(spec, role)
     stopping = engine_stopping(spec)
@@ -73,7 +74,7 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
 
 
 def follower_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str, object]:
-    """Those in which a follower differs from its leader."""
+    """Return the values in which a follower differs from its leader."""
     spec, stopping = cluster.spec, follower_stopping(cluster.spec)
     waits = f"--wait={stopping.clean_up}", f"--leader={LEADER_ADDRESS}", f"--leader-wait={stopping.drain}"
     return {
@@ -88,7 +89,7 @@ def follower_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict
 
 
 def rolling_update(spec: Spec, role: Role, replicas: int | None) -> Object:
-    """Without a prefill pool to stand in, one decode pod must stay."""
+    """Return the pool's surge and unavailability. Without a prefill pool to stand in, one decode pod must stay."""
     rollout = spec.pools[role].rollout
     most = replicas - 1 if role == "decode" and not spec.prefill and replicas and replicas > 1 else math.inf
     return {"maxSurge": rollout.max_surge, "maxUnavailable": min(rollout.most_down, most)}

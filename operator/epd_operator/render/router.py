@@ -1,4 +1,4 @@
-"""The values that the router's template needs."""
+"""This module works out the values for the router's template, with the router's own configuration."""
 
 from epd_connector.contracts.keys import KEY_VARIABLE
 from epd_connector.contracts.labels import KEY_ID_ANNOTATION, PROTOCOL, PROTOCOL_LABEL

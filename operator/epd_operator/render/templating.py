@@ -1,4 +1,4 @@
-"""Fills in the templates. Every value is written as JSON, so no text can become YAML structure."""
+"""This module fills in the templates. Every value is written as JSON, so no text can become YAML structure."""
 
 import json
 import re
@@ -11,11 +11,10 @@ Object = dict[str, Any]
 
 # JSON leaves these as they are, and YAML refuses them or reads them as line breaks.
 _UNSAFE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def quote(value: object) -> str:
-    """JSON that a YAML parser reads back unchanged."""
+    """Return JSON that a YAML parser reads back unchanged."""
     if isinstance(value, jinja2.Undefined):
         return str(value)  # raises, naming the variable
     # Not `ensure_ascii`: YAML does not join the surrogate pairs that it would write.
@@ -34,4 +33,5 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 def fill(template: str, /, **values: object) -> list[Object]:
-    return list(yaml.load_all(_ENVIRONMENT.get_template(template).render(values), _LOADER))
+    """Return the objects that the template gives with these values."""
+    return list(yaml.load_all(_ENVIRONMENT.get_template(template).render(values), yaml.CSafeLoader))

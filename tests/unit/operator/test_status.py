@@ -27,7 +27,7 @@ def workload(wanted=2, pods=(), **seen):
     )
 
 
-def verdicts(decode, transfers=VERIFIED):
+def conditions_of(decode, transfers=VERIFIED):
     workloads = {"decode": decode, "router": workload()}
     return conditions(Validation(None, [], []), workloads, Pending(), None, transfers, paused=False)
 
@@ -60,7 +60,7 @@ def ended(status, reason="Error"):
     ],
 )
 def test_ready_says_what_it_waits_for(decode, message):
-    assert verdicts(decode)["Ready"] == (False, "PodsNotReady", f"decode: {message}")
+    assert conditions_of(decode)["Ready"] == (False, "PodsNotReady", f"decode: {message}")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_ready_says_what_it_waits_for(decode, message):
     ],
 )
 def test_a_fault_names_its_pod_in_the_same_words_through_every_phase_and_quotes_no_log(reason, words, phases):
-    (degraded,) = {verdicts(workload(pods=[each], readyReplicas=1))["Degraded"] for each in phases}
+    (degraded,) = {conditions_of(workload(pods=[each], readyReplicas=1))["Degraded"] for each in phases}
     assert degraded[:2] == (True, reason)
     assert words in degraded.message
     assert "hf_secret" not in degraded.message
@@ -123,7 +123,7 @@ def test_a_pod_that_stays_without_its_volumes_is_a_fault():
 
 def test_a_rollout_past_its_deadline_is_stalled():
     overdue = [{"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}]
-    found = verdicts(workload(readyReplicas=1, conditions=overdue))
+    found = conditions_of(workload(readyReplicas=1, conditions=overdue))
     assert [found[kind][:2] for kind in ("Stalled", "Progressing")] == [
         (True, "ProgressDeadlineExceeded"),
         (False, "Blocked"),
@@ -138,8 +138,8 @@ def test_a_revert_is_not_stalled_by_the_deadline_that_the_bad_spec_missed():
             "lastUpdateTime": f"{missed_in}-01-01T00:00:00Z",
         }
         decode = workload(readyReplicas=1, conditions=[condition])
-        record = PoolRevision(2, datetime(2002, 1, 1, tzinfo=UTC), {}, "", "", {})
-        return "Stalled" in verdicts(Workload(with_revision(decode.live, record)))
+        revision = PoolRevision(2, datetime(2002, 1, 1, tzinfo=UTC), {}, "", "", {})
+        return "Stalled" in conditions_of(Workload(with_revision(decode.live, revision)))
 
     assert [is_stalled(2001), is_stalled(2003)] == [False, True]
 
@@ -147,8 +147,8 @@ def test_a_revert_is_not_stalled_by_the_deadline_that_the_bad_spec_missed():
 def test_a_group_that_never_becomes_ready_is_stalled_in_the_time_that_a_deployment_would_be():
     probe = {"periodSeconds": 2, "failureThreshold": 900}
     leader = {"spec": {"terminationGracePeriodSeconds": 140, "containers": [{"name": "vllm", "startupProbe": probe}]}}
-    record = PoolRevision(1, NOW, {}, "", "", {"leaderTemplate": leader, "workerTemplate": {}})
-    group = with_revision(workload(1, replicas=1, readyReplicas=0).live | {"kind": "LeaderWorkerSet"}, record)
+    revision = PoolRevision(1, NOW, {}, "", "", {"leaderTemplate": leader, "workerTemplate": {}})
+    group = with_revision(workload(1, replicas=1, readyReplicas=0).live | {"kind": "LeaderWorkerSet"}, revision)
     assert [Workload(group, now=NOW + timedelta(seconds=later)).is_overdue for later in (2500, 2600)] == [False, True]
 
 
@@ -183,13 +183,13 @@ def test_a_record_of_the_first_format_is_read_and_its_spec_is_not_checked_again(
             "template": {},
         }
     )
-    record = revision_of({"metadata": {"annotations": {"epd.dev/record": text}}})
+    revision = revision_of({"metadata": {"annotations": {"epd.dev/record": text}}})
     live = {
         "apiVersion": "epd.dev/v1alpha1",
         "kind": "EPDCluster",
         "metadata": {"name": "a", "namespace": "b", "uid": "c"},
     }
-    assert (record.number, record.runtime_image, record.cluster(live).spec.model.name) == (3, "i:1", "a/b")
+    assert (revision.number, revision.runtime_image, revision.cluster(live).spec.model.name) == (3, "i:1", "a/b")
 
 
 @pytest.mark.parametrize(("value", "pauses"), [("true", True), ("True", True), ("false", False), ("yes", False)])
@@ -198,7 +198,7 @@ def test_only_a_spelling_of_true_pauses(value, pauses):
 
 
 def test_failing_transfers_degrade_a_cluster_that_stays_ready():
-    found = verdicts(workload(), Condition(False, "TransfersFailing", "a to b"))
+    found = conditions_of(workload(), Condition(False, "TransfersFailing", "a to b"))
     assert (found["Ready"].holds, found["Degraded"]) == (True, (True, "TransfersFailing", "a to b"))
 
 
@@ -226,8 +226,10 @@ def test_transfers_are_verified_only_if_a_router_says_so_of_the_present_pods_and
 def test_a_conditions_time_moves_only_when_its_status_does():
     cluster = {"metadata": {"name": "qwen", "namespace": "default", "generation": 1}}
 
-    def since(verdict, year):
-        cluster["status"] = build_status(cluster, {"Ready": verdict}, {}, datetime(year, 1, 1, tzinfo=UTC), acted_on=1)
+    def since(condition, year):
+        cluster["status"] = build_status(
+            cluster, {"Ready": condition}, {}, datetime(year, 1, 1, tzinfo=UTC), acted_on=1
+        )
         return cluster["status"]["conditions"][0]["lastTransitionTime"]
 
     assert since(Condition(False, "A", "a"), 2001) == since(Condition(False, "B", "b"), 2002) == "2001-01-01T00:00:00Z"

@@ -1,4 +1,4 @@
-"""The commit that each moving revision stood for when the cluster first loaded it.
+"""This module keeps the commit that each moving revision stood for when the cluster first loaded it.
 
 Pods read it from a ConfigMap, and the status has a copy, so either is restored from the other.
 """
@@ -28,7 +28,7 @@ async def keep_commits(
     reported: Mapping[str, str],
     loaded: Mapping[str, str],
 ) -> dict[str, str]:
-    """Writes the ConfigMap, and returns the commits that are known.
+    """Write the ConfigMap, and return the commits that are known.
 
     `reported` is what the status last said, by model and revision. `loaded` is what engines say, by pod.
     """
@@ -61,7 +61,7 @@ async def keep_commits(
 
 
 def _downloaded(pods: Sequence[Object]) -> Iterator[str]:
-    """Yields what the download Job's pods reported as they succeeded."""
+    """Yield what the download Job's pods reported as they succeeded."""
     for pod in pods:
         if role_of(pod) == download.ROLE:
             for container in pod.get("status", {}).get("containerStatuses", []):
@@ -70,6 +70,6 @@ def _downloaded(pods: Sequence[Object]) -> Iterator[str]:
 
 
 def _most_loaded(pods: Sequence[Object], loaded: Mapping[str, str]) -> list[str]:
-    """Leaves encoders out, so that a pod that can answer by itself stays while those with other commits restart."""
+    """Return the whole engines' commits, commonest first, so that a pod that can serve alone is the one to stay."""
     engines = [name_of(pod) for pod in pods if role_of(pod) in WHOLE_ENGINES]
     return [commit for commit, _ in Counter(loaded[name] for name in engines if name in loaded).most_common()]

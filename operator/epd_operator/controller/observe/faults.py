@@ -1,6 +1,6 @@
-"""What is wrong with a pod, in words that stay the same for as long as the fault does. Pure.
+"""This module says what is wrong with a pod, in words that stay the same for as long as the fault does.
 
-A container's last words are left out, since a log may hold anything.
+It quotes no container's output, since a log may hold anything.
 """
 
 import re
@@ -20,7 +20,7 @@ _SET_UP_WITHIN = timedelta(seconds=90)
 
 
 def first_fault(pods: Iterable[Object], now: datetime, *, room_is_coming: bool) -> Fault | None:
-    """`room_is_coming` excuses a pod that waits for the place of one that is stopping."""
+    """Return the first pod's fault. `room_is_coming` excuses a pod that waits for a stopping pod's place."""
     for pod in sorted(pods, key=name_of):
         if is_ready(pod) or is_finished(pod):
             continue

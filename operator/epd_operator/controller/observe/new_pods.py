@@ -1,4 +1,4 @@
-"""How the pods of a workload's latest template have done so far. Pure."""
+"""This module judges the pods of a workload's latest template: whether they stay ready, and whether any restarted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,10 +27,12 @@ _GROUP_INDEX = "leaderworkerset.sigs.k8s.io/group-index"
 
 @dataclass(frozen=True)
 class NewPods:
+    """This is a view of the pods that a rollout has made so far."""
+
     live: Object
     pods: Sequence[Object]
     stamp: str
-    """That of the latest template."""
+    """This is the stamp of the latest template."""
 
     min_ready: float
     now: datetime
@@ -41,7 +43,7 @@ class NewPods:
 
     @cached_property
     def leaders(self) -> dict[int, Object]:
-        """The leader of each new group, by the group's index."""
+        """Return the leader of each new group, by the group's index."""
         return {
             int(index): pod
             for pod in self._new_pods
@@ -50,7 +52,7 @@ class NewPods:
 
     @property
     def steady_groups(self) -> set[int]:
-        """The new groups that have been ready for minReady. A leader is ready only with all its followers."""
+        """Return the new groups that have been ready for minReady. A leader is ready only with all its followers."""
         return {index for index, pod in self.leaders.items() if self._is_steady(pod)}
 
     @property
@@ -60,7 +62,7 @@ class NewPods:
 
     @cached_property
     def first_leaders(self) -> dict[int, str]:
-        """What LEADERS_ANNOTATION is to say. A group that has been scaled away is forgotten."""
+        """Return what LEADERS_ANNOTATION is to say. A group that has been scaled away is forgotten."""
         try:
             noted = msgspec.json.decode(annotations_of(self.live).get(LEADERS_ANNOTATION, ""), type=dict[int, str])
         except msgspec.DecodeError:
@@ -72,7 +74,7 @@ class NewPods:
 
     @property
     def restart(self) -> Fault | None:
-        """Names a new pod that has restarted, and says how the rollout can go on."""
+        """Return a fault that names a new pod which has restarted, and says how the rollout can go on."""
         where = f"--namespace={self.live['metadata'].get('namespace')}"
         if self.live["kind"] == GROUPS:
             uids = self.first_leaders
@@ -102,7 +104,7 @@ class NewPods:
 
 
 def _has_restarted(pod: Object) -> bool:
-    """A pod that the kubelet evicts, as for filling its disk, is replaced instead, and stays as a failed one."""
+    """Return whether the pod has restarted, or was evicted by the kubelet, which replaces it instead."""
     status = pod.get("status", {})
     restarts = (container["restartCount"] for container in status.get("containerStatuses") or [])
     return status.get("reason") == "Evicted" or any(restarts)

@@ -1,4 +1,4 @@
-"""What a workload's template was made from, kept in an annotation of that Deployment or LeaderWorkerSet.
+"""This module stores what a workload's template was made from, in an annotation of that workload.
 
 With it a pool can wait for its turn, be repaired meanwhile, and outlast an operator that renders pods differently.
 Later releases must go on reading it.
@@ -23,6 +23,8 @@ STAMP_ANNOTATION = "epd.dev/template"
 
 
 class PoolRevision(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """This is one pod template of a pool or of the routers, with the inputs that gave it."""
+
     number: int = msgspec.field(name="revision")
     since: datetime
     spec: Object
@@ -39,6 +41,7 @@ class PoolRevision(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tr
     """The stamp of the last earlier template that was rolled out. Going back to that is a revert."""
 
     def stamped(self, proven_stamp: str | None) -> "PoolRevision":
+        """Return this revision with its template's digest."""
         stamp = blake3(msgspec.json.encode(self.template, order="sorted")).hexdigest(8)
         return msgspec.structs.replace(self, stamp=stamp, proven_stamp=proven_stamp)
 
@@ -50,11 +53,12 @@ class PoolRevision(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tr
         return str((self.spec.get(cache) or {}).get("connector") or "bundled")
 
     def cluster(self, live: Object) -> EPDCluster | None:
-        """The resource as it was then. It is not checked again, as a later release may have more checks."""
+        """Return the resource as it was then. It is not validated again, as a later release may have more checks."""
         return parse_stored(live | {"spec": self.spec})
 
 
 def revision_of(workload: Object) -> PoolRevision | None:
+    """Return the workload's revision, or None if its annotation is missing or damaged."""
     try:
         return msgspec.json.decode(annotations_of(workload).get(ANNOTATION, ""), type=PoolRevision)
     except msgspec.DecodeError:
@@ -62,6 +66,7 @@ def revision_of(workload: Object) -> PoolRevision | None:
 
 
 def with_revision(workload: Object, revision: PoolRevision) -> Object:
+    """Return the workload with the revision's template, and with the revision in its annotation."""
     annotations = {ANNOTATION: msgspec.json.encode(revision, order="sorted").decode()}
     template = revision.template
     if revision.stamp:
@@ -70,7 +75,7 @@ def with_revision(workload: Object, revision: PoolRevision) -> Object:
 
 
 def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, revision: PoolRevision) -> bool:
-    """This operator renders both specs, with the old default image, so that only the user's changes can differ."""
+    """Return whether both specs give the role the same pods. This operator renders both, so only edits differ."""
     if then is None or role not in pod_roles(then.spec):
         return False
     first, second = (

@@ -1,4 +1,4 @@
-"""How one pool, or the router, stands: from its workload, its pods and what the status last said of it."""
+"""This module reads the state of a pool, or of the routers, from its workload, its pods and the last status."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _OLD_CONTROLLER_ACTS_WITHIN = timedelta(seconds=10)
 
 @dataclass(frozen=True)
 class Workload:
+    """This is what one reconcile knows of a Deployment or a LeaderWorkerSet."""
+
     live: Object
     """A Deployment or a LeaderWorkerSet. Of the latter, each group counts as one pod."""
 
@@ -82,7 +84,7 @@ class Workload:
         return self.is_replacing_pods or any(map(is_terminating, self.pods))
 
     def growth_to(self, template: Object) -> int:
-        """How many more accelerators a pod of `template` needs than the largest that is still to be replaced."""
+        """Return how many more accelerators a pod of `template` needs than the largest still to be replaced."""
         own = template_of(self.live)
         # A webhook may add other resources to each pod.
         named = _accelerators(first_pod(template)).keys() | _accelerators(first_pod(own)).keys()
@@ -103,7 +105,7 @@ class Workload:
 
     @cached_property
     def new_pods(self) -> NewPods | None:
-        """None once the template is proven, and in a first start, which has no good pod to lose."""
+        """Return the pods to watch, or None once they are proven and in a first start, which has nothing to lose."""
         revision, proven = self.revision, (self.reported or {}).get("readyRevision")
         if not (revision and revision.stamp) or proven == revision.number:
             return None
@@ -112,24 +114,26 @@ class Workload:
 
     @cached_property
     def hold(self) -> Fault | None:
-        """Why no more old pods may stop, here or in a later pool. A revert is never held."""
+        """Return why no more old pods may stop, here or in a later pool. A revert is never held."""
         if not (self.new_pods and self.revision) or self.revision.stamp == self.revision.proven_stamp:
             return None
         return self.new_pods.restart if self.is_awaited or self.new_pods.has_old_pods else None
 
     @property
     def proven_stamp(self) -> str | None:
+        """Return the stamp of the last template that was rolled out."""
         return (self.revision.stamp if self.is_proven else self.revision.proven_stamp) if self.revision else None
 
     @property
     def ready_revision(self) -> int | None:
+        """Return the number of the last revision of which every pod was ready at once."""
         if self.revision and self.replicas and self.is_rolled_out and self._has_stayed_up:
             return self.revision.number
         return (self.reported or {}).get("readyRevision")
 
     @property
     def is_proven(self) -> bool:
-        """Later faults do not undo this, or one sick pod would stop every other pool's updates."""
+        """Return whether the revision was rolled out. Later faults do not count, or one would stop all updates."""
         return self.revision.number == self.ready_revision if self.revision else self.is_rolled_out
 
     @cached_property
@@ -142,7 +146,7 @@ class Workload:
 
     @property
     def is_overdue(self) -> bool:
-        """After a revert, the Deployment goes on saying so of the template before, until a pod moves."""
+        """Return whether the rollout is past its deadline. After a revert, the Deployment's own word is stale."""
         if self.live["kind"] == GROUPS and self.revision and self.replicas and not self.is_proven:
             each = _time_to_start(first_pod(self.revision.template)) + timedelta(seconds=self.min_ready)
             return self.now > self.revision.since + self.replicas * each
@@ -153,6 +157,7 @@ class Workload:
 
     @property
     def waiting_for(self) -> str | None:
+        """Return what keeps the workload from being ready, in words for the status."""
         if is_terminating(self.live):
             return f"its {self.live['kind']} is being deleted"
         is_sound = self._count("replicas") <= self._count("updatedReplicas") and not self.fault
@@ -194,19 +199,19 @@ class Workload:
 
 
 def min_ready_of(spec: Spec, role: str) -> float:
-    """Returns the role's minReady. The routers, and a pool that is being removed, take decode's."""
+    """Return the role's minReady. The routers, and a pool that is being removed, take decode's."""
     return next((pool for name, pool in spec.pools.items() if name == role), spec.decode).rollout.min_ready
 
 
 def _time_to_start(pod: Object) -> timedelta:
-    """A LeaderWorkerSet has no deadline of its own, and hides a crash loop by making the group anew each time."""
+    """Return a deadline for one group. A LeaderWorkerSet has none, and hides a crash loop by remaking the group."""
     probe = container_in(pod["spec"], "vllm")["startupProbe"]
     loading = probe.get("periodSeconds", 10) * probe.get("failureThreshold", 3)
     return timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30) + loading + IMAGE_PULL_ALLOWANCE)
 
 
 def _accelerators(pod: Object) -> Counter[str]:
-    """Of a pod or a template: its extended resources, whatever their names."""
+    """Count the extended resources of a pod or a template, whatever their names."""
     counts: Counter[str] = Counter()
     for container in pod["spec"]["containers"]:
         limits = container.get("resources", {}).get("limits", {})

@@ -1,1 +1,1 @@
-"""Which pool gets the latest spec, and when."""
+"""This package decides which pool gets the latest spec, and when."""

@@ -1,4 +1,4 @@
-"""What one generation of a resource asks for, worked out once and kept between passes."""
+"""This module renders what one generation of a resource asks for, and compares the workloads with it."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -18,6 +18,8 @@ from epd_operator.render.workload_kinds import WORKLOAD_KINDS, first_pod, templa
 
 
 class DesiredState:
+    """This holds the rendered children. Rendering is slow, so it is kept between reconciles."""
+
     def __init__(
         self, live: Object, cluster: EPDCluster, key_id: str, default_image: str, operator_namespace: str | None
     ) -> None:
@@ -39,12 +41,14 @@ class DesiredState:
         return image if image != self._default_image else None
 
     def revision(self, role: str, number: int, now: datetime) -> PoolRevision:
+        """Return the revision that gives the role its latest template."""
         template = template_of(self.workloads[role])
         return PoolRevision(
             number, now.replace(microsecond=0), self._live["spec"], self._default_image, self.key_id, template
         )
 
     def changes(self, workloads: Mapping[str, Workload]) -> dict[str, Change]:
+        """Return what each role needs in order to match the spec."""
         changes: dict[str, Change] = {role: "remove" for role in workloads if role not in self.workloads}
         for role in self.workloads:
             if role not in workloads:
@@ -60,7 +64,7 @@ class DesiredState:
         return changes
 
     def _is_met_by(self, role: str, revision: PoolRevision | None) -> bool:
-        """Routers follow the operator's version. Engines restart only for what the user changed."""
+        """Return whether the role may stay. Routers follow each release, and engines only edits and the protocol."""
         if revision is None or revision.key_id != self.key_id or protocol_of(first_pod(revision.template)) != PROTOCOL:
             return False
         if (is_same := bool(revision.template == template_of(self.workloads[role]))) or role == "router":

@@ -1,4 +1,4 @@
-"""Runs the download Job when no pool has the weights yet, and says how it stands."""
+"""This module runs the download Job while no pool has the weights, and reports its progress."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -25,7 +25,7 @@ _RETRY_AFTER = timedelta(minutes=5)
 async def reconcile_download(
     children: Children, job: Object, weights: str, *, is_in_use: bool, now: datetime
 ) -> Fault | None:
-    """Returns what engines must wait for. `is_in_use` says that a pool has been given these weights already."""
+    """Return what engines must wait for. `is_in_use` says that a pool has been given these weights already."""
     notes = {_WEIGHTS: weights, _POD: blake3(msgspec.json.encode(job["spec"], order="sorted")).hexdigest(8)}
     address = address_of(job)
     if address not in children.owned and not is_in_use:
@@ -39,23 +39,23 @@ async def reconcile_download(
     live = children.owned[address]
     pods = [pod for pod in children.pods if role_of(pod) == ROLE and _belongs_to(pod, live)]
     # The pod has the commit, which engines must find recorded, and its watch may be behind the Job's.
-    return None if _ending(live, "Complete") and all(map(is_finished, pods)) else _pool_state(live, pods, now)
+    return None if _job_condition(live, "Complete") and all(map(is_finished, pods)) else _progress(live, pods, now)
 
 
 def _is_outdated(live: Object, notes: dict[str, str], is_in_use: bool, now: datetime) -> bool:
     written = annotations_of(live)
     if written.get(_WEIGHTS) != notes[_WEIGHTS]:
         return True
-    if _ending(live, "Complete"):
+    if _job_condition(live, "Complete"):
         return False
-    failed = _ending(live, "Failed")
+    failed = _job_condition(live, "Failed")
     is_due = failed is not None and now > datetime.fromisoformat(failed["lastTransitionTime"]) + _RETRY_AFTER
     return is_in_use or is_due or written.get(_POD) != notes[_POD]
 
 
-def _pool_state(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
-    name, words = name_of(job), _last_words(pods)
-    if failed := _ending(job, "Failed"):
+def _progress(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
+    name, words = name_of(job), _termination_message(pods)
+    if failed := _job_condition(job, "Failed"):
         why = (words or failed.get("message", "")).rstrip(".")
         return Fault(FAILED, f"Job {name} failed: {why}. It is tried again after 5 minutes, or when you delete it.")
     if not pods and now > datetime.fromisoformat(job["metadata"]["creationTimestamp"]) + _FIRST_POD_WITHIN:
@@ -66,8 +66,8 @@ def _pool_state(job: Object, pods: Sequence[Object], now: datetime) -> Fault:
     return Fault(DOWNLOADING, f"Job {name} is downloading the model{f'; its last try said: {words}' if words else ''}")
 
 
-def _last_words(pods: Sequence[Object]) -> str | None:
-    """The program's own report, which holds no secret."""
+def _termination_message(pods: Sequence[Object]) -> str | None:
+    """Return the download program's own report, which holds no secret."""
     for pod in sorted(pods, key=lambda each: each["metadata"]["creationTimestamp"], reverse=True):
         for container in pod.get("status", {}).get("containerStatuses", []):
             ended = container.get("state", {}).get("terminated", {})
@@ -76,7 +76,7 @@ def _last_words(pods: Sequence[Object]) -> str | None:
     return None
 
 
-def _ending(job: Object, kind: str) -> Object | None:
+def _job_condition(job: Object, kind: str) -> Object | None:
     condition = condition_of(job, kind)
     return condition if condition.get("status") == "True" else None
 

@@ -1,4 +1,9 @@
-"""Takes a cluster's children one step towards the target."""
+"""This module takes a cluster's children one step towards the desired state.
+
+It applies all children but the workloads, restores any workload that was deleted, and runs the download. The planner,
+or during an upgrade `upgrade.py`, then says which roles take the latest template. The others are applied with the
+revision that they have, so they are still scaled and repaired. Last, what the spec has dropped is deleted.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +35,7 @@ from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_do
 
 @dataclass(frozen=True)
 class Pending:
-    """What the latest spec asks for, and the workloads do not show."""
+    """This is what the latest spec asks for and the workloads do not show yet."""
 
     changes: Mapping[str, Change] = field(default_factory=dict)
     download: Fault | None = None
@@ -43,6 +48,8 @@ class Pending:
 
 @dataclass(frozen=True)
 class Rollout:
+    """This applies one step of a rollout."""
+
     desired: DesiredState
     children: Children
     events: EventRecorder
@@ -51,7 +58,7 @@ class Rollout:
     """What the status last said of each role."""
 
     revisions: dict[str, PoolRevision]
-    """Each role's last record. It outlives this object, and the role's workload."""
+    """Each role's last revision. It outlives this object, and the role's workload."""
 
     scaled: Mapping[str, int]
     """The replicas of the pools that the operator scales."""
@@ -62,6 +69,7 @@ class Rollout:
     """Whether new pods would get the key that the spec asks for."""
 
     async def advance(self) -> Pending:
+        """Take the step, and return what is left."""
         desired, children, blockers = self.desired, self.children, self.blockers
         wanted = [address_of(each) for each in (*desired.others, *desired.workloads.values())]
         with blockers.caught():
@@ -116,7 +124,7 @@ class Rollout:
                 await self.children.apply(self._with_earlier_ports(child) if has_earlier_pods or comes_back else child)
 
     async def _restore_workloads(self) -> None:
-        """As they were, since the latest spec may be bad, or its weights not there. Never without their guards."""
+        """Remake deleted workloads as they were, as the latest spec may be bad, but never without their policies."""
         protections = [each for each in self.desired.others if each["kind"] in ("NetworkPolicy", "ServiceAccount")]
         unprotected = {role_of(each) for each in protections if address_of(each) not in self.children.owned}
         for role in self.revisions.keys() - self.desired.workloads.keys():
@@ -162,6 +170,7 @@ class Rollout:
     async def _deploy(
         self, role: str, workload: Workload | None, *, is_its_turn: bool, may_grow: bool, is_split: bool
     ) -> None:
+        """Apply the role's workload, with the latest template if it is its turn."""
         revision, wanted, spec = workload.revision if workload else None, self._wanted(role), self.desired.cluster.spec
         if is_its_turn:
             last = max(revision.number if revision else 0, self.reported.get(role, {}).get("revision", 0))
@@ -190,7 +199,7 @@ class Rollout:
             self.events.add("Updating", f"{role} takes revision {revision.number}")
 
     def _with_earlier_ports(self, child: Object) -> Object:
-        """Pods that have not been replaced listen where they always did."""
+        """Return a NetworkPolicy that also admits the ports of pods that have not been replaced yet."""
         live = self.children.owned.get(address_of(child))
         if child["kind"] != "NetworkPolicy" or not live:
             return child
@@ -203,6 +212,7 @@ class Rollout:
         return child | {"spec": child["spec"] | {"ingress": [*rules, *earlier]}}
 
     async def _prune(self, wanted: set[Address], waiting: Mapping[str, Change]) -> None:
+        """Delete the children that the spec has dropped, once no pod needs them."""
         inhabited = {role_of(pod) for pod in self.children.pods} - self.desired.workloads.keys()
         for address, live in sorted(self.children.owned.items()):
             role = role_of(live)

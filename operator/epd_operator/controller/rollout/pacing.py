@@ -1,4 +1,7 @@
-"""Keeps a workload from stopping its next old pod until its new pods have stayed up. Pure."""
+"""This module keeps a workload from stopping its next old pod until its new pods have stayed up. It is pure.
+
+A Deployment is held by a minReadySeconds that never passes, and a LeaderWorkerSet by its partition.
+"""
 
 import json
 import math
@@ -12,13 +15,13 @@ from epd_operator.render.workload_kinds import GROUPS, most_down, pace_of, with_
 
 _FOR_EVER = 10 * 365 * 24 * 3600
 _DEFAULT_DEADLINE = 600
-"""That of Kubernetes, in seconds."""
+"""This is Kubernetes' default progressDeadlineSeconds."""
 
 _SURGE_WITHIN = timedelta(minutes=1)
 
 
 def with_min_ready(wanted: Object, seconds: float) -> Object:
-    """Gives a Deployment this minReadySeconds, and moves its deadline along, which must be the longer."""
+    """Give a Deployment this minReadySeconds, and move its deadline along, which must be the longer."""
     spec = wanted["spec"]
     to_start = spec.get("progressDeadlineSeconds", _DEFAULT_DEADLINE) - spec.get("minReadySeconds", 0)
     wait = math.ceil(seconds)
@@ -26,7 +29,7 @@ def with_min_ready(wanted: Object, seconds: float) -> Object:
 
 
 def held_back(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
-    """Returns `wanted`, able to go only as far as the new pods have earned. Each new template starts afresh."""
+    """Return `wanted`, able to go only as far as the new pods have earned. Each new template starts afresh."""
     if wanted["kind"] != workload.live["kind"]:
         return wanted
     if wanted["kind"] == GROUPS:
@@ -48,7 +51,7 @@ def halved(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
 
 
 def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
-    """A LeaderWorkerSet has no minReadySeconds. It updates groups from the last one down to its partition."""
+    """Return a LeaderWorkerSet with its partition. It updates groups from the last one down to that."""
     replicas = wanted["spec"].get("replicas", workload.replicas)
     if is_its_turn:
         partition = replicas - most_down(wanted)
@@ -65,7 +68,7 @@ def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Ob
 
 
 def _earned(workload: Workload, replicas: int, may_be_down: int) -> int:
-    """Returns the lowest partition that leaves enough groups that are old or steady."""
+    """Return the lowest partition that leaves enough groups that are old or steady."""
     if not (new_pods := workload.new_pods) or not workload.revision:
         return 0
     steady = new_pods.steady_groups

@@ -1,4 +1,9 @@
-"""Which pools may take the latest spec now. Pure."""
+"""This module decides which roles may take the latest spec now. It is pure.
+
+The routers, new pools and pools that have never served go at once, since they risk nothing. The others go one at a
+time, each when the one before has stayed up: broken pools first, then those that free accelerators, and removals last.
+A pool that would go down waits until another can serve. A step is taken early if a new pod waits for its accelerators.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +16,7 @@ Change = Literal["add", "update", "remove"]
 
 @dataclass(frozen=True)
 class PoolState:
-    """Of a pool, or of the router."""
+    """This is what the planner knows of a pool, or of the routers."""
 
     role: str
     change: Change | None = None
@@ -48,7 +53,7 @@ class PoolState:
 
 
 def next_steps(states: Sequence[PoolState]) -> set[str]:
-    """`standings` come in the order of a request, so a bad spec meets the pool that is easiest to do without."""
+    """Return the roles that go now. `states` are in a request's order, so a bad spec meets the encoders first."""
     if is_making_room(states):
         states = [each for each in states if (each.role, each.change, each.has_served) != ("encoder", "add", False)]
     going = {each.role for each in states if each.change and _risks_nothing(each)}
@@ -62,20 +67,17 @@ def next_steps(states: Sequence[PoolState]) -> set[str]:
 
 
 def is_making_room(states: Sequence[PoolState]) -> bool:
-    """More pods must wait for this to end, or they could take the room that a whole engine needs to come back."""
+    """Return whether pods are getting smaller. More pods must wait, or they could take a whole engine's room."""
     return any(each.growth < 0 for each in states)
 
 
 def _risks_nothing(pool: PoolState) -> bool:
-    """The router surges. It goes first, because a new one can use old engines too."""
+    """Return whether the role can go at once. Routers surge, and can use old engines of their protocol number."""
     return pool.role == "router" or pool.change == "add" or not (pool.has_served or pool.ready)
 
 
 def _urgency(pool: PoolState) -> tuple[bool, bool, bool, int]:
-    """First what is broken. Then what gives accelerators up, before what needs them.
-
-    A pool that is to be removed goes last, as it can stand in for another until then.
-    """
+    """Return the sort key. A pool that is to be removed goes last, as it can stand in for another until then."""
     is_down = not pool.ready and pool.role in WHOLE_ENGINES
     return pool.is_proven, not is_down, pool.change == "remove", (pool.growth > 0) - (pool.growth < 0)
 

@@ -1,1 +1,1 @@
-"""What a pass reports in the resource's status. Pure."""
+"""This package builds the resource's status from what a reconcile saw. It is pure."""

@@ -1,4 +1,4 @@
-"""Puts a cluster's status together. Pure: nothing in it moves unless something has changed."""
+"""This module puts a cluster's status together. Nothing in the result changes unless the cluster has."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -28,7 +28,7 @@ def build_status(
     default_image: str = "",
     last_valid: LastValid | None = None,
 ) -> Object:
-    """`acted_on` is a generation of the spec, and `waiting` the roles that have not been given it yet."""
+    """Return the status. `acted_on` is a generation of the spec, and `waiting` the roles that lack it yet."""
     metadata = cluster["metadata"]
     pods = {role: _pods(each, role in waiting, default_image) for role, each in workloads.items()}
     pools = {role: counts for role, counts in pods.items() if role != "router"}
@@ -54,6 +54,7 @@ def build_status(
 
 
 def differs(status: Object, earlier: Object) -> bool:
+    """Return whether two statuses differ in more than the order of their conditions."""
     return _in_any_order(status) != _in_any_order(earlier)
 
 

@@ -1,4 +1,4 @@
-"""Valid, Ready, Progressing, Degraded and Stalled, from what one pass saw. Pure."""
+"""This module works out Valid, Ready, Progressing, Degraded and Stalled from what one reconcile saw."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -33,7 +33,7 @@ def is_paused(cluster: Object) -> bool:
 
 
 def invalid_but_running(valid: LastValid, generation: int) -> Condition:
-    """Says which spec runs in place of the latest, which has this generation."""
+    """Return a condition that says which spec runs in place of the latest, which has this generation."""
     if valid.generation == generation:
         message = f"Generation {generation} was valid when it was applied, and goes on running; see Valid."
     elif valid.generation is None:
@@ -52,7 +52,7 @@ def conditions(
     *,
     paused: bool,
 ) -> dict[str, Condition]:
-    """`obstacle` is what kept the latest spec from being applied."""
+    """Return each condition by its type. `blocker` is what kept the latest spec from being applied."""
     ready = blocker or _readiness(workloads, pending)
     # The first gives the reason, and a wait for a node is the fault that most often ends by itself.
     faults = sorted(_faults(workloads, pending, blocker, transfers), key=lambda one: one.reason == "Unschedulable")

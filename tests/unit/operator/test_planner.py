@@ -28,7 +28,7 @@ def roll(old, new, spare=0, never_ready=()):
     room = max(sum(old.values()), sum(new.values())) + spare
     pods = {role: Pod(size) for role, size in old.items()}
 
-    def standing(role):
+    def pool_state(role):
         if not (pod := pods.get(role)):
             return PoolState(role, "add")
         return PoolState(
@@ -42,7 +42,7 @@ def roll(old, new, spare=0, never_ready=()):
         )
 
     while True:
-        for role in (going := next_steps([standing(role) for role in ROLES if role in pods or role in new])):
+        for role in (going := next_steps([pool_state(role) for role in ROLES if role in pods or role in new])):
             earlier = pods.pop(role, None)
             if role in new:
                 pods[role] = Pod(new[role], True, False, False, bool(earlier))
