@@ -1,1 +1,1 @@
-"""One OpenAI endpoint in front of the encoder, prefill and decode pools."""
+"""The router is one OpenAI endpoint in front of the encoder, prefill and decode pools."""

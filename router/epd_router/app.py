@@ -1,73 +1,119 @@
-"""Puts the router together and listens."""
+"""This is the one place that wires the router's parts together, from the bottom layer up."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
-from epd_router.cluster import Cluster
+from aiohttp import web
+
+from epd_connector.contracts.labels import ROLES
 from epd_router.connectors.background_tasks import BackgroundTasks
-from epd_router.connectors.connectors import Connectors
-from epd_router.connectors.leases import Release
+from epd_router.connectors.bundled import Release
+from epd_router.connectors.factory import ConnectorFactory
 from epd_router.discovery.descriptions import describe_pods
+from epd_router.discovery.reconciler import PodReconciler
 from epd_router.engine_client.client import EngineClient
+from epd_router.engine_client.keyring import Keyring
+from epd_router.flowcontrol.admission import Admission
+from epd_router.flowcontrol.memory_limiter import MemoryLimiter
+from epd_router.flowcontrol.queue import Queue
 from epd_router.media.fetch import Fetcher
 from epd_router.media.items import MediaLoader
+from epd_router.monitors.canaries import CanarySender
 from epd_router.monitors.health_checker import HealthChecker
 from epd_router.monitors.verifier import Verifier
-from epd_router.scheduling.load import Load
-from epd_router.scheduling.prefixes import Prefixes
+from epd_router.pipeline.director import Director
+from epd_router.pipeline.encoding import ItemEncoder
+from epd_router.pipeline.models import ModelLister
+from epd_router.pipeline.placement import Placement
+from epd_router.pipeline.stages import Stages
+from epd_router.server.admin import AdminRoutes
 from epd_router.server.api_keys import ApiKeys
 from epd_router.server.connections import ConnectionLimiter
-from epd_router.server.endpoint import QUIET, Endpoint
+from epd_router.server.handler import RequestHandler
 from epd_router.server.listeners import listening
-from epd_router.server.routes import Routes
+from epd_router.server.routes import ApiRoutes
 from epd_router.settings import Settings
 from epd_router.state.encoder_cache_index import EncoderCacheIndex
 from epd_router.state.endpoints import EndpointRegistry
-from epd_router.state.in_flight import Work
+from epd_router.state.in_flight import InFlight
+from epd_router.state.prefix_index import PrefixIndex
 from epd_router.state.transfer_stats import TransferStats
 from epd_router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-@asynccontextmanager
-async def serving(settings: Settings, endpoints: EndpointRegistry, release: Release) -> AsyncIterator[int]:
-    """Serve on the yielded port. On the way out, stop listening and let the requests in flight finish."""
-    config = settings.config
-    async with AsyncExitStack() as stack:
-        client = EngineClient(endpoints.asleep)
-        stack.callback(client.close_idle, older_than=0)
-        stack.callback(
-            asyncio.create_task(HealthChecker(client, endpoints, config.limits.stall_timeout).watch()).cancel
-        )
-        stack.callback(asyncio.create_task(describe_pods(endpoints, client)).cancel)
-        if config.keyring_folder:
-            stack.callback(asyncio.create_task(endpoints.follow_keys()).cancel)
-        fetcher = Fetcher(config.media, settings.proxies, settings.ca_file)
-        stack.push_async_callback(fetcher.close)
-        errands = BackgroundTasks(config.control_timeout)
-        stack.push_async_callback(errands.close)
-        load, work, known = Load(), Work(), EncoderCacheIndex(endpoints, config.encoder_buffer_size)
-        connectors = Connectors(config, endpoints, client, errands, release)
-        metrics, evidence = Metrics(endpoints, work), TransferStats(endpoints, config.shared_storage)
-        cluster = Cluster(config, endpoints, load, work, Prefixes(load), known, client, metrics, connectors, evidence)
-        verifier = Verifier(cluster)
-        stack.push_async_callback(verifier.close)
+class Router:
+    """This is a whole router, but for its source of pods, which the caller connects to `pods`."""
+
+    def __init__(self, settings: Settings, release: Release) -> None:
+        """Make the parts. `release` gives back a lease of the bundled connectors."""
+        self._settings, config, limits = settings, settings.config, settings.config.limits
+        keyring = Keyring(settings.key, config.keyring_folder)
+        self.endpoints = endpoints = EndpointRegistry()
+        self.pods = PodReconciler(config, keyring, endpoints)
+        self._client = client = EngineClient(endpoints.is_asleep)
+        self._fetcher = Fetcher(config.media, settings.proxies, settings.ca_file)
+        self._tasks = BackgroundTasks(config.control_timeout)
+        metrics, in_flight, transfers = Metrics(), InFlight(), TransferStats(endpoints, config.shared_storage)
+        queue, admission = Queue(endpoints, in_flight), Admission(limits.max_in_flight)
+        memory = MemoryLimiter(limits.max_total_size)
+
+        stages = Stages(client, ConnectorFactory(config, endpoints, client, self._tasks, release))
+        placement = Placement(config, endpoints, in_flight, PrefixIndex(), metrics)
+        encoder_cache = EncoderCacheIndex(endpoints, config.encoder_buffer_size)
+        encoder = ItemEncoder(stages, placement, encoder_cache, in_flight, metrics)
+        director = Director(config.fallback, queue, placement, encoder, stages, in_flight, transfers)
+        models = ModelLister(endpoints, queue, placement, client, in_flight)
+        canaries = CanarySender(stages, client, in_flight, config.shared_storage)
+        self._verifier = Verifier(config, endpoints, transfers, canaries)
+
         keys = ApiKeys(Path(config.api_keys_file)) if config.api_keys_file else None
-        endpoint = Endpoint(cluster, Routes(cluster, MediaLoader(settings.key, fetcher, config.limits)), keys, verifier)
+        self._handler = RequestHandler(limits, keys, admission, memory, metrics)
+        self._api = ApiRoutes(self._handler, MediaLoader(settings.key, self._fetcher, limits), director, models)
+        self._admin = AdminRoutes(self._is_ready, metrics, keyring, self._verifier, in_flight, config.roles)
+
+        metrics.in_flight.set_function(lambda: len(admission.admitted))
+        metrics.waiting.set_function(lambda: in_flight.waiting)
+        metrics.held_bytes.set_function(lambda: memory.held)
+        metrics.ejected.set_function(lambda: len(endpoints.ejected))
+        for role in ROLES:
+            metrics.pool_in_flight.labels(role).set_function(partial(in_flight.of_pool, role))
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[int]:
+        """Serve on the yielded port. On the way out, stop listening and let the requests in flight finish."""
+        settings, config = self._settings, self._settings.config
         connections = ConnectionLimiter(config.limits.max_in_flight)
-        stack.callback(asyncio.create_task(connections.watch()).cancel)
-        if config.metrics_port is not None:
-            for_metrics = listening(endpoint.metrics_application(), settings.host, config.metrics_port, connections)
-            log.info("Serving /metrics alone at :%d", (await stack.enter_async_context(for_metrics)).port)
-        api = listening(endpoint.application(), settings.host, settings.port, connections)
-        listener = await stack.enter_async_context(api)
-        yield listener.port
-        # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded.
-        listener.stop_accepting()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(config.limits.request_timeout + QUIET):
-                await endpoint.drain(listener.has_connections)
+        async with AsyncExitStack() as stack:
+
+            def run(loop: Coroutine[None, None, None]) -> None:
+                stack.callback(asyncio.create_task(loop).cancel)
+
+            stack.callback(self._client.close_idle, older_than=0)
+            run(HealthChecker(self._client, self.endpoints, config.limits.stall_timeout).watch())
+            run(describe_pods(self.endpoints, self._client))
+            run(connections.watch())
+            if config.keyring_folder:
+                run(self.pods.follow_keys())
+            for part in self._fetcher, self._tasks, self._verifier:
+                stack.push_async_callback(part.close)
+            if config.metrics_port is not None:
+                (app := web.Application()).router.add_get("/metrics", self._admin.metrics)
+                for_metrics = listening(app, settings.host, config.metrics_port, connections)
+                log.info("Serving /metrics alone at :%d", (await stack.enter_async_context(for_metrics)).port)
+            app = web.Application()
+            self._admin.add_to(app.router, self._api.unknown)
+            self._api.add_to(app.router)
+            listener = await stack.enter_async_context(listening(app, settings.host, settings.port, connections))
+            yield listener.port
+            # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded.
+            listener.stop_accepting()
+            await self._handler.drain(listener.has_connections)
+
+    def _is_ready(self) -> bool:
+        return self.endpoints.is_listed and not self._handler.stopping.is_set()

@@ -1,4 +1,4 @@
-"""Errors that reach the client, in OpenAI's shape as vLLM writes it."""
+"""A call ends badly in two ways: an `ApiError` goes to the client, and an `EngineFailure` can be tried elsewhere."""
 
 from http import HTTPStatus
 from typing import Self
@@ -15,7 +15,7 @@ _PHRASES = {413: "Content Too Large", 422: "Unprocessable Entity"}
 
 
 class ApiError(Exception):
-    """Ends a request. The body may quote the request, so it is kept out of the exception's text."""
+    """This ends a request. The body may quote the request, so it is kept out of the exception's text."""
 
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(status)
@@ -24,6 +24,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, status: int, message: str, param: str | None = None) -> Self:
+        """Make an error in OpenAI's shape, as vLLM writes it."""
         kind = _PHRASES.get(status, HTTPStatus(status).phrase).replace(" ", "").removesuffix("Error") + "Error"
         error = {"message": message, "type": kind, "param": param, "code": status}
         return cls(status, msgspec.json.encode({"error": error}))
@@ -32,10 +33,11 @@ class ApiError(Exception):
 class EngineFailure(Exception):
     """An engine failed at work that another might do."""
 
-    def __init__(self, reason: str, answer: ApiError | None = None) -> None:
+    def __init__(self, reason: str, error: ApiError | None = None) -> None:
         super().__init__(reason)
         self.reason = reason
-        self.answer = answer
+        self.error = error
+        """What the engine responded, if it did."""
 
 
 def engine_error(status: int, body: bytes) -> ApiError | EngineFailure:
@@ -45,17 +47,17 @@ def engine_error(status: int, body: bytes) -> ApiError | EngineFailure:
         return EngineFailure("key_refused")
     if status == HTTPStatus.SERVICE_UNAVAILABLE and f'"type":"{ABORTED_TYPE}"'.encode() in body:
         return EngineFailure("aborted")
-    answer = ApiError(status, body) if _is_object(body) else ApiError.of(502, f"An engine answered HTTP {status}")
+    error = ApiError(status, body) if _is_object(body) else ApiError.of(502, f"An engine answered HTTP {status}")
     # vLLM answers 501 to features and encodings that it lacks.
     if status == HTTPStatus.NOT_IMPLEMENTED or (400 <= status < 500 and status not in RETRY_LATER):
-        return answer
-    return EngineFailure("overloaded" if status in RETRY_LATER else "engine_error", answer)
+        return error
+    return EngineFailure("overloaded" if status in RETRY_LATER else "engine_error", error)
 
 
 def is_over(error: BaseException) -> bool:
-    """Whether the engine is known to be doing nothing for the call that ended with this."""
+    """Return whether the engine is known to be doing nothing for the call that ended with this."""
     if isinstance(error, EngineFailure):
-        return error.answer is not None or error.reason in ("unreachable", "key_refused", ASLEEP)
+        return error.error is not None or error.reason in ("unreachable", "key_refused", ASLEEP)
     return isinstance(error, ApiError)
 
 

@@ -1,4 +1,4 @@
-"""What the operator tells a router, read once from the environment."""
+"""The operator gives a router its settings in the environment."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from epd_router.media.url_policy import Proxies
 
 @dataclass(frozen=True)
 class Settings:
+    """These are read once, at the start."""
+
     config: Config
     key: ClusterKey
     host: str | None
@@ -26,7 +28,7 @@ class Settings:
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:
-        """Raises ValueError, naming the variable at fault."""
+        """Read the settings, or raise a ValueError that names the variable at fault."""
         try:
             config = msgspec.json.decode(environment.get("EPD_ROUTER_CONFIG", ""), type=Config)
         except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""Calls that tidy up after a request, which must neither delay its answer nor end with it."""
+"""Background tasks tidy up after a request. They must neither delay its response nor end with it."""
 
 import asyncio
 import logging
@@ -16,17 +16,17 @@ log = logging.getLogger(__name__)
 
 
 class BackgroundTasks:
-    """Engines free everything by a timeout of their own in the end, so an errand may be dropped."""
+    """This runs a bounded number of them. Engines free everything by a timeout in the end, so one may be dropped."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._running: set[asyncio.Task[None]] = set()
 
-    def start(self, errand: Callable[[], Awaitable[None]], purpose: str) -> None:
+    def start(self, work: Callable[[], Awaitable[None]], purpose: str) -> None:
         if len(self._running) >= MAX_RUNNING:
             log.warning("Did not try to %s: too many such calls are waiting", purpose)
             return
-        task = asyncio.create_task(self._run(errand, purpose))
+        task = asyncio.create_task(self._run(work, purpose))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
 
@@ -37,9 +37,9 @@ class BackgroundTasks:
                 task.cancel()
             await asyncio.gather(*late, return_exceptions=True)
 
-    async def _run(self, errand: Callable[[], Awaitable[None]], purpose: str) -> None:
+    async def _run(self, work: Callable[[], Awaitable[None]], purpose: str) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                await errand()
+                await work()
         except (TimeoutError, EngineFailure, zmq.ZMQError) as error:
-            log.warning("Could not %s: %s", purpose, str(error) or "no answer")
+            log.warning("Could not %s: %s", purpose, str(error) or "no response")

@@ -1,31 +1,38 @@
-"""The bundled encoder connector: an encoder offers an item under a lease, and any engine may pull it."""
+"""With the bundled connectors a producer holds its bytes under a lease, and any engine of its fingerprint may pull."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from epd_connector.contracts.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, read_offer
+from epd_connector.contracts.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, Offer, Ticket, read_offer
 from epd_connector.contracts.router_config import Config
+from epd_connector.transport.leases import LeaseKeeper
 from epd_router.api.parts import Part
 from epd_router.api.request import Call
 from epd_router.api.request_json import Json
-from epd_router.connectors.delivery import Delivery
-from epd_router.connectors.leases import Release
+from epd_router.connectors.base import EmbeddingTransfer, KVTransfer
 from epd_router.engine_client.engine import Engine
-from epd_router.scheduling.lineups import Lineup
+from epd_router.engine_client.keyring import HeldKey
 from epd_router.state.encodings import NO_LEASE, Media
 
+MAX_KEEPERS = 4
+_PAUSE = 0.02
 
-class Pulls(Delivery):
-    serves_any_engine = True
+Release = Callable[[HeldKey, Ticket | Offer], None]
 
-    def __init__(self, media: Media, lineup: Lineup, config: Config, release: Release) -> None:
+
+class BundledEmbeddings(EmbeddingTransfer):
+    """An encoder returns an offer for each item, which the router passes on to the consumers."""
+
+    is_shareable = True
+
+    def __init__(self, media: Media, consumer: Engine, config: Config, release: Release) -> None:
         super().__init__(media)
-        self._fingerprint, self._key = lineup.server.fingerprint, lineup.server.key
-        self._config, self._release = config, release
+        self._consumer, self._config, self._release = consumer, config, release
 
-    def suits(self, lineup: Lineup) -> bool:
-        return lineup.server.fingerprint == self._fingerprint
+    def suits(self, consumer: Engine) -> bool:
+        return consumer.fingerprint == self._consumer.fingerprint
 
     def for_encoder(self, part: Part, others: Sequence[Engine]) -> Json:
         peers = [other.peer for other in others if other.peer][:MAX_PEERS_ASKED]
@@ -39,11 +46,8 @@ class Pulls(Delivery):
         may_receive = entries or (self._config.shared_storage and "encode" in engine.stages and self._media.unencoded())
         return {**entries, REPORT_KEY: True} if may_receive else entries
 
-    def is_needed_by(self, engine: Engine) -> bool:
-        return self._media.by_metadata
-
     def release(self) -> None:
-        """Only the router knows when no consumer is still to come."""
+        """End the leases. Only the router knows when no consumer is still to come."""
         self._give_back(self._media.entries())
         self._media.encodings.clear()
 
@@ -53,4 +57,37 @@ class Pulls(Delivery):
     def _give_back(self, entries: Json) -> None:
         for entry in entries.values():
             if (offer := read_offer(entry)) and offer.lease != NO_LEASE:
-                self._release(self._key, offer)
+                self._release(self._consumer.key, offer)
+
+
+class BundledKV(KVTransfer):
+    """A prefill engine returns a ticket. Decode computes the prompt itself if it cannot pull the pages."""
+
+    is_needed = False
+
+    def __init__(self, kv_params: Json, ticket: Ticket, key: HeldKey, release: Release) -> None:
+        self.for_decode = {**kv_params, REPORT_KEY: True}
+        self._ticket, self._key, self._release = ticket, key, release
+
+    def release(self, *, may_be_reading: bool) -> None:
+        self._release(self._key, self._ticket)
+
+
+class Leases:
+    """This gives leases back, each under the key of the engine that granted it."""
+
+    def __init__(self, control_timeout: float) -> None:
+        self._control_timeout = control_timeout
+        self._keepers: dict[str, LeaseKeeper] = {}
+
+    def release(self, key: HeldKey, handle: Ticket | Offer) -> None:
+        keeper = self._keepers.pop(key.id, None) or LeaseKeeper(key.secret, self._control_timeout, _PAUSE)
+        self._keepers[key.id] = keeper
+        keeper.release(handle)
+        if len(self._keepers) > MAX_KEEPERS:
+            longest_unused = self._keepers.pop(next(iter(self._keepers)))
+            asyncio.get_running_loop().run_in_executor(None, longest_unused.close)
+
+    def close(self) -> None:
+        for keeper in self._keepers.values():
+            keeper.close()

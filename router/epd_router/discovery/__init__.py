@@ -1,1 +1,1 @@
-"""Keeps the roster of engines current. A source that is away leaves the last roster in place."""
+"""Discovery follows the cluster's pods, and keeps the endpoint registry up to date."""

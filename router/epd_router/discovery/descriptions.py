@@ -1,8 +1,7 @@
-"""Asks each pod that becomes ready which models it serves and which weights it has loaded."""
+"""Each pod that becomes ready is asked which models it serves and which weights it has loaded."""
 
 import asyncio
 import logging
-from http import HTTPStatus
 
 import msgspec
 
@@ -61,15 +60,9 @@ async def _describe(endpoints: EndpointRegistry, client: EngineClient, engine: E
 
 
 async def _ask(client: EngineClient, engine: Engine) -> Description:
-    status, body = await client.get(engine, MODELS_PATH)
-    if status != HTTPStatus.OK:
-        raise ValueError(f"{MODELS_PATH} answered HTTP {status}")
-    models = msgspec.json.decode(body, type=_Models).data
-    status, body = await client.get(engine, LOADED_PATH)
-    if status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
-        raise ValueError(f"{LOADED_PATH} answered HTTP {status}")
+    models = msgspec.json.decode(await client.get(engine, MODELS_PATH), type=_Models).data
     return Description(
         frozenset(model.id for model in models),
         next((model.max_model_len for model in models if model.max_model_len), None),
-        msgspec.json.decode(body, type=Loaded) if status == HTTPStatus.OK else Loaded(),
+        msgspec.json.decode(await client.get(engine, LOADED_PATH), type=Loaded),
     )

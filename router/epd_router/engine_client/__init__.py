@@ -1,1 +1,1 @@
-"""Calling engines over HTTP, and noticing those that hang."""
+"""The engine client calls engines over HTTP. No connection object leaves this package."""

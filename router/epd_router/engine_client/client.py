@@ -1,8 +1,11 @@
-"""Calls to engines, on connections that are kept between them."""
+"""The engine client makes HTTP calls to engines, on connections that it keeps between them.
+
+It is our own because a request makes several calls, and one costs 0.05 ms of CPU here against 0.17 to 0.22 in aiohttp.
+"""
 
 import asyncio
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
 
 from epd_router.api.request import Call
@@ -20,56 +23,90 @@ LINGER = 0.5
 MAX_LINGERING = 512
 
 
+class OpenResponse:
+    """This is a response that has begun. The call ends with the `with` block, which aborts any work that is left."""
+
+    __slots__ = ("_connection", "_release", "body")
+
+    def __init__(
+        self, body: JsonResponse | EventStream, connection: Connection, release: Callable[[Connection], None]
+    ) -> None:
+        self.body, self._connection, self._release = body, connection, release
+
+    def __enter__(self) -> JsonResponse | EventStream:
+        return self.body
+
+    def __exit__(self, *_: object) -> None:
+        self._release(self._connection)
+
+
 class EngineClient:
-    """The router's own limits bound the number of calls and their time."""
+    """This makes every call to an engine. The router's own limits bound the number of calls and their time."""
 
-    def __init__(self, asleep: Container[str]) -> None:
-        self._asleep = asleep
+    def __init__(self, is_asleep: Callable[[str], bool]) -> None:
+        self._is_asleep = is_asleep
         self._idle: dict[tuple[str, int], list[Connection]] = {}
+        self._busy: dict[Connection, Engine] = {}
         self._lingering: set[asyncio.Task[None]] = set()
-        self.busy: dict[Connection, Engine] = {}
-        self.silent: set[Engine] = set()
-        """Those that neither took nor refused a connection, since somebody last emptied this."""
+        self.unreachable: set[Engine] = set()
+        """Those that neither took nor refused a connection. The health checker empties this."""
 
-    async def open(
-        self, engine: Engine, call: Call, headers: str = ""
-    ) -> tuple[JsonResponse | EventStream, Connection]:
-        """The caller must `release` the connection. `headers` are whole lines."""
+    async def open(self, engine: Engine, call: Call, headers: str = "") -> OpenResponse:
+        """Return once the whole response or its first token is here. `headers` are whole lines."""
         connection = await self._send(engine, call, headers)
         try:
-            return await _read(connection, call.response_format), connection
+            return OpenResponse(await _read(connection, call.response_format), connection, self._release)
         except BaseException as error:
             self._give_up(connection, call, error)
             raise
 
-    async def ask(self, engine: Engine, call: Call, headers: str = "") -> JsonResponse:
-        reply, connection = await self.open(engine, call, headers)
-        self.release(connection)
-        if isinstance(reply, EventStream):
-            raise EngineFailure("bad_answer")
-        return reply
+    async def call(self, engine: Engine, call: Call, headers: str = "") -> JsonResponse:
+        """Make a call whose response is not streamed."""
+        with await self.open(engine, call, headers) as response:
+            if isinstance(response, EventStream):
+                raise EngineFailure("bad_answer")
+            return response
 
-    async def get(self, engine: Engine, path: str) -> tuple[int, bytes]:
+    async def probe(self, engine: Engine, path: str) -> tuple[int, bytes]:
+        """Return the status and the body of a GET."""
         connection = await self._send(engine, Call(path), "")
         try:
             return connection.status, await connection.read_all()
         finally:
-            self.release(connection)
+            self._release(connection)
 
-    def release(self, connection: Connection) -> None:
-        engine = self.busy.pop(connection)
-        if connection.is_reusable:
-            connection.since = time.monotonic()
-            self._idle.setdefault((engine.host, engine.port), []).append(connection)
-        else:
-            connection.close()
+    async def get(self, engine: Engine, path: str) -> bytes:
+        """Return the body of a GET, or raise EngineFailure."""
+        status, body = await self.probe(engine, path)
+        if status != 200:
+            raise EngineFailure(f"{path} answered HTTP {status}")
+        return body
+
+    def silent_since(self, moment: float) -> set[Engine]:
+        """Return the engines with a call that has waited for a word from them since before this moment."""
+        return {engine for call, engine in self._busy.items() if call.is_waiting and call.since < moment}
+
+    def end_silent_calls(self, pod: str, moment: float) -> None:
+        """Fail the pod's calls that are silent since this moment, or have not begun. One that flows is left alone."""
+        for call, engine in list(self._busy.items()):
+            if engine.name == pod and call.is_waiting and (call.since < moment or not call.status):
+                call.close("stalled")
 
     def close_idle(self, older_than: float = KEEP_ALIVE) -> None:
+        """Close the kept connections that have been unused for this many seconds."""
         oldest = time.monotonic() - older_than
         for connections in self._idle.values():
             while connections and connections[0].since <= oldest:
                 connections.pop(0).close()
         self._idle = {address: connections for address, connections in self._idle.items() if connections}
+
+    def _release(self, connection: Connection) -> None:
+        engine = self._busy.pop(connection)
+        if connection.is_reusable:
+            connection.since = time.monotonic()
+            self._idle.setdefault((engine.host, engine.port), []).append(connection)
+        else:
+            connection.close()
 
     async def _send(self, engine: Engine, call: Call, headers: str) -> Connection:
         head = f"{call.path} HTTP/1.1\r\nHost: {engine.authority}\r\n{engine.key.engine_header}{headers}"
@@ -81,7 +118,7 @@ class EngineClient:
             head = f"POST {head}Content-Type: {call.content_type}\r\nContent-Length: {sum(map(len, call.body))}\r\n\r\n"
         self._check_awake(engine)
         connection = self._take_idle(engine) or await self._connect(engine)
-        self.busy[connection] = engine
+        self._busy[connection] = engine
         try:
             self._check_awake(engine)
             await connection.send([head.encode(), *(call.body or ())])
@@ -91,17 +128,17 @@ class EngineClient:
         return connection
 
     def _check_awake(self, engine: Engine) -> None:
-        """A sleeping vLLM queues a request without a word. Its pod can fall asleep while a connection is made."""
-        if engine.name in self._asleep:
+        """Raise for a sleeping pod, which would queue the request without a word. It can fall asleep at any moment."""
+        if self._is_asleep(engine.name):
             raise EngineFailure(ASLEEP)
 
     def _give_up(self, connection: Connection, call: Call, error: BaseException) -> None:
         if call.on_late_response and isinstance(error, asyncio.CancelledError) and len(self._lingering) < MAX_LINGERING:
             self._lingering.add(task := asyncio.create_task(_linger(connection, call.on_late_response)))
             task.add_done_callback(self._lingering.discard)
-            task.add_done_callback(lambda _: self.release(connection))
+            task.add_done_callback(lambda _: self._release(connection))
         else:
-            self.release(connection)
+            self._release(connection)
 
     def _take_idle(self, engine: Engine) -> Connection | None:
         connections = self._idle.get((engine.host, engine.port))
@@ -118,7 +155,7 @@ class EngineClient:
                 return (await asyncio.get_running_loop().create_connection(Connection, engine.host, engine.port))[1]
         except OSError as error:
             if isinstance(error, TimeoutError):
-                self.silent.add(engine)
+                self.unreachable.add(engine)
             raise EngineFailure("unreachable") from None
 
 
@@ -135,7 +172,7 @@ async def _read(connection: Connection, response_format: ResponseFormat) -> Json
         if connection.is_stream:
             await (stream := EventStream(connection.read_some, response_format)).open()
             return stream
-        response_format.check(answer := JsonResponse.parse(await connection.read_all()))
+        response_format.check(response := JsonResponse.parse(await connection.read_all()))
     except (ValueError, RecursionError):
         raise EngineFailure("bad_answer") from None
-    return answer
+    return response

@@ -1,4 +1,4 @@
-"""What the router knows of an engine that it can call."""
+"""An engine is what the router calls. These are plain values, so the scheduler can use them too."""
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from epd_router.engine_client.keyring import HeldKey
 
 
 class Description(Struct, frozen=True):
-    """What an engine says of itself. It can differ between the pods of a pool, as during a rollout."""
+    """This is what an engine says of itself. It can differ between the pods of a pool, as during a rollout."""
 
     names: frozenset[str] = frozenset()
     """Its served names and its adapters'."""
@@ -22,7 +22,7 @@ class Description(Struct, frozen=True):
 
 
 class Engine(Struct, frozen=True, cache_hash=True):
-    """One data rank of a pod."""
+    """An engine is one data rank of a pod."""
 
     name: str
     role: Role

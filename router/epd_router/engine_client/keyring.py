@@ -1,4 +1,4 @@
-"""The cluster's keys. There are several while a changed key rolls through the pools."""
+"""The keyring holds the cluster's cache keys. There are several while a changed key rolls through the pools."""
 
 import hmac
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class HeldKey:
-    """A key with what every call needs of it worked out once."""
+    """This is a cache key with its headers, which are worked out once since every call needs them."""
 
     def __init__(self, secret: ClusterKey) -> None:
         self.secret, self.id = secret, secret.id()
@@ -31,8 +31,9 @@ class HeldKey:
 
 
 class Keyring:
+    """This has the router's own key, and those in a folder with a file for each, named by its id."""
+
     def __init__(self, current: ClusterKey, folder: str | None) -> None:
-        """The folder has a file for each key, named by its id."""
         self.current, self._folder = HeldKey(current), Path(folder) if folder else None
         self._keys = {self.current.id: self.current}
         self.refresh()
@@ -45,7 +46,7 @@ class Keyring:
         return any(hmac.compare_digest(given, key.operator_header) for key in self._keys.values())
 
     def refresh(self) -> bool:
-        """Returns whether the keys have changed. A Secret's volume is in memory, so this does not block."""
+        """Read the folder, and return whether the keys have changed. A Secret's volume is in memory, so it is quick."""
         keys = {key.id: key for file in self._files() if (key := self._keys.get(file.name) or _read(file))}
         keys[self.current.id] = self.current
         if changed := keys != self._keys:
@@ -54,7 +55,7 @@ class Keyring:
         return changed
 
     def _files(self) -> list[Path]:
-        """No path is made from a pod's annotation, which only looks up a key that has been read."""
+        """List the keys' files. No path is made from a pod's annotation, which only looks up a key that was read."""
         try:
             files = self._folder.iterdir() if self._folder else ()
             return sorted(file for file in files if _ID.fullmatch(file.name))[:MAX_KEYS]

@@ -1,1 +1,1 @@
-"""Whether bytes really cross between the engines, from requests and from canaries."""
+"""Monitors check the engines in the background: that they run, and that bytes cross between them."""

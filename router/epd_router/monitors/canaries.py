@@ -1,137 +1,115 @@
-"""Sends one tiny request over one link between two engines, past placement and the clients' metrics.
+"""A canary is one tiny request over one link between two engines, past the scheduler and the clients' metrics.
 
-No cache can have a canary's item or prompt. Mooncake's and NIXL's consumers wait for what they were told of, and fail
-the request if it does not come, so with them an answer proves that the bytes crossed.
+No cache can have its item or prompt. Mooncake's and NIXL's consumers fail a request whose bytes do not come, so with
+them a response is the proof. The bundled connectors' consumers send a report.
 """
 
+import base64
+import io
+import os
 import re
 import secrets
+import wave
 from collections import Counter
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
 
-import msgspec
-
-from epd_connector.contracts.handoff import read_report
-from epd_router.api.parts import Part
-from epd_router.api.request import CHAT_PATH, COMPLETIONS_PATH, Call
-from epd_router.api.request_json import Json
-from epd_router.api.response_formats import EC_PARAMS, KV_PARAMS
-from epd_router.cluster import Cluster
-from epd_router.connectors.pages import HOLD_PAGES
+from epd_router.api.completions import ChatRequest, CompletionRequest
+from epd_router.api.request import CHAT_PATH, COMPLETIONS_PATH
+from epd_router.api.request_json import Json, LongStrings
+from epd_router.api.response_formats import JsonResponse
+from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.engine import Engine
-from epd_router.errors import ApiError, EngineFailure, is_over
+from epd_router.errors import ApiError, EngineFailure
 from epd_router.media.items import Item
-from epd_router.monitors import samples
-from epd_router.pipeline.failures import ITEM_LOST, PAGES_LOST
-from epd_router.scheduling.lineups import Lineup
-from epd_router.state.encodings import Media
-from epd_router.state.transfer_stats import Link, as_label
+from epd_router.pipeline.retry import lost_transfer
+from epd_router.pipeline.stages import Payload, Stages, report_in
+from epd_router.state.encodings import Encoding, Media
+from epd_router.state.in_flight import InFlight
+from epd_router.state.transfer_stats import Canary, Pair
 
-_RECEIVED = "received"
 _COUNTER = re.compile(
-    rb'^epd_encoder_cache_(?:bytes|failures)_total\{[^}]*?\b(?:direction|reason)="(\w+)"[^}]*\} ([0-9.e+]+)$', re.M
+    r'^epd_encoder_cache_(?:bytes|failures)_total\{[^}]*?\b(?:direction|reason)="([a-z_]{1,32})"[^}]*\} ([0-9.e+]+)$',
+    re.M,
 )
 
 
-class Result(NamedTuple):
-    kind: Literal["crossed", "failed", "refused", "unanswered"]
-    """The last two say nothing about the link: the model takes no such request, or an engine did not serve it."""
-    reason: str = ""
+@dataclass(frozen=True)
+class CanarySender:
+    """This runs a canary through the same stages as a request."""
 
+    _stages: Stages
+    _client: EngineClient
+    _in_flight: InFlight
+    _shared_storage: bool
 
-CROSSED = Result("crossed")
-
-
-class Canaries:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-
-    async def send(self, link: Link, producer: Engine, consumer: Engine) -> Result:
+    async def send(self, pair: Pair) -> Canary:
         try:
-            fields = {"max_tokens": 1, "cache_salt": secrets.token_hex(16)}
-            if link == "kv":
-                return await self._pages(producer, consumer, fields)
+            if pair.link == "kv":
+                return await self._run(pair.producer, pair.consumer, sample("text"))
             with suppress(ApiError):
-                return await self._item(producer, consumer, fields, samples.image())
-            return await self._item(producer, consumer, fields, samples.sound())
+                return await self._run(pair.producer, pair.consumer, sample("image"))
+            return await self._run(pair.producer, pair.consumer, sample("audio"))
         except ApiError as error:
-            return Result("refused", f"HTTP {error.status}")
+            return Canary("refused", f"HTTP {error.status}")
         except EngineFailure as failure:
-            return Result("failed" if failure.reason == "no_handoff" else "unanswered", failure.reason)
+            return Canary("failed" if failure.reason == "no_handoff" else "unanswered", failure.reason)
 
-    async def _pages(self, prefill: Engine, decode: Engine, fields: Json) -> Result:
-        """Both connectors move a block that is partly full, and such a block stays in no prefix cache."""
-        client, connectors = self._cluster.client, self._cluster.connectors
-        fields = {**fields, "prompt": secrets.token_hex(12)}
-        call = _call(COMPLETIONS_PATH, fields | {KV_PARAMS: HOLD_PAGES})
-        prefilled = await client.ask(prefill, connectors.with_late_release(call, decode))
-        pages = connectors.pages(prefilled.kv_params, decode)
+    async def _run(self, producer: Engine, consumer: Engine, payload: Payload) -> Canary:
+        parts, encodings = payload.request.parts, payload.media.encodings
+        embeddings, kv = self._stages.begin_transfer(payload, [producer], consumer), None
         try:
-            call = _call(COMPLETIONS_PATH, fields | {KV_PARAMS: pages.for_decode()})
-            reply = await client.ask(decode, call)
-        except BaseException as error:
-            pages.release(may_be_reading=not is_over(error))
-            if pages.are_needed and isinstance(error, EngineFailure) and error.reason == "engine_error":
-                return Result("failed", PAGES_LOST)
-            raise
-        return CROSSED if pages.are_needed else _as_reported(reply.kv_params)
-
-    async def _item(self, encoder: Engine, consumer: Engine, fields: Json, part: Part) -> Result:
-        """The consumer gets the media too, so that it answers with the reason if the embeddings do not come."""
-        client, item = self._cluster.client, Item(secrets.token_hex(32), part.url)
-        media = Media({part: item})
-        delivery = self._cluster.connectors.delivery(media, Lineup([encoder], None, consumer))
-        fields = {**fields, "messages": [{"role": "user", "content": [media.with_bytes(part)]}]}
-        try:
-            params = delivery.for_encoder(part, ())
-            call = _call(CHAT_PATH, fields | ({EC_PARAMS: params} if params else {}))
-            delivery.accept(encoder, part, (await client.ask(encoder, delivery.with_late_release(call))).ec_params)
-            call = _call(CHAT_PATH, fields | {EC_PARAMS: delivery.for_consumer(consumer)})
-            if not delivery.is_pushed_to(consumer):
-                return await self._pull(consumer, call)
+            with self._in_flight.on(producer):
+                if parts:
+                    await self._stages.encode(payload, producer, embeddings, parts[0])
+                else:
+                    _, kv = await self._stages.prefill(payload, producer, embeddings, consumer)
+            # The consumer gets the bytes and not metadata, so that it reports why if the embeddings do not come.
+            encodings |= {name: Encoding(producer, one.entries, None) for name, one in encodings.items()}
+            needs_pages, needs_items = kv is not None and kv.is_needed, embeddings.is_needed_by(consumer)
+            # Shared storage stands in for a failed pull without a word in the report. The engine's counters tell.
+            before = await self._counters(consumer) if parts and self._shared_storage and not needs_items else None
             try:
-                await client.ask(consumer, call)
+                with self._in_flight.on(consumer), await self._stages.decode(payload, consumer, embeddings, kv) as body:
+                    params = (body.kv_params if kv else body.ec_params) if isinstance(body, JsonResponse) else {}
             except EngineFailure as failure:
-                if failure.reason == "engine_error":
-                    return Result("failed", ITEM_LOST)
+                if lost := lost_transfer(failure, needs_pages=needs_pages, needs_items=needs_items):
+                    return Canary("failed", lost)
                 raise
-            delivery.answered(consumer)
-            return CROSSED
         finally:
-            delivery.release()
+            embeddings.release()
+        if (report := report_in(params)) and report.failure:
+            return Canary("failed", report.failure)
+        has_crossed = needs_pages or needs_items or bool(report and report.bytes)
+        if has_crossed and before is not None:
+            risen = await self._counters(consumer) - before
+            if reasons := risen.keys() - {"received", "sent"}:
+                return Canary("failed", min(reasons))
+            has_crossed = "received" in risen
+        return Canary("crossed") if has_crossed else Canary("unanswered", "no_bytes")
 
-    async def _pull(self, consumer: Engine, call: Call) -> Result:
-        """Shared storage stands in for a failed pull without a word in the report. The engine's counters tell."""
-        if not self._cluster.config.shared_storage:
-            return _as_reported((await self._cluster.client.ask(consumer, call)).ec_params)
-        before = await self._counters_of(consumer)
-        result = _as_reported((await self._cluster.client.ask(consumer, call)).ec_params)
-        if result != CROSSED:
-            return result
-        risen = await self._counters_of(consumer) - before
-        if reasons := sorted(risen.keys() - {_RECEIVED, "sent"}):
-            return Result("failed", as_label(reasons[0]))
-        return CROSSED if risen[_RECEIVED] else Result("unanswered", "no_bytes")
-
-    async def _counters_of(self, engine: Engine) -> Counter[str]:
-        """Bytes by direction and failures by reason, over all data ranks."""
-        status, text = await self._cluster.client.get(engine, "/metrics")
-        if status != 200:
-            raise EngineFailure("bad_answer")
+    async def _counters(self, engine: Engine) -> Counter[str]:
+        """Return the engine's bytes of embeddings by direction and its failures by reason, over all data ranks."""
         counters: Counter[str] = Counter()
-        for label, value in _COUNTER.findall(text):
-            counters[label.decode()] += int(float(value))
+        for label, value in _COUNTER.findall((await self._client.get(engine, "/metrics")).decode(errors="replace")):
+            counters[label] += int(float(value))
         return counters
 
 
-def _call(path: str, body: Json) -> Call:
-    """Without `model` an engine uses its base model, whatever its served names are."""
-    return Call(path, [msgspec.json.encode(body)])
-
-
-def _as_reported(params: Json) -> Result:
-    report = read_report(params)
-    if report and report.failure:
-        return Result("failed", as_label(report.failure))
-    return CROSSED if report and report.bytes else Result("unanswered", "no_bytes")
+def sample(modality: str) -> Payload:
+    """Make a random request for one token. Without `model` an engine uses its base model, whatever it is called."""
+    fields: Json = {"max_tokens": 1, "cache_salt": secrets.token_hex(16)}
+    if modality == "text":  # both connectors move a block that is partly full, and no prefix cache keeps one
+        fields["prompt"] = secrets.token_hex(12)
+        return Payload(CompletionRequest(COMPLETIONS_PATH, fields, LongStrings()), Media({}))
+    if modality == "image":
+        kind, content = "image/x-portable-pixmap", b"P6 64 64 255\n" + os.urandom(3 * 64 * 64)
+    else:
+        with wave.open(file := io.BytesIO(), "wb") as writer:
+            writer.setparams((1, 2, 16000, 0, "NONE", ""))  # one channel of 16 bits
+            writer.writeframes(os.urandom(2 * 16000))
+        kind, content = "audio/wav", file.getvalue()
+    url = f"data:{kind};base64,{base64.b64encode(content).decode()}"
+    fields["messages"] = [{"role": "user", "content": [{f"{modality}_url": url}]}]
+    request = ChatRequest(CHAT_PATH, fields, LongStrings())
+    return Payload(request, Media({request.parts[0]: Item(secrets.token_hex(32), url)}))

@@ -1,17 +1,17 @@
-"""Catches an engine that hangs while its `/health` stays 200, and leaves it out until it works again.
+"""The health checker catches an engine that hangs while its `/health` stays 200, and ejects it until it works again.
 
-Silence alone proves nothing: a long answer that is not streamed is silent, and so is a request in a queue. So a silent
-engine is asked `/health_generate`, which only a running engine loop can answer.
+Silence alone proves nothing: a long response that is not streamed is silent, and so is a request in a queue. So after
+half of `stallTimeout` a silent engine is asked `/health_generate`, which only a running engine loop can answer. If the
+other half passes without a sign, its pod is ejected and its silent calls fail.
 """
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Coroutine
-from http import HTTPStatus
+from collections.abc import Callable, Coroutine
 
 from epd_router.engine_client.client import EngineClient
-from epd_router.engine_client.connection import Connection
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import EngineFailure
 from epd_router.state.endpoints import EndpointRegistry
@@ -22,82 +22,71 @@ log = logging.getLogger(__name__)
 
 
 class HealthChecker:
-    def __init__(self, client: EngineClient, endpoints: EndpointRegistry, timeout: float) -> None:
-        self._client, self._roster = client, endpoints
-        self._half = timeout / 2
-        self._examining: dict[str, asyncio.Task[None]] = {}
+    """This probes the pods that are silent or unreachable, each in one task at a time."""
+
+    def __init__(self, client: EngineClient, endpoints: EndpointRegistry, stall_timeout: float) -> None:
+        self._client, self._endpoints = client, endpoints
+        self._half = stall_timeout / 2
+        self._checking: dict[str, asyncio.Task[None]] = {}
 
     async def watch(self) -> None:
+        """Run until cancelled."""
         try:
             while True:
                 await asyncio.sleep(min(1.0, self._half / 5))
                 self._client.close_idle()
-                while self._client.silent:
-                    self._examine(engine := self._client.silent.pop(), self._judge_unreachable(engine))
-                limit = time.monotonic() - self._half
-                quiet = {one for call, one in self._client.busy.items() if call.is_waiting and call.since < limit}
-                for engine in quiet:
-                    self._examine(engine, self._judge(engine))
+                while self._client.unreachable:
+                    self._start(self._check_unreachable, self._client.unreachable.pop())
+                for engine in self._client.silent_since(time.monotonic() - self._half):
+                    self._start(self._check_silent, engine)
         finally:
-            for task in self._examining.values():
+            for task in self._checking.values():
                 task.cancel()
 
-    def _examine(self, engine: Engine, how: Coroutine[None, None, None]) -> None:
-        if engine.name in self._examining:
-            how.close()
-            return
-        task = self._examining[engine.name] = asyncio.create_task(how)
-        task.add_done_callback(lambda _: self._examining.pop(engine.name))
+    def _start(self, check: Callable[[Engine], Coroutine[None, None, None]], engine: Engine) -> None:
+        if engine.name not in self._checking:
+            task = self._checking[engine.name] = asyncio.create_task(check(engine))
+            task.add_done_callback(lambda _: self._checking.pop(engine.name))
 
-    async def _judge(self, engine: Engine) -> None:
+    async def _check_silent(self, engine: Engine) -> None:
         start = time.monotonic()
-        runs = await self._runs(engine)
+        is_hung = await self._is_hung(engine)
         await asyncio.sleep(start + self._half - time.monotonic())
-        if runs or engine.name in self._roster.asleep:
-            return
-        if any(call.since < start for call in self._waiting_for(engine)):
-            await self._leave_out(engine)
+        if is_hung and not self._endpoints.is_asleep(engine.name) and self._has_call(engine, silent_since=start):
+            await self._eject_until_it_runs(engine)
 
-    async def _judge_unreachable(self, engine: Engine) -> None:
-        """One lost connection keeps new requests away, but is too little to end the others for."""
-        self._roster.leave_out(engine.name)
+    async def _check_unreachable(self, engine: Engine) -> None:
+        """Keep new requests away during the probe. One lost connection is too little to end the others for."""
+        self._endpoints.eject(engine.name)
         try:
-            runs = await self._runs(engine)
+            is_hung = await self._is_hung(engine)
         finally:
-            self._roster.take_back(engine.name)
-        if runs is False:
-            await self._leave_out(engine)
+            self._endpoints.uneject(engine.name)
+        if is_hung:
+            await self._eject_until_it_runs(engine)
 
-    async def _leave_out(self, engine: Engine) -> None:
-        log.warning("%s pod %s has stalled, and is left out", engine.role, engine.name)
-        self._roster.leave_out(engine.name)
+    async def _eject_until_it_runs(self, engine: Engine) -> None:
+        log.warning("%s pod %s has stalled, and is ejected", engine.role, engine.name)
+        self._endpoints.eject(engine.name)
         try:
-            while self._roster.has_pod(engine.name) or self._waiting_for(engine):
-                self._end_silent_calls(engine)
+            while self._endpoints.has_pod(engine.name) or self._has_call(engine, silent_since=math.inf):
+                self._client.end_silent_calls(engine.name, time.monotonic() - self._half)
                 await asyncio.sleep(min(LONGEST_PAUSE, 2 * self._half))
-                # A server without that route cannot prove itself, and gets another chance.
-                if await self._runs(engine) is not False:
+                if not await self._is_hung(engine):
                     log.info("%s pod %s is used again", engine.role, engine.name)
                     return
         finally:
-            self._roster.take_back(engine.name)
+            self._endpoints.uneject(engine.name)
 
-    def _end_silent_calls(self, engine: Engine) -> None:
-        """A stream that still flows is on a data rank that works."""
-        limit = time.monotonic() - self._half
-        for call in self._waiting_for(engine):
-            if call.since < limit or not call.status:
-                call.close("stalled")
+    def _has_call(self, engine: Engine, silent_since: float) -> bool:
+        return any(one.name == engine.name for one in self._client.silent_since(silent_since))
 
-    def _waiting_for(self, engine: Engine) -> list[Connection]:
-        return [call for call, one in self._client.busy.items() if one.name == engine.name and call.is_waiting]
-
-    async def _runs(self, engine: Engine) -> bool | None:
-        """None if the server lacks the route, or must not be asked."""
+    async def _is_hung(self, engine: Engine) -> bool:
+        """Probe the engine's loop. A sleeping pod must not be asked, and does not count as hung."""
         try:
             async with asyncio.timeout(self._half):
-                status, body = await self._client.get(engine, f"/health_generate?timeout_s={self._half:f}")
+                status, body = await self._client.probe(engine, f"/health_generate?timeout_s={self._half:f}")
         except (TimeoutError, EngineFailure):
-            return None if engine.name in self._roster.asleep else False
+            return not self._endpoints.is_asleep(engine.name)
         # A loop that rejects the probe, as it does while it drains, has answered too.
-        return None if status == HTTPStatus.NOT_FOUND else status == HTTPStatus.OK or b'"probe_failed"' in body
+        return status != 200 and b'"probe_failed"' not in body

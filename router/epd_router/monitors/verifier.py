@@ -1,207 +1,134 @@
-"""Answers the operator from the evidence, and sends canaries where that is lacking or bad."""
+"""The verifier tells the operator whether bytes cross between the engines, from the transfer stats.
+
+Each time that it is asked it also starts a round of canaries, unless one is running: one for each pair that is in
+doubt, and one for each pod that has not yet been an end of a transfer on one of its links.
+"""
 
 import asyncio
 import itertools
 import logging
+import random
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-import msgspec
-
-from epd_connector.contracts.router_api import Verification
-from epd_router.cluster import Cluster
+from epd_connector.contracts.labels import ROLES
+from epd_connector.contracts.router_api import Verification, VerificationState
+from epd_connector.contracts.router_config import Config
 from epd_router.engine_client.engine import Engine
-from epd_router.monitors.canaries import Canaries, Result
-from epd_router.monitors.links import Span, by_fingerprint, gap, spans
-from epd_router.monitors.pair import IN_A_ROW, Pair
-from epd_router.state.transfer_stats import Link, PairName
+from epd_router.monitors.canaries import CanarySender
+from epd_router.scheduling.filters import by_fingerprint
+from epd_router.state.endpoints import EndpointRegistry
+from epd_router.state.transfer_stats import Canary, Link, Pair, Transfer, TransferStats
 
 MAX_IN_A_ROUND = 64
-PAUSE = 0.05
-PAUSE_AFTER_FAILURE = 1.0
-BRIEF_PATIENCE = 8.0
-_BRIEF_IN_A_ROW = 5
+BRIEF_TIMEOUT = 8.0
+_TIMED_OUT = Canary("unanswered", "timeout")
 _CARGO: dict[Link, str] = {"embeddings": "embeddings", "kv": "KV cache"}
-
-Target = tuple[Link, Engine, Engine]
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Tried:
-    """A pair's last canary."""
-
-    at: float = 0.0
-    result: Result | None = None
-    abandoned: int = 0
-
-
 class Verifier:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._evidence, self._roster = cluster, cluster.evidence, cluster.endpoints
-        self._canaries = Canaries(cluster)
-        self._tried: dict[PairName, _Tried] = {}
+    """This serves `/epd/verify`."""
+
+    def __init__(self, config: Config, endpoints: EndpointRegistry, stats: TransferStats, sender: CanarySender) -> None:
+        self._config, self._endpoints, self._stats, self._sender = config, endpoints, stats, sender
         self._round: asyncio.Task[None] | None = None
-        self._roster.on_leave.append(self._forget)
 
     def verify(self) -> Verification:
         if not self._round or self._round.done():
             self._round = asyncio.create_task(self._send_round())
-        commits = {one.name: commit for one in self._roster.every_engine() if (commit := _commit_of(one))}
-        return msgspec.structs.replace(self._judge(self._roster.names()), commits=commits)
-
-    def _judge(self, pods: list[str]) -> Verification:
-        if failure := self._failure():
-            return Verification("failing", failure, pods)
-        if reason := self._gap():
-            return Verification("pending", reason, pods)
-        if unproven := [(span.link, pod) for span in self._spans() for pod in self._outside(span, self._has_crossed)]:
-            return self._explain(unproven, pods)
-        if self._cluster.config.roles == {"decode"}:
-            return Verification("verified", "There is one pool, so nothing needs to be transferred", pods)
-        return Verification("verified", "Bytes have crossed every link of every pod", pods)
+        commits = {one.name: commit for one in self._endpoints.joined if (commit := _commit_of(one))}
+        return Verification(*self._state(), self._endpoints.names(), commits)
 
     async def close(self) -> None:
         if self._round:
             self._round.cancel()
             await asyncio.wait([self._round])
 
-    def _failure(self) -> str | None:
-        """A pair that canaries have confirmed comes first: a request's report cannot tell its encoders apart."""
-        now = time.monotonic()
-        failing = [
-            (not one.broken, name, why) for name, one in self._evidence.pairs.items() if (why := one.failure(now))
-        ]
-        if not failing:
-            return None
-        _, name, reason = min(failing)
-        return f"Transfers of {_describe(name)} keep failing ({reason})"
+    def _state(self) -> tuple[VerificationState, str]:
+        pairs = [pair for _, pair in sorted(self._stats.pairs.items())]
+        # A pair that a canary has confirmed comes first, since a request's report cannot tell its encoders apart.
+        for pair in sorted(pairs, key=lambda pair: not pair.canary or pair.canary.kind == "crossed"):
+            if reason := pair.failure(time.monotonic()):
+                return "failing", f"Transfers of {_describe(pair)} keep failing ({reason})"
+        if reason := self._obstacle():
+            return "pending", reason
+        unproven = {(link, one.name) for link, *pools in self._links() for one in self._unproven(link, *pools)}
+        for pair in pairs:
+            if pair.canary and unproven & {(pair.link, pair.producer.name), (pair.link, pair.consumer.name)}:
+                if pair.is_refused:
+                    refusal = f"The engines refuse every canary for {_CARGO[pair.link]} ({pair.canary.reason})"
+                    return "unverifiable", f"{refusal}, and no request has shown that bytes cross"
+                if pair.canary.kind == "unanswered":
+                    return "pending", f"A canary for {_describe(pair)} got no answer ({pair.canary.reason})"
+        if unproven:
+            return "pending", "Waiting for bytes to cross every link of every pod"
+        return "verified", "Bytes have crossed every link of every pod"
 
-    def _gap(self) -> str | None:
-        if not self._roster.is_listed:
+    def _obstacle(self) -> str | None:
+        """Return why some link cannot be tried as the pods stand."""
+        endpoints, roles = self._endpoints, self._config.roles
+        if not endpoints.is_listed:
             return "The router has not listed the pods yet"
-        if self._roster.keyless:
-            return f"The router cannot read the cache key of {min(self._roster.keyless)} yet"
-        if waiting := self._roster.undescribed():
+        if endpoints.keyless:
+            return f"The router cannot read the cache key of {min(endpoints.keyless)} yet"
+        if waiting := endpoints.undescribed():
             return f"Pod {min(one.name for one in waiting)} has not told the router what it serves yet"
-        return gap(by_fingerprint(self._roster.every_engine()), self._cluster.config.roles)
+        if empty := roles - {one.role for one in endpoints.joined}:
+            return f"The {min(empty, key=ROLES.index)} pool has no ready pod"
+        if any(set(filter(group.get, group)) != roles for group in by_fingerprint(endpoints.joined)):
+            return "Some pods have no peer with their fingerprint, key and weights, as during a rollout"
+        return None
 
-    def _explain(self, unproven: list[tuple[Link, str]], pods: list[str]) -> Verification:
-        lacking = set(unproven)
-        results = sorted(
-            (tried.result.kind, name, tried.result.reason)
-            for name, tried in self._tried.items()
-            if tried.result and lacking & {(name[0], name[1]), (name[0], name[2])}
-        )
-        for kind, name, reason in results:
-            if kind == "refused":
-                message = f"The engines refuse every canary for {_CARGO[name[0]]} ({reason}), and no request has shown"
-                return Verification("unverifiable", f"{message} that bytes cross", pods)
-            if kind == "unanswered":
-                return Verification("pending", f"A canary for {_describe(name)} got no answer ({reason})", pods)
-        return Verification("pending", "Waiting for bytes to cross every link of every pod", pods)
+    def _links(self) -> Iterator[tuple[Link, list[Engine], list[Engine]]]:
+        """Yield the links of each complete group, with one data rank of each producer and consumer pod."""
+        for group in by_fingerprint(one for one in self._endpoints.joined if not one.rank):
+            if set(filter(group.get, group)) == self._config.roles:
+                if group["encoder"]:
+                    yield "embeddings", group["encoder"], group["prefill"] or group["decode"]
+                if group["prefill"]:
+                    yield "kv", group["prefill"], group["decode"]
 
-    def _spans(self) -> Iterator[Span]:
-        return spans(by_fingerprint(self._roster.every_engine()), self._cluster.config.roles)
-
-    def _outside(self, span: Span, counts: Callable[[PairName, Pair], bool]) -> set[str]:
-        """The span's pods that are in no pair that counts."""
-        pods = {engine.name for engine in span.producers + span.consumers}
-        pairs = [(name, pair) for name, pair in self._evidence.pairs.items() if name[0] == span.link]
-        return pods - {pod for name, pair in pairs if pods >= set(name[1:]) and counts(name, pair) for pod in name[1:]}
-
-    def _has_crossed(self, _: PairName, pair: Pair) -> bool:
-        return pair.has_crossed
-
-    def _is_refused(self, name: PairName) -> bool:
-        result = self._tried.get(name, _Tried()).result
-        return result is not None and result.kind == "refused"
+    def _unproven(self, link: Link, *pools: list[Engine]) -> list[Engine]:
+        crossed = (name for name, pair in self._stats.pairs.items() if name[0] == link and pair.has_crossed)
+        proven = {pod for name in crossed for pod in name[1:]}
+        return [engine for pool in pools for engine in pool if engine.name not in proven]
 
     async def _send_round(self) -> None:
-        sent: Counter[PairName] = Counter()
+        due = [pair for pair in self._stats.pairs.values() if pair.in_doubt]
+        for link, producers, consumers in self._links():
+            for one, other in itertools.zip_longest(self._unproven(link, producers), self._unproven(link, consumers)):
+                transfer = Transfer(link, [one or random.choice(producers)], other or random.choice(consumers))
+                due += [pair for pair, _ in self._stats.pairs_of(transfer) if not pair.in_doubt]
+        due = [pair for pair in due if not pair.is_refused]
         try:
-            while len(sent) < MAX_IN_A_ROUND and (target := self._to_recheck(sent) or self._to_prove(sent)):
-                result = await self._send(target)
-                # Only a failure that is still to be confirmed gets another canary in the same round.
-                is_open = result.kind == "failed" and not self._evidence.pair(*target).broken
-                sent[_name(target)] += 1 if is_open else IN_A_ROW
-                await asyncio.sleep(PAUSE_AFTER_FAILURE if is_open else PAUSE)
+            for pair in random.sample(due, min(len(due), MAX_IN_A_ROUND)):
+                if pair.producer in self._endpoints.usable and pair.consumer in self._endpoints.usable:
+                    await self._send(pair)
         except Exception:
             log.exception("A canary failed in the router")
 
-    def _to_recheck(self, sent: Counter[PairName]) -> Target | None:
-        due = [
-            (name[0], *pair.ends)
-            for name, pair in self._evidence.pairs.items()
-            if pair.in_doubt and sent[name] < IN_A_ROW and not self._is_refused(name)
-        ]
-        return min(filter(self._is_usable, due), key=self._last_tried, default=None)
-
-    def _to_prove(self, sent: Counter[PairName]) -> Target | None:
-        def is_seen_to(name: PairName, pair: Pair) -> bool:
-            return pair.has_crossed or pair.in_doubt or name in sent or self._is_refused(name)
-
-        for span in self._spans():
-            if not (lacking := self._outside(span, is_seen_to)):
-                continue
-            worth = {
-                target: gain
-                for producer, consumer in itertools.product(span.producers, span.consumers)
-                if (gain := (producer.name in lacking) + (consumer.name in lacking))
-                and self._is_usable(target := (span.link, producer, consumer))
-            }
-            if worth:
-                return min(worth.items(), key=lambda one: (self._last_tried(one[0]), -one[1]))[0]
-        return None
-
-    def _is_usable(self, target: Target) -> bool:
-        return self._roster.left_out.isdisjoint(_name(target)[1:])
-
-    def _last_tried(self, target: Target) -> float:
-        return tried.at if (tried := self._tried.get(_name(target))) else 0.0
-
-    async def _send(self, target: Target) -> Result:
-        pair, tried = self._evidence.pair(*target), self._tried.setdefault(_name(target), _Tried())
-        tried.at = time.monotonic()
+    async def _send(self, pair: Pair) -> None:
+        # Waiting out a dropped connection would hide that the fault has ended, but a queue must be waited out.
+        is_brief = pair.failure(time.monotonic()) and pair.canary != _TIMED_OUT
         try:
-            async with asyncio.timeout(self._patience(pair, tried)):
-                result = await self._canaries.send(*target)
-            tried.abandoned = 0
+            async with asyncio.timeout(BRIEF_TIMEOUT if is_brief else self._config.limits.request_timeout):
+                canary = await self._sender.send(pair)
         except TimeoutError:
-            result = Result("unanswered", "timeout")
-            tried.abandoned += 1
-        if result.kind == "crossed":
-            pair.crossed()
-        elif result.kind == "failed":
-            pair.canary_failed(result.reason)
-        if result != tried.result:
-            log.info("A canary for %s: %s", _describe(_name(target)), " ".join(filter(None, result)))
-        tried.result = result
-        return result
-
-    def _patience(self, pair: Pair, tried: _Tried) -> float:
-        """Waiting out a dropped connection would hide that the fault has ended, but a queue must be waited out."""
-        is_idle = not any(map(self._cluster.load.of, pair.ends))
-        if pair.broken and is_idle and (tried.abandoned + 1) % (_BRIEF_IN_A_ROW + 1):
-            return BRIEF_PATIENCE
-        return self._cluster.config.limits.request_timeout
-
-    def _forget(self, pod: str) -> None:
-        self._tried = {name: tried for name, tried in self._tried.items() if pod not in name[1:]}
+            canary = _TIMED_OUT
+        if canary.kind in ("crossed", "failed"):
+            pair.add(time.monotonic(), canary.reason, is_proof=True)
+        if canary != pair.canary:
+            log.info("A canary for %s: %s", _describe(pair), " ".join(filter(None, canary)))
+        pair.canary = canary
 
 
 def _commit_of(engine: Engine) -> str | None:
-    """When its call to the hub fails, vLLM goes on with the branch's name, and such a pod gets no peer."""
+    """Return the commit that an engine has loaded. When its call to the hub fails, vLLM goes on with the branch."""
     loaded, revision = engine.description.loaded, engine.moving_revision
     return loaded.commit or ("unknown" if revision and loaded.weights in (revision, f"{revision}@main") else None)
 
 
-def _name(target: Target) -> PairName:
-    return target[0], target[1].name, target[2].name
-
-
-def _describe(name: PairName) -> str:
-    return f"{_CARGO[name[0]]} from {name[1]} to {name[2]}"
+def _describe(pair: Pair) -> str:
+    return f"{_CARGO[pair.link]} from {pair.producer.name} to {pair.consumer.name}"

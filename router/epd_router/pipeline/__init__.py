@@ -1,1 +1,1 @@
-"""One request's way through encode, prefill and decode, and what it does when one of them fails."""
+"""The pipeline takes a request through encode, prefill and decode, and recovers when one of them fails."""

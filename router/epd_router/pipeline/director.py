@@ -1,245 +1,239 @@
-"""Takes one request through encode, prefill and decode.
+"""The director takes a request from its first attempt to the last byte of its response, in one loop:
 
-An attempt chooses its engines and calls them in turn. A failure before the first token rules something out: an engine,
-items that were thought known, or the use of metadata. The next attempt works with what is left, so attempts are finite.
-An attempt also ends, with no failure, if a pod that it has yet to call leaves the roster. If no engines can be chosen
-until a pool has started, the request waits between attempts.
+1. Admit: the request waits in the queue while no engines can serve it.
+2. Schedule: all the engines of an attempt are chosen at once.
+3. Run: encode, prefill and decode are called in turn, up to the first token.
+4. Classify: a failure rules something out, and the loop begins again with what is left.
+5. Respond: the engine's response is relayed to the client.
+
+An attempt also ends, with no failure, if a pod that it has yet to call leaves the endpoint registry.
 """
 
-import functools
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
-from epd_connector.contracts.router_config import Stage
-from epd_router.api.request import InferenceRequest
-from epd_router.api.request_json import Json
-from epd_router.api.response_formats import EC_PARAMS, KV_PARAMS, JsonResponse
-from epd_router.api.streams import EventStream
-from epd_router.cluster import Cluster
-from epd_router.connectors.delivery import Delivery
-from epd_router.connectors.pages import HOLD_PAGES, Pages
-from epd_router.engine_client.connection import Connection
+from msgspec.structs import replace
+
+from epd_connector.contracts.router_config import Fallback
+from epd_router.api.response_formats import JsonResponse
+from epd_router.engine_client.client import OpenResponse
 from epd_router.engine_client.engine import Engine
-from epd_router.errors import ApiError, EngineFailure, is_over
-from epd_router.flowcontrol import queue as holding
-from epd_router.pipeline.choice import Chooser
-from epd_router.pipeline.dry_run import fails_dry_run, is_worth_a_dry_run
-from epd_router.pipeline.encode_stage import EncodeStage
-from epd_router.pipeline.failures import ITEM_LOST, PAGES_LOST, Failures, unavailable
-from epd_router.pipeline.reports import Reports
-from epd_router.scheduling.lineups import Lineup
-from epd_router.scheduling.load import Counted
-from epd_router.state.encodings import Media
-from epd_router.state.in_flight import Claim
-from epd_router.telemetry.request_stats import RequestStats
-
-Answer = tuple[JsonResponse | EventStream, Connection]
+from epd_router.errors import ApiError, EngineFailure
+from epd_router.flowcontrol.queue import Queue, Wait
+from epd_router.pipeline.context import Attempt, RequestContext, ResponseWriter
+from epd_router.pipeline.encoding import ItemEncoder
+from epd_router.pipeline.placement import Placement
+from epd_router.pipeline.retry import ITEM_LOST, PAGES_LOST, lost_transfer, no_fallback
+from epd_router.pipeline.stages import Stages, report_in
+from epd_router.scheduling.types import UNSPLIT, SchedulingResult
+from epd_router.state.in_flight import InFlight
+from epd_router.state.transfer_stats import Transfer, TransferStats
 
 
-class Pipeline:
-    def __init__(
-        self, cluster: Cluster, prompt: InferenceRequest, media: Media, headers: str, stats: RequestStats
-    ) -> None:
-        self._cluster, self._prompt, self._media, self._headers, self._trace = cluster, prompt, media, headers, stats
-        self._failures = Failures(cluster.metrics, cluster.endpoints, prompt.model)
-        self._chooser = Chooser(cluster, prompt, media, self._failures)
-        self._encode_stage = EncodeStage(cluster, prompt, media, self._failures, headers)
-        self._reports = Reports(cluster.evidence, media, self._encode_stage, stats)
-        self._claim = Claim(cluster.work)
-        self._stages: frozenset[Stage] = frozenset()
-        self._delivery: Delivery | None = None
-        self._items_lost = self._had_dry_run = False
-        self._prefilled: JsonResponse | None = None
+@dataclass(frozen=True)
+class Director:
+    """This serves every request that goes through the stages."""
 
-    async def run(self, deliver: Callable[[JsonResponse | EventStream], Awaitable[None]]) -> None:
-        """Call `deliver` once, with an answer that has begun, or raise ApiError."""
+    _fallback: Fallback
+    _queue: Queue
+    _placement: Placement
+    _encoder: ItemEncoder
+    _stages: Stages
+    _in_flight: InFlight
+    _transfers: TransferStats
+
+    async def serve(self, context: RequestContext, writer: ResponseWriter) -> None:
+        """Write the whole response, or raise ApiError."""
         try:
             while True:
-                lineup = await self._next_lineup()
-                # Counted from now, so that requests which arrive together do not all pick the same idle engines.
-                with (seat := self._cluster.load.on(lineup.server)):
-                    if not (answer := await self._attempt(lineup, self._delivery_for(lineup), seat)):
-                        continue
-                    self._reports.confirm_losses()
+                context.stats.start_attempt()
+                while isinstance(result := self._placement.schedule(context), Wait):
+                    context.release_embeddings()
+                    await self._queue.wait(result, len(context.media.unencoded()), context.stats)
+                attempt = self._begin(context, result)
+                with attempt.usage:
                     try:
-                        return await deliver(answer[0])
-                    finally:
-                        self._cluster.client.release(answer[1])
+                        response = await self._run(context, attempt)
+                    except EngineFailure as failure:
+                        self._classify(context, attempt, failure)
+                        continue
+                    except ApiError:
+                        if attempt.consumer:  # a refusal is as quick as a failure, and only this pod may give it
+                            self._placement.back_off(attempt.consumer)
+                        raise
+                    if response:
+                        return await self._respond(context, attempt, response, writer)
         finally:
-            self._claim.release()
-            self._end_delivery()
+            context.release_embeddings()
 
-    async def _next_lineup(self) -> Lineup:
-        self._trace.start_attempt()
-        self._claim.release()
-        while isinstance(choice := self._chooser.choose(), holding.Hold):
-            self._end_delivery()
-            await holding.wait(self._cluster, choice, len(self._media.unencoded()), self._trace)
-        self._take_stages(choice.stages)
-        return choice
+    def _begin(self, context: RequestContext, result: SchedulingResult) -> Attempt:
+        if context.request.generates:
+            context.stats.prefill = "none" if "prefill" in result.stages else "local"
+            if context.request.parts:
+                context.stats.encode = "none" if "encode" in result.stages else "local"
+        if not (context.embeddings and context.embeddings.suits(result.prompt_engine)):
+            context.release_embeddings()
+            context.embeddings = self._stages.begin_transfer(context, result.encoders, result.prompt_engine)
+        return Attempt(result, context.embeddings, self._in_flight.on(result.prefill, result.decode))
 
-    def _delivery_for(self, lineup: Lineup) -> Delivery:
-        if not (self._delivery and self._delivery.suits(lineup)):
-            self._end_delivery()
-            self._delivery = self._cluster.connectors.delivery(self._media, lineup)
-        return self._delivery
-
-    def _end_delivery(self) -> None:
-        if self._delivery:
-            self._delivery.release()
-            self._delivery = None
-
-    def _take_stages(self, stages: frozenset[Stage]) -> None:
-        self._stages, prompt, stats = stages, self._prompt, self._trace
-        if prompt.generates and prompt.parts:
-            stats.encode = "none" if "encode" in stages else "local"
-        if prompt.generates:
-            stats.prefill = "none" if "prefill" in stages else "local"
-
-    async def _attempt(self, lineup: Lineup, delivery: Delivery, seat: Counted) -> Answer | None:
-        with self._cluster.load.on(lineup.prefill):
-            if "encode" in self._stages and not await self._encode(lineup, delivery):
-                return None
-            if "encode" in self._trace.fallbacks:
-                self._claim.set("encoder", len(self._media.unencoded()))
-            for stage in lineup.missing:
-                if stage != "encode":
-                    self._trace.fallbacks[stage] = self._failures.reason(stage)
-            try:
-                pages = await self._prefill(lineup.prefill, lineup.server, delivery) if lineup.prefill else None
-            except EngineFailure as failure:
-                self._recover(lineup, lineup.reader, delivery, failure)
-                return None
-        if pages and self._chooser.must_replace(lineup.server):
-            if not (twin := self._cluster.load.lightest(self._failures.twins(lineup.server))):
-                pages.release(may_be_reading=False)
-                return None
-            lineup.server = twin
-            seat.move_to(twin)
-        try:
-            return await self._decode(lineup, delivery, pages)
-        except EngineFailure as failure:
-            if pages and pages.are_needed and failure.reason == "engine_error":
-                self._reports.suspect_loss("kv", {lineup.reader}, lineup.server, PAGES_LOST)
-                self._failures.add_lost_pages(lineup.reader, lineup.server)
-            else:
-                self._recover(lineup, lineup.server, delivery, failure)
+    async def _run(self, context: RequestContext, attempt: Attempt) -> OpenResponse | None:
+        """Return the response once it has begun, or None if the request must be scheduled again."""
+        result = attempt.result
+        if "encode" in result.stages and not await self._encode(context, attempt):
             return None
+        for stage in result.missing:
+            if stage != "encode":
+                context.stats.fallbacks[stage] = context.failures.reason(stage)
+        if result.prefill and not await self._prefill(context, attempt, result.prefill):
+            return None
+        return await self._decode(context, attempt)
 
-    async def _encode(self, lineup: Lineup, delivery: Delivery) -> bool:
-        """Returns whether the lineup still stands."""
-        may_fall_back = self._cluster.config.fallback.encode
-        if self._items_lost and may_fall_back:
-            self._trace.fallbacks["encode"] = ITEM_LOST
-            return True
-        if delivery.possible and lineup.encoders and self._media.unencoded():
-            with self._trace.timing("encode"):
-                if await self._fails_dry_run(lineup, delivery):
-                    self._chooser.keep_whole()
-                    return False
-                await self._encode_stage.run(lineup, delivery)
-        if self._chooser.must_replace(lineup.prefill, lineup.server):
+    async def _encode(self, context: RequestContext, attempt: Attempt) -> bool:
+        """Get the items encoded, or leave them to the next engine. Return whether the attempt goes on."""
+        result, media, placement = attempt.result, context.media, self._placement
+        if context.has_lost_items and self._fallback.encode:
+            return self._leave_items(context, attempt, ITEM_LOST)
+        if attempt.embeddings.is_possible and result.encoders and media.unencoded():
+            with context.stats.timing("encode"):
+                if not context.had_dry_run and self._encoder.is_worth_a_dry_run(context, attempt):
+                    context.had_dry_run = True
+                    if await self._stages.fails_dry_run(context, result.prompt_engine):
+                        context.stages = UNSPLIT  # one engine then refuses it in its own words
+                        return False
+                await self._encoder.encode_all(context, attempt)
+        if placement.must_replace(context, result.prefill, result.decode):
             return False
-        if self._media.is_encoded:
-            self._trace.encode = "cached" if self._encode_stage.known == len(self._media.encodings) else "remote"
+        if media.is_encoded:
+            attempt.encoders = media.encoders()
+            context.stats.encode = "cached" if context.index_hits == len(media.encodings) else "remote"
             return True
-        if self._chooser.must_replace(*lineup.encoders):
+        if placement.must_replace(context, *result.encoders):
             return False
-        reason = self._failures.reason("encode") if delivery.possible else "no_consumer"
-        if not may_fall_back:
-            if not all(map(self._cluster.endpoints.has, lineup.encoders)):
-                return False
-            raise unavailable("encode", reason)
-        self._trace.fallbacks["encode"] = reason
+        reason = context.failures.reason("encode") if attempt.embeddings.is_possible else "no_consumer"
+        if self._fallback.encode:
+            return self._leave_items(context, attempt, reason)
+        if any(map(placement.has_left, result.encoders)):
+            return False
+        raise no_fallback("encode", reason)
+
+    def _leave_items(self, context: RequestContext, attempt: Attempt, reason: str) -> bool:
+        context.stats.fallbacks["encode"] = reason
+        attempt.usage.need("encoder", len(context.media.unencoded()))
         return True
 
-    async def _fails_dry_run(self, lineup: Lineup, delivery: Delivery) -> bool:
-        if self._had_dry_run or not is_worth_a_dry_run(self._encode_stage.to_compute(lineup, delivery)):
-            return False
-        self._had_dry_run = True
-        return await fails_dry_run(self._cluster.client, self._prompt, lineup.reader)
+    async def _prefill(self, context: RequestContext, attempt: Attempt, engine: Engine) -> bool:
+        """Get the prompt computed. Return whether a decode engine is left to read its pages."""
+        decode = attempt.result.decode
+        attempt.consumer, context.stats.engines["prefill"] = engine, engine.name
+        attempt.usage.need("prefill", 1)
+        with context.stats.timing("prefill"):
+            attempt.prefilled, attempt.kv = await self._stages.prefill(context, engine, attempt.embeddings, decode)
+        context.stats.prefill = "remote"
+        attempt.usage.leave(engine)
+        self._end_prompt(attempt, engine)
+        self._read_embeddings_report(context, attempt, engine, attempt.prefilled)
+        if self._placement.must_replace(context, decode):
+            if not (other := self._placement.replacement(context, decode)):
+                attempt.kv.release(may_be_reading=False)
+                return False
+            attempt.result = replace(attempt.result, decode=other)
+            attempt.usage.leave(decode)
+            attempt.usage.place(other)
+        return True
 
-    @contextmanager
-    def _backing_off(self, engine: Engine) -> Iterator[None]:
-        """A refusal counts too: it is as quick as a failure, and the pod may be the only one to give it."""
-        try:
-            yield
-        except (ApiError, EngineFailure):
-            self._cluster.load.back_off(engine, self._cluster.endpoints.engines())
-            raise
+    async def _decode(self, context: RequestContext, attempt: Attempt) -> OpenResponse:
+        result, engine = attempt.result, attempt.result.decode
+        attempt.consumer, context.stats.engines["decode"] = engine, engine.name
+        attempt.usage.need("decode", 1)
+        if not attempt.kv and ("prefill" in result.stages or engine.role == "prefill"):
+            attempt.usage.need("prefill", 1)
+        with context.stats.timing("decode"):
+            response = await self._stages.decode(context, engine, attempt.embeddings, attempt.kv)
+        self._end_prompt(attempt, engine)
+        if attempt.kv and attempt.kv.is_needed:
+            self._transfers.add(Transfer("kv", [result.prompt_engine], engine))
+        return response
 
-    async def _prefill(self, engine: Engine, decode: Engine, delivery: Delivery) -> Pages:
-        body = self._prompt.for_prefill(delivery.write)
-        body |= _transfer_fields(delivery.for_consumer(engine), HOLD_PAGES)
-        self._trace.engines["prefill"] = engine.name
-        self._claim.set("prefill", 1)
-        with self._trace.timing("prefill"), self._backing_off(engine):
-            call = self._cluster.connectors.with_late_release(self._prompt.call(body), decode)
-            reply = await self._cluster.client.ask(engine, call, self._headers)
-        self._note_answered(engine, delivery)
-        pages = self._cluster.connectors.pages(reply.kv_params, decode)
-        self._trace.prefill, self._prefilled = "remote", reply
-        self._note_reports(reply, engine, None)
-        return pages
+    def _end_prompt(self, attempt: Attempt, engine: Engine) -> None:
+        attempt.usage.need("encoder", 0)
+        attempt.usage.need("prefill", 0)
+        if attempt.embeddings.is_pushed_to(engine):
+            self._transfers.add(Transfer("embeddings", attempt.encoders, engine))
 
-    async def _decode(self, lineup: Lineup, delivery: Delivery, pages: Pages | None) -> Answer:
-        engine = lineup.server
-        params = _transfer_fields(delivery.for_consumer(engine), pages.for_decode() if pages else {})
-        call = self._prompt.call(self._prompt.for_decode(delivery.write) | params)
-        on_response = functools.partial(self._note_answer, lineup, pages)
-        self._trace.engines["decode"] = engine.name
-        self._claim.set("decode", 1)
-        if not pages and ("prefill" in self._stages or engine.role == "prefill"):
-            self._claim.set("prefill", 1)
-        try:
-            with self._trace.timing("decode"), self._backing_off(engine):
-                reply, connection = await self._cluster.client.open(engine, call, self._headers)
-        except BaseException as error:
-            if pages:
-                pages.release(may_be_reading=not is_over(error))
-            raise
-        self._note_answered(engine, delivery)
-        if pages and pages.are_needed:
-            self._cluster.evidence.passed("kv", (lineup.reader,), engine)
-        if isinstance(reply, EventStream):
-            reply.on_response = on_response
+    def _classify(self, context: RequestContext, attempt: Attempt, failure: EngineFailure) -> None:
+        """Rule out what a consumer's failure is blamed on: its pod, the prefill pod or the embeddings."""
+        result, placement, engine = attempt.result, self._placement, attempt.consumer
+        assert engine
+        placement.back_off(engine)
+        needs_pages = attempt.kv is not None and attempt.kv.is_needed
+        lost = lost_transfer(failure, needs_pages=needs_pages, needs_items=attempt.embeddings.is_needed_by(engine))
+        if not lost:
+            placement.add_failure(context, engine, failure)
+        elif lost == PAGES_LOST:
+            self._suspect(context, Transfer("kv", [result.prompt_engine], engine), lost)
+            placement.add_lost_pages(context, result.prompt_engine, engine)
         else:
-            on_response(reply)
-        return reply, connection
+            self._encoder.distrust_index(context)
+            if not context.index_hits:  # or else an offer from the index had gone, and a call to its encoder will do
+                if engine == result.prompt_engine:
+                    self._suspect(context, Transfer("embeddings", attempt.encoders, engine), lost)
+                if context.has_lost_items:  # twice, so it may be the engine
+                    if not placement.replacement(context, engine):
+                        raise no_fallback("encode", lost)
+                    placement.add_failure(context, engine, failure)
+                context.has_lost_items = True
+            context.release_embeddings()
 
-    def _recover(self, lineup: Lineup, engine: Engine, delivery: Delivery, failure: EngineFailure) -> None:
-        # vLLM reports an item that it could neither fetch nor compute as a plain internal error.
-        if not (failure.reason == "engine_error" and delivery.is_needed_by(engine)):
-            self._failures.add(engine, failure)
+    def _suspect(self, context: RequestContext, transfer: Transfer, reason: str) -> None:
+        self._transfers.doubt(transfer)
+        context.suspected.append((transfer, reason))
+
+    async def _respond(
+        self, context: RequestContext, attempt: Attempt, response: OpenResponse, writer: ResponseWriter
+    ) -> None:
+        with response as body:
+            for transfer, reason in context.suspected:  # so the request itself was not at fault
+                self._transfers.add(transfer, reason)
+            # Nothing is sent again from here on, and a stream can last for minutes.
+            context.request.forget()
+            context.media.forget_items()
+            if isinstance(body, JsonResponse):
+                self._read_response(context, attempt, body)
+                await writer.send(200, body.for_client())
+                return
+            body.on_response = partial(self._read_response, context, attempt)
+            await writer.begin_stream(body)
+            try:
+                async for events in body.events():
+                    await writer.write(events)
+            except EngineFailure as failure:
+                self._placement.count_failure("decode", failure)
+                message = f"The engine stopped before the answer was complete ({failure.reason})"
+                raise failure.error or ApiError.of(502, message) from None
+            writer.end_stream()
+
+    def _read_response(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
+        """Take decode's reports on its transfers from the response, and give it prefill's count of cache writes."""
+        result = attempt.result
+        self._read_embeddings_report(context, attempt, result.decode, response)
+        if not (attempt.kv and attempt.prefilled):
             return
-        if not self._encode_stage.distrust():
-            if engine == lineup.reader:
-                self._reports.suspect_loss("embeddings", self._media.encoders(), engine, ITEM_LOST)
-            if self._items_lost:  # twice, so it may be the engine
-                if not self._failures.twins(engine):
-                    raise unavailable("encode", ITEM_LOST)
-                self._failures.add(engine, failure)
-            self._items_lost = True
-        delivery.release()
+        response.take_cache_writes_of(attempt.prefilled)
+        if "kv" not in attempt.reported and (report := report_in(response.kv_params)):
+            attempt.reported.add("kv")
+            context.stats.add_transfer("kv", report)
+            self._transfers.add_report(Transfer("kv", [result.prompt_engine], result.decode), report)
+            if report.failure:
+                attempt.kv.release(may_be_reading=False)
 
-    def _note_answered(self, engine: Engine, delivery: Delivery) -> None:
-        self._claim.end_prompt()
-        delivery.answered(engine)
-        if delivery.is_pushed_to(engine):
-            self._cluster.evidence.passed("embeddings", self._media.encoders(), engine)
-
-    def _note_answer(self, lineup: Lineup, pages: Pages | None, reply: JsonResponse) -> None:
-        self._note_reports(reply, lineup.server, lineup.prefill)
-        if pages and self._prefilled:
-            reply.take_cache_writes_of(self._prefilled)
-        if pages and "prefill" in self._trace.fallbacks:
-            pages.release(may_be_reading=False)
-
-    def _note_reports(self, reply: JsonResponse, engine: Engine, prefill: Engine | None) -> None:
-        if "encode" in self._stages:
-            self._reports.read_embeddings(reply, engine)
-        self._reports.read_pages(reply, engine, prefill)
-
-
-def _transfer_fields(ec_params: Json, kv_params: Json) -> Json:
-    return {name: params for name, params in ((EC_PARAMS, ec_params), (KV_PARAMS, kv_params)) if params}
+    def _read_embeddings_report(
+        self, context: RequestContext, attempt: Attempt, engine: Engine, response: JsonResponse
+    ) -> None:
+        if "encode" not in attempt.result.stages or not (report := report_in(response.ec_params)):
+            return
+        context.stats.add_transfer("embeddings", report)
+        if "embeddings" not in attempt.reported:  # the first consumer waited for them
+            self._transfers.add_report(Transfer("embeddings", attempt.encoders, engine), report)
+        attempt.reported.add("embeddings")
+        if report.failure:
+            self._encoder.distrust_index(context)

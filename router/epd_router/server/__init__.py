@@ -1,1 +1,1 @@
-"""The side that clients see: routes, keys, limits, and the answer's way back."""
+"""The server is the router's HTTP side: its routes, the API keys, and bodies in and JSON or events out."""

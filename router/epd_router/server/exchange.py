@@ -1,4 +1,4 @@
-"""One client's request and its answer, on the HTTP side."""
+"""An exchange is the HTTP side of one request and its response."""
 
 import asyncio
 import secrets
@@ -8,11 +8,10 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from epd_router.api.response_formats import JsonResponse
 from epd_router.api.streams import EventStream
-from epd_router.errors import RETRY_LATER, ApiError, EngineFailure
+from epd_router.errors import RETRY_LATER, ApiError
+from epd_router.flowcontrol.admission import Admission
 from epd_router.flowcontrol.memory_limiter import Reservation
-from epd_router.server.admission import Admission
 from epd_router.server.connections import connection_of
 from epd_router.telemetry.request_stats import RequestStats
 
@@ -28,11 +27,12 @@ _LONGEST_ID = 256
 
 
 class Exchange:
+    """This reads the body of at most `limit` bytes and writes the response, and can be shed while it does."""
+
     def __init__(
-        self, request: web.Request, share: Reservation, admission: Admission, limit: int, stopping: asyncio.Event
+        self, request: web.Request, reservation: Reservation, admission: Admission, limit: int, stopping: asyncio.Event
     ) -> None:
-        """`limit` is the largest body."""
-        self.request, self.share = request, share
+        self.request, self.reservation = request, reservation
         self._limit, self._received, self._stopping = limit, 0, stopping
         self._admission, self._connection = admission, connection_of(request)
         self._deadline: asyncio.Timeout | None = None
@@ -43,7 +43,7 @@ class Exchange:
         self.stats = RequestStats()
         self.response: web.StreamResponse | None = None
         self.status = 499
-        """For metrics: 499 until the client has its answer, and the error's status for a stream that broke."""
+        """For metrics: 499 until the client has its response, and the error's status for a stream that broke."""
         self._given_id = _usable_id(request.headers.get(REQUEST_ID))
         self.id = self._given_id or secrets.token_hex(16)
 
@@ -53,7 +53,7 @@ class Exchange:
 
     @property
     def is_stalled(self) -> bool:
-        since = self._awaited_since or self.share.downloads_awaited_since
+        since = self._awaited_since or self.reservation.downloads_awaited_since
         return since is not None and time.monotonic() > since + STALLED_AFTER
 
     async def run(self, work: Awaitable[None], timeout: float) -> None:
@@ -66,18 +66,20 @@ class Exchange:
             raise
         finally:
             self._deadline = None  # it leads to the task, whose traceback would keep the body until a collection
-            self.share.release()
-            self._admission.in_flight.discard(self)
+            self.reservation.release()
+            self._admission.admitted.discard(self)
             if self._connection:
                 self._connection.expose()
                 self.status = self._connection.shed_with or self.status
 
     def admit(self) -> None:
+        """Take a place among the requests in flight, or raise 429."""
         self._admission.admit(self)
         if self._connection:
             self._connection.protect()
 
     def shed(self, status: int, message: str) -> None:
+        """End the request with this error, to make room for another."""
         self._shed_for = status, message
         if self._upload:
             self._upload.clear()  # its room is taken at once, and the request ends some turns of the event loop later
@@ -85,18 +87,19 @@ class Exchange:
             self._deadline.reschedule(0)
 
     def engine_headers(self, id_in_body: object = None) -> str:
-        """vLLM prefers the header's id to the body's, and builds the answer's id from it."""
+        """Return the header lines for the engines. vLLM builds the response's id from the header's, or the body's."""
         self.id = self._given_id or _usable_id(id_in_body) or self.id
         given = self.request.headers
         lines = [f"{name}: {value}\r\n" for name in _PASSED_ON if (value := given.get(name)) and value.isprintable()]
         return "".join(lines) + ("" if id_in_body and not self._given_id else f"{REQUEST_ID}: {self.id}\r\n")
 
     def check_length(self) -> None:
+        """Refuse a body that cannot be taken, from its headers alone."""
         if (length := self.request.content_length or 0) > self._limit:
             raise self._too_large()
         if self.request.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
             raise ApiError.of(415, "The body must be sent without a Content-Encoding, as to vLLM")
-        self.share.announce(length)
+        self.reservation.announce(length)
 
     async def body(self) -> bytearray:
         """Read the body and admit the request. Unlike `Request.read`, this never copies the whole at once."""
@@ -114,38 +117,46 @@ class Exchange:
         return body
 
     async def send(self, status: int, body: bytes) -> None:
-        """Answer with JSON. A large body is written here, or it would wait for a slow client outside the limits."""
+        """Respond with JSON. A large body is written here, or it would wait for a slow client outside the limits."""
         if len(body) <= FITS_THE_SOCKET:
-            self._answer(status, body)
+            self._respond(status, body)
             return
         self.response = web.StreamResponse(status=status, headers=self._headers())
         self.response.content_type, self.response.content_length = "application/json", len(body)
         self._close_if_stopping(self.response)
         await self.response.prepare(self.request)
-        await self._write(self.response, body)
+        await self.write(body)
         self.status = status
 
-    async def deliver(self, reply: JsonResponse | EventStream) -> None:
-        if isinstance(reply, JsonResponse):
-            await self.send(200, reply.for_client())
-            return
+    async def begin_stream(self, stream: EventStream) -> None:
+        """Send a stream's head. The request's body has been dropped, so its room is given back."""
+        self.reservation.release()
         headers = {**self._headers(), "Content-Type": "text/event-stream; charset=utf-8"}
         self.response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self._stream = reply
+        self._stream = stream
         self._close_if_stopping(self.response)
         await self.response.prepare(self.request)
-        try:
-            async for events in reply.events():
-                await self._write(self.response, events)
-        except EngineFailure as failure:
-            self.stats.cut_by = failure.reason
-            message = f"The engine stopped before the answer was complete ({failure.reason})"
-            raise failure.answer or ApiError.of(502, message) from None
+
+    async def write(self, data: bytes) -> None:
+        """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""
+        assert self.response is not None
+        if is_large := len(data) > FITS_THE_SOCKET:
+            self.reservation.release()
+            self.reservation.keep(2 * len(data))  # what the engine sent is still held too
+        for start in range(0, len(data), _STEP):
+            self._awaited_since = time.monotonic()
+            await self.response.write(data[start : start + _STEP])
+        self._awaited_since = None
+        if is_large:
+            self.reservation.release()
+
+    def end_stream(self) -> None:
         self.status = 200
 
     async def fail(self, error: ApiError) -> None:
+        """Tell the client of an error: as the response, as a stream's last event, or by closing the connection."""
         if self.response is None or not self.response.prepared:
-            response = self._answer(error.status, error.body)
+            response = self._respond(error.status, error.body)
             if error.status in RETRY_LATER:
                 response.headers["Retry-After"] = str(RETRY_AFTER)
             if error.status == 401:
@@ -168,20 +179,8 @@ class Exchange:
         self._received += size
         if self._received > self._limit:
             raise self._too_large()
-        self.share.take(size)
+        self.reservation.take(size)
         return chunk
-
-    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
-        """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""
-        if is_large := len(data) > FITS_THE_SOCKET:
-            self.share.release()
-            self.share.keep(2 * len(data))  # what the engine sent is still held too
-        for start in range(0, len(data), _STEP):
-            self._awaited_since = time.monotonic()
-            await response.write(data[start : start + _STEP])
-        self._awaited_since = None
-        if is_large:
-            self.share.release()
 
     def _raise_if_shed(self) -> None:
         if self._shed_for:
@@ -190,14 +189,14 @@ class Exchange:
     def _headers(self) -> dict[str, str]:
         return {**self.stats.headers(), REQUEST_ID: self.id}
 
-    def _answer(self, status: int, body: bytes) -> web.Response:
+    def _respond(self, status: int, body: bytes) -> web.Response:
         self.status = status
         self.response = web.Response(status=status, body=body, content_type="application/json", headers=self._headers())
         self._close_if_stopping(self.response)
         return self.response
 
     def _close_if_stopping(self, response: web.StreamResponse) -> None:
-        """Only while the head can still say so. A client that is not told may send its next request into the close."""
+        """Say in the head that the connection ends. A client that is not told may send a request into the close."""
         if self._stopping.is_set():
             response.force_close()
 

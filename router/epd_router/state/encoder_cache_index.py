@@ -1,7 +1,8 @@
-"""Items that an encoder has just offered, or is computing now, so that the next request need not call it.
+"""The encoder cache index knows which items an encoder has just offered, or is computing.
 
-Such an offer has no lease, and holds only while the encoder has room. So it is trusted for a short time, and for a
-small share of the encoder's buffer. If it has gone all the same, the request calls the encoder after all.
+The next request for such an item need not call the encoder. Its offer has no lease, and holds only while the encoder
+has room. So it is trusted for a short time, and for a small share of the encoder's buffer. If it has gone all the same,
+the request calls the encoder after all.
 """
 
 import asyncio
@@ -21,6 +22,8 @@ _MOST_WAITS = 2
 
 
 class Key(NamedTuple):
+    """An item has other embeddings under each fingerprint."""
+
     fingerprint: str
     item_id: str
 
@@ -32,15 +35,20 @@ class _Entry(NamedTuple):
 
 
 class EncoderCacheIndex:
+    """This holds the recent encodings, and lets requests for one item share one call."""
+
     def __init__(self, endpoints: EndpointRegistry, buffer_size: int) -> None:
-        self._roster, self._window = endpoints, buffer_size // _SHARE_OF_THE_BUFFER
+        self._endpoints, self._window = endpoints, buffer_size // _SHARE_OF_THE_BUFFER
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()
         self._written: dict[str, int] = {}
         self._coming: dict[Key, asyncio.Event] = {}
         self._changes = endpoints.encoder_changes
 
     async def find(self, key: Key) -> Encoding | None:
-        """If the request that encodes it fails or leaves, those that waited do not queue behind each other for long."""
+        """Return the item's encoding, after waiting for a call that is under way.
+
+        If the request that makes that call fails or leaves, those that waited do not queue behind each other for long.
+        """
         for _ in range(_MOST_WAITS):
             if (encoding := self._get(key)) or not (coming := self._coming.get(key)):
                 return encoding
@@ -49,6 +57,7 @@ class EncoderCacheIndex:
 
     @contextmanager
     def encoding(self, key: Key) -> Iterator[None]:
+        """Have other requests wait for the item while the block runs."""
         done = self._coming[key] = asyncio.Event()
         try:
             yield
@@ -58,7 +67,7 @@ class EncoderCacheIndex:
                 del self._coming[key]
 
     def add(self, key: Key, encoding: Encoding) -> None:
-        self._follow_the_roster()
+        self._drop_if_encoders_changed()
         encoder = encoding.encoder.name
         written = self._written[encoder] = self._written.get(encoder, 0) + encoding.size
         self._entries[key] = _Entry(encoding.without_leases(), time.monotonic() + TRUSTED_FOR, written)
@@ -73,15 +82,15 @@ class EncoderCacheIndex:
         self._entries.pop(key, None)
 
     def _get(self, key: Key) -> Encoding | None:
-        self._follow_the_roster()
+        self._drop_if_encoders_changed()
         entry = self._entries.get(key)
         if not entry or entry.until <= time.monotonic():
             return None
         return entry.encoding if self._written[entry.encoding.encoder.name] - entry.written < self._window else None
 
-    def _follow_the_roster(self) -> None:
-        """An encoder that comes back has lost its outputs, and one that joins takes over some items."""
-        if self._changes != self._roster.encoder_changes:
-            self._changes = self._roster.encoder_changes
+    def _drop_if_encoders_changed(self) -> None:
+        """Forget all, since an encoder that comes back has lost its outputs, and one that joins takes over items."""
+        if self._changes != self._endpoints.encoder_changes:
+            self._changes = self._endpoints.encoder_changes
             self._entries.clear()
             self._written.clear()

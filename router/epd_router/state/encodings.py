@@ -1,4 +1,4 @@
-"""What encoders returned for a request's items, and how the next engines are told."""
+"""An encoding is what an encoder returned for an item. It decides how the next engines are told of that item."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class _Entry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Encoding:
-    """One item on one encoder. A video with sound has two entries."""
+    """This is one item on one encoder. A video with sound has two entries."""
 
     encoder: Engine
     entries: Json
@@ -63,7 +63,7 @@ class Encoding:
         return sum(offer.size for offer in map(read_offer, self.entries.values()) if offer)
 
     def without_leases(self) -> Self:
-        """For other requests, whose engines would release the lease of the request that called the encoder."""
+        """Return a copy for other requests, whose engines would otherwise release the first request's lease."""
         entries = {
             name: one | {HANDLE_KEY: one[HANDLE_KEY] | {"lease": NO_LEASE}} for name, one in self.entries.items()
         }
@@ -90,7 +90,7 @@ def _flat(metadata: dict[str, list[Any]]) -> Json:
 
 
 class Media:
-    """A request's items, with the encodings that exist for them so far."""
+    """This holds a request's items, with the encodings that exist for them so far."""
 
     def __init__(self, items: Mapping[Part, Item]) -> None:
         self._items = items
@@ -124,6 +124,7 @@ class Media:
         return part.with_bytes(item.data_url, item.id)
 
     def for_consumer(self, part: Part) -> Json:
+        """Write the part for a prefill or decode engine."""
         item_id = self._items[part].id
         if self.by_metadata and (metadata := self.encodings[item_id].metadata):
             return part.with_metadata(metadata, item_id)
@@ -133,4 +134,5 @@ class Media:
         return {encoding.encoder for encoding in self.encodings.values()}
 
     def entries(self) -> Json:
+        """Return the `ec_transfer_params` of all the encoders' responses together."""
         return {name: entry for encoding in self.encodings.values() for name, entry in encoding.entries.items()}

@@ -1,4 +1,4 @@
-"""Logging, as one JSON object a line, that cannot carry prompts, media or keys."""
+"""The log has one JSON object a line, and cannot carry prompts, media or keys."""
 
 import logging
 import sys
@@ -14,10 +14,10 @@ def _line(level: str, message: str, **fields: object) -> str:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        """Of an exception, its place and type. Its text may quote the request, as that of aiohttp's parser does."""
+        """Write only an exception's place and type. Its text may quote the request, as aiohttp's parser does."""
         kind, _, frames = record.exc_info or (None, None, None)
-        stats = {"exception": "".join(traceback.format_tb(frames)) + kind.__name__} if kind else {}
-        return _line(record.levelname.lower(), record.getMessage().encode(errors="replace").decode(), **stats)
+        extra = {"exception": "".join(traceback.format_tb(frames)) + kind.__name__} if kind else {}
+        return _line(record.levelname.lower(), record.getMessage().encode(errors="replace").decode(), **extra)
 
 
 def configure_logging() -> None:
@@ -27,5 +27,5 @@ def configure_logging() -> None:
 
 
 def log_request(**fields: object) -> None:
-    """Past the logging module, whose records cost more than the line itself."""
+    """Write a request's line past the logging module, whose records cost more than the line itself."""
     sys.stderr.write(_line("info", "request", **fields) + "\n")

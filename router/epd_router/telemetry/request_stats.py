@@ -1,4 +1,4 @@
-"""What became of one request, for its answer's headers."""
+"""Request stats record what became of one request, for its response's headers, its log line and the metrics."""
 
 import time
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Route = Literal["none", "cached", "remote", "local", "fallback"]
 
 
 @dataclass(slots=True)
-class _Timing:
+class _Timer:
     seconds: dict[Stage, float]
     stage: Stage
     start: float = 0.0
@@ -25,6 +25,8 @@ class _Timing:
 
 
 class RequestStats:
+    """The pipeline writes these, and never reads them."""
+
     awaited: frozenset[Role] = frozenset()
     """The pools for whose first pod the request is waiting."""
 
@@ -34,36 +36,44 @@ class RequestStats:
         self.seconds: dict[Stage, float] = {}
         self.fallbacks: dict[Stage, str] = {}
         """Why another engine did a stage's work."""
-        self.transfers: dict[Literal["embeddings", "kv"], Report] = {}
         self.engines: dict[Stage, str] = {}
-        self.cut_by: str | None = None
-        """Why the engine's stream broke after it had begun."""
+        self._transfers: dict[str, Report] = {}
 
-    def timing(self, stage: Stage) -> _Timing:
-        return _Timing(self.seconds, stage)
+    def timing(self, stage: Stage) -> _Timer:
+        """Add the time of a `with` block to the stage's."""
+        return _Timer(self.seconds, stage)
 
     def start_attempt(self) -> None:
-        """The route describes the attempt that answers, while the times add up over all of them."""
+        """Forget the last attempt's route. Only the times add up over all attempts."""
         self.fallbacks.clear()
-        self.transfers.clear()
+        self._transfers.clear()
         self.engines.clear()
 
-    def summary(self) -> dict[str, object]:
-        return {"route": self._route(), "engines": self.engines, "fallbacks": self.fallbacks}
+    def add_transfer(self, link: Literal["embeddings", "kv"], report: Report) -> None:
+        """Record a consumer's report. The first on each link is shown, since that consumer waited for the bytes."""
+        is_first = self._transfers.setdefault(link, report) is report
+        if is_first and link == "embeddings" and report.complete and self.fallbacks.pop("encode", ""):
+            self.encode = "cached"  # no encoder offered the items, and yet nobody computed them
+        if report.failure:
+            self.fallbacks.setdefault("encode" if link == "embeddings" else "prefill", report.failure)
 
-    def _route(self) -> str:
-        encode = "fallback" if "encode" in self.fallbacks else self.encode
-        # Without decode there is no handoff, so the answer must not pass for a disaggregated one.
-        prefill = "fallback" if self.fallbacks.keys() & {"prefill", "decode"} else self.prefill
-        return f"encode={encode},prefill={prefill}"
+    def summary(self) -> dict[str, object]:
+        """Return the fields for the request's log line."""
+        return {"route": self._route(), "engines": self.engines, "fallbacks": self.fallbacks}
 
     def headers(self) -> dict[str, str]:
         headers = {"x-epd-route": self._route()}
         timings = [f"{stage};dur={seconds * 1000:.1f}" for stage, seconds in self.seconds.items()]
         timings += [
             f'{name};dur={report.seconds * 1000:.1f};desc="{report.bytes} bytes"'
-            for name, report in self.transfers.items()
+            for name, report in self._transfers.items()
         ]
         if timings:
             headers["Server-Timing"] = ", ".join(timings)
         return headers
+
+    def _route(self) -> str:
+        encode = "fallback" if "encode" in self.fallbacks else self.encode
+        # Without decode there is no handoff, so the response must not pass for a disaggregated one.
+        prefill = "fallback" if self.fallbacks.keys() & {"prefill", "decode"} else self.prefill
+        return f"encode={encode},prefill={prefill}"

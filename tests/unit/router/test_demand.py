@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from epd_router.state import in_flight as work
+from epd_router.state import in_flight
 from epd_router.state.in_flight import TICK, TICKS, Meter
 from rig.wait import eventually
 
@@ -21,7 +21,7 @@ class Clock:
 @pytest.fixture
 def short_memory(monkeypatch):
     """The mean is then over less time than a call to the router takes."""
-    monkeypatch.setattr(work, "TICK", 1000)
+    monkeypatch.setattr(in_flight, "TICK", 1000)
 
 
 def test_a_meter_shows_work_at_once_remembers_it_briefly_and_then_is_exactly_zero():

@@ -116,7 +116,6 @@ async def test_a_pod_that_comes_back_with_other_weights_is_set_apart(stack):
 
 
 async def test_a_request_waits_for_a_pod_that_has_just_become_ready(stack):
-    stack.prefill.loaded = None  # an engine without our routes
     stack.rejoin("encoder", "prefill", "decode")
     assert (await stack.ask(stack.image())).route == "encode=remote,prefill=remote"
 
@@ -178,7 +177,7 @@ async def test_an_output_limit_of_the_whole_context_is_split_as_vllm_accepts_it(
 
 async def test_an_engine_that_does_not_tell_its_commit_of_a_branch_gets_no_cache_from_one_that_does(start):
     stack = await start("prefill", "decode")
-    stack.prefill.loaded, stack.decode.loaded, stack.prefill.speaks_nixl = loaded(NEW), None, True
+    stack.prefill.loaded, stack.decode.loaded, stack.prefill.speaks_nixl = loaded(NEW), {}, True
     stack.annotate("prefill", model="qwen")
     await rejoined(stack)
     assert (await stack.ask()).route == "encode=none,prefill=fallback"

@@ -6,7 +6,7 @@ import pytest
 
 from epd_connector.contracts.handoff import Offer, Peer
 from epd_connector.contracts.keys import ClusterKey
-from epd_router.connectors import leases
+from epd_router.connectors import bundled
 from epd_router.engine_client.keyring import HeldKey, Keyring
 from rig.wait import eventually
 
@@ -16,7 +16,7 @@ OLD = ClusterKey(OLD_SECRET)
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("epd_router.state.endpoints.KEYS_REREAD_AFTER", 0.01)
+    monkeypatch.setattr("epd_router.discovery.reconciler.KEYS_REREAD_AFTER", 0.01)
     (tmp_path / OLD.id()).write_text(OLD_SECRET + "\n")
     return tmp_path
 
@@ -92,9 +92,9 @@ async def test_each_key_has_a_lease_keeper_and_the_longest_unused_is_closed(monk
             self.release = lambda handle: released.append((key.id(), handle.lease))
             self.close = lambda: closed.append(key.id())
 
-    monkeypatch.setattr(leases, "LeaseKeeper", Keeper)
-    keys = [HeldKey(ClusterKey(f"{number}" * 16)) for number in range(leases.MAX_KEEPERS + 1)]
-    keepers = leases.Leases(control_timeout=1)
+    monkeypatch.setattr(bundled, "LeaseKeeper", Keeper)
+    keys = [HeldKey(ClusterKey(f"{number}" * 16)) for number in range(bundled.MAX_KEEPERS + 1)]
+    keepers = bundled.Leases(control_timeout=1)
     for key in keys:
         keepers.release(key, Offer(key.id, Peer("127.0.0.1", 1, 2), 1))
     assert released == [(key.id, key.id) for key in keys]

@@ -11,6 +11,7 @@ from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_config import Config
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.render import render
+from epd_router.discovery.reconciler import PodReconciler
 from epd_router.engine_client.engine import Description
 from epd_router.engine_client.keyring import Keyring
 from epd_router.state.endpoints import EndpointRegistry
@@ -230,10 +231,10 @@ def test_a_rendered_pods_ranks_are_found_at_its_ipv6_address():
     children = render(EPDCluster.model_validate(resource), "runtime")
     [pod] = [one["spec"]["template"] for one in children if (one["kind"], one["metadata"]["name"]) == DECODE]
     pod["status"] = {"podIP": "fd00::7", "conditions": [{"type": "Ready", "status": "True"}]}
-    endpoints = EndpointRegistry(Config("qwen", frozenset({"encoder", "decode"})), Keyring(ClusterKey("k" * 16), None))
-    endpoints.replace(json.dumps({"items": [pod]}).encode())
+    config, endpoints = Config("qwen", frozenset({"encoder", "decode"})), EndpointRegistry()
+    PodReconciler(config, Keyring(ClusterKey("k" * 16), None), endpoints).replace(json.dumps({"items": [pod]}).encode())
     endpoints.describe(*endpoints.undescribed(), Description())
-    assert tuple((engine.rank, engine.inbox) for engine in endpoints.engines()) == (
+    assert tuple((engine.rank, engine.inbox) for engine in endpoints.usable) == (
         (0, ("tcp://[fd00::7]:7000", "tcp://[fd00::7]:7001")),
         (1, ("tcp://[fd00::7]:7002", "tcp://[fd00::7]:7003")),
     )

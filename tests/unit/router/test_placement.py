@@ -5,8 +5,8 @@ import collections
 
 import pytest
 
-from epd_router.scheduling import owners
-from epd_router.state import encoder_cache_index as known_items
+from epd_router.scheduling import scheduler
+from epd_router.state import encoder_cache_index
 from rig.wait import eventually
 
 RANK = "X-data-parallel-rank"
@@ -38,7 +38,7 @@ async def test_a_known_item_skips_the_encoder_and_brings_no_lease(stack):
 
 @pytest.mark.parametrize("cause", ["time", "traffic", "restart", "recomputed"])
 async def test_an_item_is_no_longer_known(start, monkeypatch, cause):
-    monkeypatch.setattr(known_items, "TRUSTED_FOR", 0 if cause == "time" else 60)
+    monkeypatch.setattr(encoder_cache_index, "TRUSTED_FOR", 0 if cause == "time" else 60)
     stack = await start("encoder", "encoder2", "decode", encoder_buffer_size=4 * 64 * (1 if cause == "traffic" else 99))
     stack.decode.recomputed = "evicted" if cause == "recomputed" else None
     await stack.ask(stack.image())
@@ -84,7 +84,7 @@ async def test_two_routers_agree_on_an_items_encoder_and_a_new_prompts_engine(st
 
 
 async def test_an_encoder_that_is_far_busier_is_passed_over(start, monkeypatch):
-    monkeypatch.setattr(owners, "ENCODER_LOAD_MARGIN", 0)
+    monkeypatch.setattr(scheduler, "ENCODER_LOAD_MARGIN", 0)
     stack = await start("encoder", "encoder2", "decode")
     for engine in stack.engines[:2] * 10:
         engine.pause()

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from epd_router.scheduling import lineups
-from epd_router.server import endpoint
+from epd_router.scheduling import scorers
+from epd_router.server import handler
 from rig.wait import eventually
 
 STRICT = {"encode": False, "prefill": False, "decode": False}
@@ -76,7 +76,7 @@ async def test_pods_that_abort_as_they_leave_use_up_no_tries(start):
 async def test_the_first_new_decode_pod_shares_the_load_with_the_old_ones(start, fallback, spills):
     new = {"prefill": "new", "decode": "new"}
     stack = await start("prefill", "decode", "decode2", "decode3", fingerprints=new, fallback=fallback)
-    decoders, margin = stack.engines[1:], lineups.SPILL_MARGINS["prefill"]
+    decoders, margin = stack.engines[1:], scorers.FALLBACK_COSTS["prefill"]
     for engine in decoders * 20:
         engine.pause()
     asking = asyncio.gather(*(stack.ask() for _ in range(margin + 9)))
@@ -109,7 +109,7 @@ async def test_mooncake_pods_get_no_bundled_parameters_from_a_router_that_has_mo
 
 
 async def test_a_stopping_router_answers_each_open_connection_once_more_and_says_that_it_closes(start, monkeypatch):
-    monkeypatch.setattr(endpoint, "QUIET", 60)
+    monkeypatch.setattr(handler, "QUIET", 60)
     stack = await start("decode")
     stack.decode.stream(stack.ROLE, stack.token("Once"), "wait", stack.token(" more", "stop"), stack.DONE)
     async with stack.session.post(f"{stack.url}/v1/chat/completions", json=stack.chat(stream=True)) as begun:
@@ -125,7 +125,7 @@ async def test_a_stopping_router_answers_each_open_connection_once_more_and_says
 
 
 async def test_an_idle_connection_does_not_keep_a_router_from_stopping(start, monkeypatch):
-    monkeypatch.setattr(endpoint, "QUIET", 0.05)
+    monkeypatch.setattr(handler, "QUIET", 0.05)
     stack = await start("decode")
     reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(stack.url).port)
     writer.write(b"GET /health HTTP/1.1\r\nHost: router\r\n\r\n")

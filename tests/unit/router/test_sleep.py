@@ -99,7 +99,7 @@ async def test_a_waiting_request_is_told_when_the_cluster_falls_asleep(start):
     stack = await start("encoder", "decode", held_for=["decode"])
     stack.set_ready("decode", False)
     asking = asyncio.create_task(stack.ask())
-    await stack.holding(1)
+    await stack.waiting(1)
     stack.annotate("encoder", asleep="1")
     assert (await asking).error == ASLEEP
 

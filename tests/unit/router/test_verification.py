@@ -5,18 +5,19 @@ import base64
 import io
 import itertools
 import wave
-import zlib
 
 import pytest
+from PIL import Image
 
-from epd_router.monitors import pair, samples, verifier
+from epd_router.monitors import canaries, verifier
+from epd_router.state import transfer_stats
 from rig.wait import eventually
 
 
 @pytest.fixture(autouse=True)
-def _no_pauses(monkeypatch):
-    monkeypatch.setattr(verifier, "PAUSE", 0)
-    monkeypatch.setattr(verifier, "PAUSE_AFTER_FAILURE", 0)
+def _brief_times(monkeypatch):
+    monkeypatch.setattr(transfer_stats, "FAILS_AFTER", 0)
+    monkeypatch.setattr(transfer_stats, "CLEARS_AFTER", 0.2)
 
 
 def calls(stack):
@@ -101,7 +102,7 @@ async def test_one_recomputation_changes_nothing(stack):
 
 
 async def test_streams_that_recompute_steadily_fail_although_canaries_pass(stack, monkeypatch):
-    monkeypatch.setattr(pair, "SHORTEST_STRAIN", 0)
+    monkeypatch.setattr(transfer_stats, "CLEARS_AFTER", 60)
     await stack.verified_as("verified")
     last = stack.token("", "stop") | {"kv_transfer_params": {"epd_report": {"failure": "lease_ended"}}}
     for _ in range(6):
@@ -113,8 +114,16 @@ async def test_streams_that_recompute_steadily_fail_although_canaries_pass(stack
         assert (await stack.verification()).json["message"].endswith("to decode keep failing (lease_ended)")
 
 
+async def test_a_stream_is_evidence_on_its_embeddings(start):
+    stack = await start("encoder", "decode")
+    last = stack.token("", "stop") | {"ec_transfer_params": {"epd_report": {"bytes": 64}}}
+    stack.decode.stream(stack.ROLE, stack.token("x"), last, stack.DONE)
+    await stack.ask(stack.image(), stream=True)
+    assert (await stack.verification()).json["state"] == "verified"
+
+
 async def test_a_canary_that_hangs_on_a_broken_pair_gives_way_to_the_next(stack, monkeypatch):
-    monkeypatch.setattr(verifier, "BRIEF_PATIENCE", 0.2)
+    monkeypatch.setattr(verifier, "BRIEF_TIMEOUT", 0.2)
     stack.decode.recomputed = "timeout"
     await stack.verified_as("failing")
     stack.decode.pause()
@@ -225,8 +234,9 @@ async def test_with_mooncake_a_push_that_does_not_come_is_a_lost_item(start):
 
 
 def test_samples_are_well_formed_and_never_repeat():
-    png, wav = (base64.b64decode(part.url.partition(",")[2]) for part in (samples.image(), samples.sound()))
-    assert len(zlib.decompress(png.partition(b"IDAT")[2][:-16])) == 64 * (1 + 3 * 64)
-    with wave.open(io.BytesIO(wav)) as sound:
+    urls = [canaries.sample(modality).request.parts[0].url for modality in ("image", "audio") * 2]
+    image, audio, *_ = (io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls)
+    assert len(Image.open(image).tobytes()) == 64 * 64 * 3
+    with wave.open(audio) as sound:
         assert sound.getnframes() == sound.getframerate()
-    assert (samples.image().url != samples.image().url, samples.sound().url != samples.sound().url) == (True, True)
+    assert len(set(urls)) == 4

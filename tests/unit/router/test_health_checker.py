@@ -13,7 +13,7 @@ QUICK = {"stall_timeout": 0.4}
 
 
 @pytest.mark.parametrize("role", ["encoder", "prefill", "decode"])
-async def test_a_hung_engine_is_passed_over_and_left_out_until_it_runs_again(start, role):
+async def test_a_hung_engine_is_passed_over_and_ejected_until_it_runs_again(start, role):
     stack = await start(limits=QUICK)
     engine = getattr(stack, role)
     engine.pause()
@@ -56,14 +56,14 @@ async def test_keep_alive_comments_hide_no_stall(start):
 
 
 async def test_one_lost_connection_ends_no_call_to_an_engine_that_answers(stack):
-    client, endpoints = EngineClient(()), stack._roster
-    [decode] = [engine for engine in endpoints.engines() if engine.role == "decode"]
+    client, endpoints = EngineClient(lambda _: False), stack.router.endpoints
+    [decode] = [engine for engine in endpoints.usable if engine.role == "decode"]
     stack.decode.pause()
-    asking = asyncio.create_task(client.ask(decode, Call("/v1/completions", [b"{}"])))
+    asking = asyncio.create_task(client.call(decode, Call("/v1/completions", [b"{}"])))
     await eventually(lambda: stack.decode.calls, "the call")
-    client.silent.add(decode)
+    client.unreachable.add(decode)
     watching = asyncio.create_task(HealthChecker(client, endpoints, 0.4).watch())
-    await eventually(lambda: stack.decode.probes and not endpoints.left_out, "the pod to be probed and taken back")
+    await eventually(lambda: stack.decode.probes and not endpoints.ejected, "the pod to be probed and taken back")
     stack.decode.resume.set()
     assert "choices" in (await asking).fields
     watching.cancel()
@@ -71,14 +71,13 @@ async def test_one_lost_connection_ends_no_call_to_an_engine_that_answers(stack)
 
 
 async def test_a_connection_that_was_left_with_much_unread_is_not_used_again(stack):
-    client = EngineClient(())
-    [decode] = [engine for engine in stack._roster.engines() if engine.role == "decode"]
+    client = EngineClient(lambda _: False)
+    [decode] = [engine for engine in stack.router.endpoints.usable if engine.role == "decode"]
     stack.decode.stream(stack.token("Once"), "wait")
-    _, connection = await client.open(decode, Call("/v1/completions", [b"{}"]))
-    connection.data_received(b"%x\r\n%b\r\n0\r\n\r\n" % (70_000, bytes(70_000)))
-    client.release(connection)
+    with (response := await client.open(decode, Call("/v1/completions", [b"{}"]))):
+        response._connection.data_received(b"%x\r\n%b\r\n0\r\n\r\n" % (70_000, bytes(70_000)))
     async with asyncio.timeout(30):
-        assert "choices" in (await client.ask(decode, Call("/v1/completions", [b"{}"]))).fields
+        assert "choices" in (await client.call(decode, Call("/v1/completions", [b"{}"]))).fields
     client.close_idle(older_than=0)
 
 

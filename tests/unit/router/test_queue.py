@@ -25,7 +25,7 @@ def at_zero(start):
 
 async def held(stack, request):
     asking = asyncio.create_task(request)
-    await stack.holding(1)
+    await stack.waiting(1)
     return asking
 
 
@@ -38,7 +38,7 @@ async def test_the_first_engine_that_can_answer_does(at_zero, order):
         stack.set_ready(name, True)
         if name != "encoder":
             break
-        await stack.holding(1)
+        await stack.waiting(1)
     assert (await asking).text == name
     assert await stack.metric("epd_router_requests_waiting") == 0
 
@@ -48,7 +48,7 @@ async def test_without_fallbacks_it_waits_for_every_pool_and_keeps_those_that_ha
     stack = await at_zero(fallback=STRICT)
     asking = await held(stack, stack.ask(stack.image()))
     for name in order:
-        await stack.holding(1)
+        await stack.waiting(1)
         assert (await stack.demand())["pools"] == dict.fromkeys(ROLES, 1)
         stack.set_ready(name, True)
     assert (await asking).route == "encode=remote,prefill=remote"
@@ -57,7 +57,7 @@ async def test_without_fallbacks_it_waits_for_every_pool_and_keeps_those_that_ha
 async def test_a_queue_for_one_pool_is_not_taken_for_another_s(at_zero):
     stack = await at_zero("decode", fallback=STRICT)
     asking = asyncio.gather(*(stack.ask() for _ in range(5)))
-    await stack.holding(5)
+    await stack.waiting(5)
     assert (await stack.demand())["pools"] == {"encoder": 0, "prefill": 1, "decode": 5}
     stack.set_ready("decode", True)
     assert [answer.status for answer in await asking] == [200] * 5
@@ -96,7 +96,7 @@ async def test_waiting_requests_count_against_the_limits_until_their_client_leav
     asking = await held(stack, stack.ask(user="x" * 1000))
     assert (await stack.ask(user="x" * 1000)).status == 429
     asking.cancel()
-    await stack.holding(0)
+    await stack.waiting(0)
     assert await stack.metric("epd_router_held_bytes") == await stack.metric("epd_router_requests_in_flight") == 0
 
 
@@ -115,7 +115,7 @@ async def test_a_request_that_the_last_pod_aborted_as_it_stopped_waits_for_the_n
     stack.remove("decode")
     stack.decode.is_aborting = True
     stack.decode.resume.set()
-    await stack.holding(1)
+    await stack.waiting(1)
     stack.set_ready("decode2", True)
     assert (await asking).text == "decode2"
 

@@ -1,0 +1,86 @@
+"""A request's context is all that the pipeline remembers of it. Its other parts are shared by all requests."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from epd_connector.contracts.router_config import Stage
+from epd_router.api.request import InferenceRequest
+from epd_router.api.response_formats import JsonResponse
+from epd_router.api.streams import EventStream
+from epd_router.connectors.base import EmbeddingTransfer, KVTransfer
+from epd_router.engine_client.engine import Engine
+from epd_router.pipeline.retry import Failures
+from epd_router.pipeline.stages import Payload
+from epd_router.scheduling.types import UNSPLIT, SchedulingResult
+from epd_router.state.encoder_cache_index import Key
+from epd_router.state.in_flight import Usage
+from epd_router.state.transfer_stats import Transfer
+from epd_router.telemetry.request_stats import RequestStats
+
+_WITHOUT_MEDIA: frozenset[Stage] = frozenset({"prefill", "decode"})
+_WITH_MEDIA: frozenset[Stage] = frozenset({"encode", "prefill", "decode"})
+
+
+class ResponseWriter(Protocol):
+    """This is the client's side of a request."""
+
+    async def send(self, status: int, body: bytes) -> None:
+        """Respond with JSON."""
+
+    async def begin_stream(self, stream: EventStream) -> None:
+        """Send a stream's head. If the request then fails, `stream` writes the error as its last events."""
+
+    async def write(self, data: bytes) -> None: ...
+
+    def end_stream(self) -> None: ...
+
+
+@dataclass(slots=True)
+class RequestContext(Payload):
+    """This lasts for all the attempts of a request."""
+
+    stats: RequestStats = field(kw_only=True)
+    stages: frozenset[Stage] = field(kw_only=True)
+    """Those that the request can be split into."""
+    failures: Failures = field(default_factory=Failures)
+    prefix_hashes: list[int] | None = None
+    embeddings: EmbeddingTransfer | None = None
+    """It outlives an attempt if the next can use what has been encoded."""
+    had_dry_run: bool = False
+    has_lost_items: bool = False
+    trusts_index: bool = True
+    index_keys: list[Key] = field(default_factory=list)
+    index_hits: int = 0
+    """How many of the present encodings came from the encoder cache index."""
+    suspected: list[tuple[Transfer, str]] = field(default_factory=list)
+    """The transfers that failed attempts may have lost, each with its reason."""
+
+    def release_embeddings(self) -> None:
+        if self.embeddings:
+            self.embeddings.release()
+            self.embeddings = None
+
+
+@dataclass(slots=True)
+class Attempt:
+    """An attempt is one run of the stages, on the engines of one scheduling result."""
+
+    result: SchedulingResult
+    embeddings: EmbeddingTransfer
+    usage: Usage
+    encoders: Collection[Engine] = ()
+    """Those that hold the items, if all are encoded."""
+    consumer: Engine | None = None
+    """The prefill or decode engine that was called last."""
+    prefilled: JsonResponse | None = None
+    kv: KVTransfer | None = None
+    reported: set[str] = field(default_factory=set)
+    """The links on which a consumer has reported."""
+
+
+def stages_of(request: InferenceRequest) -> frozenset[Stage]:
+    """Return the stages that a request can be split into."""
+    if not request.generates or request.needs_one_engine:
+        return UNSPLIT
+    return _WITH_MEDIA if request.parts else _WITHOUT_MEDIA

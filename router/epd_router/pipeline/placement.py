@@ -1,0 +1,143 @@
+"""Placement connects the pure scheduler, queue and retry rules with the router's state.
+
+It gives them that state as plain values, and records what they decide.
+"""
+
+import logging
+import random
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from epd_connector.contracts.labels import Role
+from epd_connector.contracts.router_config import Config, Fallback, Stage
+from epd_router.engine_client.engine import Engine
+from epd_router.errors import ASLEEP, ApiError, EngineFailure
+from epd_router.flowcontrol.queue import FOR_A_DESCRIPTION, Wait, wait_for_pools
+from epd_router.pipeline.context import RequestContext
+from epd_router.pipeline.retry import PAGES_LOST, no_fallback
+from epd_router.scheduling import filters, scheduler
+from epd_router.scheduling.types import Load, SchedulingRequest, SchedulingResult
+from epd_router.state.endpoints import EndpointRegistry
+from epd_router.state.in_flight import Backoff, InFlight
+from epd_router.state.prefix_index import PrefixIndex, prefix_hashes
+from epd_router.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Placement:
+    """This says which engines a request calls next, given what has failed for it."""
+
+    def __init__(
+        self, config: Config, endpoints: EndpointRegistry, in_flight: InFlight, prefixes: PrefixIndex, metrics: Metrics
+    ) -> None:
+        self._config, self._endpoints, self._in_flight = config, endpoints, in_flight
+        self._prefixes, self._metrics = prefixes, metrics
+        self._backoff = Backoff()
+
+    def schedule(self, context: RequestContext) -> SchedulingResult | Wait:
+        """Choose the engines of the next attempt, or have the request wait, or raise the error that ends it."""
+        request, result = self._consult_scheduler(context)
+        if self._endpoints.is_joining and not (
+            result and not result.missing and result.decode.description.serves(request.model)
+        ):
+            return FOR_A_DESCRIPTION
+        if not result or result.forbidden:
+            return self.wait_or_refuse(context, request.fallback, result.forbidden if result else None)
+        self._backoff.next_turn()
+        if context.prefix_hashes:
+            self._prefixes.add(context.prefix_hashes, result.prompt_engine)
+            if result.prompt_engine in request.prefix_engines:
+                self._metrics.hits["prefill"].inc()
+        return result
+
+    def wait_or_refuse(self, context: RequestContext, fallback: Fallback, forbidden: Stage | None = None) -> Wait:
+        """Have a request that cannot be served wait for the pools that would change that, or raise its error."""
+        endpoints, failures = self._endpoints, context.failures
+        if not failures.has_had_a_try(endpoints.joined):
+            if endpoints.is_sleeping:
+                raise ApiError.of(503, "The cluster is asleep, or still waking (spec.state)")
+            running, usable = ({one.role for one in each} for each in (endpoints.joined, self.remaining(context)))
+            if wait := wait_for_pools(self._config, context.stages, fallback, running, usable):
+                return wait
+        if stage := forbidden or (None if fallback.decode else "decode"):
+            raise no_fallback(stage, failures.reason(stage))
+        raise failures.last_error()
+
+    def remaining(self, context: RequestContext) -> Sequence[Engine]:
+        """Return the engines that serve the request's model and that its failures have left."""
+        return context.failures.remaining(self._serving(context), self._endpoints.joined)
+
+    def must_replace(self, context: RequestContext, *engines: Engine | None) -> bool:
+        """Return whether one of these has left since it was chosen, and cannot or need not be called all the same.
+
+        A pod that has begun to terminate still serves for a moment, which beats refusing the request.
+        """
+        if not (gone := [engine.name for engine in engines if engine and engine not in self._endpoints.joined]):
+            return False
+        if any(map(self._endpoints.is_asleep, gone)):
+            return True
+        _, result = self._consult_scheduler(context)
+        return result is not None and not result.forbidden
+
+    def replacement(self, context: RequestContext, engine: Engine) -> Engine | None:
+        """Choose an engine of another pod that could take this one's place."""
+        others = context.failures.replacements(engine, self._serving(context), self._endpoints.joined)
+        return scheduler.pick_lightest(others, self._load(), random.getrandbits(32)) if others else None
+
+    def encoders(self, item_id: str, result: SchedulingResult) -> Sequence[Engine]:
+        """Return the encoders in the order in which they are tried for an item."""
+        return scheduler.order_encoders(item_id, result.encoders, self._load())
+
+    def has_left(self, engine: Engine) -> bool:
+        return engine not in self._endpoints.joined
+
+    def may_call(self, context: RequestContext, engine: Engine) -> bool:
+        is_out = self.has_left(engine) or engine.name in self._endpoints.ejected
+        return not (is_out or context.failures.rules_out(engine, self._endpoints.joined))
+
+    def back_off(self, engine: Engine) -> None:
+        """Keep other requests from the engine for a few turns."""
+        self._backoff.add(engine, self._endpoints.usable)
+
+    def add_failure(self, context: RequestContext, engine: Engine, failure: EngineFailure) -> None:
+        """Keep this request from the engine."""
+        if failure.reason != ASLEEP:  # then no call was made, and the pod has left the registry
+            log.warning("%s pod %s failed a call: %s", engine.role, engine.name, failure.reason)
+            self.count_failure(engine.role, failure)
+            context.failures = context.failures.add(engine, failure)
+
+    def count_failure(self, role: Role, failure: EngineFailure) -> None:
+        self._metrics.engine_failures.labels(role, failure.reason).inc()
+
+    def add_lost_pages(self, context: RequestContext, prefill: Engine, decode: Engine) -> None:
+        """Blame prefill, after a second decode pod has had a turn: a failed read looks like decode's own fault."""
+        if context.failures.suspect is None and self.replacement(context, decode):
+            log.warning("decode pod %s failed a call, or could not read from %s", decode.name, prefill.name)
+            context.failures = replace(context.failures, suspect=decode)
+        else:
+            self.add_failure(context, prefill, EngineFailure(PAGES_LOST))
+
+    def _consult_scheduler(self, context: RequestContext) -> tuple[SchedulingRequest, SchedulingResult | None]:
+        body, stages, groups = context.request, context.stages, filters.by_fingerprint(self.remaining(context))
+        has_choice = any(len(scheduler.prompt_pool(group, stages)) > 1 for group in groups)
+        if has_choice and context.prefix_hashes is None and body.generates:
+            context.prefix_hashes = prefix_hashes(body, context.media)
+        hashes = context.prefix_hashes
+        request = SchedulingRequest(
+            stages,
+            self._config.fallback,
+            body.model,
+            body.output_limit,
+            prefix_hash=hashes[0] if hashes else None,
+            prefix_engines=self._prefixes.match(hashes) if hashes else (),
+            seed=random.getrandbits(32),
+        )
+        return request, scheduler.schedule(request, groups, self._load())
+
+    def _serving(self, context: RequestContext) -> Sequence[Engine]:
+        return filters.serving(context.request.model, self._endpoints.usable, self._endpoints.joined)
+
+    def _load(self) -> Load:
+        return Load(self._in_flight.by_engine, self._backoff.until)
