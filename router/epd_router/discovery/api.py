@@ -16,7 +16,7 @@ from kubernetes.aio.watch import Watch
 
 from epd_connector.contracts.labels import CLUSTER_LABEL
 from epd_router.discovery.pods import Pod
-from epd_router.state.endpoints import EndpointRegistry
+from epd_router.discovery.reconciler import PodReconciler
 
 WATCH_SECONDS = 30
 CALL_SECONDS = 10
@@ -27,7 +27,7 @@ LONGEST_PAUSE = 5.0
 log = logging.getLogger(__name__)
 
 
-async def follow_api(namespace: str, cluster: str, endpoints: EndpointRegistry) -> None:
+async def follow_api(namespace: str, cluster: str, reconciler: PodReconciler) -> None:
     """Follow the pods as this pod's ServiceAccount, whose token the client reads again every minute."""
     configuration = client.Configuration()
     config.load_incluster_config(configuration)
@@ -37,15 +37,15 @@ async def follow_api(namespace: str, cluster: str, endpoints: EndpointRegistry) 
     # Python 3.13 refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
     configuration.disable_strict_ssl_verification = True
     async with client.ApiClient(configuration) as api:
-        await PodWatch(api, namespace, cluster, endpoints).run()
+        await PodWatch(api, namespace, cluster, reconciler).run()
 
 
 class PodWatch:
     """This lists and watches one cluster's pods, and reports each change."""
 
-    def __init__(self, api: client.ApiClient, namespace: str, cluster: str, endpoints: EndpointRegistry) -> None:
+    def __init__(self, api: client.ApiClient, namespace: str, cluster: str, reconciler: PodReconciler) -> None:
         self._api, self._namespace, self._cluster = api, namespace, cluster
-        self._endpoints = endpoints
+        self._reconciler = reconciler
         # One serves for all calls, as making it loads the system's certificates. Its events stay plain dictionaries.
         self._watch = Watch(return_type="object")
         self._version = ""
@@ -66,7 +66,7 @@ class PodWatch:
 
     async def _list(self) -> None:
         async with asyncio.timeout(CALL_SECONDS), await self._get() as response:
-            self._version = self._endpoints.replace(await response.read())
+            self._version = self._reconciler.replace(await response.read())
 
     async def _follow(self) -> None:
         """Apply one watch's events. It is bounded on this side too, because its connection can die without closing."""
@@ -74,9 +74,9 @@ class PodWatch:
         async with asyncio.timeout(SILENCE_SECONDS), events:
             async for event in events:
                 if event["type"] == "DELETED":
-                    self._endpoints.remove(msgspec.convert(event["object"], Pod))
+                    self._reconciler.remove(msgspec.convert(event["object"], Pod))
                 elif event["type"] != "BOOKMARK":
-                    self._endpoints.update(msgspec.convert(event["object"], Pod))
+                    self._reconciler.update(msgspec.convert(event["object"], Pod))
         self._version = events.resource_version
 
     async def _get(

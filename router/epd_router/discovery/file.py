@@ -4,21 +4,21 @@ import asyncio
 import logging
 from pathlib import Path
 
-from epd_router.state.endpoints import EndpointRegistry
+from epd_router.discovery.reconciler import PodReconciler
 
 POLL_INTERVAL = 0.1
 
 log = logging.getLogger(__name__)
 
 
-async def follow_file(path: Path, endpoints: EndpointRegistry) -> None:
+async def follow_file(path: Path, reconciler: PodReconciler) -> None:
     """Report the file's pods whenever it changes. While it cannot be read, the last known pods stay in use."""
     loaded, complaint = None, None
     while True:
         try:
             content = await asyncio.to_thread(path.read_bytes)
             if content != loaded:
-                endpoints.replace(content)
+                reconciler.replace(content)
             loaded, complaint = content, None
         except (OSError, ValueError) as error:
             if str(error) != complaint:

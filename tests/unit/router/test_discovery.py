@@ -9,18 +9,19 @@ from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_config import Config
 from epd_router.discovery.api import PodWatch
 from epd_router.discovery.file import follow_file
+from epd_router.discovery.reconciler import PodReconciler
 from epd_router.engine_client.keyring import Keyring
 from epd_router.state.endpoints import EndpointRegistry
 from rig.wait import eventually
 
 
 @pytest.fixture
-def endpoints():
-    return EndpointRegistry(Config("qwen", frozenset({"decode"})), Keyring(ClusterKey("k" * 16), None))
+def reconciler():
+    return PodReconciler(Config("qwen", frozenset({"decode"})), Keyring(ClusterKey("k" * 16), None), EndpointRegistry())
 
 
-def names(endpoints):
-    return endpoints.names()
+def names(reconciler):
+    return reconciler.endpoints.names()
 
 
 def pod_list(*pods, version="1"):
@@ -33,8 +34,8 @@ def in_background(exits, coroutine):
     exits.callback(task.cancel)
 
 
-def test_only_this_clusters_ready_engines_are_used(endpoints, pod):
-    endpoints.replace(
+def test_only_this_clusters_ready_engines_are_used(reconciler, pod):
+    reconciler.replace(
         pod_list(
             pod("good", address="fd00::1"),
             pod("starting", ready=False),
@@ -46,19 +47,21 @@ def test_only_this_clusters_ready_engines_are_used(endpoints, pod):
             {**pod("pending"), "status": {}},
         )
     )
-    assert [(engine.name, engine.authority) for engine in endpoints.undescribed()] == [("good", "[fd00::1]:8000")]
+    assert [(engine.name, engine.authority) for engine in reconciler.endpoints.undescribed()] == [
+        ("good", "[fd00::1]:8000")
+    ]
 
 
-async def test_a_broken_pods_file_leaves_the_last_pods_in_use(endpoints, pod, tmp_path, exits, caplog):
+async def test_a_broken_pods_file_leaves_the_last_pods_in_use(reconciler, pod, tmp_path, exits, caplog):
     path = tmp_path / "pods.json"
     path.write_bytes(pod_list(pod("a")))
-    in_background(exits, follow_file(path, endpoints))
-    await eventually(lambda: names(endpoints) == ["a"], "the first pod")
+    in_background(exits, follow_file(path, reconciler))
+    await eventually(lambda: names(reconciler) == ["a"], "the first pod")
     path.write_text("{")
     await eventually(lambda: "Cannot read" in caplog.text, "a warning")
-    assert names(endpoints) == ["a"]
+    assert names(reconciler) == ["a"]
     path.write_bytes(pod_list(pod("b")))
-    await eventually(lambda: names(endpoints) == ["b"], "the second pod")
+    await eventually(lambda: names(reconciler) == ["b"], "the second pod")
 
 
 class Api:
@@ -87,15 +90,15 @@ class Api:
 
 
 @pytest.fixture
-def watch(serve, exits, endpoints, pod):
+def watch(serve, exits, reconciler, pod):
     async def watch():
         api = Api()
         configuration = client.Configuration(host=f"http://{await serve(api.handle)}")
         configuration.proxy, configuration.client_session_kwargs = None, {"trust_env": False}
         connection = await exits.enter_async_context(client.ApiClient(configuration))
-        in_background(exits, PodWatch(connection, "ns", "qwen", endpoints).run())
+        in_background(exits, PodWatch(connection, "ns", "qwen", reconciler).run())
         assert await api.called() is None
-        assert not endpoints.is_listed
+        assert not reconciler.endpoints.is_listed
         api.answer(pod_list(pod("a"), pod("b"), version="5"))
         assert await api.called() == "5"
         return api
@@ -103,7 +106,7 @@ def watch(serve, exits, endpoints, pod):
     return watch
 
 
-async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, endpoints, pod):
+async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, reconciler, pod):
     api = await watch()
     api.send(
         ("ADDED", pod("c", resourceVersion="6")),
@@ -112,34 +115,34 @@ async def test_a_watch_applies_changes_and_resumes_where_it_ended(watch, endpoin
         ("BOOKMARK", {"metadata": {"resourceVersion": "9"}, "spec": {"containers": None}}),
     )
     assert await api.called() == "9"
-    assert names(endpoints) == ["c"]
+    assert names(reconciler) == ["c"]
 
 
-async def test_an_expired_watch_is_followed_by_a_new_list(watch, endpoints, pod, caplog):
+async def test_an_expired_watch_is_followed_by_a_new_list(watch, reconciler, pod, caplog):
     api = await watch()
     api.send(("ERROR", {"kind": "Status", "code": 410, "reason": "Expired", "message": "too old"}))
     assert await api.called() is None
     assert "Cannot follow" not in caplog.text
     api.answer(pod_list(pod("c"), version="20"))
     assert await api.called() == "20"
-    assert names(endpoints) == ["c"]
+    assert names(reconciler) == ["c"]
 
 
-async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, endpoints):
+async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, reconciler):
     api = await watch()
     api.answer(b"unavailable", 503)
     assert await api.called() is None
     api.answer(b"not JSON")
     assert await api.called() is None
-    assert names(endpoints) == ["a", "b"]
+    assert names(reconciler) == ["a", "b"]
 
 
 @pytest.mark.parametrize("line", [b"not JSON", b"{}", b'{"type": "ADDED", "object": {"metadata": 1}}'])
-async def test_a_malformed_event_is_followed_by_a_new_list(watch, endpoints, line):
+async def test_a_malformed_event_is_followed_by_a_new_list(watch, reconciler, line):
     api = await watch()
     api.answer(line + b"\n")
     assert await api.called() is None
-    assert names(endpoints) == ["a", "b"]
+    assert names(reconciler) == ["a", "b"]
 
 
 async def test_a_watch_that_goes_silent_is_replaced(watch, monkeypatch):
