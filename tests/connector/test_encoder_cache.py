@@ -23,19 +23,19 @@ def large(name):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_only_the_encoder_encodes(cluster, metadata_only, tp):
     encoder, consumer = cluster.start("encoder", tp=tp), cluster.start("consumer", tp=tp)
-    answer = cluster.ask(
+    response = cluster.ask(
         consumer, CAT, DOG, QUESTION, ec=cluster.encode(encoder, CAT, DOG), metadata_only=metadata_only
     )
     cluster.settle()
 
-    assert answer.finish_reason == FinishReason.LENGTH
+    assert response.finish_reason == FinishReason.LENGTH
     assert (encoder.encoded, consumer.encoded) == (["cat", "dog"], [])
-    report = read_report(answer.ec_transfer_params)
+    report = read_report(response.ec_transfer_params)
     assert (report.bytes, report.failure) == (tp * (CAT.size + DOG.size), None)
     assert encoder.ec_figures["bytes:sent"] == consumer.ec_figures["bytes:received"] == report.bytes
 
 
-def test_the_encoder_answers_with_metadata_and_the_size(cluster):
+def test_the_encoder_responds_with_metadata_and_the_size(cluster):
     encoder = cluster.start("encoder", ec=SHORT)
     entry = cluster.encode(encoder, CAT)["cat"]
     assert entry["metadata"] == {"image_grid_thw": [1, 2, 80]}
@@ -44,9 +44,9 @@ def test_the_encoder_answers_with_metadata_and_the_size(cluster):
 
 def test_video_and_audio_move_as_images_do(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer")
-    items = Image("film", 90, "video"), Image("song", 7, "audio"), CAT
-    answer = cluster.ask(consumer, *items, QUESTION, ec=cluster.encode(encoder, *items))
-    assert (consumer.encoded, read_report(answer.ec_transfer_params).bytes) == ([], sum(each.size for each in items))
+    items = Image("clip", 90, "video"), Image("song", 7, "audio"), CAT
+    response = cluster.ask(consumer, *items, QUESTION, ec=cluster.encode(encoder, *items))
+    assert (consumer.encoded, read_report(response.ec_transfer_params).bytes) == ([], sum(each.size for each in items))
 
 
 @pytest.mark.parametrize(
@@ -81,14 +81,14 @@ def test_the_lease_outlasts_prefill_because_decode_has_still_to_fetch(cluster):
 def test_a_decode_engine_with_a_full_buffer_does_not_fill_the_encoder_with_leases(cluster):
     encoder, prefill = cluster.start("encoder", ec={"buffer_size": MIB}), cluster.start("prefill")
     decoder = cluster.start("decode", ec={"buffer_size": MIB}, blocks=512)
-    answering = []
+    decoding = []
     for image in map(large, "abcdefgh"):
         offer = cluster.encode(encoder, image)
         ticket = cluster.prefill(prefill, image, QUESTION, ec=offer)
-        answering.append(decoder.add(cluster.request(image, QUESTION, ec=offer, kv=ticket, max_tokens=700)))
+        decoding.append(decoder.add(cluster.request(image, QUESTION, ec=offer, kv=ticket, max_tokens=700)))
         cluster.run_until(lambda: not encoder.ec_figures["leases"], "the lease to be released")
-    assert (prefill.encoded, answering[0].is_finished()) == ([], False)
-    for request in answering:
+    assert (prefill.encoded, decoding[0].is_finished()) == ([], False)
+    for request in decoding:
         decoder.abort(request)
 
 
@@ -98,8 +98,8 @@ def test_an_item_larger_than_a_buffer_is_encoded_by_the_consumer(cluster, monkey
     encoder, consumer = (
         cluster.start(role, ec={"buffer_size": MIB} if role == small else {}) for role in ("encoder", "consumer")
     )
-    answer = cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
-    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["cat"], "too_large")
+    response = cluster.ask(consumer, CAT, QUESTION, ec=cluster.encode(encoder, CAT))
+    assert (consumer.encoded, read_report(response.ec_transfer_params).failure) == (["cat"], "too_large")
 
 
 def test_items_that_do_not_fit_a_consumer_together_are_partly_encoded_there(cluster):
@@ -107,8 +107,8 @@ def test_items_that_do_not_fit_a_consumer_together_are_partly_encoded_there(clus
     offers = cluster.encode(encoder, CAT, DOG)
     for name in "cat", "dog":
         offers[name]["epd"]["size"] = MIB * 3 // 4
-    answer = cluster.ask(consumer, CAT, DOG, QUESTION, ec=offers)
-    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["dog"], "too_large")
+    response = cluster.ask(consumer, CAT, DOG, QUESTION, ec=offers)
+    assert (consumer.encoded, read_report(response.ec_transfer_params).failure) == (["dog"], "too_large")
 
 
 def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
@@ -120,8 +120,8 @@ def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
     cache_index = consumer.scheduler.ec_connector._admission.cache_index
     cache_index._settings = cache_index._settings.model_copy(update={"transfer_timeout": 1e-6})
 
-    answer = cluster.ask(consumer, images[3], QUESTION, ec=offers)
-    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["d"], "buffer_full")
+    response = cluster.ask(consumer, images[3], QUESTION, ec=offers)
+    assert (consumer.encoded, read_report(response.ec_transfer_params).failure) == (["d"], "buffer_full")
 
 
 def test_a_lease_that_nobody_releases_ends(cluster):
@@ -141,16 +141,16 @@ def test_a_repeated_image_crosses_the_network_once(cluster):
 
 def test_chunked_prefill_gets_every_item(cluster):
     encoder, consumer = cluster.start("encoder", step_tokens=24), cluster.start("consumer", step_tokens=24)
-    answer = cluster.ask(consumer, CAT, DOG, CAT, QUESTION, ec=cluster.encode(encoder, CAT, DOG), metadata_only=True)
-    assert (answer.finish_reason, consumer.encoded) == (FinishReason.LENGTH, [])
+    response = cluster.ask(consumer, CAT, DOG, CAT, QUESTION, ec=cluster.encode(encoder, CAT, DOG), metadata_only=True)
+    assert (response.finish_reason, consumer.encoded) == (FinishReason.LENGTH, [])
 
 
 def test_an_item_that_comes_again_after_vllms_cache_dropped_it_is_loaded_again(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer", step_tokens=24)
     runner_cache = consumer.scheduler.encoder_cache_manager
     runner_cache.cache_size = runner_cache.num_free_slots = runner_cache.num_freeable_slots = DOG.rows
-    answer = cluster.ask(consumer, CAT, DOG, CAT, QUESTION, ec=cluster.encode(encoder, CAT, DOG), metadata_only=True)
-    assert (answer.finish_reason, encoder.encoded, consumer.encoded) == (FinishReason.LENGTH, ["cat", "dog"], [])
+    response = cluster.ask(consumer, CAT, DOG, CAT, QUESTION, ec=cluster.encode(encoder, CAT, DOG), metadata_only=True)
+    assert (response.finish_reason, encoder.encoded, consumer.encoded) == (FinishReason.LENGTH, ["cat", "dog"], [])
     assert consumer.ec_figures["bytes:received"] == CAT.size + DOG.size
 
 
@@ -206,8 +206,8 @@ def test_an_item_evicted_after_its_lease_is_encoded_again(cluster):
     cluster.settle()
     cluster.encode(encoder, *map(large, "bcd"))
 
-    answer = cluster.ask(consumer, large("a"), QUESTION, ec=stale)
-    assert (consumer.encoded, read_report(answer.ec_transfer_params).failure) == (["a"], "evicted")
+    response = cluster.ask(consumer, large("a"), QUESTION, ec=stale)
+    assert (consumer.encoded, read_report(response.ec_transfer_params).failure) == (["a"], "evicted")
 
 
 def test_a_lost_item_without_its_media_fails_only_its_request(cluster):

@@ -25,7 +25,7 @@ class Embeddings:
     roles, key = ("encoder", "consumer"), "ec"
 
     def parts(self, number):
-        return Image(f"picture {number}"), [11, 12]
+        return Image(f"image {number}"), [11, 12]
 
     def produce(self, cluster, engine, number):
         return cluster.encode(engine, self.parts(number)[0])
@@ -79,10 +79,10 @@ class Pair:
         return self.consumer.add(request)
 
     def failure(self, request):
-        """Waits for the right answer. The report, the metric and the model must agree on who did the work."""
-        answer = self.cluster.finish(self.consumer, request)
-        assert answer.finish_reason == FinishReason.LENGTH
-        failure = read_report(getattr(answer, f"{self.cache.key}_transfer_params")).failure
+        """Waits for the right response. The report, the metric and the model must agree on who did the work."""
+        response = self.cluster.finish(self.consumer, request)
+        assert response.finish_reason == FinishReason.LENGTH
+        failure = read_report(getattr(response, f"{self.cache.key}_transfer_params")).failure
         assert self.cache.did_the_work(self.consumer, request) == bool(failure)
         figures = getattr(self.consumer, f"{self.cache.key}_figures")
         counted = (f"failures:{failure}", f"recomputations:{failure}") if failure else ("transfer_seconds:received",)
@@ -293,14 +293,14 @@ def test_junk_on_a_producers_ports_harms_nothing(pair, both):
 
 @pytest.mark.parametrize("junk", JUNK)
 def test_junk_in_place_of_a_producer_harms_nothing(pair, junk):
-    def answer():
+    def respond():
         with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):
             connection.sendall(JUNK[junk])
 
     pair.start()
     peer = pair.cache.peer(params := pair.produce())
     with socket.create_server((peer.host, 0)) as listener:
-        threading.Thread(target=answer, daemon=True).start()
+        threading.Thread(target=respond, daemon=True).start()
         failure = pair.transfer(rerouted(params, peer, listener.getsockname()[1]))
     assert failure == ("peer_lost" if junk == "truncated" else "bad_message")
 
@@ -324,7 +324,7 @@ def spoil(data, value):
     return copy
 
 
-def test_parameters_with_any_value_of_the_wrong_type_still_give_the_right_answer(pair):
+def test_parameters_with_any_value_of_the_wrong_type_still_give_the_right_response(pair):
     @settings(derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.data())
     def check(data):

@@ -29,7 +29,7 @@ EXAMPLES = int(os.environ.get("EPD_RIG_EXAMPLES", "20"))
 ROLES = ("encoder", "prefill", "decode")
 BUFFER = 1 << 20
 # Together they are larger than a buffer, and two requests with the largest fill decode's blocks.
-IMAGES = [Image(f"picture {number}", rows) for number, rows in enumerate((3, 40, 64, 180, 200, 220, 240, 260))]
+IMAGES = [Image(f"image {number}", rows) for number, rows in enumerate((3, 40, 64, 180, 200, 220, 240, 260))]
 BLOCKS_A_GROUP = 40
 AT_ONCE = 6
 
@@ -53,7 +53,7 @@ class Interleavings(RuleBasedStateMachine):
         super().__init__()
         self.cluster = ScriptedCluster(asynchronous=asynchronous)
         self.keeper = LeaseKeeper(ClusterKey.from_environment(), control_timeout=30)
-        self.engines, self.journeys, self.answered = {}, [], []
+        self.engines, self.journeys, self.served = {}, [], []
 
     @initialize(sizes=st.sampled_from([(1, 1), (2, 1), (1, 2)]), managers=st.sampled_from([FULL, SLIDING, CHUNKED]))
     def start(self, sizes, managers):
@@ -93,7 +93,7 @@ class Interleavings(RuleBasedStateMachine):
     def abort(self, choice):
         if journey := self._pick(choice):
             self.engines[journey.role].abort(journey.request)
-            self._end(journey, answered=False)
+            self._end(journey, served=False)
 
     @rule(role=st.sampled_from(ROLES[:2]), ranks=st.sampled_from([slice(None), slice(1)]))
     def expire(self, role, ranks):
@@ -107,8 +107,8 @@ class Interleavings(RuleBasedStateMachine):
         self.engines[role].kill()
         self._start(role, port=self.engines[role].port)
         for journey in [each for each in self.journeys if each.role == role]:
-            self._end(journey, answered=False)
-        for journey in self.answered if role == "decode" else ():
+            self._end(journey, served=False)
+        for journey in self.served if role == "decode" else ():
             self._release(read_ticket(journey.kv))  # stands for the expiry of a release that died with the engine
         self._trouble()
 
@@ -146,33 +146,33 @@ class Interleavings(RuleBasedStateMachine):
 
     def _pass_on(self):
         for journey in list(self.journeys):
-            if not (answer := self.engines[journey.role].finished.get(journey.request.request_id)):
+            if not (response := self.engines[journey.role].finished.get(journey.request.request_id)):
                 continue
-            if answer.finish_reason == FinishReason.ERROR:
-                assert journey.metadata_only, "a request that has its media can always be answered"
-                self._end(journey, answered=False)
+            if response.finish_reason == FinishReason.ERROR:
+                assert journey.metadata_only, "a request that has its media can always be served"
+                self._end(journey, served=False)
             elif journey.role == "encoder":
-                journey.ec = answer.ec_transfer_params
+                journey.ec = response.ec_transfer_params
                 self._send(journey, "prefill")
             elif journey.role == "prefill":
-                journey.kv = answer.kv_transfer_params | {"epd_report": True}
+                journey.kv = response.kv_transfer_params | {"epd_report": True}
                 self._send(journey, "decode")
             else:
-                self._check_work(journey, read_report(answer.kv_transfer_params).failure)
-                self._end(journey, answered=True)
+                self._check_work(journey, read_report(response.kv_transfer_params).failure)
+                self._end(journey, served=True)
 
     def _check_work(self, journey, failure):
         assert journey.troubled or not failure
         if not failure and not journey.request.num_preemptions:
             assert self.engines["decode"].prompt_tokens_run[journey.request.request_id] == 1
 
-    def _end(self, journey, answered):
-        """The router leaves the ticket of an answered request to decode."""
+    def _end(self, journey, served):
+        """The router leaves the ticket of a served request to decode."""
         self.journeys.remove(journey)
         for entry in (journey.ec or {}).values():
             self._release(read_offer(entry))
-        if answered:
-            self.answered.append(journey)
+        if served:
+            self.served.append(journey)
         else:
             self._release(read_ticket(journey.kv))
 
@@ -186,7 +186,7 @@ class Interleavings(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["Scheduler", "AsyncScheduler"])
-def test_nothing_leaks_and_no_answer_is_wrong(asynchronous):
+def test_nothing_leaks_and_no_response_is_wrong(asynchronous):
     run_state_machine_as_test(
         lambda: Interleavings(asynchronous),
         settings=settings(

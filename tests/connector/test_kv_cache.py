@@ -25,9 +25,9 @@ SHORT = {"transfer_timeout": 0.2, "lease_timeout": 0.3}
 
 def decode(cluster, engine, ticket, prompt=PROMPT):
     """How many prompt tokens the engine ran itself, and its report."""
-    answer = cluster.ask(engine, prompt, kv=ticket)
-    assert answer.finish_reason == FinishReason.LENGTH
-    return engine.prompt_tokens_run[answer.request_id], read_report(answer.kv_transfer_params)
+    response = cluster.ask(engine, prompt, kv=ticket)
+    assert response.finish_reason == FinishReason.LENGTH
+    return engine.prompt_tokens_run[response.request_id], read_report(response.kv_transfer_params)
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 70])
@@ -101,7 +101,7 @@ def test_pages_wait_for_the_step_that_computed_them_and_no_later_one(cluster):
     copier = prefill.ranks[0].kv.kv_connector._sender.copier
     steps = itertools.count(1)
     with (
-        mock.patch.object(copier, "mark", lambda: next(steps)),
+        mock.patch.object(copier, "record_event", lambda: next(steps)),
         mock.patch.object(copier, "read", wraps=copier.read) as read,
     ):
         first, other = (
@@ -200,8 +200,8 @@ def test_a_ticket_for_another_prompt_is_not_used(cluster):
 def test_a_ticket_for_the_same_text_with_another_image_is_not_used(cluster):
     prefill, decoder = cluster.start("prefill"), cluster.start("decode")
     ticket = cluster.prefill(prefill, Image("1 ends alike"), PROMPT)
-    answer = cluster.ask(decoder, Image("2 ends alike"), PROMPT, kv=ticket)
-    assert read_report(answer.kv_transfer_params).failure == "wrong_prompt"
+    response = cluster.ask(decoder, Image("2 ends alike"), PROMPT, kv=ticket)
+    assert read_report(response.kv_transfer_params).failure == "wrong_prompt"
 
 
 def test_blocks_come_back_when_the_lease_ends(cluster):

@@ -26,9 +26,9 @@ def offload(folder, size=64 * MIB, memory=4 * MIB, **more):
 
 def computed(cluster, engine, *parts, **options):
     """How many of the prompt's tokens the engine ran."""
-    answer = cluster.ask(engine, *(parts or [PROMPT]), **options)
+    response = cluster.ask(engine, *(parts or [PROMPT]), **options)
     cluster.settle()
-    return engine.prompt_tokens_run[answer.request_id]
+    return engine.prompt_tokens_run[response.request_id]
 
 
 def stored_by_an_engine_that_is_gone(cluster, settings, *parts):

@@ -114,7 +114,7 @@ class Frontend:
         ]
 
     def entries(self, part, options):
-        """Return what an encoder answers, with any connector."""
+        """Return what an encoder responds, with any connector."""
         return json.loads(json.dumps(collect_ec_item_metadata(self._render([part], options)[1], self._resolver)))
 
     def prompt(self, parts, options):

@@ -20,7 +20,7 @@ from epd_connector.contracts.ranks import encoder_ports, prefill_ports
 from epd_connector.contracts.settings import EncoderCacheSettings, KVCacheSettings, KVOffloadSettings
 from epd_operator.api.caches import MOONCAKE_LEASE
 from epd_operator.api.cluster import Spec
-from epd_operator.local.groups import replica_templates
+from epd_operator.local.plan import replica_templates
 from epd_operator.local.variables import expand
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES
 from epd_operator.plan.ports import plan_ports

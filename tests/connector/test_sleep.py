@@ -60,8 +60,8 @@ def test_a_lease_does_not_hold_up_a_sleep_and_its_ticket_gets_no_pages_afterward
 def test_a_reset_spares_the_leases_that_come_after_it(cluster):
     prefill, decode = cluster.start("prefill"), cluster.start("decode")
     assert prefill.scheduler.reset_prefix_cache(reset_connector=True)
-    answer = cluster.ask(decode, PROMPT, kv=cluster.prefill(prefill, PROMPT))
-    assert decode.prompt_tokens_run[answer.request_id] == 1
+    response = cluster.ask(decode, PROMPT, kv=cluster.prefill(prefill, PROMPT))
+    assert decode.prompt_tokens_run[response.request_id] == 1
 
 
 def test_prefill_is_not_idle_while_a_thread_reads_its_pages(cluster, monkeypatch):
@@ -115,8 +115,8 @@ def test_an_encoder_sleeps_with_a_lease_and_encodes_again_afterwards(cluster):
 def test_a_consumer_drops_its_items_before_it_sleeps_and_fetches_them_again(cluster):
     encoder, consumer = cluster.start("encoder"), cluster.start("consumer", tp=2)
     for _ in range(2):
-        answer = cluster.ask(consumer, CAT, PROMPT, ec=cluster.encode(encoder, CAT), metadata_only=True)
-        assert answer.finish_reason == FinishReason.LENGTH
+        response = cluster.ask(consumer, CAT, PROMPT, ec=cluster.encode(encoder, CAT), metadata_only=True)
+        assert response.finish_reason == FinishReason.LENGTH
         sleep_and_wake(cluster, consumer)
         assert not any(rank.ec.ec_connector._receiver.items for rank in consumer.ranks)
     assert (consumer.ec_figures["bytes:received"], consumer.encoded) == (2 * 2 * CAT.size, [])

@@ -34,8 +34,8 @@ def common(folder, size=64 * MIB, **more):
 def deliver(cluster, encoder, *images, **options):
     """To a new consumer that has only their metadata. Its model checks every value."""
     offers, consumer = cluster.encode(encoder, *images, **options), cluster.start("pd")
-    answer = cluster.ask(consumer, *images, [3], metadata_only=True, ec=offers)
-    assert answer.ec_transfer_params["epd_report"]["bytes"] == sum(image.size for image in images)
+    response = cluster.ask(consumer, *images, [3], metadata_only=True, ec=offers)
+    assert response.ec_transfer_params["epd_report"]["bytes"] == sum(image.size for image in images)
     cluster.settle()
     consumer.kill()
 
@@ -108,8 +108,8 @@ def test_a_consumer_is_served_from_shared_storage_when_the_encoder_dies_after_it
     offers = cluster.encode(encoder, A)
     cluster.run_until(lambda: encoder.ec_figures["disk_writes:shared"], "the item to be published")
     encoder.kill()
-    answer = cluster.ask(consumer, A, [3], metadata_only=True, ec=offers)
-    assert answer.ec_transfer_params["epd_report"]["complete"]
+    response = cluster.ask(consumer, A, [3], metadata_only=True, ec=offers)
+    assert response.ec_transfer_params["epd_report"]["complete"]
     assert (consumer.ec_figures["disk_hits:shared"], failures(consumer)) == (1, {"peer_lost": 1})
 
 

@@ -128,11 +128,11 @@ class ScriptedCluster:
         """The `ec_transfer_params` for a consumer."""
         host = os.environ["VLLM_HOST_IP"]
         asked = {"epd_peers": [{"host": host, "control": peer.port, "data": peer.port + 1} for peer in peers]}
-        answers = [self.ask(encoder, [1], image, [2], max_tokens=1, ec=asked if peers else None) for image in images]
-        return {key: entry for answer in answers for key, entry in answer.ec_transfer_params.items()} | _REPORT
+        responses = [self.ask(encoder, [1], image, [2], max_tokens=1, ec=asked if peers else None) for image in images]
+        return {key: entry for response in responses for key, entry in response.ec_transfer_params.items()} | _REPORT
 
     def until_saved(self, encoder, image):
-        """An encoder answers before its thread has the copy. Until then a peer misses it, and a reset spares it."""
+        """An encoder responds before its thread has the copy. Until then a peer misses it, and a reset spares it."""
         store = encoder.ranks[0].ec.ec_connector._sender.store
         self.run_until(lambda: store.ready(image.identifier), f"the copy of {image.identifier}")
 

@@ -1,4 +1,4 @@
-"""`epd run`: a small kubelet that starts the rendered Deployments as processes on this machine."""
+"""This package is `epd run`: a small kubelet that starts the rendered workloads as processes on this machine."""
 
 from epd_operator.local.session import run
 

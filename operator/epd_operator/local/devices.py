@@ -1,4 +1,4 @@
-"""Gives each container accelerators of its own, as a device plugin would."""
+"""This module gives each container accelerators of its own, as a device plugin would."""
 
 import os
 import subprocess
@@ -18,11 +18,13 @@ _SELECTORS = {
 
 
 class Devices:
+    """This hands out the machine's accelerators in order, each to one container."""
+
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
 
     def take(self, container: Manifest, variables: Mapping[str, str]) -> dict[str, str]:
-        """The variables that confine a container to its devices. One that sets them itself keeps its choice."""
+        """Return the variables that confine a container to its devices. One that sets them itself keeps its choice."""
         chosen: dict[str, str] = {}
         for resource, amount in container.get("resources", {}).get("limits", {}).items():
             count = int(parse_quantity(amount)) if maker_of(resource) else 0
@@ -46,7 +48,7 @@ class Devices:
 
 
 def _present(vendor: str) -> list[str] | None:
-    """The devices that the caller may use, or None if there is no telling."""
+    """Return the devices that the caller may use, or None if there is no telling."""
     for name in _SELECTORS[vendor]:
         if name in os.environ:
             return [device.strip() for device in os.environ[name].split(",") if device.strip() not in ("", "-1")]

@@ -1,4 +1,4 @@
-"""Keeps one replica's containers running, and its pods' readiness true to their probes."""
+"""This module keeps one replica's containers running, and its pods' readiness true to their probes."""
 
 import asyncio
 import signal
@@ -6,28 +6,27 @@ from collections.abc import Coroutine
 from typing import Any, NoReturn, Self, TypeVar
 
 from epd_operator.local import console
-from epd_operator.local.log_end import LogEnd
 from epd_operator.local.objects import CannotRun
 from epd_operator.local.plan import Container, Pod
-from epd_operator.local.pod_list import Roster
+from epd_operator.local.pod_list import PodList
 from epd_operator.local.process import running
-from epd_operator.local.reaper import Janitor
+from epd_operator.local.reaper import Reaper
 
 _FIRST_STARTS = 2
 """A kubelet tries for ever, but here someone waits for the error, and each try may load a model."""
-_FIRST_PAUSE = 0.5
-_LONGEST_PAUSE = 30.0
+_FIRST_BACKOFF = 0.5
+_MAX_BACKOFF = 30.0
 _STEADY_AFTER = 60.0
 
 _T = TypeVar("_T")
 
 
-async def run_replica(pods: list[Pod], roster: Roster, janitor: Janitor) -> None:
-    """A lone pod's containers restart each by itself, and those of a leader and its followers all together."""
+async def run_replica(pods: list[Pod], pod_list: PodList, reaper: Reaper) -> None:
+    """Run a replica. A lone pod's containers restart singly, and those of a leader and its followers all together."""
     for pod in pods:
         for container in pod.init_containers:
-            await _Supervisor(pod, container, roster, janitor).run_to_completion()
-    everyone = [_Supervisor(pod, container, roster, janitor) for pod in pods for container in pod.containers]
+            await _Supervisor(pod, container, pod_list, reaper).run_to_completion()
+    everyone = [_Supervisor(pod, container, pod_list, reaper) for pod in pods for container in pod.containers]
     async with asyncio.TaskGroup() as group:
         for together in [everyone] if len(pods) > 1 else [[each] for each in everyone]:
             group.create_task(_keep_running(together))
@@ -43,38 +42,38 @@ async def _keep_running(together: list["_Supervisor"]) -> NoReturn:
         failures = 1 if was_ever_ready and clock() - started > _STEADY_AFTER else failures + 1
         if not was_ever_ready and failures >= _FIRST_STARTS:
             ended.give_up(f"{ended.pod.name} never became ready in {failures} starts: it {ending}")
-        pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(failures - 1, 16))
-        console.progress(f"{ended.pod.name} {ending}; restarting in {pause:g} s")
-        await asyncio.sleep(pause)
+        backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures - 1, 16))
+        console.progress(f"{ended.pod.name} {ending}; restarting in {backoff:g} s")
+        await asyncio.sleep(backoff)
 
 
 class _Supervisor:
-    def __init__(self, pod: Pod, container: Container, roster: Roster, janitor: Janitor) -> None:
+    def __init__(self, pod: Pod, container: Container, pod_list: PodList, reaper: Reaper) -> None:
         self.pod = pod
         self._container = container
-        self._roster = roster
-        self._janitor = janitor
-        self._log = LogEnd()
+        self._pod_list = pod_list
+        self._reaper = reaper
+        self._log = console.LogTail()
         self.was_ever_ready = False
 
     async def run_to_completion(self) -> None:
-        async with running(self._container, self._on_line, self._janitor) as process:
+        async with running(self._container, self._on_line, self._reaper) as process:
             status = await process.wait()
         if status:
             self.give_up(f"{self.pod.name}: the init container {self._container.name} {_ending(status)}")
 
     async def run_once(self) -> tuple[Self, str]:
-        """Also says how it ended."""
-        self._log = LogEnd()
-        async with running(self._container, self._on_line, self._janitor) as process:
+        """Run the container until it ends or fails a probe, and say which."""
+        self._log = console.LogTail()
+        async with running(self._container, self._on_line, self._reaper) as process:
             console.progress(f"started {self.pod.name} at {self.pod.address}, pid {process.pid}")
             try:
                 return self, await _first(_exit_of(process), self._probe())
             finally:
-                self._roster.mark(self.pod, self._container, ready=False)
+                self._pod_list.set_ready(self.pod, self._container, ready=False)
 
     async def _probe(self) -> str:
-        """Returns only when a probe calls for a restart."""
+        """Follow the probes, and return only when one calls for a restart."""
         if startup := self._container.startup:
             allowed = startup.period * startup.failures
             try:
@@ -89,9 +88,9 @@ class _Supervisor:
             if probe:
                 await probe.until_passing()
             self.was_ever_ready = True
-            self._roster.mark(self.pod, self._container, ready=True)
+            self._pod_list.set_ready(self.pod, self._container, ready=True)
             await (probe.until_failing() if probe else asyncio.Event().wait())
-            self._roster.mark(self.pod, self._container, ready=False)
+            self._pod_list.set_ready(self.pod, self._container, ready=False)
 
     async def _follow_liveness(self) -> str:
         probe = self._container.liveness

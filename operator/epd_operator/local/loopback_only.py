@@ -1,4 +1,4 @@
-"""Keeps an engine's listeners on loopback. `epd run` gives this file to each engine as its `sitecustomize`.
+"""This module keeps an engine's listeners on loopback. `epd run` gives it to each engine as its `sitecustomize`.
 
 PyTorch's store listens on every address, whichever host it is given, and vLLM's event publishers bind only to `*`.
 Neither has a setting for that, and neither asks for a key. This runs in the engine's Python, in each of its processes,
@@ -53,7 +53,7 @@ def _bind_wildcards_to_the_pod(zmq: ModuleType) -> None:
 
 
 class _AfterImport:
-    """A finder that has a module found as usual, and changes it once it has run."""
+    """This finder has a module found as usual, and changes it once it has run."""
 
     def __init__(self, changes: dict[str, Callable[[ModuleType], None]]) -> None:
         self._changes = changes

@@ -1,4 +1,4 @@
-"""The rendered objects, looked up as a kubelet would look them up in the API server."""
+"""This module looks up the rendered objects, as a kubelet would in the API server."""
 
 import base64
 import binascii
@@ -11,10 +11,12 @@ Manifest = dict[str, Any]
 
 
 class CannotRun(Exception):
-    """Ends the run. The message is for the user."""
+    """This error ends the run. Its message is for the user."""
 
 
 class Objects:
+    """This holds a run's workloads, Secrets and ConfigMaps by kind and name."""
+
     def __init__(self, objects: Iterable[Manifest]) -> None:
         self._objects = {(item["kind"], _name(item)): item for item in objects}
 
@@ -24,7 +26,7 @@ class Objects:
         return list(json.loads(os.fsdecode(json.dumps(found, ensure_ascii=False).encode())))
 
     def data(self, kind: str, name: str, optional: bool) -> dict[str, bytes]:
-        """The entries of a Secret or a ConfigMap."""
+        """Return the entries of a Secret or a ConfigMap."""
         item = self._objects.get((kind, name))
         if item is None:
             if optional:

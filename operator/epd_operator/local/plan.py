@@ -1,24 +1,28 @@
-"""From workloads to the processes that stand for their pods. Every refusal comes here, before any starts."""
+"""This module turns workloads into the processes that stand for their pods. Every refusal comes before any starts."""
 
+import copy
+import shutil
 import socket
+import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from epd_connector.contracts.labels import ROLE_LABEL
 from epd_operator.local.devices import Devices
-from epd_operator.local.groups import replica_templates
-from epd_operator.local.image import command_line, process_environment
 from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address
 from epd_operator.local.objects import CannotRun, Manifest, Objects
 from epd_operator.local.probes import Probe, read_probe
 from epd_operator.local.router import without_metrics_port
-from epd_operator.local.variables import container_variables, expand
+from epd_operator.local.variables import container_variables, expand, process_environment
 from epd_operator.local.volumes import Mounts, make_folder
 
 
 @dataclass(frozen=True)
 class Container:
+    """A container is a command line, its environment and its probes."""
+
     name: str
     argv: list[str]
     environment: dict[str, str]
@@ -29,6 +33,8 @@ class Container:
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod is a set of containers with one loopback address."""
+
     metadata: Manifest
     address: str
     is_router: bool
@@ -45,6 +51,8 @@ class Pod:
 
 
 class Planner:
+    """The planner makes each pod's folders, and resolves its variables, volumes, devices and ports."""
+
     def __init__(self, objects: Objects, folder: Path, service_port: int) -> None:
         self.pods_file = folder / "pods.json"
         self._claims = folder / "claims"
@@ -69,13 +77,13 @@ class Planner:
         return pods
 
     def claims(self) -> list[str]:
-        """The claims for which `pods` made an empty folder."""
+        """Return the PersistentVolumeClaims for which `pods` made an empty folder."""
         return sorted(folder.name for folder in self._claims.glob("*"))
 
     def _pod(self, workload: Manifest, template: Manifest, name: str, replica: str, index: int) -> Pod:
         spec, is_router = template["spec"], _is_router(workload)
         address = SERVICE_HOST if is_router else pod_address(self._service_port, index)
-        pod = _as_the_api_shows_it(workload, template, name, address)
+        pod = _pod_manifest(workload, template, name, address)
         own = self._folder / str(index)  # a number, not the name: a socket's path under TMPDIR has little room
         (own / "tmp").mkdir(parents=True)
         folders = {
@@ -122,10 +130,10 @@ class Planner:
 
 def _is_router(workload: Manifest) -> bool:
     template = workload["spec"].get("template")
-    return bool(template and template["metadata"]["labels"].get("epd.dev/role") == "router")
+    return bool(template and template["metadata"]["labels"].get(ROLE_LABEL) == "router")
 
 
-def _as_the_api_shows_it(workload: Manifest, template: Manifest, name: str, address: str) -> Manifest:
+def _pod_manifest(workload: Manifest, template: Manifest, name: str, address: str) -> Manifest:
     namespace = workload["metadata"].get("namespace") or "default"
     return {
         "metadata": {
@@ -148,3 +156,37 @@ def _check_ports(spec: Manifest, address: str) -> None:
                     f"port {port} of {address} is in use, probably by a program that listens on all addresses; "
                     f"`ss -ltnp sport = {port}` names it"
                 )
+
+
+def replica_templates(workload: Manifest, name: str, address: str) -> dict[str, Manifest]:
+    """Return one replica's pod templates by name, as a Deployment or a LeaderWorkerSet would make them.
+
+    `name` and `address` are those of the first pod, which is a group's leader.
+    """
+    if workload["kind"] == "Deployment":
+        return {name: workload["spec"]["template"]}
+    group = workload["spec"]["leaderWorkerTemplate"]
+    templates = {name: group["leaderTemplate"]}
+    templates |= {f"{name}-{index}": group["workerTemplate"] for index in range(1, group["size"])}
+    return {
+        pod: _with_variables(template, LWS_LEADER_ADDRESS=address, LWS_GROUP_SIZE=len(templates), LWS_WORKER_INDEX=i)
+        for i, (pod, template) in enumerate(templates.items())
+    }
+
+
+def _with_variables(template: Manifest, **variables: object) -> Manifest:
+    template = copy.deepcopy(template)
+    first = [{"name": name, "value": str(value)} for name, value in variables.items()]
+    for container in *template["spec"]["containers"], *template["spec"].get("initContainers", []):
+        container["env"] = first + [each for each in container.get("env", []) if each["name"] not in variables]
+    return template
+
+
+def command_line(name: str, arguments: list[str]) -> list[str]:
+    """Return a container's command with the caller's program in place of the image's."""
+    if name == "python3":
+        # Without -P, a module in the caller's working directory would replace the installed one.
+        return [sys.executable, *(["-P"] if arguments[:1] == ["-m"] else []), *arguments]
+    if found := shutil.which(name):
+        return [found, *arguments]
+    raise CannotRun(f"there is no `{name}` on PATH; install it, or activate the environment that has it")

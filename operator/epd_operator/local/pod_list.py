@@ -1,4 +1,4 @@
-"""Which pods are ready, published in the file that the router reads in place of the API server."""
+"""This module publishes the pods in the file that the router reads in place of the API server."""
 
 import asyncio
 import json
@@ -11,7 +11,9 @@ from epd_operator.local.objects import Manifest
 from epd_operator.local.plan import Container, Pod
 
 
-class Roster:
+class PodList:
+    """The list tracks which pods are ready, and rewrites its file whenever that changes."""
+
     def __init__(self, pods: Sequence[Pod], file: Path) -> None:
         self._pods = pods
         self._file = file
@@ -19,7 +21,7 @@ class Roster:
         self._changed = asyncio.Event()
         self._publish()
 
-    def mark(self, pod: Pod, container: Container, ready: bool) -> None:
+    def set_ready(self, pod: Pod, container: Container, ready: bool) -> None:
         was_ready = self._is_ready(pod)
         (self._ready.add if ready else self._ready.discard)((pod.name, container.name))
         if self._is_ready(pod) != was_ready:

@@ -1,4 +1,4 @@
-"""A container's startup, readiness and liveness probes."""
+"""This module runs a container's startup, readiness and liveness probes."""
 
 import asyncio
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _EAGER_PERIOD = 0.1
 
 @dataclass(frozen=True)
 class Probe:
+    """A probe is an `httpGet` with its period, timeout and failure threshold."""
+
     url: str
     period: float
     timeout: float
@@ -27,7 +29,7 @@ class Probe:
             return False
 
     async def until_passing(self) -> None:
-        """Asks more often than the period, because someone is watching a terminal."""
+        """Wait until the probe passes. It asks more often than the period, because someone is watching a terminal."""
         while not await self.passes():  # noqa: ASYNC110 (another process has no event to wait on)
             await asyncio.sleep(_EAGER_PERIOD)
 
@@ -39,7 +41,7 @@ class Probe:
 
 
 def read_probe(container: Manifest, kind: str, host: str, port: int | None) -> Probe | None:
-    """`port` replaces the probe's own, for the container that listens in the Service's place."""
+    """Return a container's probe. `port` replaces its own, for the container that listens in the Service's place."""
     probe = container.get(kind)
     if probe is None:
         return None

@@ -1,4 +1,4 @@
-"""One start of a container: a process group whose output is read line by line, and which ends as a whole."""
+"""This module runs a container once, as a process group whose output is read by line and which ends as a whole."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 from epd_operator.local.objects import CannotRun
 from epd_operator.local.plan import Container
-from epd_operator.local.reaper import Janitor
+from epd_operator.local.reaper import Reaper
 
 GRACE = 10.0
 _GRACE_FOR_CHILDREN = 2.0
@@ -36,7 +36,7 @@ class _Lines(asyncio.Protocol):
 
 @asynccontextmanager
 async def running(
-    container: Container, on_line: Callable[[str], None], janitor: Janitor
+    container: Container, on_line: Callable[[str], None], reaper: Reaper
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """Start the container, and leave nothing of it on the way out."""
     # With a pipe of asyncio's making, `wait` would also wait for every child that inherited it.
@@ -45,12 +45,12 @@ async def running(
     pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: lines, os.fdopen(read_end, "rb", 0))
     try:
         process = await _spawn(container, write_end)
-        janitor.watch(process.pid)
+        reaper.watch(process.pid)
         try:
             yield process
         finally:
             await _end(process, lines.ended)
-            janitor.forget(process.pid)
+            reaper.forget(process.pid)
     finally:
         pipe.close()
 

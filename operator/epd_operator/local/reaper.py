@@ -1,4 +1,4 @@
-"""A process that outlives `epd run` by a moment, to end its pods and remove its folder even after SIGKILL.
+"""This process outlives `epd run` by a moment, to end its pods and remove its folder even after SIGKILL.
 
 It reads `+GROUP` and `-GROUP` lines, and acts when the pipe closes. It is run by its path, without site-packages.
 """
@@ -12,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 
-class Janitor:
+class Reaper:
+    """This starts the reaper's process, and tells it which process groups are running."""
+
     def __init__(self, folder: Path) -> None:
         command = [sys.executable, "-I", "-S", __file__, str(folder)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)

@@ -1,4 +1,4 @@
-"""How a router on this machine's loopback address differs from one in a cluster."""
+"""This module adapts the router to this machine's loopback address."""
 
 import json
 
@@ -9,7 +9,7 @@ _CONFIG = "EPD_ROUTER_CONFIG"
 
 
 def on_loopback(cluster: EPDCluster) -> EPDCluster:
-    """The router asks for no API key unless the resource names one, as no other machine can reach it."""
+    """Return the cluster without a generated API key, as no other machine can reach its router."""
     if not cluster.spec.router.generates_api_key:
         return cluster
     template = _without_api_keys(cluster.spec.router.pod_template)
@@ -18,7 +18,7 @@ def on_loopback(cluster: EPDCluster) -> EPDCluster:
 
 
 def _without_api_keys(template: Template) -> Template:
-    """A template may tune the volume `api-keys`, and would then be left with half of it."""
+    """Empty the volume `api-keys` in a template that tunes it, which would otherwise be left with half of it."""
     if not (volumes := (template.get("spec") or {}).get("volumes")):
         return template
     emptied = [{"name": "api-keys", "emptyDir": {}} if each["name"] == "api-keys" else each for each in volumes]
@@ -26,7 +26,7 @@ def _without_api_keys(template: Template) -> Template:
 
 
 def without_metrics_port(variables: dict[str, str]) -> dict[str, str]:
-    """The router gets no second port, which the routers of all runs would want on one address. /metrics stays."""
+    """Remove the router's second port, which the routers of all runs would want on one address. /metrics stays."""
     if _CONFIG not in variables:
         return variables
     return variables | {_CONFIG: json.dumps(json.loads(variables[_CONFIG]) | {"metrics_port": None})}

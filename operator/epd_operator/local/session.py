@@ -1,4 +1,4 @@
-"""One `epd run`, from its first check to its last process."""
+"""This module drives one `epd run`, from its first check to its last process."""
 
 import asyncio
 import os
@@ -6,24 +6,29 @@ import signal
 import sys
 import tempfile
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from epd_operator.local import console
-from epd_operator.local.commit import at_one_commit
 from epd_operator.local.kubelet import run_replica
 from epd_operator.local.network import SERVICE_HOST, reserve
 from epd_operator.local.objects import CannotRun, Manifest, Objects
-from epd_operator.local.plan import Planner, Pod
-from epd_operator.local.pod_list import Roster
-from epd_operator.local.reaper import Janitor
+from epd_operator.local.plan import Container, Planner, Pod, command_line
+from epd_operator.local.pod_list import PodList
+from epd_operator.local.process import running
+from epd_operator.local.reaper import Reaper
+from epd_operator.plan.revision import REVISION_VARIABLE, is_commit, is_true
+from epd_operator.render.commits import model_ref_of
 
 # A unix socket's path has 107 bytes. vLLM's names under TMPDIR take 37 of them, and our folders 21.
 _LONGEST_TEMPORARY_ROOT = 48
+_COMMIT_LOOKUP_TIMEOUT = 120
 
 
 def run(objects: list[Manifest], port: int) -> int:
-    """Serve on 127.0.0.1:`port` until a signal says to stop. Returns the exit status."""
+    """Serve on 127.0.0.1:`port` until a signal says to stop, and return the exit status."""
     status = 0
     try:
         if sys.platform != "linux":
@@ -47,26 +52,26 @@ def _temporary_folder() -> Path:
 
 
 def _run_in(folder: Path, objects: Objects, port: int) -> None:
-    with closing(Janitor(folder)) as janitor:
+    with closing(Reaper(folder)) as reaper:
         planner = Planner(objects, folder, port)
         pods = planner.pods()
         for claim in planner.claims():
             console.progress(f"the claim {claim!r} is an empty folder for this run; a hostPath keeps its files")
         with suppress(asyncio.CancelledError):
-            asyncio.run(_serve(pods, Roster(pods, planner.pods_file), janitor, folder, port))
+            asyncio.run(_serve(pods, PodList(pods, planner.pods_file), reaper, folder, port))
 
 
-async def _serve(pods: list[Pod], roster: Roster, janitor: Janitor, folder: Path, port: int) -> None:
+async def _serve(pods: list[Pod], pod_list: PodList, reaper: Reaper, folder: Path, port: int) -> None:
     _stop_on_signals()
-    pods = await at_one_commit(pods, folder / "commit", janitor)
+    pods = await _pin_commit(pods, folder / "commit", reaper)
     engines = [pod for pod in pods if not pod.is_router]
     routers = [pod for pod in pods if pod.is_router]
     async with asyncio.TaskGroup() as group:
         # The router comes last, so that whoever finds the port open also finds every engine behind it.
         for stage in engines, routers:
             for _, members in groupby(stage, lambda pod: pod.replica):
-                group.create_task(run_replica(list(members), roster, janitor))
-            await roster.until_ready(stage)
+                group.create_task(run_replica(list(members), pod_list, reaper))
+            await pod_list.until_ready(stage)
         console.progress(f"serving on http://{SERVICE_HOST}:{port}/v1")
 
 
@@ -87,3 +92,34 @@ def _stop_on_signals() -> None:
 
 def _first_message(error: BaseException) -> str:
     return _first_message(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error)
+
+
+async def _pin_commit(pods: list[Pod], report: Path, reaper: Reaper) -> list[Pod]:
+    """Give every engine the commit that the model's branch or tag stands for as the run begins.
+
+    The pods stay as they were if no commit is found, since vLLM may have other ways to the model.
+    """
+    engines = [each for pod in pods for each in pod.containers if REVISION_VARIABLE in each.environment]
+    ref = next(filter(None, (model_ref_of({"metadata": pod.metadata}) for pod in pods)), None)
+    if not (ref and engines):
+        return pods
+    if is_true(engines[-1].environment.get("HF_HUB_OFFLINE", "")):
+        return pods  # every engine then takes the commit that the hub's cache has
+    model, _, revision = ref.partition("@")
+    options = [f"--revision={revision}", "--load-format=dummy", f"--report={report}"]
+    download = replace(engines[-1], argv=command_line("python3", ["-m", "epd_connector.pod.download", model, *options]))
+    commit = None
+    async with running(download, partial(console.output, "download"), reaper) as process:
+        with suppress(TimeoutError, FileNotFoundError):
+            await asyncio.wait_for(process.wait(), _COMMIT_LOOKUP_TIMEOUT)
+            commit = await asyncio.to_thread(report.read_text, "utf-8")
+    if not is_commit(commit):
+        console.progress(f"found no commit of {ref}, so each engine looks for itself")
+        return pods
+    console.progress(f"engines load commit {commit} of {ref}")
+
+    def pinned(container: Container) -> Container:
+        argv = [f"--revision={commit}" if arg == f"--revision={revision}" else arg for arg in container.argv]
+        return replace(container, argv=argv) if container in engines else container
+
+    return [replace(pod, containers=list(map(pinned, pod.containers))) for pod in pods]

@@ -1,23 +1,29 @@
-"""A container's variables and `$(NAME)` references, by the kubelet's rules."""
+"""This module builds a process's environment: its container's variables, by the kubelet's rules, over the caller's."""
 
 import os
 import re
+import site
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from epd_operator.local.network import kept_on_loopback
 from epd_operator.local.objects import CannotRun, Manifest, Objects
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _FIELD_PATH = re.compile(r"(\w+)\.(\w+)(?:\['(.+)'\])?")
+_HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE")
 
 
 def expand(text: str, values: Mapping[str, str]) -> str:
-    """`$$` is one dollar sign, an unknown reference stays as it is, and a value is not expanded again."""
+    """Expand `$(NAME)` once. `$$` is one dollar sign, and an unknown reference stays as it is."""
     return _REFERENCE.sub(lambda match: "$" if match[1] is None else values.get(match[1], match[0]), text)
 
 
 @dataclass
 class Variables:
+    """This holds a container's variables, and remembers which are secret."""
+
     values: dict[str, str] = field(default_factory=dict)
     secret: set[str] = field(default_factory=set)
     """The names whose values came from a Secret."""
@@ -64,3 +70,29 @@ def _pod_field(pod: Manifest, path: str) -> str:
         if isinstance(value, str):
             return value
     raise CannotRun(f"the pod's field {path} has no value outside a cluster")
+
+
+def process_environment(variables: Mapping[str, str], temporary: Path) -> dict[str, str]:
+    """Return a container's variables over the caller's. `temporary` holds the folders that end with the run."""
+    # The pod has a HOME of its own, so whatever is found through the caller's is named outright.
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's may raise)
+    hub = os.path.expanduser(os.environ.get("HF_HOME") or f"{caches}/huggingface")  # noqa: PTH111
+    found_through_home = {
+        "XDG_CACHE_HOME": caches,
+        "HF_HOME": hub,
+        "HF_TOKEN_PATH": f"{hub}/token",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    inherited = found_through_home | dict(os.environ)
+
+    # Weights that are downloaded into a temporary folder would be downloaded again on every run.
+    own = {
+        name: value
+        for name, value in variables.items()
+        if not (name in _HUB_CACHES and Path(value).is_relative_to(temporary))
+    }
+    if "HF_HOME" in own:
+        inherited.pop("HF_HUB_CACHE", None)
+    if own.get("PYTHONPATH") and inherited.get("PYTHONPATH"):
+        own["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
+    return kept_on_loopback(inherited | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"} | own, variables, temporary)

@@ -1,4 +1,7 @@
-"""Volumes as folders. A process has no mounts of its own, so the paths in its command and variables are rewritten."""
+"""This module makes volumes into folders.
+
+A process has no mounts, so the paths that it is given are rewritten.
+"""
 
 import json
 import re
@@ -12,7 +15,7 @@ _THE_MACHINES_OWN = ("/tmp", "/dev/shm")
 
 
 class Mounts:
-    """Where one container's mount paths are on this machine."""
+    """This maps one container's mount paths to folders on this machine."""
 
     def __init__(self, container: Manifest, folders: Mapping[str, Path], temporary: Path) -> None:
         self._folders: dict[str, str] = {}
@@ -40,7 +43,7 @@ class Mounts:
 
 
 def make_folder(volume: Manifest, own: Path, claims: Path, objects: Objects) -> Path:
-    """The folder that stands for a volume: under `own` if it is the pod's alone, under `claims` if pods share it."""
+    """Return the folder for a volume: under `own` if it is the pod's alone, under `claims` if pods share it."""
     if "hostPath" in volume:
         return _host_path(volume["hostPath"])
     claim = volume.get("persistentVolumeClaim")

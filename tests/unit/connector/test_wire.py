@@ -49,12 +49,12 @@ class Producer:
         self.servers = self.listen()
 
     def listen(self):
-        hooks = {"on_request": self._answer, "on_lease": self.leases.put}
+        hooks = {"on_request": self._respond, "on_lease": self.leases.put}
         return Server(
             self.peer, self.credentials, EncoderCacheSettings(), Stats(), welcome=Welcome(), request=ReadItem, **hooks
         )
 
-    def _answer(self, request, link):
+    def _respond(self, request, link):
         self.requests += 1
         if request.identifier == "refused":
             raise server.RefusedError(Reason.EVICTED, "it has gone")
@@ -232,7 +232,7 @@ def test_tls_admits_only_the_clusters_own_certificates():
     assert producer.requests == 1
 
 
-def test_closing_ends_a_dial_that_nobody_answers():
+def test_closing_ends_a_connection_attempt_that_nobody_accepts():
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full, ThreadPoolExecutor(1) as thread:
         peer, pool = Peer("127.0.0.1", 1, full.getsockname()[1]), LinkPool(OURS, control_timeout=3600)
         with socket.create_connection(full.getsockname()):
