@@ -43,7 +43,12 @@ def other_repository(spec: Spec, role: Role, flag_name: str) -> bool:
     return bool(flag and flag.value and flag.value != spec.model.name and not flag.value.startswith("/"))
 
 
+def is_true(value: str) -> bool:
+    """Say whether a variable's value switches it on, as the hub's client reads HF_HUB_OFFLINE."""
+    return value.strip().lower() in ("1", "true", "yes", "on")
+
+
 def is_switched_on(spec: Spec, role: Role, name: str) -> bool:
-    """Says whether the user sets the variable to anything but off. A value from elsewhere counts as on."""
-    variables = user_pods.variables(spec, role)
-    return name in variables and variables[name].value.lower() not in ("0", "false")
+    """Say whether the user switches the variable on. One whose value comes from elsewhere counts as on."""
+    variable = user_pods.variables(spec, role).get(name)
+    return variable is not None and (not variable.value or is_true(variable.value))

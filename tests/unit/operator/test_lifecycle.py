@@ -141,6 +141,14 @@ def test_there_is_no_job_without_a_volume_or_without_the_hub(children, spec):
     assert "Job/qwen-download" not in children(**spec)
 
 
+@pytest.mark.parametrize(
+    ("value", "has_job"), [("0", True), ("off", True), ("No", True), ("ON", False), ("yes", False)]
+)
+def test_offline_means_what_it_means_to_the_hub_client(children, value, has_job):
+    made = children(model=ON_VOLUME, engine={"env": [{"name": "HF_HUB_OFFLINE", "value": value}]})
+    assert ("Job/qwen-download" in made) == has_job
+
+
 def test_the_job_reaches_the_hub_as_an_engine_would_and_holds_neither_accelerator_nor_key(children):
     engine = {"name": "vllm", "volumeMounts": [{"name": "ca", "mountPath": "/ca"}]}
     template = {

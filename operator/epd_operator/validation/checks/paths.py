@@ -8,6 +8,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.pod_layout import PATHS, container_in
 from epd_operator.plan.pod_outline import mounted_volumes, outline
+from epd_operator.plan.revision import is_true
 from epd_operator.plan.topology import disks_of
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
@@ -31,7 +32,7 @@ def the_model_is_within_reach(spec: Spec) -> Iterator[FieldError]:
                 "is on none of the pods' volumes, so only epd run can find it; "
                 f"add spec.model.volume, which is mounted at {PATHS['models']}",
             )
-        elif spec.model.is_on_hub and offline and offline.value.lower() in ("1", "true") and not has_storage:
+        elif spec.model.is_on_hub and offline and is_true(offline.value) and not has_storage:
             yield warning(offline.path, "forbids downloads, but no volume can hold the model; add spec.model.volume")
 
 
