@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from hack.install import connectors, engine, fuzzer, images, kube, project, rivals
+from hack.install import connectors, engine, fuzzer, images, kube, project, python314, rivals
 from hack.install.steps import InstallError, install
 
 from rig import requirements
@@ -41,6 +41,7 @@ GOALS = {
     "project": lambda: [project.PROJECT],
     "engine": lambda: ENGINE,
     "connectors": lambda: [*ENGINE, *connectors.STEPS],
+    "python314": lambda: [python314.PLUGIN, engine.TINY_MODEL],
     "bench": for_benchmarks,
     "fuzz": lambda: [fuzzer.STEP],
     "kube": lambda: [project.PROJECT, *kube.PROGRAMS],
