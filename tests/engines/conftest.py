@@ -25,6 +25,8 @@ SIMULATED_NUMA = {
 }
 TWO_RANKS = {"parallelism": {"data": 2}, "env": [{"name": name, "value": one} for name, one in SIMULATED_NUMA.items()]}
 TWO_HALVES = {"parallelism": {"tensor": 2}}
+# The least that holds one request of 2,048 tokens: 16 blocks, and the one that vLLM keeps empty.
+SMALLEST_CACHE = {"args": ["--num-gpu-blocks-override=17"]}
 TWO_NODES = {"parallelism": {"tensor": 2, "nodes": 2}}
 SLEEP_AND_PROFILER = {"sleep": {"enabled": True}, "profiler": {"enabled": True}}
 KV_OFFLOAD = {"offload": {"memory": "64Mi", "ssd": {"size": "64Mi"}}}
@@ -36,9 +38,16 @@ EMBEDDINGS_ON_DISKS = {
     "offload": {"ssd": {"size": "1Mi"}, "hdd": {"size": "64Mi"}},
 }
 RECIPES = {
-    # Workers in processes of their own, as on GPUs.
-    "e-p-d": Recipe(TINY_QWEN, EPD, ("--distributed-executor-backend=mp",), {"engine": SLEEP_AND_PROFILER}),
+    # Workers in processes of their own, as with several GPUs to an engine.
+    "e-p-d": Recipe(
+        TINY_QWEN,
+        EPD,
+        ("--distributed-executor-backend=mp",),
+        {"engine": SLEEP_AND_PROFILER, "encoder": {"args": ["--max-num-batched-tokens=1024"]}},
+    ),
+    "gpu-runner": Recipe(TINY_QWEN, EPD, gpu_runner=True),
     "e-pd": Recipe(TINY_QWEN, ("encoder", "decode")),
+    "gpu-runner-tp1-tp2": Recipe(TINY_QWEN, EPD, spec={"decode": TWO_HALVES | SMALLEST_CACHE}, gpu_runner=True),
     "tp1-tp2": Recipe(
         TINY_QWEN,
         ("prefill", "decode"),
@@ -95,15 +104,18 @@ RECIPES = {
         TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}, "kvCache": KV_OFFLOAD}
     ),
 }
-BRIEF = ("tp2-dp2", "disks", "mooncake+bundled", "bundled+nixl", "pairs", "audio")
+BRIEF = ("gpu-runner", "gpu-runner-tp1-tp2", "tp2-dp2", "disks", "mooncake+bundled", "bundled+nixl", "pairs", "audio")
 """They run only the tests that name them."""
+GATE = ("e-p-d", "gpu-runner", "e-pd")
+"""`make test` starts these, which share one plain server. Tests on the others are marked `full`."""
 
 
 def pytest_generate_tests(metafunc):
     if "recipe" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("stacks")
         names = marker.args if marker else [name for name in RECIPES if name not in BRIEF]
-        metafunc.parametrize("recipe", names, indirect=True, scope="package")
+        recipes = [pytest.param(name, marks=() if name in GATE else pytest.mark.full) for name in names]
+        metafunc.parametrize("recipe", recipes, indirect=True, scope="package")
 
 
 @pytest.hookimpl(trylast=True)

@@ -6,6 +6,7 @@ import pytest
 
 from rig.asking import CHAT, question
 from rig.images import noise, sound, video
+from rig.stack import TOKEN
 from rig.wait import until
 
 
@@ -70,6 +71,19 @@ def test_a_video_too_large_for_the_encoder_is_refused_and_the_next_is_answered(s
     long = question(video("long", frames=32, size=(448, 448), fps=2))
     assert stack.request(CHAT, long).status == plain.request(CHAT, long).status == 400
     assert stack.ask(question(video("short"))).route == {"encode": "remote", "prefill": "remote"}
+
+
+@pytest.mark.stacks("e-p-d")
+def test_an_image_past_the_encoders_cache_size_is_encoded_by_prefill(stack, plain):
+    """The router knows that refusal by vLLM's words. This stack's encoder takes 1,024 tokens, and prefill more."""
+    asked = question(noise("past the cache", (952, 952)), mm_processor_kwargs={"max_pixels": 952 * 952})
+    refusal = stack.encoder.request(CHAT, asked | {"max_tokens": 1}, TOKEN)
+    assert (refusal.status, "exceeds the pre-allocated encoder cache size" in refusal.text) == (400, True)
+    with stack.counting_forwards() as ran:
+        response = stack.ask(asked)
+    response.assert_same_as(plain.ask(asked))
+    assert response.route == {"encode": "fallback", "prefill": "remote"}
+    assert ran == {"encoder": (0, 0), "prefill": (1, 1), "decode": (0, 0)}
 
 
 @pytest.mark.stacks("e-p-d")

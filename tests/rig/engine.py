@@ -29,8 +29,10 @@ ENGINE_VARIABLES = {
     "TORCHDYNAMO_DISABLE": "1",  # or the first request compiles for half a minute, despite --enforce-eager
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker lives inside the engine core: one process fewer
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single worker lives inside the engine core, as with one GPU
 }
+# Added for engines that run the GPU's model runner: see the plugin's `gpu_runner`.
+GPU_RUNNER_VARIABLES = {"EPD_RIG_GPU_RUNNER": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 # Added for engines that run vLLM's own connectors.
 CONNECTOR_VARIABLES = {
     "PYTHONPATH": str(paths.CONNECTOR_PACKAGES),

@@ -49,6 +49,8 @@ class Recipe:
     spec: dict = field(default_factory=dict)
     """Fields that replace those of the resource."""
     encrypted: bool = False
+    gpu_runner: bool = False
+    """Whether engines run the GPU's model runner, asynchronously and with all bytes through the staging buffers."""
 
     @property
     def uses_vllms_connectors(self):
@@ -240,6 +242,8 @@ def running_stack(recipe, folder):
     file = recipe.write(folder)
     argv = [Path(sys.executable).with_name("epd"), "run", file, "--port", str(free_port())]
     environment, network = engine.engine_environment(), Machine()
+    if recipe.gpu_runner:
+        environment |= engine.GPU_RUNNER_VARIABLES
     with ExitStack() as running:
         if recipe.uses_vllms_connectors:
             if not paths.CONNECTOR_PACKAGES.exists():

@@ -1,20 +1,27 @@
-"""Logs the model's forwards from inside it, so that tests need not trust the product's own metrics."""
+"""Logs the model's forwards and the scheduler's steps, so that tests need not trust the product's own metrics."""
 
 import functools
+import os
 import sys
 
 TOWERS = ("vision_model", "visual", "audio_tower")
 FIRST_LANGUAGE_LAYER = "layers.0.input_layernorm"
 
 
+def log(line):
+    """Write the line in one piece, as several threads and ranks share the pipe."""
+    sys.stderr.write(f"{line}\n")
+    sys.stderr.flush()
+
+
 def _log_vision(module, args, kwargs):
     items = f" items={len(kwargs['grid_thw'])}" if "grid_thw" in kwargs else ""
-    print(f"EPD_RIG_FORWARD vision{items}", file=sys.stderr, flush=True)
+    log(f"EPD_RIG_FORWARD vision{items}")
 
 
 def _log_prefill(module, args):
     if (tokens := args[0].shape[0]) > 1:
-        print(f"EPD_RIG_FORWARD prefill tokens={tokens}", file=sys.stderr, flush=True)
+        log(f"EPD_RIG_FORWARD prefill tokens={tokens}")
 
 
 def _watch(model):
@@ -39,3 +46,20 @@ def install():
         return model
 
     BaseModelLoader.load_model = load_and_watch
+
+
+@functools.cache
+def watch_the_scheduler():
+    """Log each step of the asynchronous scheduler, with how many of its requests still await an earlier token."""
+    if os.environ.get("EPD_RIG_GPU_RUNNER") != "1":
+        return
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+    update = AsyncScheduler._update_after_schedule
+
+    def log_and_update(self, step):
+        if scheduled := [self.requests[name] for name in step.num_scheduled_tokens]:
+            log(f"EPD_RIG_ASYNC ahead={sum(request.num_output_placeholders > 0 for request in scheduled)}")
+        update(self, step)
+
+    AsyncScheduler._update_after_schedule = log_and_update

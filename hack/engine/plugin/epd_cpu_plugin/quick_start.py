@@ -11,7 +11,7 @@ def is_wanted():
 
 
 def put_off_collections():
-    """Until vLLM is imported. Searching its modules for garbage takes a quarter of that time, and finds none."""
+    """Collect no garbage until vLLM is imported. Searching its modules takes a quarter of that time, and finds none."""
     if is_wanted():
         gc.set_threshold(2_000_000)
 
@@ -21,7 +21,7 @@ def resume_collections():
 
 
 def inspect_models_in_process():
-    """vLLM uses a subprocess so as not to start CUDA, which is absent here."""
+    """Inspect the model's class in this process. vLLM uses another so as not to start CUDA, which is absent here."""
     from vllm.model_executor.models import registry
 
     if is_wanted():
@@ -29,6 +29,6 @@ def inspect_models_in_process():
 
 
 def fork_workers():
-    """Forking is vLLM's default on GPUs. Its CPU platform spawns, so that thread settings reach a new OpenMP."""
+    """Fork the engine core and the workers, which `vllm serve` spawns on every platform."""
     if is_wanted():
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
