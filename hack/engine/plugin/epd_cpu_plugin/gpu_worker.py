@@ -31,15 +31,15 @@ class _AsAccelerator(str):
 def _stage_all_bytes():
     """Take away the connector's shortcuts for host memory, and log the size of what enters each staging buffer."""
     from epd_connector.encoder import receiver
-    from epd_connector.memory import lane
+    from epd_connector.memory import staging
     from epd_connector.memory.region import Region
 
-    upload, places = receiver.upload, lane._Buffer.places
+    upload, places = receiver.upload, staging._Half.places
 
-    def logged_places(buffer, chunk):
+    def logged_places(half, chunk):
         log(f"EPD_RIG_STAGED bytes={sum(piece.size for piece in chunk)}")
-        return places(buffer, chunk)
+        return places(half, chunk)
 
     Region.runs = lambda region: None
     receiver.upload = lambda source, device, *rest: upload(source, _AsAccelerator(device), *rest)
-    lane._Buffer.places = logged_places
+    staging._Half.places = logged_places
