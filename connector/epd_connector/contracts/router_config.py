@@ -1,11 +1,16 @@
-"""The router's configuration, which the operator writes into `EPD_ROUTER_CONFIG`."""
+"""This module defines the router's configuration, which the operator writes as JSON into `EPD_ROUTER_CONFIG`.
+
+Its defaults are also those of the resource's `spec.router`, whose fields describe them.
+"""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
 from epd_connector.contracts.labels import PROTOCOL, Role
+from epd_connector.contracts.ranks import DEFAULT_BUFFER_SIZE, DEFAULT_CONTROL_TIMEOUT
 
+CONFIG_VARIABLE = "EPD_ROUTER_CONFIG"
 DEFAULT_PORT = 8000
 
 Stage = Literal["encode", "prefill", "decode"]
@@ -16,7 +21,7 @@ ROLE_OF: dict[Stage, Role] = {"encode": "encoder", "prefill": "prefill", "decode
 
 
 class Fallback(Struct, frozen=True, forbid_unknown_fields=True):
-    """Whether another engine may do the work of a stage that is missing or has failed."""
+    """Fallback says whether another engine may do the work of a stage that is missing or has failed."""
 
     encode: bool = True
     prefill: bool = True
@@ -27,6 +32,8 @@ class Fallback(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    """Limits bounds what clients may send. Sizes are bytes."""
+
     max_body_size: Count = 64 << 20
     max_total_size: Count = 512 << 20
     max_media_items: Count = 64
@@ -38,19 +45,23 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class MediaRules(Struct, frozen=True, forbid_unknown_fields=True):
+    """MediaRules says where the router may fetch media from."""
+
     allow_public: bool = True
     allowed_hosts: tuple[str, ...] = ()
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
+    """Config holds all that the operator tells a router."""
+
     cluster: str
     roles: frozenset[Role]
     protocol: int = PROTOCOL
     engine_port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
     metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     """A second port, which serves /metrics alone."""
-    control_timeout: Seconds = 30
-    encoder_buffer_size: Count = 1 << 30
+    control_timeout: Seconds = DEFAULT_CONTROL_TIMEOUT
+    encoder_buffer_size: Count = DEFAULT_BUFFER_SIZE
     cross_encoder_cache: bool = False
     shared_storage: bool = False
     api_keys_file: str | None = None

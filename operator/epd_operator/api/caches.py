@@ -1,15 +1,14 @@
 """The two links between pools. Their defaults and rules are the connectors' own."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
-from epd_connector.contracts.settings import CacheSettings, EncoderCacheSettings, KVCacheSettings
+from epd_connector.contracts.settings import EncoderCacheSettings, KVCacheSettings
 from epd_operator.api.base import Count, ObjectName, Port, Section
 from epd_operator.api.storage import KVOffload, Offload, SharedStorage
 from epd_operator.api.units import Duration, Size
 
 _ENCODER = EncoderCacheSettings()
 _KV = KVCacheSettings()
-_Settings = TypeVar("_Settings", bound=CacheSettings)
 
 MOONCAKE_LEASE = 300
 """Seconds for which Mooncake reserves room for an item. vLLM has no setting for it."""
@@ -27,7 +26,7 @@ class Mooncake(Section):
 
 
 class CrossEncoderCache(Section):
-    enabled: bool = False
+    enabled: bool = _ENCODER.cross_encoder_cache.enabled
     """Whether an encoder reuses what another has encoded: from it or from sharedStorage, or from Mooncake's store."""
 
     max_pending_items: Count = _ENCODER.cross_encoder_cache.max_pending_items
@@ -71,9 +70,6 @@ class EncoderCache(Section):
     mooncake: Mooncake = Mooncake()
     """Settings for connector: mooncake."""
 
-    def settings(self, **of_the_cluster: object) -> EncoderCacheSettings:
-        return _settings(EncoderCacheSettings, self, of_the_cluster)
-
 
 class KVCache(Section):
     connector: Literal["bundled", "nixl"] = "bundled"
@@ -96,13 +92,3 @@ class KVCache(Section):
 
     offload: KVOffload | None = None
     """Memory and disks on which the engines that prefill keep the KV cache of past prompts; {} gives memory alone."""
-
-    def settings(self, **of_the_cluster: object) -> KVCacheSettings:
-        return _settings(KVCacheSettings, self, of_the_cluster)
-
-
-def _settings(kind: type[_Settings], cache: EncoderCache | KVCache, of_the_cluster: dict[str, object]) -> _Settings:
-    """Each of the other settings that both connectors have is the field of the same name."""
-    names = CacheSettings.model_fields.keys() - {"encrypt", "fingerprint"}
-    fields = {name: getattr(cache, name) for name in names}
-    return kind.model_validate(fields | of_the_cluster)

@@ -65,7 +65,8 @@ class Spec(Section):
     @property
     def pools(self) -> dict[Role, Pool]:
         """The pools that are present, in the order that a request passes through them."""
-        return {role: pool for role in ROLES if (pool := getattr(self, role))}
+        pools = zip(ROLES, (self.encoder, self.prefill, self.decode), strict=True)
+        return {role: pool for role, pool in pools if pool}
 
     def args_of(self, role: Role) -> list[str]:
         return [*self.engine.args, *self.pools[role].args]

@@ -12,7 +12,10 @@ _DNS = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 _NAME = _DNS, "at most 63 lower-case letters, digits and dashes"
 _OBJECT = rf"({_DNS}(\.{_DNS})*)?", "a Kubernetes name (lower-case letters, digits, dashes and dots)"
-_KEY = rf"({_DNS}(\.{_DNS})*/)?{LABEL_WORD}", f"an optional lower-case prefix and slash, then {LABEL_WORD_RULE}"
+_KEY = (
+    rf"((?=[^/]{{1,253}}/){_DNS}(\.{_DNS})*/)?{LABEL_WORD}",
+    f"an optional lower-case prefix and slash, then {LABEL_WORD_RULE}",
+)
 _VALUE = rf"({LABEL_WORD})?", LABEL_WORD_RULE
 _SUB_PATH = r"(?!/)(?!(.*/)?\.\.(/|$)).*", "a relative path without '..'"
 

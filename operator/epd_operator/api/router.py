@@ -4,10 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from epd_connector.contracts import router_config
 from epd_operator.api.base import Count, Section, matching
 from epd_operator.api.containers import EnvVar, KeyRef, Resources
 from epd_operator.api.pod_template import PodTemplate
 from epd_operator.api.units import Duration, Size
+
+_FALLBACK, _LIMITS, _MEDIA = router_config.Fallback(), router_config.Limits(), router_config.MediaRules()
 
 _PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
 Host = Annotated[
@@ -17,44 +20,44 @@ Host = Annotated[
 
 
 class Fallback(Section):
-    encode: bool = True
+    encode: bool = _FALLBACK.encode
     """Whether the engine that prefills encodes media itself when no encoder can."""
 
-    prefill: bool = True
+    prefill: bool = _FALLBACK.prefill
     """Whether decode computes the prompt itself when no prefill engine can."""
 
-    decode: bool = True
+    decode: bool = _FALLBACK.decode
     """Whether a prefill engine writes the answer when no decode engine can."""
 
 
 class Limits(Section):
-    max_body_size: Size = 64 << 20
+    max_body_size: Size = _LIMITS.max_body_size
     """The largest request body."""
 
-    max_total_size: Size = 512 << 20
+    max_total_size: Size = _LIMITS.max_total_size
     """The most bytes of bodies and downloads that each router pod holds, for all requests. It refuses the rest."""
 
-    max_media_items: Count = 64
+    max_media_items: Count = _LIMITS.max_media_items
     """The most images, videos and audio clips in one request."""
 
-    max_image_pixels: Count = 1 << 26
+    max_image_pixels: Count = _LIMITS.max_image_pixels
     """The most pixels in one image or video frame. A 50-megapixel photo is under the default."""
 
-    max_request_pixels: Count = 1 << 28
+    max_request_pixels: Count = _LIMITS.max_request_pixels
     """The most pixels in all the images of one request."""
 
-    max_in_flight: Count = 1024
+    max_in_flight: Count = _LIMITS.max_in_flight
     """The most requests that each router pod serves at once. It refuses the rest."""
 
-    request_timeout: Duration = 600
+    request_timeout: Duration = _LIMITS.request_timeout
     """How long a request may take from start to end."""
 
-    stall_timeout: Duration = 120
+    stall_timeout: Duration = _LIMITS.stall_timeout
     """How long an engine may neither answer nor show that it runs, before its requests go to another."""
 
 
 class Media(Section):
-    allow_public: bool = True
+    allow_public: bool = _MEDIA.allow_public
     """Whether media URLs may name any public address."""
 
     allowed_hosts: list[Host] = Field(default=[])

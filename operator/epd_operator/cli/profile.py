@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from epd_connector.contracts.labels import PROTOCOL, ROLE_LABEL, ROLES
+from epd_connector.contracts.labels import ENGINE_CONTAINER, PROTOCOL, ROLE_LABEL, ROLES
 from epd_connector.pod import profiler
 from epd_connector.pod.profiler.traces import NAME_START
 from epd_operator.cli import traces
@@ -105,7 +105,7 @@ def record(kubectl: list[str], pods: list[str], seconds: int, folder: Path) -> l
             folder.mkdir(parents=True)
             undoing.callback(shutil.rmtree, folder)
             for pod in pods:
-                argv = [*kubectl, "exec", "--stdin", "--container=vllm", pod, "--", *program]
+                argv = [*kubectl, "exec", "--stdin", f"--container={ENGINE_CONTAINER}", pod, "--", *program]
                 argv += [str(HTTP_PORT), str(seconds)] if pod == leader else []
                 saved += _run(argv, folder, seconds, lambda: say(f"note: recording {leader} for {seconds} s"))
             if traces.are_empty(saved):

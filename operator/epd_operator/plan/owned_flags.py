@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from epd_connector.contracts.keys import KEY_VARIABLE
+from epd_connector.contracts.router_config import CONFIG_VARIABLE
 from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Pool
 from epd_operator.plan.pod_layout import TRACES_FOLDER
@@ -89,7 +90,7 @@ OWNED_ENGINE_VARIABLES: dict[str, Owned] = {
 
 OWNED_ROUTER_VARIABLES: dict[str, Owned] = {
     KEY_VARIABLE: OWNED_ENGINE_VARIABLES[KEY_VARIABLE],
-    "EPD_ROUTER_CONFIG": Owned("use the fields of spec.router"),
+    CONFIG_VARIABLE: Owned("use the fields of spec.router"),
     **dict.fromkeys(["EPD_NAMESPACE", "EPD_PODS_FILE"], Owned("the router serves its own cluster's pods; remove it")),
     "EPD_LISTEN": Owned(f"the Service expects the router on port {HTTP_PORT}; remove it"),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from epd_connector.contracts.labels import ROLES, Role
+from epd_connector.contracts.labels import ENGINE_CONTAINER, ROLES, Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.pod_merge import Template
 from epd_operator.api.storage import ModelVolume, SharedStorage, Tier
@@ -33,7 +33,12 @@ def pod_roles(spec: Spec) -> list[PodRole]:
 
 
 def main_container(role: PodRole) -> str:
-    return "router" if role == "router" else "vllm"
+    return "router" if role == "router" else ENGINE_CONTAINER
+
+
+def own_container_names(role: PodRole) -> dict[str, str]:
+    """Return the containers that the operator gives the pod, each with the list that holds it."""
+    return {main_container(role): "containers"} | ({} if role == "router" else {"connector": "initContainers"})
 
 
 def container_in(pod: Template, name: str) -> Template:
@@ -79,7 +84,7 @@ def _scratch(disk: Disk) -> Template:
     return {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
 
 
-def router_storage(spec: Spec, generated_secret: str = "NAME-api-key") -> dict[str, list[Template]]:
+def router_storage(spec: Spec, generated_secret: str) -> dict[str, list[Template]]:
     """The API keys are a whole volume, because the kubelet does not update a variable or a subPath.
 
     The checks do not know the cluster's name, and so leave out `generated_secret`.

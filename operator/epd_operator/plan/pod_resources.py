@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_connector.contracts.ranks import BEYOND_THE_BUFFER, CHUNK_SIZE, MAX_STAGING_BUFFERS
 from epd_operator.api.cluster import Spec
 from epd_operator.api.containers import Resources
@@ -49,7 +49,7 @@ def resources(spec: Spec, role: PodRole) -> Template:
 def _with_scratch_space(spec: Spec, role: Role, own: Template) -> Template:
     """The scheduler does not look at an emptyDir's size."""
     size = sum(disk.scratch_size for disk in disks_of(spec, role))
-    if not size or any(name == "ephemeral-storage" for _, name in amounts(spec, role, "vllm")):
+    if not size or any(name == "ephemeral-storage" for _, name in amounts(spec, role, ENGINE_CONTAINER)):
         return own
     return merge(own, {"requests": {"ephemeral-storage": format_size(size)}})
 
@@ -59,7 +59,11 @@ def _with_devices(spec: Spec, role: Role, own: Template) -> Template:
     profile = spec.engine.profile
     if not profile.resource:
         return own
-    given = {name: amount.value for (_, name), amount in amounts(spec, role, "vllm").items() if profile.counts(name)}
+    given = {
+        name: amount.value
+        for (_, name), amount in amounts(spec, role, ENGINE_CONTAINER).items()
+        if profile.counts(name)
+    }
     chosen = next((name for name, amount in given.items() if amount and parse_quantity(amount)), None)
     if not chosen and profile.resource in given:
         return own

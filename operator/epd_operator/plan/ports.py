@@ -7,6 +7,7 @@ from itertools import count, product
 
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.ranks import RankPorts, encoder_ports, prefill_ports
+from epd_connector.contracts.router_config import DEFAULT_PORT
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.pod_layout import PodRole, main_container
 from epd_operator.plan.topology import moves_kv_cache, receives_embeddings
@@ -15,7 +16,7 @@ from epd_operator.plan.vllm_parser import Flags, flags_of
 
 _DEFAULT_ENDPOINTS = {"kv": "tcp://*:5557", "ec": "tcp://*:6558"}
 
-HTTP_PORT = 8000
+HTTP_PORT = DEFAULT_PORT
 """Of engines, the router and the Service alike."""
 
 METRICS_PORT = 9090

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.pod_layout import PodRole
 
@@ -55,6 +55,8 @@ def variables(spec: Spec, role: Role) -> dict[str, Place]:
         for owner, env in (("engine", spec.engine.env), (role, spec.pools[role].env))
         for index, variable in enumerate(env)
     }
-    for variable in (each for container in containers(spec, role, "vllm") for each in container["env"].items()):
+    for variable in (
+        each for container in containers(spec, role, ENGINE_CONTAINER) for each in container["env"].items()
+    ):
         found[variable["name"].value] = Place(variable["value"].path, variable["value"].value or "")
     return found

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.settings import (
     CrossEncoderSettings,
+    EncoderCacheSettings,
+    KVCacheSettings,
     KVOffloadSettings,
     OffloadSettings,
     SharedStorageSettings,
     TierSettings,
 )
-from epd_operator.api.caches import EncoderCache, KVCache
 from epd_operator.api.cluster import Spec
 from epd_operator.api.storage import KVOffload, Offload
 from epd_operator.plan.topology import (
@@ -77,17 +78,40 @@ def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
     return {_STORE_FOLDER: name} if name and joins_mooncake_store(spec, role) else {}
 
 
-def _extra_config(spec: Spec, cache: EncoderCache | KVCache, fingerprint: str, **more: object) -> Object:
-    settings = cache.settings(encrypt=spec.security.encrypt_transfers, fingerprint=fingerprint, **more)
-    return settings.model_dump(exclude_unset=True, exclude_none=True)
+def encoder_cache_settings(spec: Spec, fingerprint: str) -> EncoderCacheSettings:
+    """Return the settings of the bundled encoder connector that all pools share."""
+    cache = spec.encoder_cache
+    return EncoderCacheSettings(
+        port=cache.port,
+        buffer_size=cache.buffer_size,
+        control_timeout=cache.control_timeout,
+        transfer_timeout=cache.transfer_timeout,
+        lease_timeout=cache.lease_timeout,
+        encrypt=spec.security.encrypt_transfers,
+        fingerprint=fingerprint,
+    )
+
+
+def kv_cache_settings(spec: Spec, fingerprint: str) -> KVCacheSettings:
+    """Return the settings of the bundled KV connector."""
+    cache = spec.kv_cache
+    return KVCacheSettings(
+        port=cache.port,
+        buffer_size=cache.buffer_size,
+        control_timeout=cache.control_timeout,
+        transfer_timeout=cache.transfer_timeout,
+        lease_timeout=cache.lease_timeout,
+        encrypt=spec.security.encrypt_transfers,
+        fingerprint=fingerprint,
+    )
 
 
 def _bundled_encoder_cache(spec: Spec, role: Role, fingerprint: str) -> Object:
-    disks = _encoder_disk_settings(spec, role)
+    settings = encoder_cache_settings(spec, fingerprint).model_copy(update=_encoder_disk_settings(spec, role))
     return {
         "ec_connector": "EPDEncoderConnector",
         "ec_connector_module_path": PACKAGE,
-        "ec_connector_extra_config": _extra_config(spec, spec.encoder_cache, fingerprint, **disks),
+        "ec_connector_extra_config": settings.model_dump(exclude_unset=True, exclude_none=True),
     }
 
 
@@ -122,7 +146,7 @@ def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
         "kv_connector": "EPDKVConnector",
         "kv_connector_module_path": PACKAGE,
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": _extra_config(spec, spec.kv_cache, fingerprint),
+        "kv_connector_extra_config": kv_cache_settings(spec, fingerprint).model_dump(),
     }
 
 
@@ -159,10 +183,11 @@ def _nixl(spec: Spec) -> Object:
 
 
 def _encoder_disk_settings(spec: Spec, role: Role) -> dict[str, object]:
-    """Only what this pool acts on, so that the other pools do not restart for a change to it."""
+    """Return only the settings that this pool acts on, so that the other pools do not restart for a change to them."""
     settings: dict[str, object] = {}
     if offload := encoder_offload(spec, role):
-        settings["offload"] = OffloadSettings.model_validate(_offload_settings("encoder", offload))
+        tiers = _tier_settings("encoder", offload)
+        settings["offload"] = OffloadSettings(ssd=tiers.get("ssd"), hdd=tiers.get("hdd"), timeout=offload.timeout)
     if shared := shared_storage(spec):
         settings["shared_storage"] = SharedStorageSettings(
             folder=shared_disk(shared).folder,
@@ -170,19 +195,24 @@ def _encoder_disk_settings(spec: Spec, role: Role) -> dict[str, object]:
             timeout=shared.timeout,
         )
     if role == "encoder" and (settings or reuses_embeddings(spec)):
-        settings["cross_encoder_cache"] = CrossEncoderSettings(**spec.encoder_cache.cross_encoder_cache.model_dump())
+        sharing = spec.encoder_cache.cross_encoder_cache
+        settings["cross_encoder_cache"] = CrossEncoderSettings(
+            enabled=sharing.enabled,
+            max_pending_items=sharing.max_pending_items,
+            max_pending_size=sharing.max_pending_size,
+            read_buffer_size=sharing.read_buffer_size,
+        )
     return settings
 
 
 def _kv_offload_settings(spec: Spec, role: Role, offload: KVOffload, fingerprint: str) -> KVOffloadSettings:
-    """Each data rank has a region of memory of its own, and all share the disks' folders."""
-    own = {"memory": offload.memory // spec.pools[role].parallelism.data, "fingerprint": fingerprint}
-    return KVOffloadSettings.model_validate(_offload_settings("kv", offload) | own)
+    """Give each data rank a region of memory of its own. All ranks share the disks' folders."""
+    tiers, memory = _tier_settings("kv", offload), offload.memory // spec.pools[role].parallelism.data
+    return KVOffloadSettings(
+        ssd=tiers.get("ssd"), hdd=tiers.get("hdd"), timeout=offload.timeout, memory=memory, fingerprint=fingerprint
+    )
 
 
-def _offload_settings(cache: str, offload: Offload) -> dict[str, object]:
-    disks = tier_disks(cache, offload).items()
-    return {
-        **{label: TierSettings(folder=disk.folder, size=disk.source.size) for label, disk in disks},
-        "timeout": offload.timeout,
-    }
+def _tier_settings(cache: str, offload: Offload) -> dict[str, TierSettings]:
+    disks = tier_disks(cache, offload)
+    return {label: TierSettings(folder=disk.folder, size=disk.source.size) for label, disk in disks.items()}

@@ -8,7 +8,7 @@ import json
 import math
 
 from epd_connector.contracts.keys import KEY_VARIABLE
-from epd_connector.contracts.labels import MODEL_ANNOTATION
+from epd_connector.contracts.labels import ENGINE_CONTAINER, MODEL_ANNOTATION
 from epd_connector.pod.download import NEEDS_A_PERSON
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.pod_layout import PATHS, container_in
@@ -45,9 +45,11 @@ def weights(spec: Spec) -> str | None:
 def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, object]:
     """`decode` is that pool's finished pod template."""
     pod, users = decode["spec"], spec.pod_template_of("decode")
-    engine, connector = container_in(pod, "vllm"), container_in(pod, "connector")
+    engine, connector = container_in(pod, ENGINE_CONTAINER), container_in(pod, "connector")
     paths = {PATHS[name] for name in ("connector", "home", "tmp", "models")}
-    paths |= {each["mountPath"] for each in container_in(users.get("spec", {}), "vllm").get("volumeMounts", [])}
+    paths |= {
+        each["mountPath"] for each in container_in(users.get("spec", {}), ENGINE_CONTAINER).get("volumeMounts", [])
+    }
     mounts = [mount for mount in engine["volumeMounts"] if mount["mountPath"] in paths]
     mounted = {mount["name"] for mount in (*mounts, *connector["volumeMounts"])}
     of_pod = {field: pod[field] for field in _OF_POD if field in pod}

@@ -1,4 +1,8 @@
-"""From a document to a checked resource, or to all that is wrong with it."""
+"""This module turns a document into a valid resource, or into all that is wrong with it.
+
+Errors of shape come first: unknown, missing and mistyped fields. Once there are none, every check runs on the spec,
+and then on the pods that it renders to.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,19 +10,23 @@ from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
+from yaml import YAMLError
 
 from epd_connector.contracts.labels import ROLES
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.api.field_error import FieldError, Severity
-from epd_operator.validation.checks import run_checks
+from epd_operator.validation.checks import CHECKS, POD_CHECKS
+from epd_operator.validation.rendered import render_pods
 from epd_operator.validation.shape import explain
 
-# They bound the memory and the time that a review takes.
+# They bound the memory and the time that a validation takes.
 _MOST_VALUES, _MOST_MISTAKES = 100_000, 1000
 
 
 @dataclass(frozen=True)
 class Validation:
+    """A Validation is the outcome of checking one resource."""
+
     cluster: EPDCluster | None
     """The resource, only if there are no errors."""
 
@@ -27,36 +35,54 @@ class Validation:
 
 
 def validate(document: Mapping[str, Any]) -> Validation:
+    """Check a resource as a file holds it."""
     fields = _as_written(document)
     if list(islice(_values(fields), _MOST_VALUES, _MOST_VALUES + 1)):
-        return _sorted(None, [FieldError("spec", f"has over {_MOST_VALUES} values, too many to check; use fewer")])
+        return _by_severity(None, [FieldError("spec", f"has over {_MOST_VALUES} values, too many to check; use fewer")])
     try:
         cluster = EPDCluster.model_validate(fields)
     except ValidationError as failure:
         if (count := failure.error_count()) > _MOST_MISTAKES:
-            return _sorted(None, [FieldError("spec", f"has {count} mistakes, too many to list; check its indentation")])
-        return _sorted(None, list(explain(failure, EPDCluster)))
-    return _sorted(cluster, run_checks(cluster.spec))
+            return _by_severity(
+                None, [FieldError("spec", f"has {count} mistakes, too many to list; check its indentation")]
+            )
+        return _by_severity(None, list(explain(failure, EPDCluster)))
+    return _by_severity(cluster, _broken_rules(cluster))
+
+
+def _broken_rules(cluster: EPDCluster) -> list[FieldError]:
+    found = [error for check in CHECKS for error in check(cluster.spec)]
+    try:
+        pods = render_pods(cluster)
+    except (ValidationError, YAMLError):
+        # Settings that a connector refuses cannot be rendered, nor can a name too long for YAML. Both are in `found`.
+        if all(error.severity is Severity.WARNING for error in found):
+            raise
+    else:
+        found += [error for check in POD_CHECKS for error in check(cluster.spec, pods)]
+    return list(dict.fromkeys(found))
 
 
 def validate_stored(live: Mapping[str, Any]) -> Validation:
-    return validate(_of_the_user(live))
+    """Check a resource as the API server holds it."""
+    return validate(_without_server_metadata(live))
 
 
 def parse_stored(live: Mapping[str, Any]) -> EPDCluster | None:
+    """Parse a stored resource without running the checks, which may be stricter than when it was accepted."""
     try:
-        return EPDCluster.model_validate(_as_written(_of_the_user(live)))
+        return EPDCluster.model_validate(_as_written(_without_server_metadata(live)))
     except ValidationError:
         return None
 
 
-def _of_the_user(live: Mapping[str, Any]) -> dict[str, Any]:
-    """The API server has checked the rest of the metadata, to which a later Kubernetes may add fields."""
+def _without_server_metadata(live: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the metadata that the API server has checked, to which a later Kubernetes may add fields."""
     return {**live, "metadata": {key: live["metadata"][key] for key in ("name", "namespace", "uid")}}
 
 
 def _as_written(document: Mapping[str, Any]) -> dict[str, Any]:
-    """Server-side apply stores null where it has removed a pool's last field, though the user wrote {}."""
+    """Drop the status, and restore the {} of a pool for which server-side apply has stored null."""
     fields = {key: value for key, value in document.items() if key != "status"}
     metadata, spec = fields.get("metadata"), fields.get("spec")
     if isinstance(metadata, dict) and "uid" in metadata and isinstance(spec, dict):
@@ -70,8 +96,8 @@ def _values(node: object) -> Iterator[object]:
         yield from _values(child)
 
 
-def _sorted(cluster: EPDCluster | None, found: Sequence[FieldError]) -> Validation:
-    errors = [problem for problem in found if problem.severity is Severity.ERROR]
+def _by_severity(cluster: EPDCluster | None, found: Sequence[FieldError]) -> Validation:
+    errors = [error for error in found if error.severity is Severity.ERROR]
     return Validation(
-        None if errors else cluster, errors, [problem for problem in found if problem.severity is Severity.WARNING]
+        None if errors else cluster, errors, [error for error in found if error.severity is Severity.WARNING]
     )

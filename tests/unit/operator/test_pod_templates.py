@@ -183,6 +183,25 @@ def test_what_is_only_risky_gets_a_warning(resource, given, paths):
     assert [warning.path for warning in checked.warnings] == [f"spec.engine.podTemplate.spec.{path}" for path in paths]
 
 
+def test_a_sidecar_may_mount_every_volume_of_the_rendered_pod(children):
+    sharing = {"crossEncoderCache": {"enabled": True}, "mooncake": {"storeConfigMapName": "store"}}
+    spec = {"encoder": {}, "encoderCache": {"connector": "mooncake", **sharing}}
+    volumes = named(template(children(**spec), "encoder")["spec"]["volumes"])
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in volumes]
+    spec["encoder"] = {"podTemplate": pod(containers=[{"name": "logs", "image": "a", "volumeMounts": mounts}])}
+    assert named(template(children(**spec), "encoder")["spec"]["containers"])["logs"]["volumeMounts"] == mounts
+
+
+def test_a_user_that_the_platform_assigns_keeps_no_capabilities_either(resource):
+    checked = validate(resource(security={"fixedUser": False}, engine={"podTemplate": vllm(securityContext=LOCK)}))
+    assert [warning.path.rpartition(".")[2] for warning in checked.warnings] == ["add"]
+
+
+def test_errors_in_the_spec_and_in_the_pod_come_together(errors):
+    found = errors(decode={"args": ["--port=1"], "podTemplate": pod(containers=[{"name": "vlm"}])})
+    assert found.keys() == {"spec.decode.args[0]", "spec.decode.podTemplate.spec.containers[0].name"}
+
+
 def test_the_table_of_pod_fields_is_current():
     maker = runpy.run_path(str(CHECKOUT / "hack/pod_fields.py"))
     assert maker["FILE"].read_text() == maker["text"](), "run `python -m hack.pod_fields`"

@@ -39,6 +39,7 @@ SECRET = {"name": "a", "key": "b"}
         ({"router": {"media": {"allowedHosts": ["http://a"]}}}, "router.media.allowedHosts[0]", "no scheme"),
         ({"router": {"media": {"allowedHosts": ["a:65536"]}}}, "router.media.allowedHosts[0]", "host:port"),
         ({"kvCache": {"leaseTimeout": "1m"}}, "kvCache.leaseTimeout", "longer than the transfer timeout (60s)"),
+        ({"prefill": {}, "kvCache": {"leaseTimeout": "1m"}}, "kvCache.leaseTimeout", "longer than the transfer"),
         ({"encoderCache": {"bufferSize": "1Ki"}}, "encoderCache.bufferSize", "at least 1048576"),
         ({"encoder": {}, "encoderCache": {"port": 7999}}, "encoderCache.port", "port 8000"),
         ({"prefill": {"parallelism": {"data": 2}}, "kvCache": {"port": 29548}}, "kvCache.port", "dp-rpc"),
@@ -145,6 +146,19 @@ def test_warnings_come_with_the_errors(resource):
     checked = validate(resource(model={"name": "org/model:Q8_0"}, decode={"args": ["--port=1"]}))
     assert [error.path for error in checked.errors] == ["spec.decode.args[0]"]
     assert [warning.path for warning in checked.warnings] == ["spec.model.revision"]
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [
+        {"resources": {"limits": {"x" * 2000: 1}}},
+        {"resources": {"limits": {"x" * 2000 + "/a": 1}}},
+        {"podTemplate": {"metadata": {"labels": {"x." * 1000 + "io/a": "b"}}}},
+    ],
+)
+def test_a_name_too_long_to_render_is_an_error(errors, decode):
+    (path,) = errors(decode=decode)
+    assert len(path) > 2000
 
 
 def test_mistakes_without_end_are_counted_and_not_explained(errors):

@@ -1,63 +1,50 @@
-"""The rules that span fields. Each is a small function that yields what is wrong and how to put it right."""
+"""This package holds the rules that span fields, each a small function that yields what is wrong and its fix.
+
+A module lists the checks that read the spec in `CHECKS`, and those that also read the rendered pods in `POD_CHECKS`.
+"""
 
 from collections.abc import Callable, Iterator
 
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError
 from epd_operator.validation.checks import (
-    arguments,
-    ascend,
-    disks,
-    engine_flags,
-    images,
-    links,
+    connectors,
+    flags,
+    lifecycle,
     media,
-    memory,
     model,
     mooncake,
-    nixl,
-    nodes,
-    paths,
+    parallelism,
     pod_overrides,
     pods,
     ports,
     resources,
-    rollouts,
     router,
-    scaling,
-    sharing,
-    sleep,
     spelling,
-    void_flags,
+    storage,
 )
+from epd_operator.validation.rendered import Pods
 
 CHECKS: tuple[Callable[[Spec], Iterator[FieldError]], ...] = (
     *model.CHECKS,
-    *links.CHECKS,
+    *connectors.CHECKS,
     *mooncake.CHECKS,
-    *sharing.CHECKS,
-    *disks.CHECKS,
-    *nixl.CHECKS,
-    *nodes.CHECKS,
+    *storage.CHECKS,
+    *parallelism.CHECKS,
     *ports.CHECKS,
-    *images.CHECKS,
     *resources.CHECKS,
-    *memory.CHECKS,
     *pod_overrides.CHECKS,
     *pods.CHECKS,
     *spelling.CHECKS,
-    *arguments.CHECKS,
-    *void_flags.CHECKS,
-    *engine_flags.CHECKS,
+    *flags.CHECKS,
     *media.CHECKS,
-    *paths.CHECKS,
     *router.CHECKS,
-    *rollouts.CHECKS,
-    *scaling.CHECKS,
-    *sleep.CHECKS,
-    *ascend.CHECKS,
+    *lifecycle.CHECKS,
 )
-
-
-def run_checks(spec: Spec) -> list[FieldError]:
-    return list(dict.fromkeys(problem for check in CHECKS for problem in check(spec)))
+POD_CHECKS: tuple[Callable[[Spec, Pods], Iterator[FieldError]], ...] = (
+    *model.POD_CHECKS,
+    *mooncake.POD_CHECKS,
+    *storage.POD_CHECKS,
+    *resources.POD_CHECKS,
+    *pods.POD_CHECKS,
+)

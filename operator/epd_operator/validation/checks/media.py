@@ -1,4 +1,4 @@
-"""Flags about media, which each pool must read in the same way."""
+"""This module checks the flags about media, which every pool must read in the same way."""
 
 from collections.abc import Iterator
 

@@ -1,11 +1,23 @@
-"""Rules about where the weights come from."""
+"""This module checks that an engine can find its image, its model and its cache folders."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 
+from epd_connector.contracts.labels import ENGINE_CONTAINER
+from epd_connector.contracts.versions import SUPPORTED, is_supported
+from epd_operator.api.accelerators import PROFILES, VLLM_VERSION
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.revision import can_move, why_unpinnable
+from epd_operator.api.pod_merge import Template
+from epd_operator.plan.pod_layout import PATHS, container_in
+from epd_operator.plan.revision import can_move, is_true, why_unpinnable
+from epd_operator.plan.topology import disks_of, uses_mooncake, uses_nixl
+from epd_operator.plan.user_pods import variables
+from epd_operator.plan.vllm_parser import flags_of
+from epd_operator.validation.rendered import Pods, mounted_volumes
+
+_CACHE_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def revision_can_be_pinned(spec: Spec) -> Iterator[FieldError]:
@@ -25,4 +37,92 @@ def name_is_an_id_or_a_path(spec: Spec) -> Iterator[FieldError]:
         yield FieldError("spec.model.name", "is neither a hub id, such as org/model, nor a path, which starts with /")
 
 
-CHECKS = (name_is_an_id_or_a_path, revision_can_be_pinned)
+def there_is_an_image(spec: Spec) -> Iterator[FieldError]:
+    if not spec.engine.effective_image:
+        yield FieldError(
+            "spec.engine.image",
+            f"is required, because no published image for {spec.engine.accelerator} has vLLM {VLLM_VERSION}; "
+            "build one that has, and name it here",
+        )
+
+
+def a_published_image_suits_the_engines(spec: Spec) -> Iterator[FieldError]:
+    """Only vLLM's own images, mirrored or not, are known by their names. A mirror may hold a build of the user's."""
+    match = re.fullmatch(r"(.*/)?(vllm/vllm-openai[-\w]*)(?::([-\w.]+))?", spec.engine.image or "")
+    if not match:
+        return
+    cache, repository, tag = match.groups()
+    wrong = FieldError if cache in (None, "docker.io/") else warning
+    version = re.match(r"v(\d+\.\d+\.\d+)", tag or "")
+    built_for = next((name for name, each in PROFILES.items() if f"{repository}:" in (each.image or "")), None)
+    if built_for not in (None, spec.engine.accelerator):
+        yield wrong(
+            "spec.engine.image",
+            f"is built for {built_for}, but spec.engine.accelerator is {spec.engine.accelerator}; change one of them",
+        )
+    elif version and not is_supported(version[1]):
+        yield wrong(
+            "spec.engine.image",
+            f"holds vLLM {version[1]}, but engines start only with {SUPPORTED}; remove the field, or change the tag",
+        )
+    elif tag in (None, "latest", "nightly"):
+        yield warning("spec.engine.image", f"can move to a vLLM other than {SUPPORTED}; use the tag v{VLLM_VERSION}")
+
+
+def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[FieldError]:
+    profile = spec.engine.profile
+    for path, used, package in (
+        ("spec.encoderCache.connector", uses_mooncake(spec), "Mooncake"),
+        ("spec.kvCache.connector", uses_nixl(spec), "NIXL"),
+    ):
+        if used and spec.engine.has_stock_image and package not in profile.packages:
+            yield warning(
+                path,
+                f"{profile.image} lacks {package}, without which engines do not start; "
+                "name an image that has it in spec.engine.image, or use the bundled connector",
+            )
+
+
+def _is_on_a_volume(pod: Template, path: str) -> bool:
+    return any(f"{posixpath.normpath(path)}/".startswith(f"{folder}/") for folder in mounted_volumes(pod))
+
+
+def the_model_is_within_reach(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+    name = spec.model.name
+    for role in spec.pools if spec.engine.has_stock_image else ():
+        offline = variables(spec, role).get("HF_HUB_OFFLINE")
+        has_storage = {path for path, volume in mounted_volumes(pods[role]).items() if "configMap" not in volume}
+        has_storage -= {PATHS[each] for each in ("connector", "home", "tmp", "shm")}
+        has_storage -= {disk.mount for disk in disks_of(spec, role)}
+        if name.startswith(("/", ".")) and not _is_on_a_volume(pods[role], name):
+            yield warning(
+                "spec.model.name",
+                "is on none of the pods' volumes, so only epd run can find it; "
+                f"add spec.model.volume, which is mounted at {PATHS['models']}",
+            )
+        elif spec.model.is_on_hub and offline and is_true(offline.value) and not has_storage:
+            yield warning(offline.path, "forbids downloads, but no volume can hold the model; add spec.model.volume")
+
+
+def cache_folders_are_writable(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+    for role in spec.pools:
+        if not container_in(pods[role], ENGINE_CONTAINER).get("securityContext", {}).get("readOnlyRootFilesystem"):
+            continue
+        folders = [*map(variables(spec, role).get, _CACHE_FOLDERS), flags_of(spec, role).last("--download-dir")]
+        for folder in filter(None, folders):
+            if folder.value.startswith("/") and not _is_on_a_volume(pods[role], folder.value):
+                yield warning(
+                    folder.path,
+                    f"{folder.value} is on the pod's read-only root; use a folder on a volume, such as "
+                    f"{PATHS['models']} with spec.model.volume",
+                )
+
+
+CHECKS = (
+    revision_can_be_pinned,
+    name_is_an_id_or_a_path,
+    there_is_an_image,
+    a_published_image_suits_the_engines,
+    the_stock_image_has_the_connectors,
+)
+POD_CHECKS = (the_model_is_within_reach, cache_folders_are_writable)

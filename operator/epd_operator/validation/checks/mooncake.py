@@ -1,19 +1,21 @@
-"""Rules about vLLM's Mooncake encoder connector and the store that it can share embeddings through."""
+"""This module checks the use of vLLM's Mooncake encoder connector, and of the store that it shares through."""
 
 from collections.abc import Iterator
 
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import ENGINE_CONTAINER
 from epd_operator.api.accelerators import maker_of
 from epd_operator.api.caches import MOONCAKE_LEASE
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
+from epd_operator.api.pod_merge import Template
 from epd_operator.api.units import format_duration
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.plan.topology import joins_mooncake_store, moves_embeddings, uses_mooncake
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.checks.sharing import SHARING
+from epd_operator.validation.rendered import Pods
 
 _SETTINGS = "spec.encoderCache.mooncake"
+_SHARING = "spec.encoderCache.crossEncoderCache"
 
 
 def encoder_is_unsharded(spec: Spec) -> Iterator[FieldError]:
@@ -49,9 +51,9 @@ def buffer_is_on_a_device_of_the_pod(spec: Spec) -> Iterator[FieldError]:
         )
 
 
-def rdma_has_a_device(spec: Spec) -> Iterator[FieldError]:
+def rdma_has_a_device(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     if uses_mooncake(spec) and spec.encoder_cache.mooncake.protocol == "rdma":
-        roles = [role for role in spec.pools if moves_embeddings(spec, role) and not _may_have_rdma(spec, role)]
+        roles = [role for role in spec.pools if moves_embeddings(spec, role) and not _may_have_rdma(pods[role])]
         if roles:
             yield warning(
                 f"{_SETTINGS}.protocol",
@@ -60,12 +62,10 @@ def rdma_has_a_device(spec: Spec) -> Iterator[FieldError]:
             )
 
 
-def _may_have_rdma(spec: Spec, role: Role) -> bool:
-    """Clusters name the resource as they like, and some hand devices over in other ways."""
-    resources, template = spec.pools[role].resources, spec.pod_template_of(role)
-    pod = template.get("spec", {})
-    engine = container_in(pod, "vllm")
-    names = {*resources.limits, *resources.requests, *engine.get("resources", {}).get("limits", {})}
+def _may_have_rdma(pod: Template) -> bool:
+    """Say whether the pod could have an RDMA device. Clusters name the resource as they like, or use none."""
+    engine = container_in(pod, ENGINE_CONTAINER)
+    names = {name for side in ("requests", "limits") for name in engine.get("resources", {}).get(side, {})}
     return bool(
         any("/" in name and not maker_of(name) for name in names)
         or pod.get("resourceClaims")
@@ -90,26 +90,26 @@ def shared_embeddings_are_named_by_content(spec: Spec) -> Iterator[FieldError]:
     if (flag := flags.last("--mm-processor-cache-gb")) and flag.number == 0:
         yield FieldError(
             flag.path,
-            f"must be above 0 with {SHARING}, or vLLM stops naming media by its content; remove the flag",
+            f"must be above 0 with {_SHARING}, or vLLM stops naming media by its content; remove the flag",
         )
 
 
-def settings_are_in_use(spec: Spec) -> Iterator[FieldError]:
+def mooncake_settings_are_in_use(spec: Spec) -> Iterator[FieldError]:
     cache, sharing = spec.encoder_cache, spec.encoder_cache.cross_encoder_cache
     if cache.connector != "mooncake" and cache.mooncake.model_fields_set:
         yield warning(
             _SETTINGS, "has no effect with the bundled connector; set spec.encoderCache.connector to mooncake"
         )
     elif cache.mooncake.store_config_map_name and not sharing.enabled:
-        yield warning(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {SHARING}.enabled or remove this")
+        yield warning(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {_SHARING}.enabled or remove this")
 
 
 CHECKS = (
     encoder_is_unsharded,
     reservation_outlasts_a_transfer,
     buffer_is_on_a_device_of_the_pod,
-    rdma_has_a_device,
     sharing_has_a_store,
     shared_embeddings_are_named_by_content,
-    settings_are_in_use,
+    mooncake_settings_are_in_use,
 )
+POD_CHECKS = (rdma_has_a_device,)

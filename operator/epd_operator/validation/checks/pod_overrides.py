@@ -1,18 +1,19 @@
-"""What a podTemplate may not change, as it would undo the other rules or cut the pod off from its cluster."""
+"""This module refuses what a podTemplate may not change, as it would cut the pod off or undo another check."""
 
 import posixpath
 from collections.abc import Iterator
 
-from epd_operator.api.cluster import Spec
+from epd_connector.contracts.labels import ENGINE_CONTAINER
+from epd_operator.api.cluster import GROUP, Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.api.pod_merge import PROBES
 from epd_operator.plan.cache_flags import CACHE_VARIABLES
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
-from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, pod_roles
-from epd_operator.plan.ports import HTTP_PORT, plan_ports
+from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, own_container_names, pod_roles
+from epd_operator.plan.ports import plan_ports
 from epd_operator.plan.user_pods import Place, containers, templates
+from epd_operator.render import Names
 
-_LABELS = {f"app.kubernetes.io/{name}" for name in ("name", "instance", "component", "managed-by")}
+_LABELS = Names("any", None).labels("any").keys()
 _REMOVES_OURS = "is empty, which would remove what the operator puts there; fill it in or remove the line"
 
 
@@ -21,9 +22,8 @@ def _owner(place: Place) -> str:
 
 
 def _own_containers(spec: Spec, role: PodRole) -> Iterator[Place]:
-    yield from containers(spec, role, main_container(role))
-    if role != "router":
-        yield from containers(spec, role, "connector")
+    for name in own_container_names(role):
+        yield from containers(spec, role, name)
 
 
 def nulls_leave_the_pod_whole(spec: Spec) -> Iterator[FieldError]:
@@ -46,7 +46,7 @@ def labels_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
         for template in templates(spec, role):
             for field in "labels", "annotations":
                 for key, place in template["metadata"][field].fields():
-                    if key.startswith("epd.dev/") or (field == "labels" and key in _LABELS):
+                    if key.startswith(f"{GROUP}/") or (field == "labels" and key in _LABELS):
                         yield FieldError(
                             place.path, f"the operator owns {key}, to tell its pods apart; choose another key"
                         )
@@ -55,7 +55,7 @@ def labels_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
 def commands_and_images_come_from_fields(spec: Spec) -> Iterator[FieldError]:
     for role in pod_roles(spec):
         for container in _own_containers(spec, role):
-            if container["name"].value == "vllm":
+            if container["name"].value == ENGINE_CONTAINER:
                 flags_field = f"add flags in {_owner(container)}.args"
                 instead = {"command": flags_field, "args": flags_field, "image": "use spec.engine.image"}
             else:
@@ -65,7 +65,7 @@ def commands_and_images_come_from_fields(spec: Spec) -> Iterator[FieldError]:
                     yield FieldError(container[key].path, f"the operator owns this container's {key}: {advice}")
 
 
-def variables_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
+def template_variables_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
     for role in pod_roles(spec):
         table = OWNED_ROUTER_VARIABLES if role == "router" else OWNED_ENGINE_VARIABLES
         for container in containers(spec, role, main_container(role)):
@@ -98,16 +98,6 @@ def ports_have_distinct_names(spec: Spec) -> Iterator[FieldError]:
                     yield FieldError(name.path, _REMOVES_OURS)
 
 
-def probes_reach_the_server(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for container in containers(spec, role, main_container(role)):
-            for port in (container[probe][how]["port"] for probe in PROBES for how in ("httpGet", "tcpSocket")):
-                if port.value not in (None, "http", HTTP_PORT):
-                    yield warning(
-                        port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http"
-                    )
-
-
 def connectors_stay_in_place(spec: Spec) -> Iterator[FieldError]:
     folder = PATHS["connector"]
     for role in spec.pools:
@@ -123,23 +113,11 @@ def connectors_stay_in_place(spec: Spec) -> Iterator[FieldError]:
                     yield FieldError(path.path, f"would hide the connectors in {folder}; choose another path")
 
 
-def the_router_can_watch_pods(spec: Spec) -> Iterator[FieldError]:
-    (template,) = templates(spec, "router")
-    pod, reason = template["spec"], "the router finds engines with the ServiceAccount that the operator gives it"
-    for key in "serviceAccountName", "serviceAccount":
-        if key in pod:
-            yield FieldError(pod[key].path, f"{reason}; remove it")
-    if pod["automountServiceAccountToken"].value is False:
-        yield FieldError(pod["automountServiceAccountToken"].path, f"{reason}; remove it")
-
-
 CHECKS = (
     nulls_leave_the_pod_whole,
     labels_are_the_users_own,
     commands_and_images_come_from_fields,
-    variables_are_the_users_own,
+    template_variables_are_the_users_own,
     ports_have_distinct_names,
-    probes_reach_the_server,
     connectors_stay_in_place,
-    the_router_can_watch_pods,
 )

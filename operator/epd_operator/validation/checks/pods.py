@@ -1,13 +1,14 @@
-"""Rules about the pod that results once the user's templates are merged in."""
+"""This module checks that Kubernetes can run each pod once the user's templates are merged in."""
 
 from collections.abc import Iterable, Iterator
 
+from epd_connector.contracts.labels import ENGINE_CONTAINER
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.pod_merge import HANDLERS, PROBES, Template
-from epd_operator.plan.pod_layout import PodRole, container_in, main_container, pod_roles
-from epd_operator.plan.pod_outline import outline
+from epd_operator.plan.pod_layout import PodRole, container_in, main_container, own_container_names, pod_roles
 from epd_operator.plan.user_pods import Place, containers, templates
+from epd_operator.validation.rendered import Pods
 
 
 def _last(places: Iterable[Place]) -> Place | None:
@@ -18,19 +19,23 @@ def _security(pod: Template, name: str) -> Template:
     return {**pod.get("securityContext", {}), **container_in(pod, name).get("securityContext", {})}
 
 
+def _is_not_root(security: Template) -> bool:
+    """Say whether a container runs as another user, who may be the platform's choice."""
+    return bool(security.get("runAsUser", security.get("runAsNonRoot")))
+
+
 def _security_field(spec: Spec, role: PodRole, container: str, key: str) -> Place | None:
     holders = [*(template["spec"] for template in templates(spec, role)), *containers(spec, role, container)]
     return _last(holder["securityContext"][key] for holder in holders)
 
 
-def added_containers_are_complete(spec: Spec) -> Iterator[FieldError]:
+def added_containers_are_complete(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     for role in pod_roles(spec):
-        pod, main = outline(spec, role), main_container(role)
-        ours = {main} if role == "router" else {main, "connector"}
+        pod, main = pods[role], main_container(role)
         for container in containers(spec, role):
             name = container["name"]
             merged = container_in(pod, name.value)
-            if name.value in ours or not merged:
+            if name.value in own_container_names(role) or not merged:
                 continue
             if not merged.get("image"):
                 yield FieldError(
@@ -44,7 +49,7 @@ def added_containers_are_complete(spec: Spec) -> Iterator[FieldError]:
 
 def containers_have_distinct_names(spec: Spec) -> Iterator[FieldError]:
     for role in pod_roles(spec):
-        lists = {main_container(role): "containers"} | ({} if role == "router" else {"connector": "initContainers"})
+        lists = own_container_names(role)
         for template in templates(spec, role):
             for field in "containers", "initContainers":
                 for name in (each["name"] for each in template["spec"][field].items()):
@@ -52,9 +57,9 @@ def containers_have_distinct_names(spec: Spec) -> Iterator[FieldError]:
                         yield FieldError(name.path, f"{name.value} is one of the pod's {first}; move it or rename it")
 
 
-def mounts_and_claims_exist(spec: Spec) -> Iterator[FieldError]:
+def mounts_and_claims_exist(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     for role in pod_roles(spec):
-        pod = outline(spec, role)
+        pod = pods[role]
         for container in containers(spec, role):
             uses = (container["volumeMounts"], "volumes"), (container["resources"]["claims"], "resourceClaims")
             for used, field in uses:
@@ -73,9 +78,9 @@ def deployments_take_the_pod(spec: Spec) -> Iterator[FieldError]:
                     yield FieldError(template["spec"][key].path, "a Deployment's pods cannot have this; remove it")
 
 
-def security_settings_agree(spec: Spec) -> Iterator[FieldError]:
+def security_settings_agree(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     for role in pod_roles(spec):
-        pod = outline(spec, role)
+        pod = pods[role]
         for name in (each["name"] for each in (*pod.get("containers", []), *pod.get("initContainers", []))):
             security = _security(pod, name)
             user = _security_field(spec, role, name, "runAsUser")
@@ -88,11 +93,13 @@ def security_settings_agree(spec: Spec) -> Iterator[FieldError]:
                 yield FieldError(privileged.path, "needs allowPrivilegeEscalation: true beside it")
 
 
-def capabilities_take_effect(spec: Spec) -> Iterator[FieldError]:
+def capabilities_take_effect(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     """Kubernetes sets no ambient capabilities, so any user but root loses them when the program starts."""
     for role in spec.pools:
-        added = _last(each["securityContext"]["capabilities"]["add"] for each in containers(spec, role, "vllm"))
-        if added and added.value and _security(outline(spec, role), "vllm").get("runAsUser"):
+        added = _last(
+            each["securityContext"]["capabilities"]["add"] for each in containers(spec, role, ENGINE_CONTAINER)
+        )
+        if added and added.value and _is_not_root(_security(pods[role], ENGINE_CONTAINER)):
             yield warning(
                 added.path,
                 "has no effect, because only root keeps added capabilities; set runAsUser: 0 and runAsNonRoot: false "
@@ -122,10 +129,10 @@ def nulls_may_not_arrive(spec: Spec) -> Iterator[FieldError]:
                 )
 
 
-def engines_can_open_their_devices(spec: Spec) -> Iterator[FieldError]:
+def engines_can_open_their_devices(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     for role in spec.pools if (group := spec.engine.profile.site_group) else ():
-        security = _security(outline(spec, role), "vllm")
-        if security.get("runAsUser") and "supplementalGroups" not in security:
+        security = _security(pods[role], ENGINE_CONTAINER)
+        if _is_not_root(security) and "supplementalGroups" not in security:
             yield warning(
                 "spec.engine.accelerator",
                 f"engines are not root, and most nodes let only the {group} group open these devices; put its number "
@@ -134,14 +141,11 @@ def engines_can_open_their_devices(spec: Spec) -> Iterator[FieldError]:
             )
 
 
-CHECKS = (
+CHECKS = (containers_have_distinct_names, deployments_take_the_pod, host_network_is_risky, nulls_may_not_arrive)
+POD_CHECKS = (
     added_containers_are_complete,
-    containers_have_distinct_names,
     mounts_and_claims_exist,
-    deployments_take_the_pod,
     security_settings_agree,
     capabilities_take_effect,
-    host_network_is_risky,
-    nulls_may_not_arrive,
     engines_can_open_their_devices,
 )

@@ -1,12 +1,14 @@
-"""Rules about the ports of each pod."""
+"""This module checks that each pod's ports are in range and do not clash."""
 
 from collections.abc import Iterator
 
 from epd_operator.api.base import LAST_PORT
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.pod_layout import pod_roles
-from epd_operator.plan.ports import PlannedPort, event_sockets, plan_ports, pod_ports
+from epd_operator.api.pod_merge import PROBES
+from epd_operator.plan.pod_layout import main_container, pod_roles
+from epd_operator.plan.ports import HTTP_PORT, PlannedPort, event_sockets, plan_ports, pod_ports
+from epd_operator.plan.user_pods import containers
 from epd_operator.plan.vllm_parser import flags_of
 
 _FIRST_UNPRIVILEGED_PORT = 1024
@@ -54,4 +56,14 @@ def event_endpoints_have_ports(spec: Spec) -> Iterator[FieldError]:
                 yield FieldError(socket.field, f"{socket.endpoint} has no port; write it like tcp://*:5557")
 
 
-CHECKS = (ports_are_in_range, ports_are_distinct, event_endpoints_have_ports)
+def probes_reach_the_server(spec: Spec) -> Iterator[FieldError]:
+    for role in pod_roles(spec):
+        for container in containers(spec, role, main_container(role)):
+            for port in (container[probe][how]["port"] for probe in PROBES for how in ("httpGet", "tcpSocket")):
+                if port.value not in (None, "http", HTTP_PORT):
+                    yield warning(
+                        port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http"
+                    )
+
+
+CHECKS = (ports_are_in_range, ports_are_distinct, event_endpoints_have_ports, probes_reach_the_server)

@@ -1,19 +1,31 @@
-"""Rules about what containers ask the scheduler for."""
+"""This module checks what containers ask the scheduler for, and that memory limits hold all the buffers."""
 
+import math
 import re
 from collections.abc import Iterator
 from fractions import Fraction
 
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.accelerators import PROFILES, maker_of
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
-from epd_operator.api.units import parse_quantity
-from epd_operator.plan.pod_layout import main_container, pod_roles
-from epd_operator.plan.pod_resources import Side, amounts, own_resources
-from epd_operator.plan.user_pods import Place, containers
+from epd_operator.api.pod_merge import Template
+from epd_operator.api.units import format_size, parse_quantity
+from epd_operator.plan.pod_layout import PATHS, main_container, pod_roles
+from epd_operator.plan.pod_resources import Side, amounts, host_buffers, own_resources
+from epd_operator.plan.topology import kv_offload
+from epd_operator.plan.user_pods import Place, containers, templates, variables
+from epd_operator.plan.vllm_parser import flags_of, read_flags
+from epd_operator.validation.rendered import Pods, mounted_volumes
 
-_RESOURCE_NAME = re.compile(r"cpu|memory|ephemeral-storage|hugepages-\d+[KMG]i|[-a-z0-9.]+/[A-Za-z0-9]([-\w.]*\w)?")
+_RESOURCE_NAME = re.compile(
+    r"cpu|memory|ephemeral-storage|hugepages-\d+[KMG]i|[-a-z0-9.]{1,253}/[A-Za-z0-9]([-\w.]{0,61}\w)?"
+)
 _DEVICES = [profile.resource for profile in PROFILES.values() if profile.resource]
+
+_GIB = 1 << 30
+_PROCESSOR_CACHE_GIB = 4  # vLLM's default
+_NUMBER = r"\d{1,19}(\.\d{1,9})?"
 
 
 def _of_each_container(spec: Spec) -> Iterator[tuple[str, dict[tuple[Side, str], Place]]]:
@@ -56,7 +68,7 @@ def memory_is_in_bytes(spec: Spec) -> Iterator[FieldError]:
 def devices_are_whole_and_not_overcommitted(spec: Spec) -> Iterator[FieldError]:
     for container, given in _of_each_container(spec):
         for (side, name), amount in given.items():
-            if container == "vllm" and spec.engine.profile.counts(name):
+            if container == ENGINE_CONTAINER and spec.engine.profile.counts(name):
                 continue  # the parallelism gives their number and their limit
             limit = given.get(("limits", name))
             if "/" in name and _size(amount).denominator != 1:
@@ -73,7 +85,7 @@ def devices_are_whole_and_not_overcommitted(spec: Spec) -> Iterator[FieldError]:
 
 def accelerators_are_the_profiles(spec: Spec) -> Iterator[FieldError]:
     for role in spec.pools:
-        for (_, name), amount in amounts(spec, role, "vllm").items():
+        for (_, name), amount in amounts(spec, role, ENGINE_CONTAINER).items():
             if (maker := maker_of(name)) and maker != spec.engine.accelerator and _size(amount):
                 yield FieldError(
                     amount.path,
@@ -85,10 +97,10 @@ def accelerators_are_the_profiles(spec: Spec) -> Iterator[FieldError]:
 def accelerators_match_ranks(spec: Spec) -> Iterator[FieldError]:
     profile = spec.engine.profile
     for role, pool in spec.pools.items():
-        given, ranks = amounts(spec, role, "vllm"), pool.parallelism.ranks_in_a_pod
+        given, ranks = amounts(spec, role, ENGINE_CONTAINER), pool.parallelism.ranks_in_a_pod
         devices = [(name, amount) for (_, name), amount in given.items() if profile.counts(name)]
         chosen = next((name for name, amount in devices if _size(amount)), None)
-        has_claim = any(each["resources"]["claims"].value for each in containers(spec, role, "vllm"))
+        has_claim = any(each["resources"]["claims"].value for each in containers(spec, role, ENGINE_CONTAINER))
         has_other = any("/" in name and not maker_of(name) and _size(amount) for (_, name), amount in given.items())
         for name, amount in devices:
             if name != chosen and _size(amount):
@@ -116,6 +128,78 @@ def templates_do_not_hide_resources(spec: Spec) -> Iterator[FieldError]:
                 yield warning(hidden.path, f"has no effect, because {amount.path} overrides it; keep one")
 
 
+def _volumes_in_memory(pod: Template) -> Iterator[tuple[str, int]]:
+    """Their files are charged to the container that writes them."""
+    each_once = {volume.get("name"): (path, volume) for path, volume in mounted_volumes(pod).items()}
+    for path, volume in each_once.values():
+        if (folder := volume.get("emptyDir", {})).get("medium") == "Memory":
+            yield path, math.ceil(parse_quantity(folder.get("sizeLimit", 0)))
+
+
+def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
+    values = {flag.name: "".join(flag.values) for flag in read_flags(spec.args_of(role))}
+    ranks = spec.pools[role].parallelism.ranks_in_a_pod
+    if re.fullmatch(_NUMBER, weights := values.get("--cpu-offload-gb", "")):
+        yield "--cpu-offload-gb", ranks * math.ceil(float(weights) * _GIB)
+    if spec.engine.accelerator != "cpu" or role == "encoder":
+        return
+    space = variables(spec, role).get("VLLM_CPU_KVCACHE_SPACE")
+    if space and re.fullmatch(r"\d{1,9}", space.value):
+        yield "VLLM_CPU_KVCACHE_SPACE", ranks * int(space.value) * _GIB
+    elif size := re.fullmatch(
+        rf"(?P<number>{_NUMBER})(?P<unit>[kmgtKMGT]?)", values.get("--kv-cache-memory-bytes", "")
+    ):
+        base = 1024 if size["unit"].isupper() else 1000
+        unit = base ** ("kmgt".index(size["unit"].lower()) + 1) if size["unit"] else 1
+        yield "--kv-cache-memory-bytes", ranks * math.ceil(float(size["number"]) * unit)
+
+
+def buffers_fit_the_limit(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+    for role in spec.pools:
+        volumes = dict(_volumes_in_memory(pods[role]))
+        if (offload := kv_offload(spec, role)) and volumes.get(PATHS["shm"], 0) > offload.memory:
+            volumes[PATHS["shm"]] -= offload.memory
+            volumes["spec.kvCache.offload.memory"] = offload.memory
+        parts = [*host_buffers(spec, role).items(), *_taken_by_vllm(spec, role), *volumes.items()]
+        total = sum(size for _, size in parts)
+        of_the_pod = [template["spec"]["resources"]["limits"]["memory"] for template in templates(spec, role)]
+        limits = [amounts(spec, role, ENGINE_CONTAINER).get(("limits", "memory"))]
+        limits += [limit for limit in of_the_pod if limit.value is not None][-1:]
+        for limit in limits:
+            # Kubernetes reads a limit of 0 as none.
+            if limit and 0 < parse_quantity(limit.value or 0) <= total:
+                terms = " + ".join(f"{format_size(size)} for {name}" for name, size in parts if size)
+                yield FieldError(
+                    limit.path,
+                    f"is {limit.value}, but each {role} pod can hold {terms} = {format_size(total)}, besides vLLM "
+                    "itself; raise the limit or lower those",
+                )
+
+
+def shared_memory_is_memory(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+    for role in spec.pools:
+        volume = mounted_volumes(pods[role]).get(PATHS["shm"], {})
+        if "emptyDir" in volume and not volume["emptyDir"].get("medium"):
+            given = (each for template in templates(spec, role) for each in template["spec"]["volumes"].items())
+            for place in [each for each in given if each["name"].value == volume["name"]][-1:]:
+                yield warning(
+                    place["emptyDir"].path, "puts /dev/shm on the node's disk, which is slow; add medium: Memory"
+                )
+
+
+def the_processor_cache_fits_shared_memory(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+    for role in spec.pools:
+        flags, room = flags_of(spec, role), dict(_volumes_in_memory(pods[role])).get(PATHS["shm"])
+        kind, size = flags.last("--mm-processor-cache-type"), flags.last("--mm-processor-cache-gb")
+        gib = (size.number or 0) if size else _PROCESSOR_CACHE_GIB
+        if kind and kind.value == "shm" and room and gib * _GIB >= room:
+            yield FieldError(
+                kind.path,
+                f"keeps up to {gib:g}Gi in /dev/shm, where {role} pods have {format_size(room)} in all; lower "
+                "--mm-processor-cache-gb, or raise the sizeLimit of the volume shm in the podTemplate",
+            )
+
+
 CHECKS = (
     names_are_known,
     requests_fit_limits,
@@ -125,3 +209,4 @@ CHECKS = (
     accelerators_match_ranks,
     templates_do_not_hide_resources,
 )
+POD_CHECKS = (buffers_fit_the_limit, shared_memory_is_memory, the_processor_cache_fits_shared_memory)

@@ -1,4 +1,4 @@
-"""Rules about the router's API keys and limits."""
+"""This module checks the router's API keys, limits and pod."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_duration, format_size, parse_quantity
 from epd_operator.plan.pod_resources import amounts
+from epd_operator.plan.user_pods import templates
 
 _LIMITS = "spec.router.limits"
 
@@ -51,10 +52,21 @@ def peers_have_a_policy(spec: Spec) -> Iterator[FieldError]:
         yield warning("spec.security.networkPolicy.clientsFrom", "keeps nobody out while enabled is false; remove one")
 
 
+def the_router_can_watch_pods(spec: Spec) -> Iterator[FieldError]:
+    (template,) = templates(spec, "router")
+    pod, reason = template["spec"], "the router finds engines with the ServiceAccount that the operator gives it"
+    for key in "serviceAccountName", "serviceAccount":
+        if key in pod:
+            yield FieldError(pod[key].path, f"{reason}; remove it")
+    if pod["automountServiceAccountToken"].value is False:
+        yield FieldError(pod["automountServiceAccountToken"].path, f"{reason}; remove it")
+
+
 CHECKS = (
     named_keys_are_asked_for,
-    peers_have_a_policy,
     a_body_fits_the_total,
     the_total_fits_the_memory,
     a_stall_is_noticed_in_time,
+    peers_have_a_policy,
+    the_router_can_watch_pods,
 )

@@ -1,4 +1,4 @@
-"""Arguments and variables that vLLM would refuse, or does not know."""
+"""This module reports flags and variables that vLLM would refuse, or does not know."""
 
 import operator
 import re

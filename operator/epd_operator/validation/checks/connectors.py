@@ -1,28 +1,35 @@
-"""Rules about the connectors: their settings, and the engines that they can join."""
+"""This module checks the connectors' settings, and what the bundled connectors and NIXL demand of engines."""
 
 from collections.abc import Iterator
 
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
-from epd_connector.contracts.ranks import can_join
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import drafter
 from epd_operator.plan.topology import kv_offload, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
+from epd_operator.render.connectors import encoder_cache_settings, kv_cache_settings
 from epd_operator.validation.shape import reword
 
 _BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}
-_PACKED_HEADS = {"--kv-cache-dtype": "nvfp4", "--attention-backend": "rocm_attn"}
+
+_SHORTEST_NIXL_LEASE = 6
+_SCATTERED_HEADS = ("NHD", "LBNHC", "LHBNC", "BLNHC", "BHLNC")
+_UNLESS_MLA = "unless the model uses MLA or has fewer KV heads than ranks"
 
 
 def connectors_accept_their_settings(spec: Spec) -> Iterator[FieldError]:
-    for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
+    """Build the settings that a bundled connector will parse, so that its own rules judge the fields."""
+    for path, cache, build in (
+        ("spec.encoderCache", spec.encoder_cache, encoder_cache_settings),
+        ("spec.kvCache", spec.kv_cache, kv_cache_settings),
+    ):
         try:
             if cache.connector == "bundled":
-                cache.settings()
+                build(spec, fingerprint="")
         except ValidationError as failure:
             for error in failure.errors():
                 yield FieldError(".".join([path, *(to_camel(str(step)) for step in error["loc"])]), reword(error))
@@ -68,65 +75,6 @@ def encryption_covers_every_link(spec: Spec) -> Iterator[FieldError]:
         yield warning(path, "has no effect, as a decode pool alone transfers nothing; remove it")
 
 
-def encoders_are_whole(spec: Spec) -> Iterator[FieldError]:
-    if spec.encoder and spec.encoder.parallelism.data > 1:
-        yield FieldError("spec.encoder.parallelism.data", "must be 1, as vLLM's encoders demand; add replicas instead")
-    if spec.encoder and spec.encoder.parallelism.pipeline > 1:
-        yield FieldError(
-            "spec.encoder.parallelism.pipeline", "must be 1, because only the first stage encodes; add replicas instead"
-        )
-
-
-def kv_transfer_has_one_stage(spec: Spec) -> Iterator[FieldError]:
-    if spec.prefill and spec.prefill.parallelism.pipeline > 1 and not uses_nixl(spec):
-        yield FieldError(
-            "spec.prefill.parallelism.pipeline",
-            "must be 1, because the bundled KV connector cannot join pipeline stages; "
-            "use tensor parallelism, or spec.kvCache.connector: nixl",
-        )
-    if spec.prefill and spec.decode.parallelism.pipeline > 1:
-        yield FieldError(
-            "spec.decode.parallelism.pipeline",
-            "must be 1, because no KV connector can load into pipeline stages; use tensor parallelism instead",
-        )
-
-
-def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[FieldError]:
-    """NIXL's rule is the same as the bundled connector's."""
-    if spec.prefill and not can_join(spec.prefill.parallelism.tensor, spec.decode.parallelism.tensor):
-        yield FieldError(
-            "spec.decode.parallelism.tensor",
-            f"the KV connector cannot join it to prefill's {spec.prefill.parallelism.tensor}; "
-            "make one a multiple of the other",
-        )
-
-
-def packed_heads_meet_equal_ranks(spec: Spec) -> Iterator[FieldError]:
-    if not spec.prefill or uses_nixl(spec) or spec.prefill.parallelism.tensor == spec.decode.parallelism.tensor:
-        return
-    for name, packing in _PACKED_HEADS.items():
-        if (flag := flags_of(spec, "decode").last(name)) and flag.value.lower() == packing:
-            yield warning(
-                flag.path,
-                "packs a rank's KV heads together, so with unequal tensor sizes decode computes every prompt again, "
-                "unless each rank has one KV head; remove it, or make the sizes equal",
-            )
-
-
-def context_is_not_split(spec: Spec) -> Iterator[FieldError]:
-    if not spec.prefill:
-        return
-    staged = spec.prefill.parallelism.pipeline > 1
-    for flags in flags_of(spec, "prefill"), flags_of(spec, "decode"):
-        flag = flags.last("--decode-context-parallel-size")
-        if flag and (flag.number or 1) > 1 and (staged or not uses_nixl(spec)):
-            yield FieldError(
-                flag.path,
-                "only NIXL can move a cache that context parallelism has split, and not from pipeline stages; "
-                "remove the flag, or use spec.kvCache.connector: nixl with one stage",
-            )
-
-
 def drafters_match(spec: Spec) -> Iterator[FieldError]:
     """A draft model has layers in the KV cache, so engines with different ones refuse each other's pages."""
     if not spec.prefill:
@@ -159,17 +107,52 @@ def kv_cache_stays_in_place(spec: Spec) -> Iterator[FieldError]:
             )
 
 
+def nixl_can_renew_its_lease(spec: Spec) -> Iterator[FieldError]:
+    if spec.kv_cache.connector == "nixl" and spec.kv_cache.lease_timeout < _SHORTEST_NIXL_LEASE:
+        yield FieldError(
+            "spec.kvCache.leaseTimeout",
+            f"NIXL renews a lease every sixth of it, in whole seconds; use {_SHORTEST_NIXL_LEASE}s or more",
+        )
+
+
+def nixl_knows_the_accelerator(spec: Spec) -> Iterator[FieldError]:
+    if uses_nixl(spec) and spec.engine.profile.buffer_device not in ("cuda", "cpu"):
+        yield FieldError(
+            "spec.kvCache.connector", f"vLLM's NIXL connector cannot run on {spec.engine.accelerator}; use bundled"
+        )
+
+
+def context_is_split_over_all_ranks(spec: Spec) -> Iterator[FieldError]:
+    for role, pool in spec.pools.items() if uses_nixl(spec) else ():
+        flag = flags_of(spec, role).last("--decode-context-parallel-size")
+        if not moves_kv_cache(spec, role) or not flag or (flag.number or 1) == 1:
+            continue
+        if flag.number == pool.parallelism.tensor:
+            yield warning(flag.path, "with NIXL, engines start only if the model uses MLA; otherwise remove the flag")
+        else:
+            yield FieldError(flag.path, f"NIXL needs 1, or spec.{role}.parallelism.tensor ({pool.parallelism.tensor})")
+
+
+def heads_can_be_regrouped(spec: Spec) -> Iterator[FieldError]:
+    if not (spec.prefill and uses_nixl(spec)) or spec.prefill.parallelism.tensor == spec.decode.parallelism.tensor:
+        return
+    message = f"NIXL cannot join unequal tensor sizes with this, {_UNLESS_MLA}; remove it, or make the sizes equal"
+    if (layout := variables(spec, "decode").get("VLLM_KV_CACHE_LAYOUT")) and layout.value in _SCATTERED_HEADS:
+        yield warning(layout.path, message)
+    if (flag := flags_of(spec, "decode").last("--kv-cache-dtype")) and flag.value.startswith("nvfp4"):
+        yield warning(flag.path, message)
+
+
 CHECKS = (
     connectors_accept_their_settings,
     settings_have_a_pool,
     settings_suit_the_connector,
     written_leases_outlast_transfers,
     encryption_covers_every_link,
-    encoders_are_whole,
-    kv_transfer_has_one_stage,
-    tensor_sizes_can_be_joined,
-    packed_heads_meet_equal_ranks,
-    context_is_not_split,
     drafters_match,
     kv_cache_stays_in_place,
+    nixl_can_renew_its_lease,
+    nixl_knows_the_accelerator,
+    context_is_split_over_all_ranks,
+    heads_can_be_regrouped,
 )

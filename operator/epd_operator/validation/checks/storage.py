@@ -1,19 +1,52 @@
-"""Rules about caches on disks."""
+"""This module checks the caches that are shared among encoders or kept on disks."""
 
 from collections.abc import Iterator
 
+from pydantic.alias_generators import to_camel
+
+from epd_connector.contracts.labels import ENGINE_CONTAINER
 from epd_connector.contracts.settings import MIN_BUFFER_SIZE
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_size, parse_quantity
 from epd_operator.plan.pod_layout import PATHS
-from epd_operator.plan.pod_outline import mounted_volumes
 from epd_operator.plan.pod_resources import amounts
-from epd_operator.plan.topology import disks_of, kv_offload, prefilling_role, reuses_embeddings, shared_storage
+from epd_operator.plan.topology import (
+    disks_of,
+    encoder_offload,
+    kv_offload,
+    prefilling_role,
+    reuses_embeddings,
+    shared_storage,
+)
 from epd_operator.plan.user_pods import templates, variables
 from epd_operator.plan.vllm_parser import flags_of
+from epd_operator.validation.rendered import Pods, mounted_volumes
+
+_SHARING = "spec.encoderCache.crossEncoderCache"
 
 _KV = "spec.kvCache.offload"
+
+
+def sharing_has_encoders(spec: Spec) -> Iterator[FieldError]:
+    if spec.encoder_cache.cross_encoder_cache.enabled and not spec.encoder:
+        yield FieldError(f"{_SHARING}.enabled", "needs an encoder pool; add spec.encoder or remove this")
+
+
+def bounds_are_in_use(spec: Spec) -> Iterator[FieldError]:
+    sharing, offload = spec.encoder_cache.cross_encoder_cache, encoder_offload(spec, "encoder")
+    writes = offload or shared_storage(spec) or (sharing.enabled and spec.encoder_cache.connector == "mooncake")
+    for name in sorted(sharing.model_fields_set - {"enabled"}):
+        if not (sharing.enabled or offload if name == "read_buffer_size" else writes):
+            fix = "add spec.encoderCache.sharedStorage" if sharing.enabled else f"set {_SHARING}.enabled"
+            yield warning(f"{_SHARING}.{to_camel(name)}", f"has no effect; {fix} or remove this")
+
+
+def bounds_hold_an_item(spec: Spec) -> Iterator[FieldError]:
+    sharing = spec.encoder_cache.cross_encoder_cache
+    for name, size in ("maxPendingSize", sharing.max_pending_size), ("readBufferSize", sharing.read_buffer_size):
+        if size < MIN_BUFFER_SIZE:
+            yield warning(f"{_SHARING}.{name}", f"is {size} bytes, less than most items; write a size like 128Mi")
 
 
 def embeddings_have_a_writer(spec: Spec) -> Iterator[FieldError]:
@@ -58,8 +91,12 @@ def offloading_has_memory(spec: Spec) -> Iterator[FieldError]:
         yield FieldError(
             f"{_KV}.memory", f"is divided among the data ranks, so it must be at least {format_size(least)}"
         )
-    volume = mounted_volumes(spec, role).get(PATHS["shm"], {})
-    if 0 < (room := parse_quantity(volume.get("emptyDir", {}).get("sizeLimit", 0))) <= offload.memory:
+
+
+def offloading_fits_shared_memory(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+    role, offload = prefilling_role(spec), spec.kv_cache.offload
+    volume = mounted_volumes(pods[role]).get(PATHS["shm"], {})
+    if offload and 0 < (room := parse_quantity(volume.get("emptyDir", {}).get("sizeLimit", 0))) <= offload.memory:
         yield FieldError(
             f"{_KV}.memory",
             f"is kept in /dev/shm, where {role} pods have {format_size(int(room))} in all; lower it, or leave the "
@@ -80,14 +117,14 @@ def stored_pages_keep_their_names(spec: Spec) -> Iterator[FieldError]:
 def scratch_disks_fit_the_limit(spec: Spec) -> Iterator[FieldError]:
     for role in spec.pools:
         total = sum(disk.scratch_size for disk in disks_of(spec, role))
-        limit = amounts(spec, role, "vllm").get(("limits", "ephemeral-storage"))
+        limit = amounts(spec, role, ENGINE_CONTAINER).get(("limits", "ephemeral-storage"))
         if limit and 0 < parse_quantity(limit.value or 0) <= total:
             yield FieldError(
                 limit.path,
                 f"is {limit.value}, but the emptyDir tiers of each {role} pod take {format_size(total)}, so the "
                 "kubelet would evict it; raise the limit, or give the tiers a hostPath or a claim",
             )
-        request = amounts(spec, role, "vllm").get(("requests", "ephemeral-storage"))
+        request = amounts(spec, role, ENGINE_CONTAINER).get(("requests", "ephemeral-storage"))
         if request and parse_quantity(request.value or 0) < total:
             yield warning(
                 request.path,
@@ -114,6 +151,9 @@ def timeouts_have_a_disk(spec: Spec) -> Iterator[FieldError]:
 
 
 CHECKS = (
+    sharing_has_encoders,
+    bounds_are_in_use,
+    bounds_hold_an_item,
     embeddings_have_a_writer,
     stored_media_is_named_by_content,
     offloading_has_a_device,
@@ -123,3 +163,4 @@ CHECKS = (
     replaced_volumes_hold_their_tier,
     timeouts_have_a_disk,
 )
+POD_CHECKS = (offloading_fits_shared_memory,)

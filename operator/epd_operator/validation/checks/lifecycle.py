@@ -1,0 +1,123 @@
+"""This module checks how pods are replaced, scaled, put to sleep and profiled."""
+
+from collections.abc import Iterator
+
+from epd_operator.api.cluster import Spec
+from epd_operator.api.field_error import FieldError, warning
+from epd_operator.plan.cache_flags import drafter
+from epd_operator.plan.pod_layout import pod_roles
+from epd_operator.plan.stopping import engine_stopping, router_stopping
+from epd_operator.plan.user_pods import templates, variables
+from epd_operator.plan.vllm_parser import flags_of
+
+_LOADED_ONLY_ONCE = ("dummy", "ipc_cache", "runai_streamer_sharded", "sharded_state", "tensorizer")
+
+_ASCEND_CONFIG = "--additional-config"
+_NO_WAKING = "vllm-ascend refuses to wake from sleep with the NZ weight format on"
+_NZ_OFF = f"set weight_nz_mode to 0 in {_ASCEND_CONFIG}"
+
+
+def a_rollout_can_begin(spec: Spec) -> Iterator[FieldError]:
+    for role, pool in spec.pools.items():
+        if not pool.rollout.max_surge and not pool.rollout.most_down:
+            yield FieldError(
+                f"spec.{role}.rollout.maxUnavailable", "is 0, so no pod can be replaced; raise it or maxSurge"
+            )
+
+
+def a_rollout_leaves_an_engine(spec: Spec) -> Iterator[FieldError]:
+    pool = spec.decode
+    if not spec.prefill and pool.replicas and 1 < pool.replicas <= pool.rollout.most_down:
+        yield warning(
+            "spec.decode.rollout.maxUnavailable",
+            f"would stop every engine at once, so a rollout uses {pool.replicas - 1}; write that",
+        )
+
+
+def a_drain_has_time_to_end(spec: Spec) -> Iterator[FieldError]:
+    for role in pod_roles(spec):
+        stopping = router_stopping(spec) if role == "router" else engine_stopping(spec)
+        has_own_drain = role != "router" and spec.engine.drain_timeout
+        source = "spec.engine.drainTimeout" if has_own_drain else "spec.router.limits.requestTimeout"
+        given = [each["spec"] for each in templates(spec, role) if "terminationGracePeriodSeconds" in each["spec"]]
+        grace = given[-1]["terminationGracePeriodSeconds"] if given else None
+        if grace is not None and (grace.value or 0) < stopping.grace_period:
+            yield warning(
+                grace.path,
+                f"Kubernetes may kill the pod in the middle of a drain, which can take {stopping.grace_period}s; "
+                f"remove it, as it follows from {source}",
+            )
+
+
+def one_thing_scales_a_pool(spec: Spec) -> Iterator[FieldError]:
+    for role, pool in spec.pools.items():
+        if not (scaling := pool.autoscaling):
+            continue
+        if pool.replicas:
+            yield FieldError(f"spec.{role}.replicas", "cannot stand beside autoscaling; keep one")
+        if scaling.min_replicas > scaling.max_replicas:
+            yield FieldError(f"spec.{role}.autoscaling.minReplicas", f"is above maxReplicas, {scaling.max_replicas}")
+        if scaling.target_in_flight >= (most := spec.router.limits.max_in_flight) * (spec.router.replicas or 1):
+            yield warning(
+                f"spec.{role}.autoscaling.targetInFlight",
+                f"may never be passed, as a router takes {most} requests; lower it, or raise router.limits.maxInFlight",
+            )
+
+
+def sleeping_is_enabled_first(spec: Spec) -> Iterator[FieldError]:
+    if spec.state == "Sleeping" and not spec.engine.sleep.enabled:
+        yield FieldError("spec.state", "Sleeping needs spec.engine.sleep.enabled, which restarts the pods")
+    for role in spec.pools if spec.engine.sleep.enabled else ():
+        if variable := variables(spec, role).get("VLLM_SERVER_DEV_MODE"):
+            yield FieldError(variable.path, "spec.engine.sleep sets VLLM_SERVER_DEV_MODE; remove it")
+
+
+def level_two_can_reload_every_weight(spec: Spec) -> Iterator[FieldError]:
+    for role in spec.pools if spec.engine.sleep.enabled and spec.engine.sleep.level == 2 else ():
+        flags = flags_of(spec, role)
+        if (flag := flags.last("--load-format")) and flag.value in _LOADED_ONLY_ONCE:
+            yield FieldError(
+                flag.path, f"vLLM cannot reload {flag.value} weights on waking; use spec.engine.sleep.level 1"
+            )
+        kept = flags.last("--sleep-preserve-parameter-names")
+        if role != "encoder" and drafter(flags) and not (kept and {"draft.*", "*"} & set(kept.values)):
+            yield FieldError(
+                "spec.engine.sleep.level",
+                f"2 drops the {role} pool's draft model, which vLLM does not reload; "
+                "use 1, or add --sleep-preserve-parameter-names=draft.* to its args",
+            )
+
+
+def ascend_can_wake(spec: Spec) -> Iterator[FieldError]:
+    """vllm-ascend has the NZ format on by default, and then raises in its worker's `wake_up`."""
+    for role in spec.pools if spec.engine.accelerator == "ascend" and spec.engine.sleep.enabled else ():
+        variable, flags = variables(spec, role).get("VLLM_ASCEND_ENABLE_NZ"), flags_of(spec, role)
+        mode = flags.mapping(_ASCEND_CONFIG).get("weight_nz_mode")
+        if variable and variable.value != "0":
+            yield FieldError(variable.path, f"{_NO_WAKING}; set VLLM_ASCEND_ENABLE_NZ to 0, and {_NZ_OFF}")
+        elif variable and mode is None:
+            yield warning(variable.path, f"{_NO_WAKING}, and its later releases may ignore this variable; {_NZ_OFF}")
+        elif mode not in (0, "0"):
+            yield FieldError("spec.engine.sleep.enabled", f"{_NO_WAKING}, which is its default; {_NZ_OFF}")
+
+
+def ascend_has_one_profiler(spec: Spec) -> Iterator[FieldError]:
+    clash = "cannot be used with spec.engine.profiler, as vllm-ascend then refuses to profile; turn one off"
+    for role in spec.pools if spec.engine.accelerator == "ascend" and spec.engine.profiler.enabled else ():
+        if (variable := variables(spec, role).get("MSMONITOR_USE_DAEMON")) and variable.value != "0":
+            yield FieldError(variable.path, f"MSMONITOR_USE_DAEMON {clash}")
+        flags = flags_of(spec, role)
+        if (flag := flags.last(_ASCEND_CONFIG)) and flags.mapping(flag.name).get("msmonitor_use_daemon"):
+            yield FieldError(flag.path, f"msmonitor_use_daemon {clash}")
+
+
+CHECKS = (
+    a_rollout_can_begin,
+    a_rollout_leaves_an_engine,
+    a_drain_has_time_to_end,
+    one_thing_scales_a_pool,
+    sleeping_is_enabled_first,
+    level_two_can_reload_every_weight,
+    ascend_can_wake,
+    ascend_has_one_profiler,
+)
