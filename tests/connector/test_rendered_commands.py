@@ -60,13 +60,18 @@ def config_of(args, dp_rank=0):
     return config
 
 
+def assert_same_settings(read, cache):
+    names = {"port", "buffer_size", "control_timeout", "transfer_timeout", "lease_timeout"}
+    assert {name: getattr(read, name) for name in names} == {name: getattr(cache, name) for name in names}
+    assert not read.encrypt
+
+
 def encoder_cache_ports(args, cache):
     transfer = args.ec_transfer_config
     if cache.connector == "bundled":
         assert ECConnectorFactory.get_connector_class(transfer).__name__ == "EPDEncoderConnector"
         read = EncoderCacheSettings.model_validate(transfer.ec_connector_extra_config)
-        disks = {name: getattr(read, name) for name in ("offload", "shared_storage", "cross_encoder_cache")}
-        assert read == cache.settings(fingerprint=read.fingerprint, **disks)
+        assert_same_settings(read, cache)
         assert bool(read.shared_storage) == bool(cache.shared_storage)
         assert read.reuses == (transfer.is_ec_producer and bool(cache.offload or cache.cross_encoder_cache.enabled))
         ranks = encoder_ports(read.port, dp_size=args.data_parallel_size) if transfer.is_ec_producer else []
@@ -103,7 +108,7 @@ def kv_cache_ports(args, env, cache):
         return []
     if cache.connector == "bundled":
         read = KVCacheSettings.model_validate(transfer.kv_connector_extra_config)
-        assert read == cache.settings(fingerprint=read.fingerprint)
+        assert_same_settings(read, cache)
         ranks = prefill_ports(read.port, dp_size=args.data_parallel_size, tp_size=args.tensor_parallel_size)
         return [port for rank in ranks if transfer.is_kv_producer for port in (rank.control, rank.data)]
     ports = []

@@ -11,7 +11,7 @@ from epd_operator.plan.cache_flags import CACHE_FLAGS, CACHE_VARIABLES
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS
 from epd_operator.plan.vllm_parser import OPTIONS, flags_of, read_flags
 from epd_operator.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
-from epd_operator.validation.checks.arguments import owned_flags_are_left_alone
+from epd_operator.validation.checks.flags import owned_flags_are_left_alone
 from epd_operator.validation.checks.spelling import vllm_takes_each_flag
 from rig.vllm_parser import parse, parsers, spellings
 

@@ -6,6 +6,10 @@ engines listen.
 
 from typing import NamedTuple
 
+DEFAULT_BUFFER_SIZE = 1 << 30
+DEFAULT_CONTROL_TIMEOUT = 30
+"""These two are defaults of the connectors' settings that the router also needs, without loading pydantic."""
+
 CHUNK_SIZE = 8 << 20
 MAX_STAGING_BUFFERS = 8
 """A rank has at most this many staging buffers, of two chunks each, however large `buffer_size` is."""

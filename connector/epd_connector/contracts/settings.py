@@ -4,6 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from epd_connector.contracts.ranks import DEFAULT_BUFFER_SIZE, DEFAULT_CONTROL_TIMEOUT
+
 MIN_BUFFER_SIZE = MIN_TIER_SIZE = 1 << 20
 DISK_TIMEOUT = 10
 
@@ -90,10 +92,10 @@ class CacheSettings(Settings):
     port: int = Field(ge=1, le=65535)
     """The first port of the block that `epd_connector.contracts.ranks` divides among the ranks."""
 
-    buffer_size: int = Field(default=1 << 30, ge=MIN_BUFFER_SIZE)
+    buffer_size: int = Field(default=DEFAULT_BUFFER_SIZE, ge=MIN_BUFFER_SIZE)
     """The most host memory that one rank holds for this cache."""
 
-    control_timeout: float = Field(default=30, gt=0)
+    control_timeout: float = Field(default=DEFAULT_CONTROL_TIMEOUT, gt=0)
     """How long a peer has to connect and prove the key, and to take a message about a lease."""
 
     transfer_timeout: float = Field(default=60, gt=0)

@@ -67,4 +67,8 @@ def _pool(cluster: EPDCluster, role: Role, key_id: str | None, values: dict[str,
         follower = pod(values | follower_values(cluster, role, key_id))
         for probe in PROBES:  # only now, as the user's templates may have tuned them
             container_in(follower["spec"], "vllm").pop(probe, None)
-    return fill("pool.yaml.j2", **values, pod=pod(values), follower=follower)
+    # The finished pods go in afterwards, because a second pass through YAML would double the time to render them.
+    objects, leader = fill("pool.yaml.j2", **values), pod(values)
+    pods = {"leaderTemplate": leader, "workerTemplate": follower} if follower else leader
+    template_of(workload_in(objects)).update(pods)
+    return objects

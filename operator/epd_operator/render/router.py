@@ -1,7 +1,10 @@
 """This module works out the values for the router's template, with the router's own configuration."""
 
+import msgspec
+
 from epd_connector.contracts.keys import KEY_VARIABLE
 from epd_connector.contracts.labels import KEY_ID_ANNOTATION, PROTOCOL, PROTOCOL_LABEL
+from epd_connector.contracts.router_config import CONFIG_VARIABLE, Config, Fallback, Limits, MediaRules
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.plan import pod_layout
 from epd_operator.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
@@ -20,18 +23,13 @@ _KEYRING_FOLDER = "/epd/keyring"
 def router_values(cluster: EPDCluster, key_id: str | None) -> dict[str, object]:
     router, names = cluster.spec.router, Names.of(cluster)
     storage = pod_layout.router_storage(cluster.spec, names.api_key_secret)
-    config = _config(cluster)
-    held = [role for role, pool in cluster.spec.pools.items() if pool.autoscaling and not pool.autoscaling.min_replicas]
-    if held and cluster.spec.state == "Running":  # otherwise no pool would start for the request
-        config["held_for"] = held
     if key_id:
-        config["keyring_folder"] = _KEYRING_FOLDER
         storage["volumes"].append({"name": "keyring", "secret": {"secretName": names.keyring}})
         storage["mounts"].append({"name": "keyring", "mountPath": _KEYRING_FOLDER, "readOnly": True})
     variables: dict[str, str | Object] = {
         KEY_VARIABLE: from_secret(key_ref(cluster, key_id)),
         "EPD_NAMESPACE": from_pod("metadata.namespace"),
-        "EPD_ROUTER_CONFIG": compact_json(config),
+        CONFIG_VARIABLE: compact_json(msgspec.to_builtins(_config(cluster, key_id), order="deterministic")),
     }
     return {
         "role": "router",
@@ -47,21 +45,33 @@ def router_values(cluster: EPDCluster, key_id: str | None) -> dict[str, object]:
     }
 
 
-def _config(cluster: EPDCluster) -> Object:
+def _config(cluster: EPDCluster, key_id: str | None) -> Config:
     spec = cluster.spec
+    fallback, limits, media = spec.router.fallback, spec.router.limits, spec.router.media
     timed = spec.kv_cache if spec.kv_cache.connector == "bundled" else spec.encoder_cache  # NIXL has no such timeout
-    return {
-        "cluster": cluster.metadata.name,
-        "roles": list(spec.pools),
-        "protocol": PROTOCOL,
-        "engine_port": HTTP_PORT,
-        "metrics_port": router_metrics_port(spec),
-        "control_timeout": timed.control_timeout,
-        "encoder_buffer_size": spec.encoder_cache.buffer_size,
-        "api_keys_file": None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
-        "cross_encoder_cache": spec.encoder_cache.cross_encoder_cache.enabled,
-        "shared_storage": shared_storage(spec) is not None,
-        "fallback": spec.router.fallback.model_dump(),
-        "limits": spec.router.limits.model_dump(),
-        "media": spec.router.media.model_dump(),
-    }
+    on_demand = [role for role, pool in spec.pools.items() if pool.autoscaling and not pool.autoscaling.min_replicas]
+    return Config(
+        cluster=cluster.metadata.name,
+        roles=frozenset(spec.pools),
+        engine_port=HTTP_PORT,
+        metrics_port=router_metrics_port(spec),
+        control_timeout=timed.control_timeout,
+        encoder_buffer_size=spec.encoder_cache.buffer_size,
+        cross_encoder_cache=spec.encoder_cache.cross_encoder_cache.enabled,
+        shared_storage=shared_storage(spec) is not None,
+        api_keys_file=None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
+        keyring_folder=_KEYRING_FOLDER if key_id else None,
+        held_for=frozenset(on_demand if spec.state == "Running" else ()),  # otherwise no pool would start for a request
+        fallback=Fallback(encode=fallback.encode, prefill=fallback.prefill, decode=fallback.decode),
+        limits=Limits(
+            max_body_size=limits.max_body_size,
+            max_total_size=limits.max_total_size,
+            max_media_items=limits.max_media_items,
+            max_image_pixels=limits.max_image_pixels,
+            max_request_pixels=limits.max_request_pixels,
+            max_in_flight=limits.max_in_flight,
+            request_timeout=limits.request_timeout,
+            stall_timeout=limits.stall_timeout,
+        ),
+        media=MediaRules(allow_public=media.allow_public, allowed_hosts=tuple(media.allowed_hosts)),
+    )

@@ -59,7 +59,7 @@ def test_each_topology_gives_each_pool_its_connector_roles(children, roles):
         found = (connector(objects, role, "ec").get("ec_role"), connector(objects, role, "kv").get("kv_role"))
         assert found == expected
         assert "--middleware=epd_connector.RequireClusterKey" in container(objects, role)["args"]
-    assert json.loads(variables(objects, "router")["EPD_ROUTER_CONFIG"])["roles"] == list(roles)
+    assert json.loads(variables(objects, "router")["EPD_ROUTER_CONFIG"])["roles"] == sorted(roles)
 
 
 def test_buffer_sizes_and_timeouts_reach_the_connectors(children):
@@ -95,7 +95,9 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
 
     assert json.loads(variables(objects, "router")["EPD_ROUTER_CONFIG"]) == {
         "cluster": "qwen",
-        "roles": ["prefill", "decode"],
+        "roles": ["decode", "prefill"],
+        "held_for": [],
+        "keyring_folder": None,
         "engine_port": 8000,
         "metrics_port": 9090,
         "protocol": 2,
