@@ -4,8 +4,9 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ EDITS, REST = 10, 60
 KINDS = "deployments,services,secrets,serviceaccounts,roles,rolebindings,networkpolicies,poddisruptionbudgets"
 WRITES, WRITTEN = "APPLY|POST|PUT|PATCH|DELETE", f"epdclusters|{KINDS.replace(',', '|')}|jobs"
 SPEC = {"model": {"name": "org/model", "revision": "0" * 40}, "encoder": {}, "prefill": {}, "decode": {}}
+_DEPLOYMENTS, _PATIENCE = "/apis/apps/v1/namespaces/default/deployments", 900
 _SET_BY_THE_SERVER = ("uid", "resourceVersion", "generation", "creationTimestamp", "ownerReferences")
 
 
@@ -57,7 +59,7 @@ def run() -> list[Cost | Share]:
         Cost("the operator's peak memory", "MiB", many.peak_mib, f"with {FEW}", few.peak_mib, 250),
         Cost(f"the slowest of {EDITS} edits", "s", many.slowest_edit, "kubectl patch alone", many.slowest_patch, 1),
         Cost(f"writes in {REST} s at rest", "writes", many.writes_at_rest, "children", len(many.children), 1),
-        Cost("CPU at rest", "cores", many.cores_at_rest, "this machine", psutil.cpu_count()),
+        Cost("CPU at rest", "cores", many.cores_at_rest, "this machine", psutil.cpu_count(), 0.1),
     ]
 
 
@@ -83,14 +85,15 @@ def _operate(count: int, *, at_length: bool) -> Run:
     ):
         until(lambda: "leading" in operator.log.read_text(), "the operator to lead")
         process = psutil.Process(operator.process.pid)
-        with _watching_deployments(plane) as next_change:
+        with _watching_deployments(plane) as next_change, ThreadPoolExecutor() as pool:
             cpu, start = _cpu_seconds(process), time.perf_counter()
-            plane.kubectl("apply", "--server-side", "-f", "-", stdin=resources)
+            applied = pool.submit(plane.kubectl, "apply", "--server-side", "-f", "-", stdin=resources)
             # A cluster's Deployments are the last of its children.
             seen: set[str] = set()
             while len(seen) < 4 * count:
                 seen.add(next(next_change))
             seconds = time.perf_counter() - start
+            applied.result()
         _settle(plane)
         children = json.loads(plane.kubectl("get", KINDS, "-l", "epd.dev/cluster", "-o", "json").stdout)["items"]
         result = Run(seconds, _cpu_seconds(process) - cpu, children)
@@ -118,20 +121,28 @@ def _edits(plane: Cluster) -> Iterator[tuple[float, float]]:
             yield time.perf_counter() - start, patched - start
 
 
-@contextmanager
-def _watching_deployments(plane: Cluster) -> Iterator[Iterator[str]]:
-    """The name of each that changes from now on."""
-    path = "/apis/apps/v1/namespaces/default/deployments"
-    version = json.loads(plane.kubectl("get", "--raw", f"{path}?limit=1").stdout)["metadata"]["resourceVersion"]
-    command = plane.command(
-        ["kubectl", "get", "--raw", f"{path}?watch=true&resourceVersion={version}&timeoutSeconds=900"]
-    )
-    with subprocess.Popen(command, env=plane.environment, stdout=subprocess.PIPE, text=True) as watch:
-        assert watch.stdout
-        try:
-            yield (line.partition('"name":"')[2].partition('"')[0] for line in watch.stdout)
-        finally:
-            watch.kill()
+def _watching_deployments(plane: Cluster) -> closing[Generator[str]]:
+    """Yield the name of each Deployment that changes from now on."""
+    listed = json.loads(plane.kubectl("get", "--raw", f"{_DEPLOYMENTS}?limit=1").stdout)
+    return closing(_changes(plane, listed["metadata"]["resourceVersion"]))
+
+
+def _changes(plane: Cluster, version: str) -> Generator[str]:
+    """Resume the watch whenever it ends, as the server closes one whose reader falls behind on busy cores."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        url = f"{_DEPLOYMENTS}?watch=true&resourceVersion={version}&timeoutSeconds=60"
+        command = plane.command(["kubectl", "get", "--raw", url])
+        with subprocess.Popen(command, env=plane.environment, stdout=subprocess.PIPE, text=True) as watch:
+            try:
+                for line in watch.stdout:
+                    if (event := json.loads(line))["type"] == "ERROR":
+                        raise RuntimeError(f"the watch of Deployments failed: {event['object']['message']}")
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    yield event["object"]["metadata"]["name"]
+            finally:
+                watch.kill()
+    raise TimeoutError(f"the operator did not write its Deployments within {_PATIENCE} s")
 
 
 def _apply(children: list[dict]) -> float:
