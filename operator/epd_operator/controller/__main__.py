@@ -1,4 +1,4 @@
-"""`python3 -m epd_operator.controller`: runs in a pod, or anywhere with a kubeconfig."""
+"""Runs the operator, as `python3 -m epd_operator.controller`, in a pod or anywhere with a kubeconfig."""
 
 import argparse
 import asyncio
@@ -7,38 +7,16 @@ import logging
 import signal
 import sys
 from contextlib import AsyncExitStack, aclosing, suppress
-from functools import partial
 
 import uvloop
 from aiohttp import web
 
-from epd_operator.controller.cache import Cache
-from epd_operator.controller.controller import Reconciler
+from epd_operator.controller.controller import Controller
 from epd_operator.controller.election import Election
-from epd_operator.controller.handlers import WATCHED, Watch
-from epd_operator.controller.queue import Key, WorkQueue
 from epd_operator.controller.reconcile import Installation
-from epd_operator.kube.api import Api, NoCredentials
+from epd_operator.kube.api import Api, NoCredentials, describe
 
 HEALTH_PORT = 8080
-
-
-async def operate(api: Api, options: argparse.Namespace) -> None:
-    """Until it is cancelled. It starts from nothing but what the API server holds."""
-
-    async def reconcile(key: Key) -> bool:
-        for watch in watches:
-            if watch.scope in (None, key.namespace):
-                await watch.listed.wait()
-        return await reconciler.reconcile(key)
-
-    queue = WorkQueue(reconcile)
-    cache = Cache(queue.add)
-    reconciler = Reconciler(api, cache, queue.add, Installation(options.runtime_image, options.own_namespace))
-    watches = [Watch(api, cache, kind, scope) for kind in WATCHED for scope in set(options.watch_namespace or [None])]
-    async with aclosing(reconciler), aclosing(queue), asyncio.TaskGroup() as group:
-        for watch in watches:
-            group.create_task(watch.run())
 
 
 async def _alive(_: web.Request) -> web.Response:
@@ -46,6 +24,12 @@ async def _alive(_: web.Request) -> web.Response:
 
 
 async def serve(options: argparse.Namespace) -> None:
+    """Serve the health probes, and run the controller whenever this replica leads, until SIGTERM or SIGINT."""
+
+    async def work() -> None:
+        installation = Installation(options.runtime_image, options.own_namespace)
+        await Controller(api, installation, set(options.watch_namespace or ())).run()
+
     async with AsyncExitStack() as stack:
         api = await stack.enter_async_context(aclosing(await Api.connect()))
         if options.health_address:
@@ -54,14 +38,28 @@ async def serve(options: argparse.Namespace) -> None:
             await (runner := web.AppRunner(application, access_log=None)).setup()
             stack.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, options.health_address, HEALTH_PORT).start()
-        work = partial(operate, api, options)
         task = asyncio.create_task(
-            Election(api, options.own_namespace, options.lease).lead(work) if options.lease else work()
+            Election(api, options.own_namespace, options.lease, work).run() if options.lease else work()
         )
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with suppress(asyncio.CancelledError):
             await task
+
+
+def _configure_logging() -> None:
+    def drop_traceback(record: logging.LogRecord) -> bool:
+        """Give a library's error as one line, since it is a call that failed, such as a lost race for the Lease."""
+        if record.name.startswith(("kopf", "kubernetes")) and record.exc_info and (error := record.exc_info[1]):
+            record.msg, record.args = f"{record.getMessage()} ({' '.join(describe(error).split())})", ()
+            record.exc_info = None
+        return True
+
+    (handler := logging.StreamHandler()).addFilter(drop_traceback)
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s", handlers=[handler]
+    )
+    logging.getLogger("kopf").setLevel(logging.ERROR)  # it reports each event, and each start without LeaderWorkerSet
 
 
 def main() -> None:
@@ -74,8 +72,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.lease and not options.own_namespace:
         parser.error("--lease needs --own-namespace")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    # Each pass decodes thousands of short-lived dictionaries, which would set off a full collection again and again.
+    _configure_logging()
+    # Each reconcile decodes thousands of short-lived dictionaries, which would set off one collection after another.
     gc.freeze()
     gc.set_threshold(50_000)
     try:

@@ -1,7 +1,11 @@
-"""The operator's copy of every cluster's children and pods, so that a pass need not ask for each."""
+"""Holds the operator's copy of every cluster's children and pods, so that a reconcile need not ask for each.
+
+Watch events, the responses to our own writes and the sweep's lists all arrive out of order. For each object the
+highest resourceVersion wins.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -9,89 +13,96 @@ import msgspec
 from epd_connector.contracts.labels import CLUSTER_LABEL
 from epd_operator.api.cluster import KIND
 from epd_operator.controller.queue import Key
-from epd_operator.kube.api import RESOURCES
-from epd_operator.kube.objects import Address, address_of
+from epd_operator.kube.objects import Address
 from epd_operator.render import Object
 
-
-class _Metadata(msgspec.Struct, rename="camel"):
-    name: str
-    namespace: str
-    resource_version: str
-    labels: dict[str, str] = {}
-
-
-class _Head(msgspec.Struct):
-    metadata: _Metadata
+Versions = Mapping[tuple[str, str], int]
+"""The resourceVersion of objects of one kind, by namespace and name."""
 
 
 class _Entry(NamedTuple):
+    cluster: Key
     version: int
-    text: bytes
-    """As dictionaries, the objects would take ten times the memory."""
 
 
 class Cache:
+    """Stores objects by the cluster that their label names, and calls `notify` for each cluster that has changed."""
+
     def __init__(self, notify: Callable[[Key], None]) -> None:
-        """`notify` hears of each cluster for which something has changed."""
         self._notify = notify
-        self._entries: dict[Key, dict[Address, _Entry]] = defaultdict(dict)
-        self._clusters: dict[tuple[str, Address], Key] = {}
-        self._reached: dict[tuple[str, str | None], int] = {}
+        self._entries: dict[str, dict[tuple[str, str], _Entry]] = defaultdict(dict)
+        self._texts: dict[Key, dict[Address, bytes]] = defaultdict(dict)
+        """The objects as JSON, since dictionaries would take ten times the memory."""
+        self._deleted_up_to: dict[str, int] = defaultdict(int)
+        """For each kind, the highest version at which an object is known to have been missing."""
         self.unknown_kinds: set[str] = set()
-        """Those whose CRD is not installed."""
+        """The kinds whose CRD is not installed."""
 
-    def of(self, key: Key) -> list[Object]:
-        """A list's items do not say what they are."""
-        return [
-            {**msgspec.json.decode(entry.text), "kind": kind, "apiVersion": RESOURCES[kind].api_version}
-            for (kind, _), entry in self._entries.get(key, {}).items()
-            if kind != KIND
+    def of(self, cluster: Key) -> list[Object]:
+        """Return fresh copies of the cluster's children and pods."""
+        return [msgspec.json.decode(text) for (kind, _), text in self._texts.get(cluster, {}).items() if kind != KIND]
+
+    def version_of(self, kind: str, key: tuple[str, str]) -> int:
+        """Return the resourceVersion of the object with that namespace and name, or 0 if there is none."""
+        entry = self._entries[kind].get(key)
+        return entry.version if entry else 0
+
+    def observe(self, live: Object, is_deleted: bool = False) -> None:
+        """Take in a watch event, unless it is older than what the cache holds."""
+        kind, key, version = _identify(live)
+        if is_deleted:
+            self._deleted_up_to[kind] = max(self._deleted_up_to[kind], version)
+            if version >= self.version_of(kind, key):
+                self._remove(kind, key)
+        elif version > self.version_of(kind, key):
+            self._announce(self._store(live))
+
+    def written(self, live: Object) -> None:
+        """Take in the response to a write, which the next reconcile must see even if its event is still on the way."""
+        kind, key, version = _identify(live)
+        if version > (self.version_of(kind, key) or self._deleted_up_to[kind]):
+            self._store(live)
+
+    def deleted(self, namespace: str, address: Address) -> None:
+        """Drop an object that the operator has just deleted."""
+        self._remove(address[0], (namespace, address[1]))
+
+    def retain(
+        self, kind: str, namespace: str | None, listed: Versions, at: int | None = None
+    ) -> list[tuple[str, str]]:
+        """Drop and return the objects that a list lacks, except those that are newer than its version, `at`."""
+        self._deleted_up_to[kind] = max(self._deleted_up_to[kind], at or 0)
+        gone = [
+            key
+            for key, entry in self._entries[kind].items()
+            if namespace in (None, key[0]) and key not in listed and (at is None or entry.version <= at)
         ]
+        for key in gone:
+            self._remove(kind, key)
+        return gone
 
-    def listed(self, kind: str, scope: str | None, texts: Iterable[bytes], version: str) -> None:
-        """What the list lacks was deleted while nobody watched."""
-        for namespace, address in [at for at in self._clusters if at[1][0] == kind and scope in (None, at[0])]:
-            self._forget(namespace, address)
-        for text in texts:
-            self.changed(kind, scope, text)
-        self._reached[kind, scope] = int(version)
+    def _store(self, live: Object) -> Key:
+        kind, key, version = _identify(live)
+        namespace, name = key
+        cluster = Key(namespace, name if kind == KIND else live["metadata"].get("labels", {}).get(CLUSTER_LABEL, ""))
+        if (earlier := self._entries[kind].get(key)) and earlier.cluster != cluster:
+            self._remove(kind, key)
+        self._entries[kind][key] = _Entry(cluster, version)
+        self._texts[cluster][kind, name] = b"" if kind == KIND else msgspec.json.encode(live)
+        return cluster
 
-    def changed(self, kind: str, scope: str | None, text: bytes, *, is_gone: bool = False) -> None:
-        metadata = msgspec.json.decode(text, type=_Head).metadata
-        namespace, address = metadata.namespace, (kind, metadata.name)
-        version = self._reached[kind, scope] = int(metadata.resource_version)
-        if (known := self._entry(namespace, address)) and known.version >= version + is_gone:
-            return
-        self._forget(namespace, address)
-        cluster = metadata.name if kind == KIND else metadata.labels.get(CLUSTER_LABEL)
-        if cluster and not is_gone:
-            self._notify(self._keep(Key(namespace, cluster), address, _Entry(version, b"" if kind == KIND else text)))
+    def _remove(self, kind: str, key: tuple[str, str]) -> None:
+        if entry := self._entries[kind].pop(key, None):
+            del self._texts[entry.cluster][kind, key[1]]
+            if not self._texts[entry.cluster]:
+                del self._texts[entry.cluster]
+            self._announce(entry.cluster)
 
-    def written(self, key: Key, live: Object) -> None:
-        """The next pass must see this pass's writes, whether the watch has brought them or not."""
-        address, version = address_of(live), int(live["metadata"]["resourceVersion"])
-        reached = max(self._reached.get((live["kind"], scope), 0) for scope in (None, key.namespace))
-        if version > reached:
-            self._keep(key, address, _Entry(version, msgspec.json.encode(live)))
+    def _announce(self, cluster: Key) -> None:
+        if cluster.name:  # the label may be empty
+            self._notify(cluster)
 
-    def deleted(self, key: Key, address: Address) -> None:
-        self._forget(key.namespace, address)
 
-    def _entry(self, namespace: str, address: Address) -> _Entry | None:
-        key = self._clusters.get((namespace, address))
-        return self._entries[key][address] if key else None
-
-    def _keep(self, key: Key, address: Address, entry: _Entry) -> Key:
-        if self._clusters.get((key.namespace, address), key) != key:
-            self._forget(key.namespace, address)
-        self._clusters[key.namespace, address] = key
-        self._entries[key][address] = entry
-        return key
-
-    def _forget(self, namespace: str, address: Address) -> None:
-        if key := self._clusters.pop((namespace, address), None):
-            del self._entries[key][address]
-            if not self._entries[key]:
-                del self._entries[key]
-            self._notify(key)
+def _identify(live: Object) -> tuple[str, tuple[str, str], int]:
+    metadata = live["metadata"]
+    return live["kind"], (metadata["namespace"], metadata["name"]), int(metadata["resourceVersion"])

@@ -1,42 +1,80 @@
-"""Runs each pass, and keeps each cluster's memory for as long as the cluster exists."""
+"""Wires the informer, the cache and the queue to the reconcile, and keeps each cluster's state while it exists.
 
-from collections.abc import Callable
+A cluster is reconciled on each event, and every 10 s for what depends on time alone. A cluster at rest has nothing of
+that sort that is urgent, so every 10 s only its Secrets are read, and it is reconciled if one has changed, or once a
+minute.
+"""
+
+import time
+from collections.abc import Collection
+from contextlib import aclosing
 from functools import partial
 
 from epd_operator.api.cluster import KIND
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.cluster_state import ClusterState
+from epd_operator.controller.informer import Informer
 from epd_operator.controller.observe.routers import pod_session
-from epd_operator.controller.queue import Key, Retry
+from epd_operator.controller.queue import Key, Retry, WorkQueue
 from epd_operator.controller.reconcile import Installation, Reconciliation
 from epd_operator.kube.api import FAILURES, Api, describe
-from epd_operator.kube.objects import is_terminating
+from epd_operator.kube.objects import condition_of, is_terminating
+from epd_operator.kube.pods import url_of
+from epd_operator.render import Object
+
+_QUIET_BEFORE_REST = 20
+"""Seconds without an event. They outlast the short waits that an event starts, such as the scheduler's backoff."""
+_RESYNC_AT_REST = 60
 
 
-class Reconciler:
-    def __init__(self, api: Api, cache: Cache, notify: Callable[[Key], None], installation: Installation) -> None:
-        self._api, self._cache, self._notify, self._installation = api, cache, notify, installation
+class Controller:
+    """Serves the clusters of some namespaces, or of all, starting from nothing but what the API server holds."""
+
+    def __init__(self, api: Api, installation: Installation, namespaces: Collection[str]) -> None:
+        self._api, self._installation = api, installation
+        self._queue = WorkQueue(self._reconcile)
+        self._cache = Cache(self._queue.add)
+        self._informer = Informer(api, self._cache, namespaces)
         self._session = pod_session()
-        self._memories: dict[Key, ClusterState] = {}
+        self._states: dict[Key, ClusterState] = {}
+        self._rests_until: dict[Key, float] = {}
 
-    async def reconcile(self, key: Key) -> bool:
-        """Returns whether the cluster still exists."""
+    async def run(self) -> None:
+        """Work until cancelled, and leave nothing running."""
+        async with self._session:
+            try:
+                async with aclosing(self._queue):
+                    await self._informer.run()
+            finally:
+                for state in self._states.values():
+                    state.close()
+
+    async def _reconcile(self, key: Key, quiet_for: float) -> bool:
+        await self._informer.wait_for_sync(key.namespace)
+        rests_until, is_quiet = self._rests_until.pop(key, 0), quiet_for >= _QUIET_BEFORE_REST
         try:
-            # Not from the mirror, where children can vanish before their cluster does.
+            if is_quiet and time.monotonic() < rests_until and not await self._states[key].keys.have_changed():
+                self._rests_until[key] = rests_until
+                return True
+            # The cache would not do, as children can vanish from it before their cluster does.
             live = await self._api.get(KIND, *key)
             uid = live["metadata"]["uid"] if live and not is_terminating(live) else None
-            if key in self._memories and self._memories[key].uid != uid:
-                self._memories.pop(key).close()
+            if key in self._states and self._states[key].uid != uid:
+                self._states.pop(key).close()
             if not (live and uid):
                 return False
-            if key not in self._memories:
-                self._memories[key] = ClusterState(live, self._api, self._session, partial(self._notify, key))
-            await Reconciliation(self._api, self._cache, self._installation, live, self._memories[key]).run()
+            if key not in self._states:
+                self._states[key] = ClusterState(live, self._api, self._session, partial(self._queue.add, key))
+            await Reconciliation(self._api, self._cache, self._installation, live, self._states[key]).run()
         except FAILURES as failure:
             raise Retry(f"a call to the API server failed: {describe(failure)}") from failure
+        if is_quiet and self._is_at_rest(key, live):
+            self._rests_until[key] = time.monotonic() + _RESYNC_AT_REST
         return True
 
-    async def aclose(self) -> None:
-        for memory in self._memories.values():
-            memory.close()
-        await self._session.close()
+    def _is_at_rest(self, key: Key, live: Object) -> bool:
+        """Return whether the cluster is rolled out, or only waits for its first pod to run. Sleepers are polled."""
+        reason = condition_of(live, "Progressing").get("reason")
+        if reason == "Starting":
+            return not any(url_of(each) for each in self._cache.of(key) if each["kind"] == "Pod")
+        return reason == "Complete" and condition_of(live, "Ready").get("reason") != "Asleep"

@@ -1,96 +1,97 @@
-"""Lets one replica work at a time, by a Lease.
+"""Lets one replica work at a time, by the client library's election on a Lease.
 
-The client library's election neither bounds its calls nor gives the Lease up, so a leader that is cut off would go on.
+The library neither bounds its calls nor releases the Lease, and it goes by the wall clock. So here each call has a
+timeout, a term ends 10 s after the start of its last renewal, which is 5 s before another replica may take over, and a
+leader that stops releases the Lease.
 """
 
 import asyncio
 import logging
 import secrets
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from datetime import UTC, datetime
-from http import HTTPStatus
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from epd_operator.kube.api import FAILURES, RESOURCES, Api, ApiError, describe
-from epd_operator.render import Object
+from kubernetes.aio.client import ApiException, V1Lease, V1LeaseSpec, V1ObjectMeta
+from kubernetes.aio.leaderelection.electionconfig import Config
+from kubernetes.aio.leaderelection.leaderelection import LeaderElection
+from kubernetes.aio.leaderelection.resourcelock.leaselock import LeaseLock
 
-_DURATION, _PAUSE = 15, 2
-_TENURE = 10
-"""A leader stops well before another may start."""
+from epd_operator.kube.api import FAILURES, Api, describe
+
+_LEASE_DURATION, _RENEW_DEADLINE, _RETRY_PERIOD = 15, 10, 2
 
 log = logging.getLogger(__name__)
 
 
-class Election:
-    def __init__(self, api: Api, namespace: str, name: str) -> None:
-        self._api, self._namespace, self._name = api, namespace, name
-        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        self._seen: tuple[Object, float] = ({}, 0.0)
+class _Lock(LeaseLock):  # type: ignore[misc]
+    async def create(self, name: str, namespace: str, election_record: Any) -> bool:
+        """Create the Lease. The library's own method passes `pretty=True`, which its client refuses with an error."""
+        lease = V1Lease(metadata=V1ObjectMeta(name=name), spec=self.update_lease(election_record))
+        try:
+            await self.api_instance.create_namespaced_lease(namespace, lease)
+        except ApiException as error:
+            log.warning("cannot claim the Lease %s: %s", name, error.reason)
+            return False
+        return True
 
-    async def lead(self, work: Callable[[], Coroutine[None, None, None]]) -> NoReturn:
-        """Runs `work` afresh for each term."""
+    async def release(self) -> None:
+        """Empty the Lease if it is ours, so that the next replica need not wait for it to expire."""
+        with suppress(*FAILURES, ApiException):
+            async with asyncio.timeout(_RETRY_PERIOD):
+                is_found, record = await self.get(self.name, self.namespace)
+                if is_found and record.holder_identity == self.identity:
+                    self.lease_reference.spec = V1LeaseSpec()
+                    await self.api_instance.replace_namespaced_lease(self.name, self.namespace, self.lease_reference)
+
+
+class Election(LeaderElection):  # type: ignore[misc]
+    """Runs `work` afresh for each term in which this replica holds the Lease."""
+
+    def __init__(self, api: Api, namespace: str, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._lock = _Lock(name, namespace, f"{socket.gethostname()}_{secrets.token_hex(4)}", api.client)
+        super().__init__(Config(self._lock, _LEASE_DURATION, _RENEW_DEADLINE, _RETRY_PERIOD, work, None))
+        self._work = work
+        self._observed_at = self._term_ends = 0.0
+        self._term: asyncio.Timeout | None = None
+
+    async def run(self) -> NoReturn:
+        """Stand by and lead in turns, until cancelled."""
         try:
             while True:
-                if since := await self._claim():
-                    log.info("leading, as %s", self._identity)
-                    async with asyncio.TaskGroup() as group:
-                        working = group.create_task(work())
-                        await self._hold(since)
-                        working.cancel()
-                    log.warning("could not renew the Lease, and stands by")
-                await asyncio.sleep(_PAUSE)
+                await self.acquire()
+                log.info("leading, as %s", self._lock.identity)
+                async with asyncio.TaskGroup() as group:
+                    working = group.create_task(self._work())
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout_at(self._term_ends) as self._term:
+                            await self.renew_loop()
+                    self._term = None
+                    working.cancel()
+                log.warning("could not renew the Lease, and stands by")
         finally:
-            await self._resign()
+            await self._lock.release()
 
-    async def _hold(self, since: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(since + _TENURE) as term:
-                while True:
-                    await asyncio.sleep(_PAUSE)
-                    if renewed := await self._claim():
-                        term.reschedule(renewed + _TENURE)
-                    elif self._seen[0].get("holderIdentity") not in (None, self._identity):
-                        return
-
-    async def _claim(self) -> float | None:
-        """Takes or renews the Lease, and returns the time from which that counts."""
-        start = asyncio.get_running_loop().time()
+    async def try_acquire_or_renew(self) -> bool:
+        """Make the library's attempt with a timeout, and move the end of the term by its outcome."""
+        clock = asyncio.get_running_loop().time
+        start, earlier = clock(), self.observed_record
+        # A step of the wall clock must not make another replica's Lease look expired.
+        self.observed_time_milliseconds = 1000 * (time.time() - (start - self._observed_at))
+        is_held = False
         try:
-            async with asyncio.timeout(_TENURE / 2):
-                lease = await self._api.get("Lease", self._namespace, self._name)
-                if lease is None:
-                    metadata = {"name": self._name, "namespace": self._namespace}
-                    head = {"apiVersion": RESOURCES["Lease"].api_version, "kind": "Lease", "metadata": metadata}
-                    await self._api.create(head | {"spec": self._held({})})
-                elif self._is_free(lease.get("spec", {})):
-                    await self._api.replace(lease | {"spec": self._held(lease.get("spec", {}))})
-                else:
-                    return None
+            async with asyncio.timeout(_RENEW_DEADLINE / 2):
+                is_held = await super().try_acquire_or_renew()
         except FAILURES as failure:
-            if not (isinstance(failure, ApiError) and failure.status == HTTPStatus.CONFLICT):
-                log.warning("cannot claim the Lease %s: %s", self._name, describe(failure))
-            return None
-        return start
-
-    def _is_free(self, spec: Object) -> bool:
-        """By how long it has stood still on this clock, as another node's may be wrong."""
-        now = asyncio.get_running_loop().time()
-        if spec != self._seen[0]:
-            self._seen = spec, now
-        has_run_out = now > self._seen[1] + spec.get("leaseDurationSeconds", _DURATION)
-        return bool(has_run_out) or spec.get("holderIdentity") in (None, "", self._identity)
-
-    def _held(self, spec: Object) -> Object:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        if spec.get("holderIdentity") != self._identity:
-            spec = {"holderIdentity": self._identity, "acquireTime": now, "leaseDurationSeconds": _DURATION}
-        return spec | {"renewTime": now}
-
-    async def _resign(self) -> None:
-        with suppress(*FAILURES):
-            async with asyncio.timeout(_PAUSE):
-                lease = await self._api.get("Lease", self._namespace, self._name)
-                if lease and lease.get("spec", {}).get("holderIdentity") == self._identity:
-                    await self._api.replace(lease | {"spec": {}})
+            log.warning("cannot claim the Lease %s: %s", self._lock.name, describe(failure))
+        if self.observed_record is not earlier:
+            self._observed_at = clock()
+        if is_held:
+            self._term_ends = start + _RENEW_DEADLINE
+        elif self.observed_record and self.observed_record.holder_identity != self._lock.identity:
+            self._term_ends = start
+        if self._term and not self._term.expired():
+            self._term.reschedule(self._term_ends)
+        return is_held

@@ -1,98 +1,111 @@
-"""Keeps the mirror true: one list for each kind, then watches that resume where the last one ended."""
+"""Runs kopf, which lists and watches the clusters and their children and passes each event on.
+
+Only `on.event` handlers are registered. The other kinds keep state on the objects, and some add a finalizer.
+
+kopf gets a thread and an event loop of its own. On ours it would take over SIGTERM, and as it stopped it would cancel
+every task that had started after it, including reconciles and calls that put engines to sleep.
+"""
 
 import asyncio
-import logging
-import random
-from contextlib import aclosing
-from http import HTTPStatus
-from typing import NoReturn
+import itertools
+import threading
+from collections.abc import Callable, Collection
+from contextlib import AsyncExitStack
+from typing import Any, cast
 
-import msgspec
+import kopf
+import uvloop
 
 from epd_connector.contracts.labels import CLUSTER_LABEL
 from epd_operator.api.cluster import KIND
-from epd_operator.controller.cache import Cache
-from epd_operator.kube.api import FAILURES, Api, ApiError, describe
-from epd_operator.render.workload_kinds import GROUPS
+from epd_operator.kube.api import RESOURCES, Api
+from epd_operator.render import Object
+from epd_operator.render.names import MANAGER
 
-# Not Secrets: watching any needs the right to list them all. Each pass reads the two that matter.
-WATCHED = (
-    *(KIND, "Deployment", "Service", "ConfigMap", "ServiceAccount", "Role", "RoleBinding"),
-    *("Job", "NetworkPolicy", "PodDisruptionBudget", "Pod", GROUPS),
-)
+WATCHED = [kind for kind in RESOURCES if kind not in ("Secret", "Event")]
+"""Secrets are polled instead, because watching any of them needs the right to list them all."""
 
 _WATCH_SECONDS = 20
 """The server ends each watch after this. One that lasts much longer has died without closing."""
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-
-log = logging.getLogger(__name__)
+_RETRY_SECONDS = 2
 
 
-class _Version(msgspec.Struct, rename="camel"):
-    resource_version: str
+def label_selector(kind: str) -> str:
+    """Return the selector with which the API server leaves out the objects that belong to no EPDCluster."""
+    return "" if kind == KIND else CLUSTER_LABEL
 
 
-class _Versioned(msgspec.Struct):
-    metadata: _Version
+async def run_kopf(
+    api: Api, namespaces: Collection[str], on_event: Callable[[Object, bool], None], stop: threading.Event
+) -> None:
+    """Watch these namespaces, or all if none is given, until `stop` is set or kopf fails.
 
+    `on_event` runs on the caller's loop, with the object and whether it was deleted. kopf looks for the kinds only as
+    it starts, and skips those whose CRD is missing.
+    """
+    loop, sessions, logins = asyncio.get_running_loop(), AsyncExitStack(), itertools.count()
 
-class _List(_Versioned):
-    items: list[msgspec.Raw] | None = None
+    async def forward(event: kopf.RawEvent, **_: Any) -> None:
+        if not stop.is_set():
+            loop.call_soon_threadsafe(on_event, cast(Object, event["object"]), event["type"] == "DELETED")
 
+    async def log_in(**_: Any) -> kopf.AiohttpSession:
+        if next(logins):  # kopf asks again at once after each 401
+            await asyncio.sleep(_RETRY_SECONDS)
+        await sessions.aclose()
+        return kopf.AiohttpSession(server=api.server, aiohttp_session=await sessions.enter_async_context(api.session()))
 
-class _Event(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
+    registry, settings = kopf.OperatorRegistry(), _settings()
+    kopf.on.login(registry=registry)(log_in)
+    for kind in WATCHED:
+        kopf.on.event(*RESOURCES[kind], id=kind, registry=registry)(forward)
+        if selector := label_selector(kind):
+            settings.watching.label_selectors[RESOURCES[kind]] = selector
 
-
-class _Status(msgspec.Struct):
-    code: int = 0
-    message: str = ""
-
-
-class Watch:
-    def __init__(self, api: Api, cache: Cache, kind: str, scope: str | None) -> None:
-        self._api, self._cache, self._kind, self.scope = api, cache, kind, scope
-        self._query = {} if kind == KIND else {"labelSelector": CLUSTER_LABEL}
-        self._version = ""
-        self.listed = asyncio.Event()
-
-    async def run(self) -> NoReturn:
-        pause = _FIRST_PAUSE
-        while True:
+    async def operate() -> None:
+        async with sessions:
             try:
-                await (self._watch() if self._version else self._list())
-                pause = _FIRST_PAUSE
-            except FAILURES as failure:
-                self._version = ""
-                status = failure.status if isinstance(failure, ApiError) else None
-                if status == HTTPStatus.NOT_FOUND and self._kind == GROUPS:
-                    self._cache.unknown_kinds.add(self._kind)
-                    self._cache.listed(self._kind, self.scope, (), "0")
-                    self.listed.set()
-                    pause = _LONGEST_PAUSE
-                elif status != HTTPStatus.GONE:
-                    log.warning("cannot watch each %s: %s", self._kind, describe(failure))
-                    pause = min(_LONGEST_PAUSE, 2 * pause)
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+                await kopf.operator(
+                    registry=registry,
+                    settings=settings,
+                    namespaces=namespaces,
+                    clusterwide=not namespaces,
+                    standalone=True,
+                    identity=cast(Any, MANAGER),  # the default asks for the user's name, and the UID may have none
+                    stop_flag=stop,
+                )
+            finally:
+                stop.set()  # or the thread in which kopf waits for the flag would never end
 
-    async def _list(self) -> None:
-        found = msgspec.json.decode(await self._api.list(self._kind, self.scope, **self._query), type=_List)
-        self._version = found.metadata.resource_version
-        self._cache.listed(self._kind, self.scope, map(bytes, found.items or ()), self._version)
-        self._cache.unknown_kinds.discard(self._kind)
-        self.listed.set()
+    try:
+        await asyncio.to_thread(lambda: uvloop.run(operate()))
+    finally:
+        stop.set()
 
-    async def _watch(self) -> None:
-        query = {"resourceVersion": self._version, "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-        async with aclosing(
-            self._api.watch(self._kind, self.scope, 1.5 * _WATCH_SECONDS, **self._query, **query)
-        ) as lines:
-            async for line in lines:
-                event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":
-                    status = msgspec.json.decode(event.object, type=_Status)
-                    raise ApiError(status.code, status.message)
-                if event.type != "BOOKMARK":
-                    self._cache.changed(self._kind, self.scope, bytes(event.object), is_gone=event.type == "DELETED")
-                self._version = msgspec.json.decode(event.object, type=_Versioned).metadata.resource_version
+
+class _NoDiffBase(kopf.DiffBaseStorage):
+    """Spares kopf a deep copy of the object for each event, which only create and update handlers would use."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
+    settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffBase()
+    settings.process.ultimate_exiting_timeout = None
+    settings.networking.request_timeout = settings.watching.client_timeout = 1.5 * _WATCH_SECONDS
+    settings.watching.server_timeout = _WATCH_SECONDS
+    # By default kopf gives up, so one namespace that forbids a watch would stop the watches in all the others.
+    settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)
+    # Together these bound how many decoded objects are alive during a list.
+    settings.watching.chunk_size, settings.queueing.idle_timeout = 100, 0.05
+    return settings

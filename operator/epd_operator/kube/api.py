@@ -1,20 +1,22 @@
-"""The few calls that the controller and the commands make to the API server, on plain dictionaries."""
+"""Makes the calls of the controller and the commands to the API server, through the library's dynamic client.
+
+Objects are plain dictionaries, and the table of resources takes the place of discovery.
+"""
 
 import json
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
 import yaml
 from aiohttp.http import HttpProcessingError
-from kubernetes.aio import client, config
+from kubernetes.aio import client, config, dynamic
 
 from epd_operator.api.cluster import GROUP, KIND, PLURAL, VERSION
 from epd_operator.render import Object
@@ -23,13 +25,11 @@ from epd_operator.render.templating import quote
 
 
 class Resource(NamedTuple):
+    """Says where the API server keeps one kind."""
+
     group: str
     version: str
     plural: str
-
-    @property
-    def api_version(self) -> str:
-        return f"{self.group}/{self.version}".removeprefix("/")
 
 
 RESOURCES = {
@@ -47,25 +47,27 @@ RESOURCES = {
     "PodDisruptionBudget": Resource("policy", "v1", "poddisruptionbudgets"),
     "Pod": Resource("", "v1", "pods"),
     "Event": Resource("", "v1", "events"),
-    "Lease": Resource("coordination.k8s.io", "v1", "leases"),
+}
+_DYNAMIC = {
+    kind: dynamic.Resource("apis" if group else "api", group, version, kind, namespaced=True, name=plural)
+    for kind, (group, version, plural) in RESOURCES.items()
 }
 
 _TIMEOUT = 30
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _JSON, _MERGE = "application/json", "application/merge-patch+json"
-# With the bare type the client encodes the body itself, with \u pairs that the server's YAML parser refuses.
+_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+# The client's `server_side_apply` sends the bare type, and then writes \u pairs that the server's YAML parser refuses.
 _APPLY = "application/apply-patch+yaml; charset=utf-8"
-
-
-class NoCredentials(Exception):
-    pass
-
-
 _LASTING = {HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY}
 
 
+class NoCredentials(Exception):
+    """Neither a service account nor a kubeconfig can be used."""
+
+
 class ApiError(Exception):
-    """The API server answered with an error."""
+    """The API server responded with an error."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -73,28 +75,31 @@ class ApiError(Exception):
 
     @property
     def is_lasting(self) -> bool:
-        """Whether only a person can lift it, as with a quota or an admission policy. The rest are just retried."""
-        # Server-side apply answers 500 for a field that this version of Kubernetes does not know.
+        """Return whether only a person can end it, as with a quota or an admission policy. The rest are retried."""
+        # Server-side apply returns 500 for a field that this version of Kubernetes does not know.
         is_about_a_field = "failed to create typed patch object" in str(self)
         return is_about_a_field or self.status in _LASTING
 
 
 FAILURES = (ApiError, aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError)
-"""All that a call can raise. A timeout is an OSError."""
+"""These are all the errors that a call can raise. A timeout is an OSError."""
 
 
 class Api:
+    """Calls one API server. `namespace` is the one that kubectl would use with the same credentials."""
+
     def __init__(self, configuration: Any, namespace: str) -> None:
-        """`namespace` is the one that kubectl would use with these credentials."""
-        self.namespace = namespace
-        configuration.connection_pool_maxsize = 0  # each watch holds a connection, and the callers bound the rest
+        self.namespace, self.server = namespace, configuration.host
+        configuration.connection_pool_maxsize = 0  # the callers bound it, and the Lease must never wait for one
         configuration.client_session_kwargs = {"trust_env": False}  # or each call reads .netrc, in a thread
         # Python 3.13 refuses older clusters' CAs, which kubectl accepts. The chain and the host are still checked.
         configuration.disable_strict_ssl_verification = True
-        self._client = client.ApiClient(configuration)
+        self.client = client.ApiClient(configuration)
+        self._dynamic = dynamic.DynamicClient(self.client)
 
     @classmethod
     async def connect(cls, context: str | None = None) -> Self:
+        """Use the pod's service account, or else the kubeconfig."""
         configuration = client.Configuration()
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ and not context:
@@ -111,105 +116,116 @@ class Api:
         return cls(configuration, namespace or "default")
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await self.client.close()
+
+    def session(self) -> aiohttp.ClientSession:
+        """Return a new session with the same trust, proxy and rotating token, for a caller on another event loop."""
+        configuration = self.client.configuration
+
+        async def authenticate(
+            request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+        ) -> aiohttp.ClientResponse:
+            if token := (await configuration.auth_settings()).get("BearerToken"):
+                request.headers["Authorization"] = token["value"]
+            request.server_hostname = configuration.tls_server_name
+            return await send(request)
+
+        # No connection is reused, since the idle ones may have died together with a watch.
+        connector = aiohttp.TCPConnector(ssl=self.client.rest_client.ssl_context, limit=0, force_close=True)
+        return aiohttp.ClientSession(connector=connector, proxy=configuration.proxy, middlewares=[authenticate])
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        """Return the object, or None if there is none."""
         try:
-            return await self._call("GET", f"{_collection(kind, namespace)}/{name}")
-        except ApiError as refusal:
-            if refusal.status != HTTPStatus.NOT_FOUND:
+            return _decode(await _call(self._dynamic.get, kind, namespace=namespace, name=name))
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return None
 
-    async def create(self, body: Object) -> Object:
-        collection = _collection(body["kind"], body["metadata"]["namespace"])
-        return await self._call("POST", f"{collection}?fieldManager={MANAGER}", body)
+    async def list(
+        self, kind: str, namespace: str | None, *, labels: str = "", fields: str = "", only_metadata: bool = False
+    ) -> bytes:
+        """Return the JSON of the objects that match the selectors, in one namespace or in all."""
+        selectors = {"label_selector": labels or None, "field_selector": fields or None}
+        accept = _METADATA if only_metadata else _JSON
+        return await _call(self._dynamic.get, kind, namespace=namespace, accept=accept, **selectors)
 
-    async def replace(self, body: Object) -> Object:
-        """Fails if the object has changed since `body` was read."""
-        return await self._call("PUT", f"{_path(body)}?fieldManager={MANAGER}", body)
+    async def create(self, body: Object) -> Object:
+        return _decode(await _call(self._dynamic.create, body["kind"], body=body, field_manager=MANAGER))
 
     async def apply(self, body: Object, *, manager: str = MANAGER, subresource: str = "") -> Object:
-        url = f"{_path(body)}{subresource}?fieldManager={manager}&force=true"
-        return await self._call("PATCH", url, quote(body).encode(), _APPLY)
+        """Apply the object on the server's side, and take over any field that another manager has set."""
+        text = quote(body).encode()
+        return await self._patch(body, text, _APPLY, subresource, field_manager=manager, force_conflicts=True)
 
     async def adopt(self, body: Object) -> Object:
-        """Sets who manages each field, unless the object has changed since `body` was read."""
+        """Set who manages each field, unless the object has changed since `body` was read."""
         patch = {"metadata": {field: body["metadata"][field] for field in ("resourceVersion", "managedFields")}}
-        return await self._call("PATCH", _path(body), patch, _MERGE)
+        return await self._patch(body, patch, _MERGE)
 
     async def annotate(self, live: Object, name: str, value: str | None) -> Object:
+        """Set an annotation of this very object, or remove it if `value` is None."""
         patch = {"metadata": {"uid": live["metadata"]["uid"], "annotations": {name: value}}}
-        return await self._call("PATCH", f"{_path(live)}?fieldManager={MANAGER}", patch, _MERGE)
+        return await self._patch(live, patch, _MERGE, field_manager=MANAGER)
 
     async def delete(self, live: Object) -> None:
-        """Deletes this very object, and not a later one of the same name. A Job would keep its pods by default."""
+        """Delete this very object, and not a later one of the same name. A Job would keep its pods by default."""
         options = {"preconditions": {"uid": live["metadata"]["uid"]}, "propagationPolicy": "Background"}
         try:
-            await self._call("DELETE", _path(live), options)
-        except ApiError as refusal:
-            if refusal.status != HTTPStatus.NOT_FOUND:
+            await _call(self._dynamic.delete, live["kind"], body=options, **_name_of(live))
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
 
     async def evict(self, pod: Object) -> bool:
-        """Evicts this very pod. Returns False if it is gone, or if its disruption budget says to wait."""
-        metadata = {field: pod["metadata"][field] for field in ("name", "namespace")}
+        """Evict this very pod. Return False if it is gone, or if its disruption budget says to wait."""
         options = {"preconditions": {"uid": pod["metadata"]["uid"]}}
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": _name_of(pod), "deleteOptions": options}
+
+        async def post(resource: Any, **arguments: Any) -> Any:
+            return await self._dynamic.request("post", f"{resource.path(**_name_of(pod))}/eviction", **arguments)
+
         try:
-            await self._call("POST", f"{_path(pod)}/eviction", eviction)
-        except ApiError as refusal:
-            if refusal.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS):
+            await _call(post, "Pod", body=eviction)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS):
                 raise
             return False
         return True
 
-    async def list(self, kind: str, namespace: str | None, **query: str) -> bytes:
-        async with self._open("GET", f"{_collection(kind, namespace)}?{urlencode(query)}") as response:
-            return await response.read()
-
-    async def watch(self, kind: str, namespace: str | None, timeout: float, **query: str) -> AsyncGenerator[bytes]:
-        """Each event's JSON."""
-        url = f"{_collection(kind, namespace)}?watch=true&{urlencode(query)}"
-        async with self._open("GET", url, timeout=timeout) as response:
-            async for line in response.content:
-                yield line
-
-    async def _call(self, method: str, url: str, body: object = None, content_type: str = _JSON) -> Object:
-        async with self._open(method, url, body, content_type) as response:
-            return msgspec.json.decode(await response.read(), type=Object)
-
-    @asynccontextmanager
-    async def _open(
-        self, method: str, url: str, body: object = None, content_type: str = _JSON, timeout: float = _TIMEOUT
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        # The typed methods would build a model of every object, and take seconds to import.
-        headers = {"Accept": _JSON, "Content-Type": content_type}
-        request = await self._client.param_serialize(
-            method, url, header_params=headers, body=body, auth_settings=["BearerToken"]
-        )
-        async with (await self._client.call_api(*request, _request_timeout=timeout)).response as response:
-            if response.status >= HTTPStatus.BAD_REQUEST:
-                raise ApiError(response.status, _message(await response.read()))
-            yield response
+    async def _patch(
+        self, live: Object, body: object, content_type: str, subresource: str = "", **query: Any
+    ) -> Object:
+        target = _name_of(live, subresource) | query
+        return _decode(await _call(self._dynamic.patch, live["kind"], body=body, content_type=content_type, **target))
 
 
 def describe(failure: BaseException) -> str:
+    """Return the failure's message, or its type if it has none."""
     return str(failure) or type(failure).__name__
 
 
-def _collection(kind: str, namespace: str | None) -> str:
-    resource = RESOURCES[kind]
-    scope = f"/namespaces/{namespace}" if namespace else ""
-    return f"{'/apis' if resource.group else '/api'}/{resource.api_version}{scope}/{resource.plural}"
-
-
-def _path(body: Object) -> str:
-    return f"{_collection(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
-
-
-def _message(content: bytes) -> str:
+async def _call(method: Callable[..., Awaitable[Any]], kind: str, *, accept: str = _JSON, **arguments: Any) -> bytes:
+    """Return the response's body as it is, because the client would wrap each of its fields in an object."""
+    options = {"header_params": {"Accept": accept}, "serialize": False, "_request_timeout": _TIMEOUT}
     try:
-        return str(json.loads(content)["message"])
+        async with await method(_DYNAMIC[kind], **options, **arguments) as response:
+            return bytes(await response.read())
+    except client.ApiException as error:
+        raise ApiError(error.status, _message(error.body or "")) from None
+
+
+def _name_of(live: Object, subresource: str = "") -> Object:
+    return {"namespace": live["metadata"]["namespace"], "name": live["metadata"]["name"] + subresource}
+
+
+def _decode(text: bytes) -> Object:
+    return msgspec.json.decode(text, type=Object)
+
+
+def _message(text: str) -> str:
+    try:
+        return str(json.loads(text)["message"])
     except (ValueError, KeyError, TypeError):
-        return content[:500].decode(errors="replace")
+        return text[:500]

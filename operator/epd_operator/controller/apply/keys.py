@@ -33,7 +33,13 @@ class Keys:
         return ClusterKey(key) if key else None
 
     def invalidate(self) -> None:
+        """Forget what has been read, so that each Secret is read again."""
         self._read.clear()
+
+    async def have_changed(self) -> bool:
+        """Read each Secret again, and return whether any was made, edited or deleted since it was last read."""
+        earlier, self._read = self._read, {}
+        return any([await self._secret(name) != secret for name, (_, secret) in earlier.items()])
 
     async def load_keyring(self) -> None:
         self._known |= _keys_in(await self._secret(self._names.keyring))

@@ -73,7 +73,7 @@ class Children:
         if live and gives_up_replicas(child, live):
             await self._hand_over_replicas(live)
         applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
-        self._cache.written(self._key, applied)
+        self._cache.written(applied)
         self._settled[address] = LastApplied(wanted, _outcome(child, applied))
         if settled and settled.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
             self._events.add("Repaired", f"{' '.join(address)} had been {'edited' if live else 'deleted'}")
@@ -82,13 +82,13 @@ class Children:
         """Changes `pod` too. None removes the annotation."""
         if annotations_of(pod).get(name) != value:
             pod |= await self._api.annotate(pod, name, value)
-            self._cache.written(self._key, pod)
+            self._cache.written(pod)
 
     async def delete(self, address: Address) -> None:
         await self._api.delete(self.owned[address])
         del self.owned[address]
         self._settled.pop(address, None)
-        self._cache.deleted(self._key, address)
+        self._cache.deleted(self._key.namespace, address)
 
     async def _hand_over_replicas(self, live: Object) -> None:
         keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}
