@@ -48,11 +48,11 @@ async def events_of(api: Api, cluster: Object) -> list[Object]:
     events: list[Object] = []
     with suppress(ApiError):  # the caller may have no right to them
         about = f"involvedObject.uid={cluster['metadata']['uid']}"
-        events = json.loads(await api.list("Event", cluster["metadata"]["namespace"], fieldSelector=about))["items"]
+        events = json.loads(await api.list("Event", cluster["metadata"]["namespace"], fields=about))["items"]
     return events
 
 
 async def pods_of(api: Api, cluster: Object) -> list[Object]:
     name, namespace = cluster["metadata"]["name"], cluster["metadata"]["namespace"]
-    pods: list[Object] = json.loads(await api.list("Pod", namespace, labelSelector=f"{CLUSTER_LABEL}={name}"))["items"]
+    pods: list[Object] = json.loads(await api.list("Pod", namespace, labels=f"{CLUSTER_LABEL}={name}"))["items"]
     return pods
