@@ -1,1 +1,1 @@
-"""The resource's fields, with their types, defaults and descriptions. The CRD is made from these models."""
+"""This package defines the resource's fields, with their types, defaults and descriptions, which make the CRD."""

@@ -1,4 +1,4 @@
-"""What differs between kinds of hardware, as data."""
+"""This module holds what differs between kinds of hardware, as data."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ Accelerator = Literal["nvidia", "amd", "ascend", "cpu"]
 
 @dataclass(frozen=True)
 class DriverMount:
-    """A part of the node's driver that the engine sees, read-only, at the same path."""
+    """A DriverMount is a part of the node's driver that the engine sees, read-only, at the same path."""
 
     name: str
     path: str
@@ -21,6 +21,8 @@ class DriverMount:
 
 @dataclass(frozen=True)
 class Profile:
+    """A Profile says how engines run on one kind of accelerator."""
+
     image: str | None
     """The stock vLLM image, if one is published with a vLLM that the connectors support."""
 
@@ -67,7 +69,7 @@ class Profile:
     """How long processes that a worker leaves behind on purpose may go on after it."""
 
     def counts(self, resource: str) -> bool:
-        """Whether one unit of `resource` is a device for one rank."""
+        """Say whether one unit of `resource` is a device for one rank."""
         return resource == self.resource or bool(self.other_resources and re.fullmatch(self.other_resources, resource))
 
 
@@ -129,4 +131,5 @@ PROFILES: dict[Accelerator, Profile] = {
 
 
 def maker_of(resource: str) -> Accelerator | None:
+    """Return the accelerator whose device the resource is, if any."""
     return next((name for name, profile in PROFILES.items() if profile.counts(resource)), None)

@@ -1,4 +1,4 @@
-"""What every part of the resource has in common, and the small types that several parts use."""
+"""This module defines what every section of the resource has in common, and the small types that several use."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pydantic_core import CoreSchema
 
 
 class Section(BaseModel):
-    """A mapping in the resource. The docstring under each field is its description in the CRD."""
+    """A Section is a mapping in the resource. The docstring under each field is its description in the CRD."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True
@@ -19,7 +19,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        """The API server drops nulls before the operator sees them, and a file must mean the same offline."""
+        """Drop nulls, as the API server does before the operator sees them, so that a file means the same offline."""
         if not isinstance(data, dict):
             return data
         droppable = {field.alias for field in cls.model_fields.values() if field.json_schema_extra != KEEP_NULL}
@@ -27,7 +27,7 @@ class Section(BaseModel):
 
 
 class OneOf(Section):
-    """A section that needs exactly one of its `alternatives`."""
+    """A OneOf is a section that needs exactly one of its `alternatives`."""
 
     alternatives: ClassVar[tuple[str, ...]]
 
@@ -53,7 +53,7 @@ class _Matching(AfterValidator):
 
 
 def matching(pattern: str, requirement: str) -> AfterValidator:
-    """Like pydantic's `pattern`, but the error says in words what is wanted."""
+    """Return a validator like pydantic's `pattern`, whose error says in words what is wanted."""
 
     def check(text: str) -> str:
         # To the API server \w and \d are ASCII, and it must never refuse what passes here.

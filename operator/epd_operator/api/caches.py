@@ -1,4 +1,4 @@
-"""The two links between pools. Their defaults and rules are the connectors' own."""
+"""This module defines `spec.encoderCache` and `spec.kvCache`. Their defaults and rules are the connectors' own."""
 
 from typing import Literal
 
@@ -15,6 +15,8 @@ MOONCAKE_LEASE = 300
 
 
 class Mooncake(Section):
+    """This section holds the settings of vLLM's Mooncake encoder connector."""
+
     protocol: Literal["rdma", "tcp"] = "rdma"
     """How the bytes travel. With rdma, the pods need an RDMA device."""
 
@@ -26,6 +28,8 @@ class Mooncake(Section):
 
 
 class CrossEncoderCache(Section):
+    """This section lets encoders reuse each other's embeddings, and bounds the memory that this takes."""
+
     enabled: bool = _ENCODER.cross_encoder_cache.enabled
     """Whether an encoder reuses what another has encoded: from it or from sharedStorage, or from Mooncake's store."""
 
@@ -40,6 +44,8 @@ class CrossEncoderCache(Section):
 
 
 class EncoderCache(Section):
+    """This section says how embeddings move from encoders to the other pools, and where they are kept."""
+
     connector: Literal["bundled", "mooncake"] = "bundled"
     """What moves embeddings: this project's connector over TCP, or vLLM's Mooncake connector over RDMA or TCP."""
 
@@ -72,6 +78,8 @@ class EncoderCache(Section):
 
 
 class KVCache(Section):
+    """This section says how KV cache moves from prefill to decode, and where it is kept."""
+
     connector: Literal["bundled", "nixl"] = "bundled"
     """What moves KV cache: this project's connector over TCP, or vLLM's NIXL connector, which can use RDMA."""
 

@@ -1,4 +1,4 @@
-"""The resource as a whole."""
+"""This module defines the resource as a whole."""
 
 from collections.abc import Collection
 from typing import Any, Literal
@@ -19,6 +19,8 @@ GROUP, VERSION, KIND, PLURAL = "epd.dev", "v1alpha1", "EPDCluster", "epdclusters
 
 
 class Spec(Section):
+    """A Spec holds all that a user says about one cluster."""
+
     model: Model
     """The model that every pool serves."""
 
@@ -64,15 +66,16 @@ class Spec(Section):
 
     @property
     def pools(self) -> dict[Role, Pool]:
-        """The pools that are present, in the order that a request passes through them."""
+        """Return the pools that are present, in the order that a request passes through them."""
         pools = zip(ROLES, (self.encoder, self.prefill, self.decode), strict=True)
         return {role: pool for role, pool in pools if pool}
 
     def args_of(self, role: Role) -> list[str]:
+        """Return the user's flags for a pool: those of every engine, and then its own."""
         return [*self.engine.args, *self.pools[role].args]
 
     def pod_templates_of(self, role: Role | Literal["router"]) -> dict[str, Template]:
-        """The user's templates for a role's pods, by the path of their field, in the order that they apply."""
+        """Return the user's templates for a role's pods, by the path of their field, in the order that they apply."""
         if role == "router":
             return {"spec.router.podTemplate": self.router.pod_template}
         return {
@@ -81,6 +84,7 @@ class Spec(Section):
         }
 
     def pod_template_of(self, role: Role | Literal["router"]) -> Template:
+        """Return the user's templates for a role's pods, merged into one."""
         return merge(*self.pod_templates_of(role).values())
 
 
@@ -94,5 +98,5 @@ class EPDCluster(Section):
 
 
 def topology(roles: Collection[str]) -> str:
-    """Slashes part the stages that run in different pools."""
+    """Return a name such as E/PD, in which slashes part the stages that run in different pools."""
     return ("E/" if "encoder" in roles else "") + ("P/D" if "prefill" in roles else "PD")

@@ -1,4 +1,4 @@
-"""The pieces of Kubernetes' own container schema that the resource uses. Embedding all of it would take a megabyte."""
+"""This module defines the parts of Kubernetes' container schema that the resource uses. All of it takes a megabyte."""
 
 from typing import Annotated, Self
 
@@ -12,11 +12,15 @@ Key = Annotated[str, matching(r"[-._a-zA-Z0-9]{1,253}", "a key of letters, digit
 
 
 class NameRef(Section):
+    """A NameRef names a Secret."""
+
     name: ObjectName
     """The name of a Secret in the resource's namespace."""
 
 
 class KeyRef(Section):
+    """A KeyRef names one key of a Secret or a ConfigMap."""
+
     name: ObjectName
     """The object's name, in the resource's namespace."""
 
@@ -25,11 +29,15 @@ class KeyRef(Section):
 
 
 class OptionalKeyRef(KeyRef):
+    """An OptionalKeyRef names a key that may be absent."""
+
     optional: bool | None = None
     """Whether the pod may start without the object or the key."""
 
 
 class FieldRef(Section):
+    """A FieldRef names a field of the pod."""
+
     field_path: Annotated[str, matching(*POD_FIELD)]
     """A field of the pod, such as metadata.name."""
 
@@ -38,6 +46,8 @@ class FieldRef(Section):
 
 
 class EnvSource(OneOf):
+    """An EnvSource says where a variable's value comes from."""
+
     alternatives = "secret_key_ref", "config_map_key_ref", "field_ref"
 
     secret_key_ref: OptionalKeyRef | None = None
@@ -51,6 +61,8 @@ class EnvSource(OneOf):
 
 
 class EnvVar(Section):
+    """An EnvVar is one environment variable."""
+
     name: Annotated[str, matching(r"[-._a-zA-Z][-._a-zA-Z0-9]*", "a variable's name, such as HTTPS_PROXY")]
     """The variable's name."""
 
@@ -68,6 +80,8 @@ class EnvVar(Section):
 
 
 class Resources(Section):
+    """This section holds a container's requests and limits."""
+
     requests: dict[str, Quantity] = Field(default={})
     """What the scheduler reserves for the container."""
 

@@ -1,4 +1,4 @@
-"""The model, and the pools of vLLM engines that run it."""
+"""This module defines the model, and the pools of vLLM engines that run it."""
 
 from typing import Annotated, Literal
 
@@ -16,6 +16,8 @@ Pods = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 class Model(Section):
+    """This section says which model is served, and where its weights come from."""
+
     name: Word
     """A Hugging Face model id, or the absolute path of a model in the pod."""
 
@@ -43,6 +45,8 @@ class Model(Section):
 
 
 class Sleep(Section):
+    """This section holds the settings of vLLM's sleep mode."""
+
     enabled: bool = False
     """Whether state can be Sleeping. It restarts the pods, and opens vLLM's development routes to the cluster's key."""
 
@@ -51,11 +55,15 @@ class Sleep(Section):
 
 
 class Profiler(Section):
+    """This section turns on vLLM's torch profiler."""
+
     enabled: bool = False
     """Whether epd profile can start vLLM's torch profiler. It restarts the pods."""
 
 
 class Engine(Section):
+    """This section holds the settings that the engines of every pool share."""
+
     accelerator: Accelerator = "nvidia"
     """The hardware, which decides the default image and the resource that each rank asks for."""
 
@@ -93,11 +101,13 @@ class Engine(Section):
 
     @property
     def effective_image(self) -> str:
-        """Empty only in a resource that the checks refuse."""
+        """Return the user's image or the stock one. It is empty only in a resource that the checks refuse."""
         return self.image or self.profile.image or ""
 
 
 class Parallelism(Section):
+    """This section says how an engine divides the model among its ranks, and its ranks among pods."""
+
     tensor: Ranks = 1
     """How many ranks share each layer."""
 
@@ -120,6 +130,8 @@ class Parallelism(Section):
 
 
 class Rollout(Section):
+    """This section says how a pool's pods are replaced."""
+
     max_surge: Pods = 0
     """How many more pods than replicas may run during an update. Each needs spare accelerators."""
 
@@ -131,10 +143,13 @@ class Rollout(Section):
 
     @property
     def most_down(self) -> int:
+        """Return maxUnavailable, or its default."""
         return int(not self.max_surge) if self.max_unavailable is None else self.max_unavailable
 
 
 class Autoscaling(Section):
+    """This section has the operator scale a pool on its work in flight."""
+
     min_replicas: Pods = 1
     """The fewest pods. With 0, a request that no other engine can serve waits for the pool to start."""
 
@@ -149,6 +164,8 @@ class Autoscaling(Section):
 
 
 class Pool(Section):
+    """A Pool is the engines of one role."""
+
     replicas: Count | None = None
     """How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment."""
 

@@ -1,4 +1,4 @@
-"""The resource's own metadata, by the API server's rules."""
+"""This module defines the resource's own metadata, by the API server's rules."""
 
 from typing import Annotated, Any
 
@@ -20,6 +20,8 @@ AnnotationKey = Annotated[str, matching(f"(?i:{_KEY})", _KEY_RULE)]
 
 
 class Metadata(Section):
+    """This section is Kubernetes' ObjectMeta, with a name that is short enough to prefix the children's."""
+
     name: Annotated[str, matching(NAME_PATTERN, NAME_RULE)]
     """The cluster's name, and its Service's."""
 

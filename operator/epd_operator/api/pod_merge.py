@@ -1,4 +1,4 @@
-"""Lays one pod template over another, much as Kubernetes' strategic merge patch does."""
+"""This module lays one pod template over another, much as Kubernetes' strategic merge patch does."""
 
 import posixpath
 from typing import Any
@@ -23,7 +23,7 @@ _FRAME = {("", "metadata"), ("", "spec"), ("metadata", "labels"), ("metadata", "
 
 
 def merge(*templates: Template) -> Template:
-    """Later templates win, and a null removes a key. The result shares nothing with them and holds no null."""
+    """Merge the templates, so that later ones win and a null removes a key. The result shares nothing with them."""
     merged: Template = {}
     for template in templates:
         merged = _merge(merged, template, "")
@@ -31,7 +31,7 @@ def merge(*templates: Template) -> Template:
 
 
 def identity(field: str, item: Template) -> object:
-    """What two items of the list `field` have in common if they are the same item."""
+    """Return what two items of the list `field` have in common if they are the same item."""
     value = item[LIST_KEYS[field]]
     if field == "ports":
         return value, item.get("protocol") or "TCP"
@@ -53,7 +53,7 @@ def _merge(base: Any, patch: Any, field: str) -> Any:
 
 
 def _kept(base: Template, patch: Template, field: str) -> Template:
-    """Where the fields are alternatives, the patch's choice displaces the base's."""
+    """Return what stays of `base`. Where the fields are alternatives, the patch's choice displaces the base's."""
     given = {key for key, value in patch.items() if value is not None}
     if field in {"env", "volumeMounts"}:
         return {}

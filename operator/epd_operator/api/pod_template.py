@@ -1,4 +1,4 @@
-"""The type of the podTemplate fields: free-form in the CRD, and held to the pod's schema here."""
+"""This module defines the type of the podTemplate fields, which is free-form in the CRD and a pod's schema here."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ _MOST_FIELDS_LISTED = 12
 
 @functools.cache
 def pod_schema() -> dict[str, dict[str, str]]:
-    """Made by hack/pod_fields.py, which explains the notation."""
+    """Return the fields of each kind in a pod. hack/pod_fields.py makes the table, and explains its notation."""
     table: dict[str, dict[str, str]] = json.loads(files(__package__).joinpath("pod_fields.json").read_bytes())
     return table
 

@@ -1,4 +1,4 @@
-"""What the API server demands of the values in a pod template, beyond their types, in the fields that people use."""
+"""This module holds what the API server demands of a pod template's common values, beyond their types."""
 
 import re
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ _LABELS = {("ObjectMeta", "labels"), ("PodSpec", "nodeSelector"), ("LabelSelecto
 
 
 def errors_in_value(kind: str, field: str, value: Any, path: str) -> Iterator[FieldError]:
-    """`value` has the right type for this field of a `kind`."""
+    """Yield what is wrong with a value that has the right type for this field of a `kind`."""
     if form := _FORMS.get((kind, field)):
         yield from _unless_it_has(form, value, path)
     if (choices := _CHOICES.get((kind, field))) and value not in (*choices, ""):
@@ -101,7 +101,7 @@ def _in_labels(labels: dict[str, str | None], path: str) -> Iterator[FieldError]
 
 
 def contradictions(node: Template, kind: str) -> Iterator[str]:
-    """`node` is a `kind` whose fields are each right on their own."""
+    """Yield the conflicts among the fields of a `kind`, each of which is right on its own."""
     given = {key: value for key, value in node.items() if value is not None}
     if kind in {"Volume", "EnvVarSource", "EnvFromSource"} and len(given.keys() - {"name", "prefix"}) != 1:
         example = {"Volume": "emptyDir: {}", "EnvVarSource": "secretKeyRef", "EnvFromSource": "secretRef"}[kind]

@@ -1,4 +1,4 @@
-"""The OpenAI endpoint in front of the pools."""
+"""This module defines `spec.router`. The defaults of its limits and rules are those of the router's own Config."""
 
 from typing import Annotated, Literal
 
@@ -20,6 +20,8 @@ Host = Annotated[
 
 
 class Fallback(Section):
+    """This section says whether another engine does the work of a stage that is missing."""
+
     encode: bool = _FALLBACK.encode
     """Whether the engine that prefills encodes media itself when no encoder can."""
 
@@ -31,6 +33,8 @@ class Fallback(Section):
 
 
 class Limits(Section):
+    """This section bounds what clients may send."""
+
     max_body_size: Size = _LIMITS.max_body_size
     """The largest request body."""
 
@@ -57,6 +61,8 @@ class Limits(Section):
 
 
 class Media(Section):
+    """This section says where the router may fetch media from."""
+
     allow_public: bool = _MEDIA.allow_public
     """Whether media URLs may name any public address."""
 
@@ -65,6 +71,8 @@ class Media(Section):
 
 
 class Router(Section):
+    """This section describes the OpenAI endpoint in front of the pools."""
+
     replicas: Count | None = None
     """How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment."""
 

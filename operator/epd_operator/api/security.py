@@ -1,4 +1,4 @@
-"""Who may reach the cluster's pods, and how the pods recognise each other."""
+"""This module defines who may reach the cluster's pods, and how the pods recognise each other."""
 
 import ipaddress
 from typing import Annotated, Literal, Self
@@ -25,6 +25,8 @@ Network = Annotated[str, AfterValidator(_is_a_network)]
 
 
 class Requirement(Section):
+    """A Requirement is one test of a label, as in Kubernetes' LabelSelectorRequirement."""
+
     key: LabelKey
     """The label."""
 
@@ -42,6 +44,8 @@ class Requirement(Section):
 
 
 class Selector(Section):
+    """A Selector picks objects by their labels, as Kubernetes' LabelSelector does."""
+
     match_labels: dict[LabelKey, LabelValue] = Field(default={})
     """Labels that must all be there."""
 
@@ -50,6 +54,8 @@ class Selector(Section):
 
 
 class Addresses(Section):
+    """This section is a NetworkPolicy's IPBlock."""
+
     cidr: Network
     """The network."""
 
@@ -66,6 +72,8 @@ class Addresses(Section):
 
 
 class Peer(Section):
+    """A Peer is one source of traffic that a NetworkPolicy admits."""
+
     namespace_selector: Selector | None = None
     """Namespaces; {} is all of them. Left out: the resource's own."""
 
@@ -83,6 +91,8 @@ class Peer(Section):
 
 
 class NetworkPolicy(Section):
+    """This section says who may connect to the pods."""
+
     enabled: bool = True
     """Whether NetworkPolicies close every port of the pods but those that the cluster needs."""
 
@@ -94,6 +104,8 @@ class NetworkPolicy(Section):
 
 
 class Security(Section):
+    """This section holds the cluster's key, its encryption, its network policy and its pods' user."""
+
     cache_key_secret_ref: KeyRef | None = None
     """The Secret with the key, of 16 characters or more, that pods prove to each other. Left out: one is made."""
 

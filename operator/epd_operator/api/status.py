@@ -1,4 +1,4 @@
-"""What the operator reports about a resource."""
+"""This module defines what the operator reports about a resource."""
 
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ class _Reported(Section):
 
 
 class Condition(_Reported):
+    """A Condition is one fact about the cluster, in the form of Kubernetes' metav1.Condition."""
+
     type: str
     """Valid, Ready, Progressing, Degraded or TransfersVerified; and Stalled, but only while it holds."""
 
@@ -35,6 +37,8 @@ class Condition(_Reported):
 
 
 class Pods(_Reported):
+    """This section counts the pods of one pool, or of the router."""
+
     replicas: int
     """How many pods are wanted."""
 
@@ -58,6 +62,8 @@ class Pods(_Reported):
 
 
 class Connectors(_Reported):
+    """This section names the connectors that are in use."""
+
     encoder_cache: str | None = None
     """What moves embeddings, if there is an encoder pool."""
 
@@ -66,6 +72,8 @@ class Connectors(_Reported):
 
 
 class LastValid(_Reported):
+    """This section keeps the last spec that passed every check."""
+
     generation: int | None = None
     """The generation of that spec. It is absent if the spec was recovered from the cluster's children."""
 
@@ -74,6 +82,8 @@ class LastValid(_Reported):
 
 
 class Status(_Reported):
+    """A Status holds what the operator last saw of a cluster."""
+
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
 
@@ -108,6 +118,6 @@ class Status(_Reported):
 
 
 def reported_pods(cluster: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """What the status says of each role."""
+    """Return what the status says of each role's pods."""
     status = cluster.get("status", {})
     return {**status.get("pools", {}), **({"router": status["router"]} if "router" in status else {})}

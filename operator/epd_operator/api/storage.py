@@ -1,4 +1,4 @@
-"""Volumes that the resource names: for the model, and for caches on disks."""
+"""This module defines the volumes that the resource names: for the model, and for caches on disks."""
 
 from typing import Annotated, Self
 
@@ -20,6 +20,8 @@ Capacity = Annotated[Size, AfterValidator(_holds_entries)]
 
 
 class ModelVolume(OneOf):
+    """A ModelVolume keeps the weights from one pod to the next."""
+
     alternatives = "claim_name", "host_path"
 
     claim_name: ObjectName | None = None
@@ -30,6 +32,8 @@ class ModelVolume(OneOf):
 
 
 class SharedStorage(OneOf):
+    """This section names a volume that encoders write embeddings to, and that every engine can read."""
+
     alternatives = "claim_name", "host_path"
 
     size: Capacity
@@ -46,6 +50,8 @@ class SharedStorage(OneOf):
 
 
 class Tier(Section):
+    """A Tier is one disk of an offloaded cache."""
+
     size: Capacity
     """The most that a pod keeps there, with all its ranks. Pods on one volume share this, and the entries."""
 
@@ -63,6 +69,8 @@ class Tier(Section):
 
 
 class Offload(Section):
+    """This section names the disks on which a cache is kept."""
+
     ssd: Tier | None = None
     """The fast disk, which takes new entries and those that were hit."""
 
@@ -74,9 +82,12 @@ class Offload(Section):
 
     @property
     def tiers(self) -> dict[str, Tier]:
+        """Return the tiers that are present, the fastest first."""
         return {label: tier for label, tier in (("ssd", self.ssd), ("hdd", self.hdd)) if tier}
 
 
 class KVOffload(Offload):
+    """This section adds host memory to the disks on which KV cache is kept."""
+
     memory: Capacity = 4 << 30
     """The pod's host memory for KV cache, through which disks are read and written. It should hold several prompts."""

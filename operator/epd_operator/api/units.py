@@ -1,4 +1,4 @@
-"""Kubernetes quantities and Go durations, read into bytes and seconds."""
+"""This module reads Kubernetes quantities and Go durations into bytes and seconds, and writes them back."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What is generated from the models: the CRD, the chart's copy of it, a schema for editors and the field reference."""
+"""This package generates the CRD, the chart's copy of it, a schema for editors and the field reference."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,9 @@ from pathlib import Path
 import yaml
 
 from epd_operator.api.cluster import GROUP, KIND, PLURAL, VERSION
-from epd_operator.crdgen.editors import json_schema
-from epd_operator.crdgen.kubernetes import definition
+from epd_operator.crdgen.crd import definition
 from epd_operator.crdgen.reference import reference
-from epd_operator.crdgen.schema import Schema
+from epd_operator.crdgen.schema import Schema, json_schema
 
 __all__ = ["definition", "files"]
 
@@ -22,6 +21,7 @@ _ORIGIN = "Made by `make crd` from the models in operator/epd_operator/api. Do n
 
 
 def files() -> dict[Path, str]:
+    """Return the text of each generated file, by its path in the checkout."""
     crd = _dump(definition())
     return {
         CRD_FILE: crd,

@@ -1,4 +1,4 @@
-"""`python -m epd_operator.crdgen`, in a checkout: writes the files that are generated from the models."""
+"""Run `python -m epd_operator.crdgen` in a checkout to write the files that are generated from the models."""
 
 import sys
 

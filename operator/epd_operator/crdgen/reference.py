@@ -1,4 +1,4 @@
-"""The manual's table of fields."""
+"""This module generates the manual's table of fields."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def reference() -> str:
 
 
 def _rows(path: str, node: Schema, required: bool, listed: dict[str, str]) -> Iterator[str]:
-    """The items of a list are spelt out once, and `listed` remembers where."""
+    """Yield the rows of a field and of those below it. A list's items are spelt out once, at the path in `listed`."""
     inner, prefix, meaning = node, path, node["description"]
     if "items" in node:
         inner, prefix = node["items"], f"{path}[]"

@@ -1,4 +1,4 @@
-"""The checks that the API server can make too, in CEL. None may refuse a resource that `review` accepts.
+"""This module holds the checks that the API server can make too, in CEL. None may refuse what `validate` accepts.
 
 The CRD stores no defaults, so each rule supplies them. Durations and containers' resources allow fractions, which
 leaves them without a type that CEL can read. Flags are out of its reach because their list has no bound on its cost.
@@ -27,6 +27,8 @@ _DEFAULTS = Spec.model_validate({"model": {"name": "any"}, "encoder": {}, "prefi
 
 @dataclass(frozen=True)
 class Rule:
+    """A Rule is one entry of `x-kubernetes-validations`."""
+
     subject: str
     """What `self` is: a model's class, or a unit, wherever it appears."""
 
@@ -38,7 +40,7 @@ class Rule:
 
 
 def _get(path: str) -> str:
-    """A field of the spec, or its default."""
+    """Return CEL for a field of the spec, or for its default."""
     default = reduce(getattr, map(to_snake, path.split(".")), _DEFAULTS)
     return f"self.?{path.replace('.', '.?')}.orValue({_literal('' if default is None else default)})"
 
@@ -192,7 +194,7 @@ def _encryption() -> Iterator[Rule]:
 
 
 def _ports() -> Iterator[Rule]:
-    """Each connector takes one run of ports in a pod, whose length `plan_ports` decides."""
+    """Yield the rules for each connector's run of ports in a pod, whose length `plan_ports` decides."""
 
     def ranks(role: str) -> str:
         return f"{_size(role, 'data')} * {_size(role, 'tensor')}"

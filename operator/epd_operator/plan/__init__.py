@@ -1,1 +1,1 @@
-"""Each pool's links, ports, disks, volumes and flags, worked out from the fields. Checks and rendering share it."""
+"""This package works out each pool's transfers, ports, volumes, resources and flags, for rendering and the checks."""

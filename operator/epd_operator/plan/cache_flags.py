@@ -1,4 +1,4 @@
-"""The vLLM flags and variables that change what a cache holds, so that every pool must agree on them."""
+"""This module lists the vLLM flags and variables that change what a cache holds, on which all pools must agree."""
 
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
@@ -41,14 +41,14 @@ CACHE_VARIABLES = PAGE_VARIABLES | {"VLLM_USE_MODELSCOPE", "VLLM_VIDEO_LOADER_BA
 
 
 def cache_setting(flag: Flag) -> str | None:
-    """Which of `CACHE_FLAGS` this sets. The attention backend can also be a key of another flag."""
+    """Return which of `CACHE_FLAGS` this sets. The attention backend can also be a key of another flag."""
     if flag.name == "--attention-config" and "backend" in Flags([flag]).mapping(flag.name):
         return "--attention-backend"
     return flag.name if flag.name in CACHE_FLAGS else None
 
 
 def cache_settings(spec: Spec, role: Role) -> dict[str, object]:
-    """The value that each cache flag and variable ends up with in a pool, however it was spelt."""
+    """Return the value that each cache flag and variable ends up with in a pool, however it was spelt."""
     flags = flags_of(spec, role)
     settings = {name: value for name in sorted(CACHE_FLAGS) if (value := flags.value(name)) is not None}
     if backend := flags.mapping("--attention-config").get("backend"):
@@ -61,7 +61,7 @@ def cache_settings(spec: Spec, role: Role) -> dict[str, object]:
 
 
 def drafter(flags: Flags) -> dict[str, object]:
-    """The draft model, whose layers have pages in the KV cache. Empty if there is none."""
+    """Return the draft model, whose layers have pages in the KV cache, or nothing if there is none."""
     config = flags.mapping("--speculative-config")
     method, model = (config.get(key) or flags.value(f"--spec-{key}") for key in ("method", "model"))
     if (method or model) in (None, *_SELF_DRAFTING):

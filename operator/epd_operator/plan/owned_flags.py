@@ -1,4 +1,4 @@
-"""The vLLM flags and variables that the operator owns. Rendering sets them, and the checks refuse them."""
+"""This module lists the vLLM flags and variables that the operator owns, for rendering to set and checks to refuse."""
 
 import json
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from epd_operator.plan.void_flags import AT_A_GATEWAY
 
 @dataclass(frozen=True)
 class Owned:
+    """An Owned describes one flag or variable that only the operator may set."""
+
     instead: str
     """What a user who sets it is told. `{pool}` stands for the pool's field."""
 
@@ -24,7 +26,7 @@ class Owned:
     """What the operator sets it to. None leaves it out, or to the code that renders a connector or an address."""
 
     def refusal(self, name: str, owner: str) -> str:
-        """`owner` is the field that it was written under, such as spec.decode."""
+        """Return the error for a user who set it under the field `owner`, such as spec.decode."""
         return f"the operator owns {name}: {self.instead.format(pool='spec.POOL' if owner == 'spec.engine' else owner)}"
 
 

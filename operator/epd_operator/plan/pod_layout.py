@@ -1,4 +1,4 @@
-"""What the operator puts in each role's pod: its main container, its user and its volumes."""
+"""This module says what the operator puts in each role's pod: its containers, its user and its volumes."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -42,6 +42,7 @@ def own_container_names(role: PodRole) -> dict[str, str]:
 
 
 def container_in(pod: Template, name: str) -> Template:
+    """Return the container or init container of that name in a pod's spec, or nothing."""
     everyone = [*pod.get("containers", []), *pod.get("initContainers", [])]
     return next((each for each in everyone if each["name"] == name), {})
 
@@ -85,10 +86,7 @@ def _scratch(disk: Disk) -> Template:
 
 
 def router_storage(spec: Spec, generated_secret: str) -> dict[str, list[Template]]:
-    """The API keys are a whole volume, because the kubelet does not update a variable or a subPath.
-
-    The checks do not know the cluster's name, and so leave out `generated_secret`.
-    """
+    """Return the volume and the mount of the API keys. The kubelet would not update a variable or a subPath."""
     if spec.router.auth == "none":
         return {"volumes": [], "mounts": []}
     ref = spec.router.api_key_secret_ref

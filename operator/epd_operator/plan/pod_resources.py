@@ -20,34 +20,34 @@ from epd_operator.plan.topology import (
     reuses_embeddings,
     shared_storage,
 )
-from epd_operator.plan.user_pods import Place, containers
+from epd_operator.plan.user_pods import FieldValue, containers
 
 Side = Literal["requests", "limits"]
 _SIDES: tuple[Side, ...] = ("requests", "limits")
 _ROUTER_RESOURCES = Resources(requests={"cpu": "100m", "memory": "256Mi"})
 
 
-def own_resources(spec: Spec, role: PodRole) -> Place:
-    """The role's `resources` field."""
+def own_resources(spec: Spec, role: PodRole) -> FieldValue:
+    """Return the role's `resources` field, or its default."""
     resources = (spec.router.resources or _ROUTER_RESOURCES) if role == "router" else spec.pools[role].resources
-    return Place(f"spec.{role}.resources", resources.model_dump(exclude_defaults=True))
+    return FieldValue(f"spec.{role}.resources", resources.model_dump(exclude_defaults=True))
 
 
-def amounts(spec: Spec, role: PodRole, container: str) -> dict[tuple[Side, str], Place]:
-    """The user's last word on each of a container's resources. A value of None removes the resource."""
+def amounts(spec: Spec, role: PodRole, container: str) -> dict[tuple[Side, str], FieldValue]:
+    """Return the last value that the user gives each of a container's resources. A value of None removes it."""
     sources = [own_resources(spec, role)] if container == main_container(role) else []
     sources += [each["resources"] for each in containers(spec, role, container)]
     return {(side, name): amount for source in sources for side in _SIDES for name, amount in source[side].fields()}
 
 
 def resources(spec: Spec, role: PodRole) -> Template:
-    """The main container's, before any template."""
+    """Return the main container's resources, before any template is merged in."""
     own: Template = own_resources(spec, role).value
     return own if role == "router" else _with_scratch_space(spec, role, _with_devices(spec, role, own))
 
 
 def _with_scratch_space(spec: Spec, role: Role, own: Template) -> Template:
-    """The scheduler does not look at an emptyDir's size."""
+    """Request storage for the emptyDir tiers, because the scheduler does not look at an emptyDir's size."""
     size = sum(disk.scratch_size for disk in disks_of(spec, role))
     if not size or any(name == "ephemeral-storage" for _, name in amounts(spec, role, ENGINE_CONTAINER)):
         return own
@@ -55,7 +55,7 @@ def _with_scratch_space(spec: Spec, role: Role, own: Template) -> Template:
 
 
 def _with_devices(spec: Spec, role: Role, own: Template) -> Template:
-    """A device for each rank, under the name that the user chose if any."""
+    """Add a device for each rank, under the name that the user chose, if any."""
     profile = spec.engine.profile
     if not profile.resource:
         return own
@@ -71,7 +71,7 @@ def _with_devices(spec: Spec, role: Role, own: Template) -> Template:
 
 
 def host_buffers(spec: Spec, role: Role) -> dict[str, int]:
-    """Bytes for the whole pod, by the field that sets them, or by their use. An accelerator's memory is left out."""
+    """Return the bytes of host memory that a pod's connectors can take, by the field that sets them or by their use."""
     return dict([*_encoder_cache(spec, role), *_reuse(spec, role), *_kv_cache(spec, role)])
 
 

@@ -30,19 +30,23 @@ MASTER_PORT = 29501
 
 @dataclass(frozen=True)
 class EventSocket:
+    """An EventSocket is an endpoint that one of vLLM's event publishers binds."""
+
     name: str
     field: str
     endpoint: str
 
     @property
     def port(self) -> int | None:
-        """That of the first data rank. Zero leaves the choice to the system, and None is an endpoint with no port."""
+        """Return the first data rank's port. Zero leaves the choice to the system, and None means that it has none."""
         match = re.fullmatch(r"tcp://.+:([0-9]{1,9})", self.endpoint)
         return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
 class DeclaredPort:
+    """A DeclaredPort is a container port in one of the user's pod templates."""
+
     container: str
     name: str | None
     port: int
@@ -50,7 +54,7 @@ class DeclaredPort:
 
 
 def event_sockets(flags: Flags) -> Iterator[EventSocket]:
-    """The TCP sockets that vLLM's publishers bind."""
+    """Yield the TCP sockets that vLLM's publishers bind."""
     for cache, default in _DEFAULT_ENDPOINTS.items():
         flag, config = flags.last(f"--{cache}-events-config"), flags.mapping(f"--{cache}-events-config")
         # pydantic reads all of these as true, and a dotted key's `True` stays text.
@@ -66,7 +70,7 @@ def event_sockets(flags: Flags) -> Iterator[EventSocket]:
 
 
 def declared_ports(spec: Spec, role: PodRole) -> Iterator[DeclaredPort]:
-    """The TCP ports of the containers that run while the pod serves."""
+    """Yield the TCP ports that the user declares for the containers that run while the pod serves."""
     pod = spec.pod_template_of(role).get("spec", {})
     sidecars = [each for each in pod.get("initContainers", []) if each.get("restartPolicy") == "Always"]
     for container in (*pod.get("containers", []), *sidecars):
@@ -83,6 +87,8 @@ def _field_of(spec: Spec, role: PodRole, name: str, number: int) -> str:
 
 @dataclass(frozen=True)
 class PlannedPort:
+    """A PlannedPort is one port of a pod, with the rank that listens on it."""
+
     name: str
     """In `plan_ports`, unique and short enough to name a container port. The router reads `ec-ctl-DP-TP`."""
 
@@ -96,7 +102,7 @@ class PlannedPort:
 
 
 def pod_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
-    """The operator's ports, then the others that users' containers declare."""
+    """Return the operator's ports, and then the others that the user's containers declare."""
     main, ours = main_container(role), plan_ports(spec, role)
     return ours + [
         PlannedPort(theirs.name or f"{theirs.container}-{theirs.port}", theirs.port, theirs.field)
@@ -106,12 +112,12 @@ def pod_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
 
 
 def _restates(theirs: DeclaredPort, ours: PlannedPort) -> bool:
-    """A template's ports merge by number. Only a publisher's may be renamed, as the others are found by name."""
+    """Say whether the user's port is one of ours. Only a publisher's may be renamed, as the rest are found by name."""
     return theirs.port == ours.port and (theirs.name in (None, ours.name) or ".args[" in (ours.field or ""))
 
 
 def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
-    """The ports that the operator declares on the pod's main container."""
+    """Return the ports that the operator declares on the pod's main container."""
     plan = [PlannedPort("http", HTTP_PORT)]
     if role == "router":
         return [*plan, PlannedPort("metrics", router_metrics_port(spec))]
@@ -123,7 +129,7 @@ def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
 
 
 def router_metrics_port(spec: Spec) -> int:
-    """The router's metrics port gives way to a sidecar's, as no field moves it and scrapers find it by name."""
+    """Return the first port from 9090 that no sidecar has. No field moves it, and scrapers find it by name."""
     taken = {each.port for each in declared_ports(spec, "router") if each.container != main_container("router")}
     return next(port for port in count(METRICS_PORT) if port not in taken)
 

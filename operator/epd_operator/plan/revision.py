@@ -1,4 +1,4 @@
-"""Whether the model's revision can move, and whether engines can be given a commit in its place."""
+"""This module says whether the model's revision can move, and whether engines can be given a commit in its place."""
 
 import re
 
@@ -15,18 +15,19 @@ def is_commit(text: str | None) -> bool:
 
 
 def can_move(spec: Spec) -> bool:
+    """Say whether the revision is a branch or a tag of a hub model."""
     return spec.model.is_on_hub and not is_commit(spec.model.revision)
 
 
 def model_ref(spec: Spec) -> str | None:
-    """Returns `NAME` or `NAME@REVISION`, under which the commit is recorded, or None if there is none to record."""
+    """Return `NAME` or `NAME@REVISION`, under which the commit is recorded, or None if there is none to record."""
     if not can_move(spec) or why_unpinnable(spec):
         return None
     return "@".join(filter(None, [spec.model.name, spec.model.revision]))
 
 
 def why_unpinnable(spec: Spec) -> str | None:
-    """Says what keeps vLLM from reporting the model's commit, or from taking it as its --revision."""
+    """Say what keeps vLLM from reporting the model's commit, or from taking it as its --revision."""
     if re.search("[:@]", spec.model.name):
         return "vLLM finds no commit for a name that is more than a repository's"
     for role in spec.pools:
@@ -38,7 +39,7 @@ def why_unpinnable(spec: Spec) -> str | None:
 
 
 def other_repository(spec: Spec, role: Role, flag_name: str) -> bool:
-    """Says whether the flag names a repository of the hub that is not the model's."""
+    """Say whether the flag names a repository of the hub that is not the model's."""
     flag = flags_of(spec, role).last(flag_name)
     return bool(flag and flag.value and flag.value != spec.model.name and not flag.value.startswith("/"))
 

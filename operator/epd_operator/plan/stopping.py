@@ -1,4 +1,4 @@
-"""How long a pod takes to stop, in whole seconds: it leaves routing, drains, and cleans up."""
+"""This module says how long a pod takes to stop, in whole seconds: it leaves routing, drains, and cleans up."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _LAST_PROCESSES = 5
 
 @dataclass(frozen=True)
 class Stopping:
+    """A Stopping holds the seconds that each step of a pod's termination may take."""
+
     pre_stop: int
     drain: int
     clean_up: int = 0
@@ -27,22 +29,22 @@ class Stopping:
 
     @property
     def grace_period_when_hung(self) -> int:
-        """The grace period after a failed probe. A server that does not answer cannot drain, so it gets no time to."""
+        """Return the grace period after a failed probe. A server that does not respond gets no time to drain."""
         return self.grace_period - self.drain
 
 
 def engine_stopping(spec: Spec) -> Stopping:
-    """By default the drain outlasts every request that the router allows. An idle engine does not wait for it."""
+    """Return an engine's times. By default its drain outlasts every request, though an idle one ends at once."""
     drain = math.ceil(spec.engine.drain_timeout or spec.router.limits.request_timeout)
     return Stopping(min(_LEAVING_ROUTING, drain), drain, spec.engine.profile.clean_up_seconds)
 
 
 def follower_stopping(spec: Spec) -> Stopping:
-    """It is told to stop together with its leader, and begins to only when that has gone."""
+    """Return a follower's times. It is told to stop with its leader, but begins only when that has gone."""
     leader = engine_stopping(spec)
     return Stopping(leader.pre_stop, leader.drain + _TEARDOWN, max(leader.clean_up, _LAST_PROCESSES))
 
 
 def router_stopping(spec: Spec) -> Stopping:
-    """A router holds no accelerator and exits as soon as it is idle, so it can wait for its longest request."""
+    """Return a router's times. It holds no accelerator, so it can wait for its longest request."""
     return Stopping(_LEAVING_ROUTING, math.ceil(spec.router.limits.request_timeout))

@@ -10,13 +10,15 @@ _HEADROOM = 64 << 20
 
 
 def prefilling_role(spec: Spec) -> Role:
+    """Return the pool that computes prompts."""
     return "prefill" if spec.prefill else "decode"
 
 
 def receives_embeddings(spec: Spec, role: Role) -> bool:
-    """A Mooncake push goes to one engine, so with it a decode pool behind prefill gets nothing.
+    """Say whether the pool gets embeddings from encoders.
 
-    Bundled consumers pull, and decode does too: it needs the embeddings after a preemption or a failed KV transfer.
+    A Mooncake push goes to one engine, so with it a decode pool behind prefill gets nothing. Bundled consumers pull,
+    and decode does too: it needs the embeddings after a preemption or a failed KV transfer.
     """
     if not spec.encoder or role == "encoder":
         return False
@@ -48,6 +50,8 @@ def mooncake_buffer_device(spec: Spec) -> str:
 
 
 class Disk(NamedTuple):
+    """A Disk is one volume on which a pod keeps a cache."""
+
     name: str
     source: Tier | SharedStorage
 
@@ -57,12 +61,12 @@ class Disk(NamedTuple):
 
     @property
     def folder(self) -> str:
-        """Each use has a folder of its own, so several can name one volume. Users' stored entries are found here."""
+        """Return a folder for this use alone, so that several can name one volume. Stored entries are found here."""
         return f"{self.mount}/{self.name}"
 
     @property
     def scratch_size(self) -> int:
-        """For an emptyDir, past whose limit the kubelet evicts the pod. The cap leaves out the directory's own size."""
+        """Return the sizeLimit of an emptyDir, or 0 for another volume. It leaves room for the directory itself."""
         if self.source.claim_name or self.source.host_path:
             return 0
         return -(-(self.source.size * 21 // 20 + _HEADROOM) >> 20) << 20
@@ -82,7 +86,7 @@ def shared_storage(spec: Spec) -> SharedStorage | None:
 
 
 def reuses_embeddings(spec: Spec) -> bool:
-    """Whether bundled encoders look for an item before they compute it."""
+    """Say whether bundled encoders look for an item before they compute it."""
     cache = spec.encoder_cache
     return cache.connector == "bundled" and bool(encoder_offload(spec, "encoder") or cache.cross_encoder_cache.enabled)
 
@@ -101,4 +105,5 @@ def disks_of(spec: Spec, role: Role) -> list[Disk]:
 
 
 def tier_disks(cache: str, offload: Offload | None) -> dict[str, Disk]:
+    """Return the disk of each tier, by `ssd` and `hdd`."""
     return {label: Disk(f"{cache}-{label}", tier) for label, tier in (offload.tiers if offload else {}).items()}

@@ -1,4 +1,4 @@
-"""Reads users' arguments as the parser of `vllm serve` does, from a generated list of its flags."""
+"""This module reads users' arguments as the parser of `vllm serve` does, from a generated list of its flags."""
 
 import functools
 import json
@@ -15,6 +15,8 @@ _DEEPEST_KEY = 32  # keeps what is built from dotted keys far from the recursion
 
 @dataclass(frozen=True)
 class Option:
+    """An Option describes one flag that vLLM's parser takes."""
+
     values: Literal["none", "one", "optional", "many"]
     aliases: Sequence[str] = ()
     negations: Sequence[str] = ()
@@ -45,6 +47,8 @@ SPELLINGS = {
 
 @dataclass(frozen=True)
 class Flag:
+    """A Flag is one flag that the user wrote, with its values."""
+
     path: str
     """Where the user wrote it, as in `spec.decode.args[1]`."""
 
@@ -72,21 +76,22 @@ class Flag:
 
 @dataclass(frozen=True)
 class Flags:
-    """The user's flags for one engine, in order."""
+    """Flags holds the user's flags for one engine, in order."""
 
     given: Sequence[Flag]
 
     def last(self, name: str) -> Flag | None:
-        """The one that counts. Dotted keys replace a whole value, wherever they stand."""
+        """Return the use of the flag that counts. Dotted keys replace a whole value, wherever they stand."""
         found = sorted((flag for flag in self.given if flag.name == name), key=lambda flag: bool(flag.keys))
         return found[-1] if found else None
 
     def on(self, name: str) -> Flag | None:
+        """Return the use of the flag that counts, unless it is the negation."""
         flag = self.last(name)
         return flag if flag and not flag.negated else None
 
     def value(self, name: str) -> object:
-        """What a flag ends up as, in a form that is equal for all of its spellings."""
+        """Return what a flag ends up as, in a form that is equal for all of its spellings."""
         flag = self.last(name)
         if flag is None:
             return None
@@ -102,7 +107,7 @@ class Flags:
 
 
 def all_args(spec: Spec) -> dict[str, list[str]]:
-    """Each list of arguments, by the field that holds it."""
+    """Return each list of arguments, by the field that holds it."""
     return {"spec.engine": spec.engine.args} | {f"spec.{role}": pool.args for role, pool in spec.pools.items()}
 
 
@@ -119,7 +124,7 @@ def read_flags(args: Sequence[str], owner: str = "spec.engine") -> list[Flag]:
 
 
 def without(names: Collection[str], args: Sequence[str]) -> list[str]:
-    """Leaves out these flags, in any spelling, with their values."""
+    """Return the arguments without these flags, in any spelling, and without their values."""
     kept, is_unwanted = [], False
     for arg in args:
         if is_flag(arg):
@@ -134,12 +139,12 @@ def is_flag(arg: str) -> bool:
 
 
 def completions(stem: str) -> list[str]:
-    """vLLM takes any prefix that only one spelling has."""
+    """Return the spellings that start with `stem`. vLLM takes any prefix that only one of them has."""
     return [stem] if stem in SPELLINGS else [spelling for spelling in SPELLINGS if spelling.startswith(stem)]
 
 
 def read_json(text: str) -> Any:
-    """The text itself, if it is not JSON."""
+    """Return the value of JSON text, or the text itself if it is not JSON."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The vLLM flags and variables that could do nothing for a client, because only the router calls an engine.
+"""This module lists the vLLM flags and variables that could do nothing for a client, as only the router calls engines.
 
 They are refused, as a limit or an allow-list that vanishes leaves a door open. A value that asks for what the cluster
 does anyway is accepted.
@@ -21,6 +21,8 @@ FETCH_TRIES = 3
 
 @dataclass(frozen=True)
 class Void(Generic[_T]):
+    """A Void describes one flag or variable that would have no effect behind the router."""
+
     instead: str
     """Why it has no effect, and what to do."""
 
@@ -51,14 +53,14 @@ def _is_the_body_size(unit: int) -> Callable[[str, Spec], bool]:
 
 
 def _adapters_can_be_resolved(value: str, spec: Spec) -> bool:
-    """A resolver plugin loads the adapter that a request names, which needs no route."""
+    """Say whether the value is off, or a resolver plugin may load the adapters that requests name without a route."""
     names = variables(spec, "decode")
     has_resolver = not spec.engine.has_stock_image or any(name.startswith("VLLM_LORA_RESOLVER_") for name in names)
     return has_resolver or value.strip().lower() not in ("1", "true")
 
 
 def _may_be_a_plugin(value: str, spec: Spec) -> bool:
-    """A media connector of the user's own also decodes the `data:` URLs that the router sends."""
+    """Say whether the value is the default, or may be a plugin, which would also decode the router's `data:` URLs."""
     return value == "http" or not spec.engine.has_stock_image
 
 

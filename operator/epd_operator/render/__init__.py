@@ -1,4 +1,4 @@
-"""From a checked resource to its Kubernetes objects. Pure: the same input always gives the same objects."""
+"""This package turns a valid resource into its Kubernetes objects. The same input always gives the same objects."""
 
 from epd_operator.render.children import render
 from epd_operator.render.key import key_secret

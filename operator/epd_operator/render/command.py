@@ -1,4 +1,4 @@
-"""The arguments of `vllm serve` for each role."""
+"""This module builds the arguments of `vllm serve` for each role."""
 
 from collections.abc import Iterator
 
@@ -23,8 +23,9 @@ RECORDED_REVISION = f"--revision=$({REVISION_VARIABLE})"
 
 
 def engine_args(spec: Spec, role: Role, fingerprint: str, follower: bool = False) -> list[str]:
+    """Return the operator's arguments, then the defaults that the user has not replaced, and then the user's own."""
     users = flags_of(spec, role)
-    left_out = (*(_NOT_FOR_ENCODERS if role == "encoder" else ()), *(_NOT_FOR_FOLLOWERS if follower else ()))
+    omitted = (*(_NOT_FOR_ENCODERS if role == "encoder" else ()), *(_NOT_FOR_FOLLOWERS if follower else ()))
     defaults = [arg for arg in _defaults(spec, role) if not users.last(read_flags([arg], role)[0].name)]
     return [
         literal(spec.model.name),
@@ -33,7 +34,7 @@ def engine_args(spec: Spec, role: Role, fingerprint: str, follower: bool = False
         *_among_nodes(spec.pools[role].parallelism.nodes, follower),
         f"--middleware={PACKAGE}.RequireClusterKey",
         *connector_args(spec, role, fingerprint),
-        *map(literal, [*defaults, *without(left_out, spec.args_of(role))]),
+        *map(literal, [*defaults, *without(omitted, spec.args_of(role))]),
     ]
 
 

@@ -1,4 +1,4 @@
-"""What an engine is told about the connectors: flags, variables and files."""
+"""This module renders what an engine is told about the connectors: flags, variables and files."""
 
 import math
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ _FORCED_TRANSPORT = {"tcp": "MC_FORCE_TCP", "rdma": "MC_FORCE_HCA"}
 
 
 def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
-    """These are left for the kubelet to expand, so they must hold no free text of the user's."""
+    """Yield the connectors' flags. The kubelet expands them, so they must hold no free text of the user's."""
     if moves_embeddings(spec, role):
         settings = _bundled_encoder_cache if spec.encoder_cache.connector == "bundled" else _mooncake
         side = {"ec_role": "ec_producer" if role == "encoder" else "ec_consumer"}
@@ -73,7 +73,7 @@ def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
 
 
 def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
-    """The name of the ConfigMap to mount at each folder."""
+    """Return the name of the ConfigMap to mount at each folder."""
     name = spec.encoder_cache.mooncake.store_config_map_name
     return {_STORE_FOLDER: name} if name and joins_mooncake_store(spec, role) else {}
 
@@ -161,7 +161,7 @@ def _offloading(settings: KVOffloadSettings) -> Object:
 
 
 def _side_by_side(connectors: list[Object]) -> Object:
-    """Only a prefill engine has two, and the only pages that it loads are offloaded ones."""
+    """Return the one connector, or a MultiConnector. Only prefill has two, and it loads only offloaded pages."""
     if len(connectors) == 1:
         return connectors[0]
     return {

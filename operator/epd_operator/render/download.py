@@ -1,4 +1,4 @@
-"""The Job that puts the weights on the model volume, and reports their commit.
+"""This module renders the Job that puts the weights on the model volume, and reports their commit.
 
 Its pod is a decode pod without the accelerators.
 """
@@ -31,7 +31,7 @@ _WITHOUT_THE_HUB = ("HF_HUB_OFFLINE", "VLLM_USE_MODELSCOPE")
 
 
 def weights(spec: Spec) -> str | None:
-    """A name for what the Job fetches and where it puts it. None if there is no Job."""
+    """Return a digest of what the Job fetches and where it puts it, or None if there is no Job."""
     model = spec.model
     # Each node of an engine would resolve the revision for itself, and only the leader says what it has loaded.
     needs_the_commit = model_ref(spec) and any(pool.parallelism.nodes > 1 for pool in spec.pools.values())
@@ -43,7 +43,7 @@ def weights(spec: Spec) -> str | None:
 
 
 def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, object]:
-    """`decode` is that pool's finished pod template."""
+    """Return the values of the Job's template, given the decode pool's finished pod template."""
     pod, users = decode["spec"], spec.pod_template_of("decode")
     engine, connector = container_in(pod, ENGINE_CONTAINER), container_in(pod, "connector")
     paths = {PATHS[name] for name in ("connector", "home", "tmp", "models")}

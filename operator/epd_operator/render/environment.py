@@ -1,4 +1,4 @@
-"""Environment variables, and text that must survive the kubelet's expansion."""
+"""This module renders environment variables, and text that must survive the kubelet's expansion."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from epd_operator.render.templating import Object
 
 
 def literal(text: str) -> str:
-    """The kubelet turns `$(NAME)` into a variable's value, secrets included, and `$$` into `$`."""
+    """Escape the text, because the kubelet turns `$(NAME)` into a variable's value, secrets included."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 
@@ -26,7 +26,7 @@ def from_pod(field_path: str) -> Object:
 
 
 def environment(ours: Mapping[str, str | Object], users: Iterable[EnvVar]) -> list[Object]:
-    """Each name once, with its last value. A value is text, or a `valueFrom`."""
+    """Return a container's `env`, with each name once and its last value. A value of ours is text or a `valueFrom`."""
     merged = dict(ours)
     for variable in users:
         source = variable.value_from

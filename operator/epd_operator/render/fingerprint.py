@@ -1,4 +1,4 @@
-"""Tells apart pods whose caches must not mix."""
+"""This module computes the fingerprint, which tells apart pods whose caches must not mix."""
 
 import hashlib
 import json
@@ -11,7 +11,10 @@ from epd_operator.render.key import key_ref
 
 
 def fingerprint(cluster: EPDCluster) -> str:
-    """Leaves out this project's version and all that concerns only scale or speed."""
+    """Return a digest of all that decides what the caches hold.
+
+    It names entries on users' disks, so it omits this project's version and all that concerns only scale or speed.
+    """
     spec = cluster.spec
     key = key_ref(cluster)
     parts = {

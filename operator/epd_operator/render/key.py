@@ -1,4 +1,4 @@
-"""Where the cluster's key and its generated API key are kept."""
+"""This module renders the Secrets that hold the cluster's key and its generated API key."""
 
 import base64
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ KEY_FIELD = "key"
 
 
 def key_ref(cluster: EPDCluster, key_id: str | None = None) -> KeyRef:
-    """The key's own Secret or, given its id, its copy in the keyring."""
+    """Return the key's own Secret or, given its id, its copy in the keyring."""
     names = Names.of(cluster)
     if key_id:
         return KeyRef(name=names.keyring, key=key_id)
@@ -21,17 +21,17 @@ def key_ref(cluster: EPDCluster, key_id: str | None = None) -> KeyRef:
 
 
 def key_secret(names: Names, key: str) -> Object:
-    """The key's Secret when the resource names none. The caller supplies the randomness."""
+    """Return the key's Secret for a resource that names none. The caller supplies the randomness."""
     return _secret(names, "cache-key", {KEY_FIELD: key}) | {"immutable": True}
 
 
 def keyring_secret(names: Names, keys: Mapping[str, str]) -> Object:
-    """Every key that a pod uses, by its id. Routers need both keys while a new one rolls out."""
+    """Return the Secret with every key that a pod uses, by its id. Routers need two while a new one rolls out."""
     return _secret(names, "keyring", keys)
 
 
 def api_key_secret(names: Names, key: str) -> Object:
-    """The clients' Secret when the resource names none. It is not immutable, as users edit it to rotate keys."""
+    """Return the clients' Secret for a resource that names none. It is mutable, as users edit it to rotate keys."""
     return _secret(names, "api-key", {API_KEYS_FIELD: key})
 
 

@@ -1,4 +1,4 @@
-"""The two kinds that run a pool's pods, behind the same few questions. Pure.
+"""This module reads and changes a Deployment and a LeaderWorkerSet through the same few functions.
 
 A *template* is a Deployment's pod template, or a LeaderWorkerSet's template for a whole group.
 """
@@ -32,13 +32,13 @@ def kind_for(template: Object) -> str:
 
 
 def first_pod(template: Object) -> Object:
-    """The template of the pods that answer requests."""
+    """Return the template of the pods that serve requests."""
     pod: Object = template.get("leaderTemplate") or template.get("workerTemplate") or template
     return pod
 
 
 def with_pod_annotations(template: Object, annotations: dict[str, str]) -> Object:
-    """Adds them to the pods that answer requests, and to their followers."""
+    """Return the template with the annotations on the pods that serve requests, and on their followers."""
     if kind_for(template) == GROUPS:
         pods = template.keys() & {"leaderTemplate", "workerTemplate"}
         return template | {pod: with_pod_annotations(template[pod], annotations) for pod in pods}
@@ -47,15 +47,18 @@ def with_pod_annotations(template: Object, annotations: dict[str, str]) -> Objec
 
 
 def pace_of(workload: Object) -> Object:
+    """Return the workload's maxSurge and maxUnavailable."""
     outer, inner = _PACE[workload["kind"]]
     pace: Object = workload["spec"].get(outer, {}).get(inner, {})
     return pace
 
 
 def most_down(workload: Object) -> int:
+    """Return the workload's maxUnavailable."""
     return int(pace_of(workload)["maxUnavailable"])
 
 
 def with_pace(workload: Object, pace: Object) -> Object:
+    """Return the workload with this maxSurge and maxUnavailable."""
     outer, inner = _PACE[workload["kind"]]
     return workload | {"spec": workload["spec"] | {outer: workload["spec"][outer] | {inner: pace}}}

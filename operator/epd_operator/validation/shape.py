@@ -28,6 +28,7 @@ _MESSAGES = {
 
 
 def explain(failure: ValidationError, root: type[BaseModel]) -> Iterator[FieldError]:
+    """Yield an error for each of pydantic's. A field that was only misspelt is not also reported as missing."""
     errors = failure.errors()
     guesses = {error["loc"]: meant_by(root, error["loc"]) for error in errors if error["type"] == "extra_forbidden"}
     misspelt = {meant for location, guess in guesses.items() for meant in guess if meant[:-1] == location[:-1]}
@@ -45,6 +46,7 @@ def explain(failure: ValidationError, root: type[BaseModel]) -> Iterator[FieldEr
 
 
 def reword(error: ErrorDetails) -> str:
+    """Return the message for one of pydantic's errors."""
     value, context = error["input"], error.get("ctx", {})
     match error["type"]:
         case "int_type":
@@ -94,12 +96,12 @@ def fields_of(section: type[BaseModel]) -> dict[str, FieldInfo]:
 
 
 def section_in(field: FieldInfo) -> type[BaseModel] | None:
-    """The section that the field is, or is a list of."""
+    """Return the section that the field is, or is a list of."""
     return next((part for part in _parts([field.annotation]) if _is_section(part)), None)
 
 
 def fields_at(root: type[BaseModel], location: Location) -> dict[str, FieldInfo]:
-    """Empty below a field of free form."""
+    """Return the fields of the section at `location`. A free-form field has none."""
     fields = fields_of(root)
     for step in location:
         if isinstance(step, str):
@@ -109,7 +111,7 @@ def fields_at(root: type[BaseModel], location: Location) -> dict[str, FieldInfo]
 
 
 def meant_by(root: type[BaseModel], location: Location) -> list[Location]:
-    """The fields that an unknown one may stand for: a neighbour of nearly its name, or its namesakes elsewhere."""
+    """Return the fields that an unknown one may stand for: a neighbour of nearly its name, or its namesakes."""
     parent, name = location[:-1], str(location[-1])
     neighbours = fields_at(root, parent)
     if typo := nearest(name, neighbours, 0.85, _fold):
@@ -132,7 +134,7 @@ def _distance(parent: Location, field: Location) -> int:
 
 @functools.cache
 def _locations(section: type[BaseModel]) -> list[Location]:
-    """Of every field outside a list."""
+    """Return the location of every field that is outside a list."""
     found: list[Location] = []
     for name, field in fields_of(section).items():
         found.append((name,))

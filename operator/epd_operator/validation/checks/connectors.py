@@ -54,7 +54,7 @@ def settings_suit_the_connector(spec: Spec) -> Iterator[FieldError]:
 
 
 def written_leases_outlast_transfers(spec: Spec) -> Iterator[FieldError]:
-    """One of the two has no effect with vLLM's connectors, so it counts only if the user wrote it."""
+    """Compare the timeouts of vLLM's connectors only if the user wrote both, as one of the two has no effect."""
     for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
         written = {"lease_timeout", "transfer_timeout"} <= cache.model_fields_set
         if cache.connector != "bundled" and written and cache.lease_timeout <= cache.transfer_timeout:
@@ -76,7 +76,7 @@ def encryption_covers_every_link(spec: Spec) -> Iterator[FieldError]:
 
 
 def drafters_match(spec: Spec) -> Iterator[FieldError]:
-    """A draft model has layers in the KV cache, so engines with different ones refuse each other's pages."""
+    """Demand one draft model of both pools. Its layers are in the KV cache, so others' pages would be refused."""
     if not spec.prefill:
         return
     pair = flags_of(spec, "decode"), flags_of(spec, "prefill")

@@ -67,7 +67,7 @@ def pools_agree_on_cache_settings(spec: Spec) -> Iterator[FieldError]:
 
 
 def prefill_takes_the_tools_that_decode_does(spec: Spec) -> Iterator[FieldError]:
-    """Prefill is sent the client's request, tools included, and refuses it if it could not parse their calls."""
+    """Demand decode's tool parser of prefill, which gets the client's tools too and would refuse them without it."""
     if not spec.prefill:
         return
     prefill, decode = flags_of(spec, "prefill"), flags_of(spec, "decode")
@@ -97,7 +97,7 @@ def variables_reach_clients(spec: Spec) -> Iterator[FieldError]:
 
 
 def middleware_sees_only_the_router(spec: Spec) -> Iterator[FieldError]:
-    """It still runs, and only its author knows whether it needs a client's own request."""
+    """Only warn, because it still runs, and only its author knows whether it needs a client's own request."""
     for role in spec.pools:
         if flag := flags_of(spec, role).last("--middleware"):
             yield warning(
@@ -108,7 +108,7 @@ def middleware_sees_only_the_router(spec: Spec) -> Iterator[FieldError]:
 
 
 def _variables(spec: Spec, role: PodRole) -> dict[str, tuple[str, str | None]]:
-    """Returns where each variable is last named, and its value, which is None if it comes from elsewhere."""
+    """Return where each variable is last named, and its value, which is None if it comes from elsewhere."""
     lists = {"router": spec.router.env} if role == "router" else {"engine": spec.engine.env, role: spec.pools[role].env}
     found = {
         variable.name: (f"spec.{owner}.env[{index}].name", None if variable.value_from else variable.value or "")

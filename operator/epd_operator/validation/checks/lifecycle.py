@@ -89,7 +89,7 @@ def level_two_can_reload_every_weight(spec: Spec) -> Iterator[FieldError]:
 
 
 def ascend_can_wake(spec: Spec) -> Iterator[FieldError]:
-    """vllm-ascend has the NZ format on by default, and then raises in its worker's `wake_up`."""
+    """Refuse sleep with the NZ weight format, vllm-ascend's default, with which its worker's `wake_up` raises."""
     for role in spec.pools if spec.engine.accelerator == "ascend" and spec.engine.sleep.enabled else ():
         variable, flags = variables(spec, role).get("VLLM_ASCEND_ENABLE_NZ"), flags_of(spec, role)
         mode = flags.mapping(_ASCEND_CONFIG).get("weight_nz_mode")

@@ -71,7 +71,7 @@ def tensors_are_shared_with_one_rank(spec: Spec) -> Iterator[FieldError]:
 
 
 def pools_decode_videos_alike(spec: Spec) -> Iterator[FieldError]:
-    """An encoder that preprocesses on its GPU picks another video backend, which is part of a video's name."""
+    """Warn of an encoder that preprocesses on its GPU, and so picks a video backend that changes a video's hash."""
     if not spec.encoder or spec.engine.profile.buffer_device != "cuda":
         return
     flags = flags_of(spec, "encoder")
@@ -87,7 +87,7 @@ def pools_decode_videos_alike(spec: Spec) -> Iterator[FieldError]:
 
 
 def encoders_can_return_metadata(spec: Spec) -> Iterator[FieldError]:
-    """On a hit in the shared-memory cache, the encoder's scheduler never sees the item's shape."""
+    """Warn of the shared-memory cache on encoders, on a hit in which the scheduler never sees the item's shape."""
     flag = flags_of(spec, "encoder").last("--mm-processor-cache-type") if spec.encoder else None
     if flag and flag.value == "shm":
         yield warning(
@@ -98,7 +98,7 @@ def encoders_can_return_metadata(spec: Spec) -> Iterator[FieldError]:
 
 
 def pruned_videos_stay_on_one_engine(spec: Spec) -> Iterator[FieldError]:
-    """vLLM corrects a pruned video's positions when it reads the embeddings, which decode never does."""
+    """Refuse pruning with a prefill pool. vLLM corrects positions as it reads embeddings, which decode never does."""
     for role in spec.pools if spec.prefill else ():
         if (flag := flags_of(spec, role).last("--video-pruning-rate")) and flag.number:
             yield FieldError(

@@ -47,7 +47,7 @@ def there_is_an_image(spec: Spec) -> Iterator[FieldError]:
 
 
 def a_published_image_suits_the_engines(spec: Spec) -> Iterator[FieldError]:
-    """Only vLLM's own images, mirrored or not, are known by their names. A mirror may hold a build of the user's."""
+    """Check vLLM's own images by their names. A mirror gets a warning, as it may hold a build of the user's."""
     match = re.fullmatch(r"(.*/)?(vllm/vllm-openai[-\w]*)(?::([-\w.]+))?", spec.engine.image or "")
     if not match:
         return

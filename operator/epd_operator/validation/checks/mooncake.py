@@ -19,7 +19,7 @@ _SHARING = "spec.encoderCache.crossEncoderCache"
 
 
 def encoder_is_unsharded(spec: Spec) -> Iterator[FieldError]:
-    """Data and pipeline parallelism are refused for every encoder."""
+    """Refuse tensor parallelism with Mooncake. Data and pipeline parallelism are refused for every encoder."""
     if spec.encoder and uses_mooncake(spec) and spec.encoder.parallelism.tensor > 1:
         yield FieldError(
             "spec.encoder.parallelism.tensor",

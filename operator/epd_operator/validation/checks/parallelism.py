@@ -55,7 +55,7 @@ def memory_is_shared_within_a_pod(spec: Spec) -> Iterator[FieldError]:
 
 
 def mooncake_finds_its_ranks_on_the_leader(spec: Spec) -> Iterator[FieldError]:
-    """Only the first pipeline stage receives embeddings."""
+    """Demand that the first pipeline stage, which alone receives embeddings, is all in the leader's pod."""
     for role, sizes, path in _spanning(spec):
         is_on_the_leader = sizes.data == 1 and sizes.tensor <= sizes.ranks_in_a_pod
         if uses_mooncake(spec) and receives_embeddings(spec, role) and not is_on_the_leader:
@@ -90,7 +90,7 @@ def kv_transfer_has_one_stage(spec: Spec) -> Iterator[FieldError]:
 
 
 def tensor_sizes_can_be_joined(spec: Spec) -> Iterator[FieldError]:
-    """NIXL's rule is the same as the bundled connector's."""
+    """Demand that one tensor size divides the other, as both NIXL and the bundled connector do."""
     if spec.prefill and not can_join(spec.prefill.parallelism.tensor, spec.decode.parallelism.tensor):
         yield FieldError(
             "spec.decode.parallelism.tensor",

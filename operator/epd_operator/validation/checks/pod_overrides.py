@@ -10,25 +10,25 @@ from epd_operator.plan.cache_flags import CACHE_VARIABLES
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, own_container_names, pod_roles
 from epd_operator.plan.ports import plan_ports
-from epd_operator.plan.user_pods import Place, containers, templates
+from epd_operator.plan.user_pods import FieldValue, containers, templates
 from epd_operator.render import Names
 
 _LABELS = Names("any", None).labels("any").keys()
 _REMOVES_OURS = "is empty, which would remove what the operator puts there; fill it in or remove the line"
 
 
-def _owner(place: Place) -> str:
+def _owner(place: FieldValue) -> str:
     return place.path.partition(".podTemplate")[0]
 
 
-def _own_containers(spec: Spec, role: PodRole) -> Iterator[Place]:
+def _own_containers(spec: Spec, role: PodRole) -> Iterator[FieldValue]:
     for name in own_container_names(role):
         yield from containers(spec, role, name)
 
 
 def nulls_leave_the_pod_whole(spec: Spec) -> Iterator[FieldError]:
     for role in pod_roles(spec):
-        needed: list[tuple[Place, tuple[str, ...]]] = [
+        needed: list[tuple[FieldValue, tuple[str, ...]]] = [
             (template["spec"], ("containers", "initContainers", "volumes", "securityContext"))
             for template in templates(spec, role)
         ]

@@ -7,11 +7,11 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.pod_merge import HANDLERS, PROBES, Template
 from epd_operator.plan.pod_layout import PodRole, container_in, main_container, own_container_names, pod_roles
-from epd_operator.plan.user_pods import Place, containers, templates
+from epd_operator.plan.user_pods import FieldValue, containers, templates
 from epd_operator.validation.rendered import Pods
 
 
-def _last(places: Iterable[Place]) -> Place | None:
+def _last(places: Iterable[FieldValue]) -> FieldValue | None:
     return next((place for place in reversed(list(places)) if place.value is not None), None)
 
 
@@ -24,7 +24,7 @@ def _is_not_root(security: Template) -> bool:
     return bool(security.get("runAsUser", security.get("runAsNonRoot")))
 
 
-def _security_field(spec: Spec, role: PodRole, container: str, key: str) -> Place | None:
+def _security_field(spec: Spec, role: PodRole, container: str, key: str) -> FieldValue | None:
     holders = [*(template["spec"] for template in templates(spec, role)), *containers(spec, role, container)]
     return _last(holder["securityContext"][key] for holder in holders)
 
@@ -94,7 +94,7 @@ def security_settings_agree(spec: Spec, pods: Pods) -> Iterator[FieldError]:
 
 
 def capabilities_take_effect(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    """Kubernetes sets no ambient capabilities, so any user but root loses them when the program starts."""
+    """Warn of capabilities for a user other than root, who loses them, as Kubernetes sets no ambient ones."""
     for role in spec.pools:
         added = _last(
             each["securityContext"]["capabilities"]["add"] for each in containers(spec, role, ENGINE_CONTAINER)

@@ -14,7 +14,7 @@ from epd_operator.api.units import format_size, parse_quantity
 from epd_operator.plan.pod_layout import PATHS, main_container, pod_roles
 from epd_operator.plan.pod_resources import Side, amounts, host_buffers, own_resources
 from epd_operator.plan.topology import kv_offload
-from epd_operator.plan.user_pods import Place, containers, templates, variables
+from epd_operator.plan.user_pods import FieldValue, containers, templates, variables
 from epd_operator.plan.vllm_parser import flags_of, read_flags
 from epd_operator.validation.rendered import Pods, mounted_volumes
 
@@ -28,13 +28,13 @@ _PROCESSOR_CACHE_GIB = 4  # vLLM's default
 _NUMBER = r"\d{1,19}(\.\d{1,9})?"
 
 
-def _of_each_container(spec: Spec) -> Iterator[tuple[str, dict[tuple[Side, str], Place]]]:
+def _of_each_container(spec: Spec) -> Iterator[tuple[str, dict[tuple[Side, str], FieldValue]]]:
     for role in pod_roles(spec):
         for name in dict.fromkeys([main_container(role), *(each["name"].value for each in containers(spec, role))]):
             yield name, {key: amount for key, amount in amounts(spec, role, name).items() if amount.value is not None}
 
 
-def _size(amount: Place) -> Fraction:
+def _size(amount: FieldValue) -> Fraction:
     return parse_quantity(amount.value or 0)
 
 
@@ -129,7 +129,7 @@ def templates_do_not_hide_resources(spec: Spec) -> Iterator[FieldError]:
 
 
 def _volumes_in_memory(pod: Template) -> Iterator[tuple[str, int]]:
-    """Their files are charged to the container that writes them."""
+    """Yield the path and the size of each volume whose files count towards the container's memory."""
     each_once = {volume.get("name"): (path, volume) for path, volume in mounted_volumes(pod).items()}
     for path, volume in each_once.values():
         if (folder := volume.get("emptyDir", {})).get("medium") == "Memory":

@@ -40,7 +40,7 @@ def arguments_are_flags(spec: Spec) -> Iterator[FieldError]:
 
 
 def vllm_takes_each_flag(spec: Spec) -> Iterator[FieldError]:
-    """Another image may have a plugin or a patch that adds flags and choices."""
+    """Refuse what vLLM's parser would. Another image gets warnings, as a plugin in it may add flags and choices."""
     unknown = FieldError if spec.engine.has_stock_image else warning
     for owner, args in all_args(spec).items():
         for flag in read_flags(args, owner):
@@ -58,7 +58,7 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[FieldError]:
 
 
 def vllm_knows_each_variable(spec: Spec) -> Iterator[FieldError]:
-    """A plugin in another image may read more, so there only a near miss gets a word."""
+    """Report variables that vLLM does not read. A plugin in another image may, so there only a near miss counts."""
     stock = spec.engine.has_stock_image
     for name, value in (each for role in spec.pools for each in variables(spec, role).items()):
         path, choices = value.path.removesuffix("value") + "name", VARIABLES.get(name, [])
@@ -121,7 +121,7 @@ def _is_number(value: str, kind: str) -> bool:
 
 
 def _wrong_choice(flag: Flag, option: Option) -> str | None:
-    """vLLM folds the case and the dashes of some choices first."""
+    """Return why a value is none of the flag's choices. vLLM ignores the case and the dashes of some."""
     choices = {choice.lower().replace("-", "_") for choice in option.choices}
     for value in flag.values if choices else ():
         if (value or "None").lower().replace("-", "_") not in choices:

@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition."""
+"""This module generates the CustomResourceDefinition."""
 
 from epd_operator.api.cluster import GROUP, KIND, PLURAL, VERSION, EPDCluster, Spec
 from epd_operator.api.status import UNSEEN, Status
@@ -61,6 +61,7 @@ def definition() -> Schema:
 
 
 def _structural(node: Schema) -> Schema:
+    """Return the schema in the form that the API server demands, with each section's CEL rules."""
     node = dict(node)
     if validations := _validations(node.pop(SECTION, None) or node.pop(UNIT, None)):
         node["x-kubernetes-validations"] = validations
