@@ -17,9 +17,8 @@ from epd_router.discovery.descriptions import describe_pods
 from epd_router.discovery.reconciler import PodReconciler
 from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.keyring import Keyring
-from epd_router.flowcontrol.admission import Admission
 from epd_router.flowcontrol.memory_limiter import MemoryLimiter
-from epd_router.flowcontrol.queue import Queue
+from epd_router.flowcontrol.queue import Admission, Queue
 from epd_router.media.fetch import Fetcher
 from epd_router.media.items import MediaLoader
 from epd_router.monitors.canaries import CanarySender

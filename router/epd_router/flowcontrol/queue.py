@@ -1,6 +1,7 @@
-"""The queue keeps a request waiting while no engines can serve it yet. `requestTimeout` bounds the wait.
+"""A request is admitted if the router has a place for it, and then waits in the queue while no engines can serve it.
 
-A request waits for a pool that is scaled to zero to start, or for a pod that has just become ready to describe itself.
+It waits for a pool that is scaled to zero to start, or for a pod that has just become ready to describe itself.
+`maxInFlight` bounds the number of requests that wait, and `requestTimeout` the wait.
 """
 
 from collections.abc import Set
@@ -8,9 +9,40 @@ from typing import NamedTuple
 
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.router_config import ROLE_OF, Config, Fallback, Stage
+from epd_router.errors import ApiError
+from epd_router.flowcontrol.memory_limiter import Sheddable
 from epd_router.state.endpoints import EndpointRegistry
 from epd_router.state.in_flight import InFlight
 from epd_router.telemetry.request_stats import RequestStats
+
+
+class Admission:
+    """This has a place for each request. One counts from when its body is in, so that an upload holds no place."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.admitted: set[Sheddable] = set()
+
+    def check(self) -> None:
+        """Refuse a request that would find no place, before its body is read."""
+        self._in_the_way()
+
+    def admit(self, request: Sheddable) -> None:
+        """Give the request a place, which may be that of one that has stalled, or raise 429."""
+        if stalled := self._in_the_way():
+            self.admitted.remove(stalled)
+            stalled.shed(
+                429,
+                "The router is full, and this request's client or media host had stalled (router.limits.maxInFlight)",
+            )
+        self.admitted.add(request)
+
+    def _in_the_way(self) -> Sheddable | None:
+        if len(self.admitted) < self._most:
+            return None
+        if stalled := next((request for request in self.admitted if request.is_stalled), None):
+            return stalled
+        raise ApiError.of(429, f"The router is serving {self._most} requests already (router.limits.maxInFlight)")
 
 
 class Wait(NamedTuple):

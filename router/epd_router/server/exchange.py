@@ -10,8 +10,8 @@ from aiohttp import web
 
 from epd_router.api.streams import EventStream
 from epd_router.errors import RETRY_LATER, ApiError
-from epd_router.flowcontrol.admission import Admission
 from epd_router.flowcontrol.memory_limiter import Reservation
+from epd_router.flowcontrol.queue import Admission
 from epd_router.server.connections import connection_of
 from epd_router.telemetry.request_stats import RequestStats
 

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from epd_connector.contracts.router_config import Limits
 from epd_router.errors import ApiError
-from epd_router.flowcontrol.admission import Admission
 from epd_router.flowcontrol.memory_limiter import MemoryLimiter, Reservation
+from epd_router.flowcontrol.queue import Admission
 from epd_router.server.api_keys import ApiKeys
 from epd_router.server.exchange import FITS_THE_SOCKET, Exchange
 from epd_router.telemetry.logs import log_request
