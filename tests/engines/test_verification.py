@@ -39,5 +39,5 @@ def test_canaries_move_bytes_over_every_link(stack):
 
 
 def fresh_router(stack):
-    """One without evidence from earlier tests. With Mooncake and NIXL, their requests leave none."""
+    """Return one without transfer stats from earlier tests. With Mooncake and NIXL, their requests leave none."""
     return nullcontext(stack) if stack.recipe.uses_vllms_connectors else stack.another_router()

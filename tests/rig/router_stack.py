@@ -120,7 +120,7 @@ class Stack:
         self._list()
 
     def _list(self):
-        """Describes new pods in the router's place, so that a test can use them at once and sees only its own calls."""
+        """Describe new pods in the router's place, so that a test can use them at once and sees only its own calls."""
         self.router.pods.replace(self.pod_list)
         for engine in self.router.endpoints.undescribed():
             self.router.endpoints.describe(engine, Description(frozenset({"qwen"})))
@@ -175,17 +175,17 @@ class Stack:
         self._list()
 
     async def verified_as(self, state):
-        """Asks as the operator does, until the answer has this state."""
+        """Ask as the operator does, until the response has this state."""
         async with asyncio.timeout(30):
-            while (answer := (await self.verification()).json)["state"] != state:
+            while (response := (await self.verification()).json)["state"] != state:
                 pass
-        return answer
+        return response
 
     async def stop(self):
         await self._routers.aclose()
 
     async def another_router(self):
-        """With the same pods, and nothing else in common."""
+        """Start one with the same pods, and nothing else in common."""
         other = copy.copy(self)
         await other._start_router()
         return other

@@ -36,7 +36,7 @@ class StandIn:
 
         self.faults.append(fault)
 
-    def answer(self, **fields):
+    def respond(self, **fields):
         async def fault(request):
             return web.json_response(fields)
 

@@ -17,8 +17,8 @@ def asking(*parts, **fields):
     return {"model": "qwen", "input": [{"role": "user", "content": list(parts)}] if parts else "hello", **fields}
 
 
-def events_of(answer):
-    return [json.loads(event.partition(b"data: ")[2]) for event in answer.body.split(b"\n\n")[:-1]]
+def events_of(response):
+    return [json.loads(event.partition(b"data: ")[2]) for event in response.body.split(b"\n\n")[:-1]]
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def events_of(answer):
     ],
 )
 async def test_a_completion_is_split_only_if_it_is_one_sequence(stack, fields, route):
-    answer = await stack.request("POST", "/v1/completions", json=fields | {"logprobs": 2, "max_tokens": 9})
-    assert (answer.route, stack.decode.paths) == (f"encode=none,prefill={route}", ["/v1/completions"])
+    response = await stack.request("POST", "/v1/completions", json=fields | {"logprobs": 2, "max_tokens": 9})
+    assert (response.route, stack.decode.paths) == (f"encode=none,prefill={route}", ["/v1/completions"])
     assert (fields | {"logprobs": 2, "max_tokens": 9}).items() <= stack.decode.calls[0].items()
     assert [(call["max_tokens"], "logprobs" in call) for call in stack.prefill.calls] == [(1, False)] * (
         route == "remote"
@@ -41,8 +41,11 @@ async def test_a_completion_is_split_only_if_it_is_one_sequence(stack, fields, r
 async def test_a_response_has_its_images_encoded_remotely_and_is_capped_at_prefill(stack):
     body = asking(IMAGE, max_output_tokens=500, store=True)
     body["input"].append({"type": "function_call_output", "call_id": "c", "output": [IMAGE | {"uuid": "mine"}]})
-    answer = await stack.request("POST", RESPONSES, json=body)
-    assert (answer.json["output"][0]["content"][0]["text"], answer.route) == ("decode", "encode=remote,prefill=remote")
+    response = await stack.request("POST", RESPONSES, json=body)
+    assert (response.json["output"][0]["content"][0]["text"], response.route) == (
+        "decode",
+        "encode=remote,prefill=remote",
+    )
     assert [engine.paths for engine in stack.engines] == [["/v1/chat/completions"], [RESPONSES], [RESPONSES]]
     metadata = {"image_embeds": {"image_grid_thw": [1, 4, 4]}, "uuid": stack.encoder.parts[0]["uuid"]}
     for engine, limit in (stack.prefill, 1), (stack.decode, 500):
@@ -84,8 +87,8 @@ async def test_a_response_that_cannot_be_split_goes_whole_with_its_bytes(stack, 
     ],
 )
 async def test_what_cannot_work_or_is_not_allowed_is_refused_with_the_reason(stack, method, path, body, status, words):
-    answer = await stack.request(method, path, json=body)
-    assert (answer.status, words in answer.error) == (status, True)
+    response = await stack.request(method, path, json=body)
+    assert (response.status, words in response.error) == (status, True)
     assert not any(engine.calls for engine in stack.engines)
 
 
@@ -114,7 +117,7 @@ async def test_a_response_that_shows_its_abort_is_done_again(stack, how):
     if how == "empty stream":
         stack.decode.stream(*OPENING, {"type": "response.completed", "response": stack.response("", 0, **REPORTED)})
     else:
-        stack.decode.answer(**(stack.response("", 0) if how == "empty" else stack.response("Hal", status=how)))
+        stack.decode.respond(**(stack.response("", 0) if how == "empty" else stack.response("Hal", status=how)))
     assert (await stack.request("POST", RESPONSES, json=asking())).json["output"][0]["content"][0]["text"] == "prefill"
     assert await stack.metric("epd_router_fallbacks_total", stage="decode", reason="aborted") == 1
 
@@ -122,15 +125,15 @@ async def test_a_response_that_shows_its_abort_is_done_again(stack, how):
 async def test_a_streamed_response_that_loses_an_item_is_retried_with_its_bytes(start):
     stack = await start("encoder", "decode")
     stack.decode.stream(*OPENING, "die")
-    answer = await stack.request("POST", RESPONSES, json=asking(IMAGE))
-    assert (answer.status, answer.route) == (200, "encode=fallback,prefill=local")
+    response = await stack.request("POST", RESPONSES, json=asking(IMAGE))
+    assert (response.status, response.route) == (200, "encode=fallback,prefill=local")
 
 
 @pytest.mark.parametrize(("path", "body"), [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [1]})])
 async def test_tokenizing_takes_one_engine(stack, path, body):
-    stack.decode.answer(count=1)
-    answer = await stack.request("POST", path, json=body)
-    assert (answer.json, answer.route) == ({"count": 1}, "encode=none,prefill=none")
+    stack.decode.respond(count=1)
+    response = await stack.request("POST", path, json=body)
+    assert (response.json, response.route) == ({"count": 1}, "encode=none,prefill=none")
     assert (stack.decode.calls, stack.prefill.calls) == ([body], [])
 
 
@@ -151,8 +154,10 @@ async def test_a_sound_goes_whole_to_one_engine_and_is_sent_again_if_that_fails(
         return aiohttp.web.json_response({"text": "Hello"})
 
     stack.prefill.faults.append(listen)
-    answer = await stack.request("POST", TRANSCRIPTIONS, data=form(sound, language="é", vllm_xargs=json.dumps(options)))
-    assert (answer.json, heard) == ({"text": "Hello"}, [(sound, "é", {"kept": 1})])
+    response = await stack.request(
+        "POST", TRANSCRIPTIONS, data=form(sound, language="é", vllm_xargs=json.dumps(options))
+    )
+    assert (response.json, heard) == ({"text": "Hello"}, [(sound, "é", {"kept": 1})])
     assert stack.decode.paths == [TRANSCRIPTIONS]
 
 

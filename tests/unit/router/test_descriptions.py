@@ -31,9 +31,9 @@ async def test_each_served_name_goes_only_to_the_pods_that_have_it(start):
     stack = await start("encoder", "prefill", "prefill2", *DECODES)
     stack.encoder.names = stack.prefill2.names = stack.decode6.names = ["new"]
     await rejoined(stack)
-    answers = await asyncio.gather(*(stack.ask(stack.image()) for _ in range(30)))
-    assert {answer.status for answer in answers} == {200}
-    assert not any("fallback" in answer.route for answer in answers)
+    responses = await asyncio.gather(*(stack.ask(stack.image()) for _ in range(30)))
+    assert {response.status for response in responses} == {200}
+    assert not any("fallback" in response.route for response in responses)
     assert callers(stack) == {"encoder", "prefill", *DECODES[:5]}
     assert [(await stack.ask(model="new")).text for _ in range(5)] == ["decode6"] * 5
     assert len(stack.prefill2.calls) == 5
@@ -76,7 +76,7 @@ async def test_a_pod_that_fails_at_once_gets_no_more_than_an_equal_share(start, 
     assert 1 <= len(bad.calls) <= 60 // 6 + 2
     for engine in good:
         engine.resume.set()
-    statuses = Counter(answer.status for answer in await asyncio.gather(*asking))
+    statuses = Counter(response.status for response in await asyncio.gather(*asking))
     assert statuses[200] == (60 if status == 500 else 60 - len(bad.calls))
 
 
@@ -110,8 +110,8 @@ async def test_a_pod_that_comes_back_with_other_weights_is_set_apart(stack):
     await rejoined(stack)
     stack.decode.loaded = loaded(NEW)
     stack.rejoin("decode")
-    answer = await stack.ask(stack.image())
-    assert (answer.status, "remote" in answer.route and answer.text == "decode") == (200, False)
+    response = await stack.ask(stack.image())
+    assert (response.status, "remote" in response.route and response.text == "decode") == (200, False)
     assert "weights" in (await stack.verified_as("pending"))["message"]
 
 

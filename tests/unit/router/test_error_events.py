@@ -31,8 +31,8 @@ def as_middleware_sends(stack, error):
     return b"event: error\n" + stack.event(error)
 
 
-def events_of(stack, answer):
-    events = answer.body.removesuffix(stack.DONE).split(b"\n\n")[:-1]
+def events_of(stack, response):
+    events = response.body.removesuffix(stack.DONE).split(b"\n\n")[:-1]
     return [json.loads(event.partition(b"data: ")[2]) for event in events]
 
 
@@ -77,13 +77,13 @@ async def test_an_abort_before_the_first_token_goes_to_another_pod(start, path, 
     stack = await start("decode", "decode2")
     faults = stack.decode2.faults = stack.decode.faults
     stack.decode.stream(as_middleware_sends(stack, ABORTED)) if is_stream else faults.append(abort)
-    stack.decode.answer(text="whole")
+    stack.decode.respond(text="whole")
     assert (await ask(stack, path)).json == {"text": "whole"}
     assert [len(engine.calls) for engine in stack.engines] == [1, 1]
     assert await stack.metric("epd_router_engine_failures_total", reason="aborted") == 1
 
 
-async def test_an_answer_that_only_mentions_an_error_is_no_error(stack):
+async def test_a_response_that_only_mentions_an_error_is_no_error(stack):
     mentions = [stack.token(json.dumps(FAILED)), stack.token("", "stop") | {"metadata": FAILED}]
     stack.decode.stream(*mentions, stack.DONE)
     assert (await ask(stack, CHAT)).events == mentions

@@ -23,9 +23,9 @@ async def break_pod(stack, role, how):
         case "key_refused":
             engine.refuse(401)
         case "aborted":
-            engine.answer(choices=[{"finish_reason": "abort"}])
+            engine.respond(choices=[{"finish_reason": "abort"}])
         case "bad_answer":
-            engine.answer(choices="?")
+            engine.respond(choices="?")
 
 
 each_fault = pytest.mark.parametrize(
@@ -37,9 +37,11 @@ each_fault = pytest.mark.parametrize(
 @each_fault
 async def test_another_engine_does_the_work_of_a_failed_stage(stack, role, how):
     await break_pod(stack, role, how)
-    answer = await stack.ask(stack.image())
-    assert answer.text == ("prefill" if role == "decode" else "decode")
-    assert answer.route == ("encode=fallback,prefill=remote" if role == "encoder" else "encode=remote,prefill=fallback")
+    response = await stack.ask(stack.image())
+    assert response.text == ("prefill" if role == "decode" else "decode")
+    assert response.route == (
+        "encode=fallback,prefill=remote" if role == "encoder" else "encode=remote,prefill=fallback"
+    )
     assert await stack.metric("epd_router_fallbacks_total", stage=STAGES[role], reason=how) == 1
     assert await stack.metric("epd_router_fallbacks_total") == 1
 
@@ -49,9 +51,9 @@ async def test_another_engine_does_the_work_of_a_failed_stage(stack, role, how):
 async def test_a_failed_stage_without_fallback_is_503(start, role, how):
     stack = await start(fallback={STAGES[role]: False})
     await break_pod(stack, role, how)
-    answer = await stack.ask(stack.image())
-    assert (answer.status, answer.headers["Retry-After"]) == (503, "1")
-    assert f"router.fallback.{STAGES[role]}" in answer.error
+    response = await stack.ask(stack.image())
+    assert (response.status, response.headers["Retry-After"]) == (503, "1")
+    assert f"router.fallback.{STAGES[role]}" in response.error
 
 
 @each_role
@@ -59,30 +61,30 @@ async def test_a_failed_call_is_tried_on_another_pod_first(start, role):
     stack = await start("encoder", "prefill", "decode", f"{role}2")
     await stack.unplug(role)
     for number in range(6):
-        answer = await stack.ask(stack.image(b"%d" % number))
-        assert (answer.status, answer.route) == (200, "encode=remote,prefill=remote")
+        response = await stack.ask(stack.image(b"%d" % number))
+        assert (response.status, response.route) == (200, "encode=remote,prefill=remote")
 
 
 async def test_a_request_that_breaks_engines_reaches_two_and_gets_their_error(start):
     stack = await start("decode", "decode2", "decode3", "decode4")
     for engine in stack.engines:
         engine.refuse(500, "it broke")
-    answer = await stack.ask()
-    assert (answer.status, answer.error) == (500, "it broke")
+    response = await stack.ask()
+    assert (response.status, response.error) == (500, "it broke")
     assert sum(len(engine.calls) for engine in stack.engines) == 2
 
 
 @pytest.mark.parametrize("role", ["encoder", "prefill"])
 async def test_a_producer_that_hands_nothing_over_is_a_fallback(stack, role):
-    getattr(stack, role).answer(choices=[], ec_transfer_params={"id": {"metadata": {"grid": [1]}}})
+    getattr(stack, role).respond(choices=[], ec_transfer_params={"id": {"metadata": {"grid": [1]}}})
     assert "fallback" in (await stack.ask(stack.image())).route
     assert await stack.metric("epd_router_fallbacks_total", stage=STAGES[role], reason="no_handoff") == 1
 
 
 async def test_bytes_and_metadata_are_never_mixed(stack):
     stack.encoder.refuse(500)
-    answer = await stack.ask(stack.image(b"A"), stack.image(b"B"))
-    assert answer.route == "encode=fallback,prefill=remote"
+    response = await stack.ask(stack.image(b"A"), stack.image(b"B"))
+    assert response.route == "encode=fallback,prefill=remote"
     assert [part["type"] for part in stack.decode.parts] == ["image_url", "image_url"]
 
 
@@ -90,9 +92,9 @@ async def test_bytes_and_metadata_are_never_mixed(stack):
 @streamed_or_not
 async def test_a_refusal_keeps_its_status_and_body(stack, role, stream):
     getattr(stack, role).refuse(400, "too long")
-    answer = await stack.ask(stack.image(), stream=stream)
-    assert (answer.status, answer.json) == (400, {"error": {"message": "too long", "code": 400}})
-    assert answer.route.count("remote") == list(STAGES).index(role)
+    response = await stack.ask(stack.image(), stream=stream)
+    assert (response.status, response.json) == (400, {"error": {"message": "too long", "code": 400}})
+    assert response.route.count("remote") == list(STAGES).index(role)
     assert stack.released_by("encoder") == ([] if role == "encoder" else ["encoder/1"])
     assert stack.released_by("prefill") == (["prefill/1"] if role == "decode" else [])
 
@@ -100,8 +102,8 @@ async def test_a_refusal_keeps_its_status_and_body(stack, role, stream):
 async def test_an_error_event_before_the_first_token_keeps_its_status(stack):
     error = {"error": {"message": "bad grammar", "code": 400}}
     stack.decode.stream(b": keep-alive\n\n", stack.ROLE, error, stack.DONE)
-    answer = await stack.ask(stream=True)
-    assert (answer.status, answer.json) == (400, error)
+    response = await stack.ask(stream=True)
+    assert (response.status, response.json) == (400, error)
     assert stack.released == ["prefill/1"]
 
 
@@ -112,8 +114,8 @@ async def test_a_lost_item_is_retried_with_its_bytes(start, stream):
         stack.decode.stream(stack.ROLE, INTERNAL, stack.DONE)
     else:
         stack.decode.refuse(500)
-    answer = await stack.ask(stack.image(), stream=stream)
-    assert (answer.text, answer.route) == ("decode", "encode=fallback,prefill=local")
+    response = await stack.ask(stack.image(), stream=stream)
+    assert (response.text, response.route) == ("decode", "encode=fallback,prefill=local")
     assert stack.decode.parts == stack.encoder.parts
     assert stack.released == ["encoder/1"]
     assert await stack.metric("epd_router_fallbacks_total", reason="item_lost") == 1
@@ -166,9 +168,9 @@ async def test_a_huge_event_split_inside_a_character_arrives_intact(stack):
 async def test_transfer_parameters_are_taken_out_of_a_stream(stack):
     last = {**stack.token("!", "stop"), "kv_transfer_params": {"remote_host": "a pod"}}
     stack.decode.stream(stack.ROLE, stack.token("Hi"), last, stack.DONE)
-    answer = await stack.ask(stream=True)
-    assert answer.text == "Hi!"
-    assert b"a pod" not in answer.body
+    response = await stack.ask(stream=True)
+    assert response.text == "Hi!"
+    assert b"a pod" not in response.body
 
 
 @each_role

@@ -33,7 +33,7 @@ async def test_keys_guard_every_route_but_the_probes_and_change_without_a_restar
         assert [await status("Bearer third"), await status("Bearer ")] == [401, 401]
 
 
-async def test_all_requests_together_hold_a_bounded_size_until_their_answers_begin(start):
+async def test_all_requests_together_hold_a_bounded_size_until_their_responses_begin(start):
     stack = await start("decode", limits={"max_total_size": 100_000, "max_body_size": 100_000})
     large = stack.image(bytes(45_000))
     stack.decode.stream("wait", stack.ROLE, stack.token("Once"), b": ping\n\n", "wait", stack.DONE)
@@ -72,17 +72,17 @@ async def test_what_a_small_body_costs_to_read_is_bounded(start):
 
 
 async def test_json_under_another_type_is_refused_as_by_vllm(stack):
-    answer = await stack.request("POST", CHAT, data=json.dumps(stack.chat()), headers={"Content-Type": "text/plain"})
-    assert (answer.status, "Content-Type" in answer.error) == (400, True)
+    response = await stack.request("POST", CHAT, data=json.dumps(stack.chat()), headers={"Content-Type": "text/plain"})
+    assert (response.status, "Content-Type" in response.error) == (400, True)
 
 
 async def test_a_byte_order_mark_is_accepted_as_by_vllm(stack):
     assert (await stack.request("POST", CHAT, data=json.dumps(stack.chat()).encode("utf-8-sig"))).text == "decode"
 
 
-async def test_a_large_answer_that_is_not_read_holds_its_place_only_until_the_deadline(start):
+async def test_a_large_response_that_is_not_read_holds_its_place_only_until_the_deadline(start):
     stack = await start("decode", limits={"request_timeout": 2})
-    stack.decode.answer(choices=[], large="x" * (16 << 20))
+    stack.decode.respond(choices=[], large="x" * (16 << 20))
     async with stack.session.post(stack.url + CHAT, json=stack.chat()) as response, asyncio.timeout(30):
         while not await stack.metric("epd_router_requests_total"):
             pass
@@ -104,21 +104,21 @@ async def test_an_items_id_is_the_one_that_users_disks_know_it_by(start):
     ("headers", "fields", "passed", "shown"),
     [({"X-Request-Id": "r1"}, {"request_id": "r2"}, "r1", "r1"), ({}, {"request_id": "r2"}, None, "r2")],
 )
-async def test_a_requests_id_and_trace_reach_every_engine_its_answer_and_the_log(
+async def test_a_requests_id_and_trace_reach_every_engine_its_response_and_the_log(
     stack, capsys, headers, fields, passed, shown
 ):
     stats = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
-    answer = await stack.request("POST", CHAT, json=stack.chat(stack.image(), **fields), headers=headers | stats)
+    response = await stack.request("POST", CHAT, json=stack.chat(stack.image(), **fields), headers=headers | stats)
     seen = {(engine.headers[0].get("X-Request-Id"), engine.headers[0]["traceparent"]) for engine in stack.engines}
-    assert (seen, answer.headers["X-Request-Id"]) == ({(passed, stats["traceparent"])}, shown)
+    assert (seen, response.headers["X-Request-Id"]) == ({(passed, stats["traceparent"])}, shown)
     line = json.loads(capsys.readouterr().err)
-    assert (line["id"], line["status"], line["route"]) == (shown, 200, answer.route)
+    assert (line["id"], line["status"], line["route"]) == (shown, 200, response.route)
     assert line["engines"] == {"prefill": "prefill", "decode": "decode"}
 
 
 async def test_a_request_without_an_id_gets_one(stack):
-    answer = await stack.ask()
-    assert {engine.headers[0]["X-Request-Id"] for engine in stack.engines[1:]} == {answer.headers["X-Request-Id"]}
+    response = await stack.ask()
+    assert {engine.headers[0]["X-Request-Id"] for engine in stack.engines[1:]} == {response.headers["X-Request-Id"]}
 
 
 async def test_a_recomputation_behind_a_stream_is_counted(stack):

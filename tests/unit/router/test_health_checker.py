@@ -19,8 +19,8 @@ async def test_a_hung_engine_is_passed_over_and_ejected_until_it_runs_again(star
     engine.pause()
     engine.loop_runs = False
     for image in b"A", b"B":
-        answer = await stack.ask(stack.image(image))
-        assert (answer.status, "fallback" in answer.route, len(engine.calls)) == (200, True, 1)
+        response = await stack.ask(stack.image(image))
+        assert (response.status, "fallback" in response.route, len(engine.calls)) == (200, True, 1)
     await eventually(lambda: engine.aborted, "the engine to see the disconnect")
     assert await stack.metric("epd_router_fallbacks_total", reason="stalled") == 1
     assert await stack.metric("epd_router_pods_left_out") == 1
@@ -55,7 +55,7 @@ async def test_keep_alive_comments_hide_no_stall(start):
     assert b"(stalled)" in (await stack.ask(stream=True)).body
 
 
-async def test_one_lost_connection_ends_no_call_to_an_engine_that_answers(stack):
+async def test_one_lost_connection_ends_no_call_to_an_engine_that_responds(stack):
     client, endpoints = EngineClient(lambda _: False), stack.router.endpoints
     [decode] = [engine for engine in endpoints.usable if engine.role == "decode"]
     stack.decode.pause()
@@ -82,7 +82,7 @@ async def test_a_connection_that_was_left_with_much_unread_is_not_used_again(sta
 
 
 @pytest.mark.parametrize("drains", [False, True])
-async def test_a_long_silent_answer_from_an_engine_that_runs_is_waited_for(start, drains):
+async def test_a_long_silent_response_from_an_engine_that_runs_is_waited_for(start, drains):
     stack = await start("decode", limits=QUICK)
     stack.decode.drains = drains
     stack.decode.pause()

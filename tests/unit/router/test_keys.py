@@ -31,8 +31,8 @@ async def test_each_pod_is_called_with_its_own_key_and_meets_only_pods_that_shar
     stack.annotate("encoder2", "decode2", cache_key_id=stack.settings.key.id())
     assert {(await stack.ask(stack.image(b"%d" % number))).text for number in range(8)} == {"decode"}
     stack.remove("decode")
-    answer = await stack.ask(stack.image())
-    assert (answer.text, answer.route) == ("decode2", "encode=remote,prefill=fallback")
+    response = await stack.ask(stack.image())
+    assert (response.text, response.route) == ("decode2", "encode=remote,prefill=fallback")
     assert tokens(stack.encoder) == tokens(stack.prefill) == tokens(stack.decode) == {OLD.engine_token()}
     assert tokens(stack.encoder2) == tokens(stack.decode2) == {stack.settings.key.engine_token()}
 
@@ -61,8 +61,8 @@ async def test_a_pod_waits_for_its_keys_file(start, folder):
     stack = await start("decode", keyring_folder=str(folder))
     stack.annotate("decode", cache_key_id=OLD.id())
     assert ((await stack.ask()).status, stack.decode.calls) == (503, [])
-    answer = (await stack.verification()).json
-    assert answer == {
+    response = (await stack.verification()).json
+    assert response == {
         "state": "pending",
         "message": "The router cannot read the cache key of decode yet",
         "pods": ["decode"],

@@ -49,7 +49,7 @@ async def test_complete_metadata_replaces_the_bytes(stack, modality, metadata):
 )
 async def test_other_metadata_leaves_the_bytes_and_the_embeddings_still_come_from_the_encoder(stack, modality, entries):
     offered = {f"item {index}": one for index, one in enumerate(entries)}
-    stack.encoder.answer(ec_transfer_params=offered)
+    stack.encoder.respond(ec_transfer_params=offered)
     for opening, route in ("First.", "encode=remote"), ("Again.", "encode=cached"):
         assert (await stack.ask(part(modality), {"type": "text", "text": opening})).route.startswith(route)
         for engine in stack.prefill, stack.decode:

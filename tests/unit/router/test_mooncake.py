@@ -33,7 +33,7 @@ async def mooncake(start, monkeypatch):
             cancels.append((socket.last_endpoint.decode(), message["transfer_id"]))
             await socket.send_json({"ok": True, "result": {"cancelled": True}})
 
-    async def mooncake(*names, data=1, tensor=1, answering=True, **config):
+    async def mooncake(*names, data=1, tensor=1, responding=True, **config):
         stack = await start(*names, encoder_connector="mooncake", **config)
         stack.cancels = []
         reader = "prefill" if hasattr(stack, "prefill") else "decode"
@@ -43,7 +43,7 @@ async def mooncake(start, monkeypatch):
             stack.declare_ports(engine.name, {f"ec-ctl-{n // tensor}-{n % tensor}": one for n, one in enumerate(ports)})
             engine.ranks = [f"tcp://{stack.address(engine.name)}:{port}" for port in ports]
             engine.sockets = sockets
-            servers.extend(asyncio.create_task(take_cancels(one, stack.cancels)) for one in sockets if answering)
+            servers.extend(asyncio.create_task(take_cancels(one, stack.cancels)) for one in sockets if responding)
         return stack
 
     yield mooncake
@@ -71,8 +71,8 @@ async def until_cancelled(stack, expected):
 async def test_the_engine_that_reads_the_prompt_is_told_of_each_push(mooncake, names, stream):
     stack = await mooncake(*names)
     reader = stack.engines[1]
-    answer = await stack.ask(stack.image(b"A"), stack.image(b"B"), stack.image(b"A"), stream=stream)
-    assert answer.route.startswith("encode=remote")
+    response = await stack.ask(stack.image(b"A"), stack.image(b"B"), stack.image(b"A"), stream=stream)
+    assert response.route.startswith("encode=remote")
     assert [params(call)["consumer_zmq"] for call in stack.encoder.calls] == reader.ranks * 2
     pushed = {f"uuid:{call['messages'][0]['content'][0]['uuid']}": ids(call)[0] for call in stack.encoder.calls}
     assert {item["mm_hash"]: item["transfer_id"] for item in params(reader.calls[0])["ec_items"]} == pushed
@@ -139,8 +139,8 @@ async def test_another_consumer_gets_a_push_of_its_own(mooncake):
 async def test_the_same_consumer_gets_a_new_push_on_a_second_attempt(mooncake):
     stack = await mooncake()
     await stack.unplug("decode")
-    answer = await stack.ask(stack.image())
-    assert (answer.text, answer.route) == ("prefill", "encode=remote,prefill=fallback")
+    response = await stack.ask(stack.image())
+    assert (response.text, response.route) == ("prefill", "encode=remote,prefill=fallback")
     first, second = map(ids, stack.encoder.calls)
     assert list(map(ids, stack.prefill.calls)) == [first, second] != [first, first]
 
@@ -180,8 +180,8 @@ async def test_without_fallback_a_lost_push_is_made_once_more(mooncake):
 async def test_decode_gets_the_bytes_when_it_must_compute_what_only_prefill_was_pushed(mooncake):
     stack = await mooncake()
     stack.decode.refuse(500)
-    answer = await stack.ask(stack.image())
-    assert (answer.text, answer.route) == ("decode", "encode=fallback,prefill=remote")
+    response = await stack.ask(stack.image())
+    assert (response.text, response.route) == ("decode", "encode=fallback,prefill=remote")
     assert stack.decode.parts[0]["type"] == "image_url"
 
 
@@ -189,25 +189,25 @@ async def test_decode_gets_the_bytes_when_it_must_compute_what_only_prefill_was_
 async def test_without_prefill_nobody_can_take_a_push(mooncake, may_fall_back):
     stack = await mooncake(fallback={"encode": may_fall_back})
     stack.remove("prefill")
-    answer = await stack.ask(stack.image())
+    response = await stack.ask(stack.image())
     assert stack.encoder.calls == []
     if may_fall_back:
-        assert answer.route == "encode=fallback,prefill=fallback"
+        assert response.route == "encode=fallback,prefill=fallback"
         assert await stack.metric("epd_router_fallbacks_total", reason="no_consumer") == 1
     else:
-        assert (answer.status, "no_consumer" in answer.error) == (503, True)
+        assert (response.status, "no_consumer" in response.error) == (503, True)
 
 
 @pytest.mark.parametrize("entry", [{}, {"transfer_id": "not ours"}, {"transfer_id": []}, "text"])
 async def test_an_encoder_that_names_no_push_of_ours_is_a_fallback(mooncake, entry):
     stack = await mooncake("encoder", "decode")
-    stack.encoder.answer(choices=[], ec_transfer_params={"id": entry})
+    stack.encoder.respond(choices=[], ec_transfer_params={"id": entry})
     assert (await stack.ask(stack.image())).route == "encode=fallback,prefill=local"
     assert await stack.metric("epd_router_fallbacks_total", reason="no_handoff") == 1
 
 
-async def test_a_consumer_that_ignores_a_cancellation_delays_no_answer(mooncake, caplog):
-    stack = await mooncake("encoder", "decode", answering=False, control_timeout=0.05)
+async def test_a_consumer_that_ignores_a_cancellation_delays_no_response(mooncake, caplog):
+    stack = await mooncake("encoder", "decode", responding=False, control_timeout=0.05)
     stack.decode.refuse(400)
     assert (await stack.ask(stack.image())).status == 400
     await eventually(lambda: "Could not cancel pushes" in caplog.text, "the router to give up")

@@ -25,10 +25,10 @@ def freed(*engines):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_decode_gets_what_prefill_answered_and_nothing_else(nixl, stream):
+async def test_decode_gets_what_prefill_returned_and_nothing_else(nixl, stream):
     stack = await nixl()
-    answer = await stack.ask(stack.image(), stream=stream)
-    assert (answer.text, answer.route) == ("decode", "encode=remote,prefill=remote")
+    response = await stack.ask(stack.image(), stream=stream)
+    assert (response.text, response.route) == ("decode", "encode=remote,prefill=remote")
     assert [call["kv_transfer_params"] for call in stack.decode.calls] == [
         {
             "do_remote_prefill": True,
@@ -45,7 +45,7 @@ async def test_decode_gets_what_prefill_answered_and_nothing_else(nixl, stream):
 
 async def test_half_a_handoff_never_reaches_decode(nixl):
     stack = await nixl()
-    stack.prefill.answer(choices=[], kv_transfer_params={"do_remote_prefill": True, "remote_engine_id": "e"})
+    stack.prefill.respond(choices=[], kv_transfer_params={"do_remote_prefill": True, "remote_engine_id": "e"})
     assert (await stack.ask()).route == "encode=none,prefill=fallback"
     assert "kv_transfer_params" not in stack.decode.calls[0]
 
@@ -63,14 +63,14 @@ async def test_another_decode_engine_frees_the_pages_of_one_that_cannot_be_reach
     for engine in stack.decode, stack.decode2:
         engine.pause()
     # With a request held on one engine, the next tries the other first.
-    held = asyncio.create_task(stack.ask())
+    queued = asyncio.create_task(stack.ask())
     await eventually(lambda: stack.decode.calls or stack.decode2.calls, "the first request")
     idle, busy = sorted((stack.decode, stack.decode2), key=lambda engine: len(engine.calls))
     await stack.unplug(idle.name)
     assert (await stack.ask()).route == "encode=none,prefill=remote"
     assert await eventually(lambda: freed(busy), "the release") == ["prefill/2"]
     busy.resume.set()
-    await held
+    await queued
 
 
 async def test_pages_that_decode_may_be_reading_are_not_freed(nixl):
@@ -92,29 +92,29 @@ async def test_a_failed_read_is_computed_by_decode_and_reported(nixl, stream):
         stack.decode.stream(stack.ROLE, {"error": {"message": "Internal server error", "code": 500}}, stack.DONE)
     else:
         stack.decode.refuse(500)
-    answer = await stack.ask(stack.image(), stream=stream)
-    assert (answer.text, answer.route) == ("decode", "encode=remote,prefill=fallback")
+    response = await stack.ask(stack.image(), stream=stream)
+    assert (response.text, response.route) == ("decode", "encode=remote,prefill=fallback")
     assert await stack.metric("epd_router_fallbacks_total", stage="prefill", reason="pages_lost") == 1
 
 
 async def test_a_failed_read_without_fallback_is_503(nixl):
     stack = await nixl(fallback={"prefill": False})
     stack.decode.refuse(500)
-    answer = await stack.ask()
-    assert (answer.status, "pages_lost" in answer.error) == (503, True)
+    response = await stack.ask()
+    assert (response.status, "pages_lost" in response.error) == (503, True)
 
 
 async def test_a_second_decode_pod_is_tried_before_prefill_is_blamed(nixl):
     stack = await nixl("prefill", "decode", "decode2", fallback={"prefill": False})
     stack.decode.refuse(500)
     while not stack.decode.calls:  # idle pods are picked by chance
-        answer = await stack.ask()
-        assert (answer.text, answer.route) == ("decode2", "encode=none,prefill=remote")
+        response = await stack.ask()
+        assert (response.text, response.route) == ("decode2", "encode=none,prefill=remote")
 
 
 async def test_prefill_stands_in_when_the_fault_was_decodes_after_all(nixl):
     stack = await nixl()
     for _ in range(3):
         stack.decode.refuse(500)
-    answer = await stack.ask()
-    assert (answer.text, answer.route) == ("prefill", "encode=none,prefill=fallback")
+    response = await stack.ask()
+    assert (response.text, response.route) == ("prefill", "encode=none,prefill=fallback")

@@ -18,10 +18,10 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True])
         (("decode",), "encode=local,prefill=local"),
     ],
 )
-async def test_each_pool_is_called_once_and_decode_answers(start, roles, route, stream):
+async def test_each_pool_is_called_once_and_decode_responds(start, roles, route, stream):
     stack = await start(*roles)
-    answer = await stack.ask(stack.image(), stream=stream)
-    assert (answer.status, answer.text, answer.route) == (200, "decode", route)
+    response = await stack.ask(stack.image(), stream=stream)
+    assert (response.status, response.text, response.route) == (200, "decode", route)
     assert [len(engine.calls) for engine in stack.engines] == [1] * len(roles)
     assert stack.released_by("prefill") == []
     assert stack.released_by("encoder") == ["encoder/1"] * ("encoder" in roles)
@@ -57,8 +57,8 @@ async def test_prefill_makes_one_token_and_decode_gets_the_original_fields(stack
 )
 async def test_what_cannot_be_split_goes_whole_to_one_engine(start, fields):
     stack = await start(fallback={"encode": False, "prefill": False})
-    answer = await stack.ask(stack.image(), **fields)
-    assert (answer.text, answer.route) == ("decode", "encode=local,prefill=local")
+    response = await stack.ask(stack.image(), **fields)
+    assert (response.text, response.route) == ("decode", "encode=local,prefill=local")
     assert stack.encoder.calls == stack.prefill.calls == []
     assert stack.decode.parts[0]["type"] == "image_url"
 
@@ -80,8 +80,8 @@ async def test_metadata_replaces_the_bytes_when_the_encoder_returns_it(stack):
 
 async def test_without_metadata_the_bytes_go_on_under_the_same_uuid(stack):
     stack.encoder.metadata = {}
-    answer = await stack.ask(stack.image())
-    assert answer.route == "encode=remote,prefill=remote"
+    response = await stack.ask(stack.image())
+    assert response.route == "encode=remote,prefill=remote"
     assert stack.encoder.parts == stack.prefill.parts == stack.decode.parts
     assert stack.decode.parts[0]["image_url"] == stack.image()["image_url"]
 
@@ -98,13 +98,13 @@ async def test_distinct_items_are_encoded_in_parallel_and_repeats_once(stack):
     assert len(stack.encoder.calls) == 2
 
 
-async def test_reports_become_timings_and_stay_out_of_the_answer(stack):
-    answer = await stack.ask(stack.image())
-    assert answer.json["kv_transfer_params"] is answer.json["ec_transfer_params"] is None
+async def test_reports_become_timings_and_stay_out_of_the_response(stack):
+    response = await stack.ask(stack.image())
+    assert response.json["kv_transfer_params"] is response.json["ec_transfer_params"] is None
     assert re.fullmatch(
         r"encode;dur=[\d.]+, prefill;dur=[\d.]+, decode;dur=[\d.]+, "
         r'embeddings;dur=2.0;desc="64 bytes", kv;dur=2.0;desc="64 bytes"',
-        answer.headers["Server-Timing"],
+        response.headers["Server-Timing"],
     )
     assert await stack.metric("epd_router_stage_seconds_count") == 3
     assert await stack.metric("epd_router_requests_total", status="200") == 1
@@ -139,6 +139,6 @@ async def test_only_pods_of_one_fingerprint_are_joined(start):
     assert {(await stack.ask(stack.image(b"%d" % number))).text for number in range(8)} == {"decode"}
     assert stack.encoder2.calls == []
     stack.remove("decode")
-    answer = await stack.ask(stack.image())
-    assert (answer.text, answer.route) == ("decode2", "encode=remote,prefill=fallback")
+    response = await stack.ask(stack.image())
+    assert (response.text, response.route) == ("decode2", "encode=remote,prefill=fallback")
     assert (len(stack.encoder.calls), len(stack.encoder2.calls), len(stack.prefill.calls)) == (8, 1, 8)

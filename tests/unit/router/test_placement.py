@@ -47,8 +47,8 @@ async def test_an_item_is_no_longer_known(start, monkeypatch, cause):
         stack.remove("encoder2")
     for number in range(8 if cause == "traffic" else 0):
         await stack.ask(stack.image(b"%d" % number))
-    answer = await stack.ask(stack.image())
-    assert answer.route == "encode=remote,prefill=local"
+    response = await stack.ask(stack.image())
+    assert response.route == "encode=remote,prefill=local"
 
 
 async def test_a_known_item_that_has_gone_is_encoded_again_without_a_fallback(stack):
@@ -67,7 +67,7 @@ async def test_the_same_item_in_concurrent_requests_is_encoded_once(stack, first
     while (await stack.demand())["pods"].get("decode", 0) < 6:
         assert not others.done()
     first.cancel() if first_leaves else stack.encoder.resume.set()
-    assert [answer.status for answer in await others] == [200] * 5
+    assert [response.status for response in await others] == [200] * 5
     assert len(stack.encoder.calls) == 1 + first_leaves
     await asyncio.wait([first])
 
@@ -139,5 +139,5 @@ async def test_a_pod_that_fails_on_every_item_is_passed_over_without_a_fallback(
     bad, good = sorted([stack.prefill, stack.prefill2], key=lambda engine: not engine.calls)
     for _ in range(9):
         bad.refuse(500)
-    answer = await stack.ask(stack.image())
-    assert (answer.status, answer.route, len(good.calls)) == (200, "encode=remote,prefill=remote", 1)
+    response = await stack.ask(stack.image())
+    assert (response.status, response.route, len(good.calls)) == (200, "encode=remote,prefill=remote", 1)

@@ -23,16 +23,16 @@ def at_zero(start):
     return at_zero
 
 
-async def held(stack, request):
+async def queued(stack, request):
     asking = asyncio.create_task(request)
     await stack.waiting(1)
     return asking
 
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
-async def test_the_first_engine_that_can_answer_does(at_zero, order):
+async def test_the_first_engine_that_can_respond_does(at_zero, order):
     stack = await at_zero()
-    asking = await held(stack, stack.ask(stack.image(b"A"), stack.image(b"B")))
+    asking = await queued(stack, stack.ask(stack.image(b"A"), stack.image(b"B")))
     assert await stack.demand() == {"pools": {"encoder": 2, "prefill": 1, "decode": 1}, "pods": {}}
     for name in order:
         stack.set_ready(name, True)
@@ -46,7 +46,7 @@ async def test_the_first_engine_that_can_answer_does(at_zero, order):
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
 async def test_without_fallbacks_it_waits_for_every_pool_and_keeps_those_that_have_started(at_zero, order):
     stack = await at_zero(fallback=STRICT)
-    asking = await held(stack, stack.ask(stack.image()))
+    asking = await queued(stack, stack.ask(stack.image()))
     for name in order:
         await stack.waiting(1)
         assert (await stack.demand())["pools"] == dict.fromkeys(ROLES, 1)
@@ -60,7 +60,7 @@ async def test_a_queue_for_one_pool_is_not_taken_for_another_s(at_zero):
     await stack.waiting(5)
     assert (await stack.demand())["pools"] == {"encoder": 0, "prefill": 1, "decode": 5}
     stack.set_ready("decode", True)
-    assert [answer.status for answer in await asking] == [200] * 5
+    assert [response.status for response in await asking] == [200] * 5
 
 
 @pytest.mark.parametrize("empty", ROLES)
@@ -78,22 +78,22 @@ async def test_nothing_waits_if_a_pool_that_is_not_started_on_demand_is_lacking_
 
 async def test_a_whole_request_starts_prefill_only_if_decode_will_not_come(at_zero):
     for stack, pool in (await at_zero(), "decode"), (await at_zero(held_for=["prefill"]), "prefill"):
-        asking = await held(stack, stack.ask(n=2))
+        asking = await queued(stack, stack.ask(n=2))
         assert (await stack.demand())["pools"] == {"encoder": 0, "prefill": 0, "decode": 1} | {pool: 1}
         stack.set_ready(pool, True)
         assert (await asking).text == pool
 
 
 async def test_the_wait_ends_with_the_request_s_timeout(at_zero):
-    answer = await (await at_zero(limits={"request_timeout": 0.05})).ask()
-    assert answer.status == 504
-    assert answer.error == "No decode or prefill pod became ready in 0.05 s (router.limits.requestTimeout)"
+    response = await (await at_zero(limits={"request_timeout": 0.05})).ask()
+    assert response.status == 504
+    assert response.error == "No decode or prefill pod became ready in 0.05 s (router.limits.requestTimeout)"
 
 
 @pytest.mark.parametrize("limits", [{"max_in_flight": 1}, {"max_total_size": 2000}])
 async def test_waiting_requests_count_against_the_limits_until_their_client_leaves(at_zero, limits):
     stack = await at_zero(limits=limits)
-    asking = await held(stack, stack.ask(user="x" * 1000))
+    asking = await queued(stack, stack.ask(user="x" * 1000))
     assert (await stack.ask(user="x" * 1000)).status == 429
     asking.cancel()
     await stack.waiting(0)
@@ -122,7 +122,7 @@ async def test_a_request_that_the_last_pod_aborted_as_it_stopped_waits_for_the_n
 
 async def test_the_models_are_waited_for_once_and_then_start_no_pool(at_zero):
     stack = await at_zero()
-    asking = await held(stack, stack.request("GET", "/v1/models"))
+    asking = await queued(stack, stack.request("GET", "/v1/models"))
     assert (await stack.demand())["pools"] == {"encoder": 0, "prefill": 0, "decode": 1}
     stack.set_ready("decode", True)
     assert (await asking).json["data"] == [{"id": "qwen"}]
@@ -133,6 +133,6 @@ async def test_the_models_are_waited_for_once_and_then_start_no_pool(at_zero):
 
 async def test_tokenizing_waits_for_decode(at_zero):
     stack = await at_zero()
-    asking = await held(stack, stack.request("POST", "/tokenize", json={"prompt": "hello"}))
+    asking = await queued(stack, stack.request("POST", "/tokenize", json={"prompt": "hello"}))
     stack.set_ready("decode", True)
     assert ((await asking).status, stack.decode.paths) == (200, ["/tokenize"])

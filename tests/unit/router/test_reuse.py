@@ -28,7 +28,7 @@ async def test_an_encoder_is_told_of_the_others_in_the_order_that_would_own_the_
 async def test_without_an_encoder_the_route_says_whether_shared_storage_had_the_items(start, report, route):
     stack = await start("encoder", "decode", shared_storage=True)
     stack.remove("encoder")
-    stack.decode.answer(choices=CHOICES, ec_transfer_params={"epd_report": report})
+    stack.decode.respond(choices=CHOICES, ec_transfer_params={"epd_report": report})
     assert (await stack.ask(stack.image())).route == f"encode={route},prefill=local"
     assert stack.decode.calls[0]["ec_transfer_params"] == {"epd_report": True}
     assert await stack.metric("epd_router_fallbacks_total") == (route == "fallback")

@@ -29,8 +29,8 @@ async def ask_while_leaving(stack, waiting, leaving, joining=()):
 @pytest.mark.parametrize(("waiting", "leaving"), [("encoder", "prefill"), ("encoder", "decode"), ("prefill", "decode")])
 async def test_a_pod_that_leaves_before_its_turn_is_replaced_and_no_work_is_repeated(start, waiting, leaving):
     stack = await start("encoder", "prefill", "decode", f"{leaving}2", fallback=STRICT)
-    answer = await ask_while_leaving(stack, getattr(stack, waiting), leaving, [f"{leaving}2"])
-    assert (answer.status, answer.route) == (200, "encode=remote,prefill=remote")
+    response = await ask_while_leaving(stack, getattr(stack, waiting), leaving, [f"{leaving}2"])
+    assert (response.status, response.route) == (200, "encode=remote,prefill=remote")
     assert [len(engine.calls) for engine in stack.engines] == [engine.name != leaving for engine in stack.engines]
     assert await stack.metric("epd_router_engine_failures_total") == 0
     assert (await stack.demand())["pods"] == {}
@@ -39,8 +39,8 @@ async def test_a_pod_that_leaves_before_its_turn_is_replaced_and_no_work_is_repe
 async def test_when_the_last_old_decode_pod_leaves_the_request_starts_over_on_new_pods(start):
     new = "encoder2", "prefill2", "decode2"
     stack = await start("encoder", "prefill", "decode", *new, fingerprints=dict.fromkeys(new, "new"), fallback=STRICT)
-    answer = await ask_while_leaving(stack, stack.prefill, "decode", new)
-    assert (answer.text, answer.route, stack.decode.calls) == ("decode2", "encode=remote,prefill=remote", [])
+    response = await ask_while_leaving(stack, stack.prefill, "decode", new)
+    assert (response.text, response.route, stack.decode.calls) == ("decode2", "encode=remote,prefill=remote", [])
     assert {"encoder/1", "prefill/1"} <= set(stack.released)
 
 
@@ -52,8 +52,8 @@ async def test_a_pod_that_has_left_is_still_called_if_no_other_may_serve(start):
 async def test_an_encoder_that_fails_as_it_leaves_gives_way_to_one_that_has_joined(start):
     stack = await start("encoder", "encoder2", "decode", fallback=STRICT)
     stack.encoder.is_aborting = True
-    answer = await ask_while_leaving(stack, stack.encoder, "encoder", ["encoder2"])
-    assert (answer.route, len(stack.encoder2.calls)) == ("encode=remote,prefill=local", 1)
+    response = await ask_while_leaving(stack, stack.encoder, "encoder", ["encoder2"])
+    assert (response.route, len(stack.encoder2.calls)) == ("encode=remote,prefill=local", 1)
 
 
 async def test_pods_that_abort_as_they_leave_use_up_no_tries(start):
@@ -84,7 +84,7 @@ async def test_the_first_new_decode_pod_shares_the_load_with_the_old_ones(start,
     assert [len(engine.calls) for engine in decoders] == ([margin + 3, 3, 3] if spills else [margin + 9, 0, 0])
     for engine in decoders:
         engine.resume.set()
-    assert {answer.status for answer in await asking} == {200}
+    assert {response.status for response in await asking} == {200}
 
 
 async def test_pods_from_before_a_pool_was_added_lack_nothing(start):
@@ -108,7 +108,7 @@ async def test_mooncake_pods_get_no_bundled_parameters_from_a_router_that_has_mo
     assert (stack.encoder.calls, "ec_transfer_params" in stack.decode.calls[0]) == ([], False)
 
 
-async def test_a_stopping_router_answers_each_open_connection_once_more_and_says_that_it_closes(start, monkeypatch):
+async def test_a_stopping_router_responds_on_each_open_connection_once_more_and_says_that_it_closes(start, monkeypatch):
     monkeypatch.setattr(handler, "QUIET", 60)
     stack = await start("decode")
     stack.decode.stream(stack.ROLE, stack.token("Once"), "wait", stack.token(" more", "stop"), stack.DONE)
@@ -119,8 +119,8 @@ async def test_a_stopping_router_answers_each_open_connection_once_more_and_says
         stack.decode.resume.set()
         assert (await begun.read()).endswith(stack.DONE)
     for stream in True, False:
-        answer = await stack.ask(stream=stream)
-        assert (answer.text, answer.headers["Connection"]) == ("decode", "close")
+        response = await stack.ask(stream=stream)
+        assert (response.text, response.headers["Connection"]) == ("decode", "close")
     await asyncio.wait_for(stopping, 30)
 
 

@@ -13,7 +13,7 @@ from rig.wait import eventually
 CHAT = "/v1/chat/completions"
 
 
-async def test_models_come_from_an_engine_that_answers(stack):
+async def test_models_come_from_an_engine_that_responds(stack):
     await stack.unplug("decode")
     assert (await stack.request("GET", "/v1/models")).json["data"] == [{"id": "qwen"}]
     stack.remove("prefill")
@@ -24,9 +24,9 @@ async def test_models_come_from_an_engine_that_answers(stack):
     ("method", "path", "status"), [("POST", "/invocations", 404), ("POST", "/sleep", 404), ("GET", CHAT, 405)]
 )
 async def test_only_listed_routes_are_reachable(stack, method, path, status):
-    answer = await stack.request(method, path, json=stack.chat())
-    assert (answer.status, answer.route) == (status, "encode=none,prefill=none")
-    assert CHAT in answer.error
+    response = await stack.request(method, path, json=stack.chat())
+    assert (response.status, response.route) == (status, "encode=none,prefill=none")
+    assert CHAT in response.error
     assert not any(engine.calls for engine in stack.engines)
 
 
@@ -44,8 +44,8 @@ async def test_only_listed_routes_are_reachable(stack, method, path, status):
     ],
 )
 async def test_a_malformed_body_is_400(stack, body):
-    answer = await stack.request("POST", CHAT, data=body)
-    assert (answer.status, answer.json["error"]["type"]) == (400, "BadRequestError")
+    response = await stack.request("POST", CHAT, data=body)
+    assert (response.status, response.json["error"]["type"]) == (400, "BadRequestError")
 
 
 async def test_engines_get_the_cluster_key_and_the_request_id_but_not_the_clients_key(stack):
@@ -68,9 +68,9 @@ async def test_a_body_over_the_limit_is_413_however_it_is_sent(start):
     stack = await start("decode", limits={"max_body_size": 1000})
     body = json.dumps(stack.chat("x" * 1000)).encode()
     for chunked in None, True:
-        answer = await stack.request("POST", CHAT, data=body, chunked=chunked)
-        assert answer.status == 413
-        assert "maxBodySize" in answer.error
+        response = await stack.request("POST", CHAT, data=body, chunked=chunked)
+        assert response.status == 413
+        assert "maxBodySize" in response.error
 
 
 async def test_too_many_items_are_400(start):

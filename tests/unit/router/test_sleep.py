@@ -20,8 +20,8 @@ SPELLINGS = [
 async def test_a_sleeping_cluster_says_so_at_once_and_serves_when_it_has_woken(start, config):
     stack = await start(**config)
     stack.annotate(*ROLES, asleep="1")
-    for answer in await stack.ask(stack.image()), await stack.request("GET", "/v1/models"):
-        assert (answer.status, answer.error) == (503, ASLEEP)
+    for response in await stack.ask(stack.image()), await stack.request("GET", "/v1/models"):
+        assert (response.status, response.error) == (503, ASLEEP)
     assert (await stack.verification()).json["state"] == "pending"
     assert not any((await stack.demand())["pools"].values())
     assert not any(engine.visits for engine in stack.engines)
@@ -91,7 +91,7 @@ async def test_a_silent_call_on_a_sleeping_pod_finishes_and_the_pod_is_not_probe
     assert (await stack.demand())["pods"]["decode"] == 1
     for engine in stack.engines:
         engine.resume.set()
-    assert {answer.text for answer in await asyncio.gather(*asking)} == {"decode", "decode2"}
+    assert {response.text for response in await asyncio.gather(*asking)} == {"decode", "decode2"}
     assert stack.decode.probes == probes
 
 
@@ -116,8 +116,8 @@ async def test_development_routes_cannot_be_reached(stack, route):
     for spelling in SPELLINGS:
         for method in "GET", "POST":
             url = URL(stack.url + spelling.format(route), encoded=True)
-            async with stack.session.request(method, url, json=stack.chat()) as answer:
-                assert answer.status == 404, url
+            async with stack.session.request(method, url, json=stack.chat()) as response:
+                assert response.status == 404, url
     assert not any(engine.visits for engine in stack.engines)
     rewrites = {"X-Original-URL": f"/{route}", "X-Forwarded-Prefix": f"/{route}"}
     await stack.request("POST", f"/v1/chat/completions?/../../../{route}", json=stack.chat(), headers=rewrites)

@@ -26,9 +26,9 @@ def calls(stack):
 
 async def told(stack, words):
     async with asyncio.timeout(30):
-        while words not in (answer := (await stack.verification()).json)["message"]:
+        while words not in (response := (await stack.verification()).json)["message"]:
             pass
-    return answer
+    return response
 
 
 async def test_only_the_operators_token_finds_the_route(start, tmp_path):
@@ -44,10 +44,10 @@ async def test_only_the_operators_token_finds_the_route(start, tmp_path):
 
 async def test_canaries_reach_every_pod_once_and_leave_no_trace(start):
     stack = await start("encoder", "encoder2", "prefill", "prefill2", "decode", "decode2", "decode3")
-    answer = await stack.verified_as("verified")
-    assert answer["pods"] == sorted(calls(stack))
+    response = await stack.verified_as("verified")
+    assert response["pods"] == sorted(calls(stack))
     for _ in range(20):
-        assert (await stack.verification()).json == answer
+        assert (await stack.verification()).json == response
     sent = calls(stack)
     assert sent.pop("prefill") + sent.pop("prefill2") == 2 + 3
     assert set(sent.values()) == {1}
@@ -60,7 +60,7 @@ async def test_canaries_reach_every_pod_once_and_leave_no_trace(start):
 
 
 @pytest.mark.parametrize(("received", "state"), [(64, "verified"), (0, "pending")])
-async def test_a_request_is_evidence_unless_it_was_a_cache_hit(stack, received, state):
+async def test_a_request_is_proof_unless_it_was_a_cache_hit(stack, received, state):
     stack.prefill.received = stack.decode.received = received
     await stack.ask(stack.image())
     assert (await stack.verification()).json["state"] == state
@@ -114,7 +114,7 @@ async def test_streams_that_recompute_steadily_fail_although_canaries_pass(stack
         assert (await stack.verification()).json["message"].endswith("to decode keep failing (lease_ended)")
 
 
-async def test_a_stream_is_evidence_on_its_embeddings(start):
+async def test_a_stream_is_proof_for_its_embeddings(start):
     stack = await start("encoder", "decode")
     last = stack.token("", "stop") | {"ec_transfer_params": {"epd_report": {"bytes": 64}}}
     stack.decode.stream(stack.ROLE, stack.token("x"), last, stack.DONE)
@@ -137,8 +137,8 @@ async def test_a_restarted_pod_must_prove_itself_again(stack, seen):
     await stack.verified_as("verified")
     if seen:
         stack.set_ready("decode", False)
-        answer = (await stack.verification()).json
-        assert answer == {
+        response = (await stack.verification()).json
+        assert response == {
             "state": "pending",
             "message": "The decode pool has no ready pod",
             "pods": ["encoder", "prefill"],
@@ -166,10 +166,10 @@ async def test_a_rollout_is_pending_and_no_canary_crosses_fingerprints(start):
     assert ((await stack.verification()).json["state"], stack.prefill2.calls) == ("pending", [])
 
 
-async def test_an_engine_that_does_not_answer_is_not_a_failed_transfer(stack):
+async def test_an_engine_that_does_not_respond_is_not_a_failed_transfer(stack):
     await stack.unplug("decode")
-    answer = await told(stack, "KV cache from prefill to decode got no answer (unreachable)")
-    assert answer["state"] == "pending"
+    response = await told(stack, "KV cache from prefill to decode got no answer (unreachable)")
+    assert response["state"] == "pending"
     assert await stack.metric("epd_router_engine_failures_total") == 0
 
 

@@ -1,6 +1,6 @@
-"""Asks each router whether bytes have crossed between the pods that run now. The routers send the canaries.
+"""The condition `TransfersVerified` sums up what the routers say of the transfers between the pods that run.
 
-Their answers also say which commit each engine has loaded.
+The routers send the canaries and decide when a pair of pods is failing. They also say which commit each engine loaded.
 """
 
 import asyncio
@@ -23,22 +23,22 @@ from epd_operator.render.commits import model_ref_of
 _SOON, _LATER = 2, 10
 _MISSES_FORGIVEN = 2
 
-Answers = Mapping[str, Verification | None]
-"""By the router's name. None if it does not answer."""
+Responses = Mapping[str, Verification | None]
+"""By the router's name. None if it does not respond."""
 
 
 class Transfers:
-    """Of one cluster."""
+    """This polls one cluster's routers in the background, and calls `notify` when one says something new."""
 
     def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
         self._session, self._notify = session, notify
         self._routers: list[Router] = []
         self._engines: list[tuple[str, int]] = []
-        self._answers: dict[str, Verification | None] = {}
+        self._responses: dict[str, Verification | None] = {}
         self._tasks: list[asyncio.Task[NoReturn]] = []
 
-    def verdict(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Condition:
-        """From the answers so far, without waiting. `notify` is called when there are others."""
+    def condition(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Condition:
+        """Return the condition from the responses so far, and poll the routers among these pods from here on."""
         ready = sorted(filter(is_ready, pods), key=name_of)
         engines = [pod for pod in ready if role_of(pod) in ROLES and not sleep_level_of(pod)]
         has_links = set(pools) != {"decode"}
@@ -46,17 +46,19 @@ class Transfers:
         self._follow(routers_among(ready, key_of) if has_news else [], list(map(incarnation_of, engines)))
         if not has_links:
             return Condition(True, "NothingToTransfer", "There is only a decode pool.")
-        found = judge([each.name for each in self._routers], [name_of(pod) for pod in engines], self._answers)
+        found = condition_from(
+            [each.name for each in self._routers], [name_of(pod) for pod in engines], self._responses
+        )
         # A router from before a pool was added does not miss it.
         if found.holds is not False and (empty := sorted(set(pools) - set(map(role_of, engines)))):
             return Condition(None, "Pending", f"The {empty[0]} pool has no pod that serves.")
         return found
 
     def commits(self, pods: Sequence[Object]) -> dict[str, str]:
-        """Returns what each ready engine has loaded, as far as the routers have said so since it last started."""
+        """Return what each ready engine has loaded, as far as the routers have said so since it last started."""
         names = {name_of(pod) for pod in pods if is_ready(pod) and incarnation_of(pod) in self._engines}
-        answers = filter(None, self._answers.values())
-        return {name: commit for answer in answers for name, commit in answer.commits.items() if name in names}
+        responses = filter(None, self._responses.values())
+        return {name: commit for response in responses for name, commit in response.commits.items() if name in names}
 
     def stop(self) -> None:
         while self._tasks:
@@ -67,38 +69,39 @@ class Transfers:
             return
         self.stop()
         # What was proven of other pods counts no more. A failure stands until its router takes it back.
-        self._answers = {
-            router.name: answer if engines == self._engines else replace(answer, commits={})
+        self._responses = {
+            router.name: response if engines == self._engines else replace(response, commits={})
             for router in routers
-            if (answer := self._answers.get(router.name)) and (engines == self._engines or answer.state == "failing")
+            if (response := self._responses.get(router.name))
+            and (engines == self._engines or response.state == "failing")
         }
         self._routers, self._engines = routers, engines
-        self._tasks = [asyncio.create_task(self._keep_asking(router)) for router in routers]
+        self._tasks = [asyncio.create_task(self._poll(router)) for router in routers]
 
-    async def _keep_asking(self, router: Router) -> NoReturn:
+    async def _poll(self, router: Router) -> NoReturn:
         misses = asked = 0
         while True:
-            answer, asked = await router.ask(self._session, "POST", VERIFY_PATH, Verification), asked + 1
-            misses = 0 if answer else misses + 1
-            if (answer or misses > _MISSES_FORGIVEN) and (router.name, answer) not in self._answers.items():
-                self._answers[router.name] = answer
+            response, asked = await router.ask(self._session, "POST", VERIFY_PATH, Verification), asked + 1
+            misses = 0 if response else misses + 1
+            if (response or misses > _MISSES_FORGIVEN) and (router.name, response) not in self._responses.items():
+                self._responses[router.name] = response
                 self._notify()
             # At first the router may not have seen the pods that the operator has.
-            is_settled = (answer.state != "pending" if answer else misses > _MISSES_FORGIVEN) and asked > 1
+            is_settled = (response.state != "pending" if response else misses > _MISSES_FORGIVEN) and asked > 1
             await asyncio.sleep(_LATER if is_settled else _SOON)
 
 
-def judge(routers: Sequence[str], engines: Sequence[str], answers: Answers) -> Condition:
-    """`routers` and `engines` are the names of the ready pods, sorted."""
-    given = [answer for name in routers if (answer := answers.get(name))]
-    if failing := [answer for answer in given if answer.state == "failing"]:
+def condition_from(routers: Sequence[str], engines: Sequence[str], responses: Responses) -> Condition:
+    """Return the condition: false if any router says so, or else true if any does. Names are of ready pods, sorted."""
+    given = [response for name in routers if (response := responses.get(name))]
+    if failing := [response for response in given if response.state == "failing"]:
         return Condition(False, "TransfersFailing", failing[0].message)
     if not routers:
         return Condition(None, "Pending", "No router is ready.")
-    current = [answer for answer in given if answer.pods == engines]
-    if verified := [answer for answer in current if answer.state == "verified"]:
+    current = [response for response in given if response.pods == engines]
+    if verified := [response for response in current if response.state == "verified"]:
         return Condition(True, "Verified", verified[0].message)  # the bytes cross between engines, whoever asked
-    if silent := [name for name in routers if name in answers and not answers[name]]:
+    if silent := [name for name in routers if name in responses and not responses[name]]:
         return Condition(None, "RouterUnreachable", f"The operator gets no answer from {silent[0]}, port {HTTP_PORT}.")
     if current:
         return Condition(None, "Pending" if current[0].state == "pending" else "Unverifiable", current[0].message)
