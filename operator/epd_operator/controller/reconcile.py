@@ -235,7 +235,7 @@ class Reconciliation:
             faults = [*state.sleep.faults(pods), *state.demand.faults(pods), *self._mixed_weights().faults()]
             pending = replace(pending, state=state.sleep.condition(wanted, pods), faults=faults)
         ours = [pod for pod in pods if protocol_of(pod) == PROTOCOL]
-        transfers = state.transfers.verdict(workloads.keys() - {"router"}, ours, state.keys.of)
+        transfers = state.transfers.condition(workloads.keys() - {"router"}, ours, state.keys.of)
         if transfers.holds is None and "router" in workloads and workloads["router"].protocol != PROTOCOL:
             transfers = transfers._replace(message="The routers are of another release, and are not asked.")
         found = conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)

@@ -7,7 +7,7 @@ from epd_connector.contracts.router_api import Verification
 from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.faults import first_fault
 from epd_operator.controller.observe.revision import PoolRevision, revision_of, with_revision
-from epd_operator.controller.observe.transfers import judge
+from epd_operator.controller.observe.transfers import condition_from
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.executor import Pending
 from epd_operator.controller.status.builder import build_status
@@ -220,7 +220,7 @@ def said(state, pods=("d", "p")):
     ],
 )
 def test_transfers_are_verified_only_if_a_router_says_so_of_the_present_pods_and_none_objects(answers, expected):
-    assert judge(["a", "b"], ["d", "p"], answers)[:2] == expected
+    assert condition_from(["a", "b"], ["d", "p"], answers)[:2] == expected
 
 
 def test_a_conditions_time_moves_only_when_its_status_does():

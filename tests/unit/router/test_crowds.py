@@ -227,7 +227,7 @@ async def test_a_response_that_is_not_read_gives_way(start, connect, kind, limit
     if kind == "stream":
         stack.decode.stream(stack.ROLE, stack.token(large), "wait")
     elif kind == "whole":
-        stack.decode.answer(choices=[], large=large)
+        stack.decode.respond(choices=[], large=large)
     else:
         stack.decode.refuse(400, large)
     async with router_process(stack):
@@ -325,6 +325,6 @@ async def test_the_metrics_port_serves_nothing_else_within_the_same_bounds(start
 )
 async def test_every_byte_of_a_form_has_a_bound(start, body, status):
     stack = await start("decode", limits={"max_body_size": MIB})
-    stack.decode.answer(text="")
+    stack.decode.respond(text="")
     headers = {"Content-Type": 'multipart/form-data; boundary="a"'}
     assert (await stack.request("POST", TRANSCRIPTIONS, data=body, headers=headers, chunked=True)).status == status
