@@ -7,9 +7,7 @@ import random
 import re
 
 import pytest
-from pydantic import ValidationError
 
-from epd_operator.api.cluster import EPDCluster
 from epd_operator.crdgen.rules import RULES
 from epd_operator.documents import read_source
 from epd_operator.validation.validate import validate
@@ -148,15 +146,6 @@ def test_no_rule_lacks_a_case(server, rule):
     assert any(map(blamed.search, server.values()))
 
 
-def is_valid(document):
-    """Most mutants cannot be parsed, and `review` would spend long on finding their other mistakes."""
-    try:
-        EPDCluster.model_validate(document)
-    except ValidationError:
-        return False
-    return bool(validate(document).cluster)
-
-
 def test_the_server_never_refuses_what_validate_accepts(plane):
     choices = {}
     for others, field, *values in EDGES:
@@ -170,7 +159,7 @@ def test_the_server_never_refuses_what_validate_accepts(plane):
         fields = {**others, field: dice.choice(values)}
         fields |= {path: dice.choice(choices[path]) for path in dice.sample(sorted(choices), 4)}
         fields = {path: fields[path] for path in sorted(fields) if dice.random() > 0.15}
-        if is_valid(candidate := resource(f"mutant-{len(valid)}", fields)):
+        if validate(candidate := resource(f"mutant-{len(valid)}", fields)).cluster:
             valid.append(candidate)
 
     assert {name: words for name, words in refusals(plane, valid).items() if words} == {}

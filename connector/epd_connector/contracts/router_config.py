@@ -13,6 +13,11 @@ from epd_connector.contracts.ranks import DEFAULT_BUFFER_SIZE, DEFAULT_CONTROL_T
 CONFIG_VARIABLE = "EPD_ROUTER_CONFIG"
 DEFAULT_PORT = 8000
 
+FETCH_TIMEOUT = 30
+"""The seconds that the router gives a download."""
+FETCH_RETRY_PAUSES = (0.5, 1.5)
+"""The seconds that it waits before each further try."""
+
 Stage = Literal["encode", "prefill", "decode"]
 Count = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]

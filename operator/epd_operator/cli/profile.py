@@ -26,8 +26,7 @@ from epd_operator.plan.pod_layout import TRACES_FOLDER
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
 from epd_operator.render.names import follower_role
-
-_GROUP_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
+from epd_operator.render.workload_kinds import GROUP_INDEX_LABEL
 
 _TIMEOUT_MARGIN = profiler.STARTING + profiler.STOPPING + profiler.SENDING
 _EXIT_TIMEOUT = 10
@@ -87,8 +86,8 @@ def choose(cluster: Object, pods: Sequence[Object], pool: str, wanted: str | Non
     leader = next((pod for pod in ready if not sleep_level_of(pod)), None)
     if leader is None:
         raise NoPod(f"{wanted or f'the {pool} pool of {name}'} is asleep; set spec.state to Running")
-    group = follower_role(pool), _label(leader, _GROUP_LABEL)
-    followers = [pod for pod in pods if (_label(pod, ROLE_LABEL), _label(pod, _GROUP_LABEL)) == group]
+    group = follower_role(pool), _label(leader, GROUP_INDEX_LABEL)
+    followers = [pod for pod in pods if (_label(pod, ROLE_LABEL), _label(pod, GROUP_INDEX_LABEL)) == group]
     return [name_of(pod) for pod in (leader, *followers)]
 
 

@@ -16,6 +16,7 @@ from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 from ruamel.yaml.tokens import FlowMappingStartToken
 
+_LINES_BACK = 3  # how far above an error its cause may be, as the parser takes such lines for text
 _PASTED = {
     r"^```": "remove the Markdown fence",
     r"(?:^ *-?|:)\xa0": "put a plain space for the no-break space",
@@ -95,7 +96,7 @@ def _bad_syntax(error: MarkedYAMLError) -> Malformed:
         f"; {fix} on line {number}"
         for number, written in enumerate(text.splitlines()[:line], start=1)
         for sign, fix in _PASTED.items()
-        if number >= since - 1 and re.search(sign, written)
+        if number >= since - _LINES_BACK and re.search(sign, written)
     ]
     hints += [f"; {hint}" for sign, hint in _HINTS.items() if sign in error.problem]
     return Malformed(line, f"not valid YAML or JSON: {error.problem}{context}{hints[0] if hints else ''}")

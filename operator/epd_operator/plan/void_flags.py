@@ -8,15 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from epd_connector.contracts.router_config import FETCH_RETRY_PAUSES, FETCH_TIMEOUT
 from epd_operator.api.cluster import Spec
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import Flag, read_json
 
 _T = TypeVar("_T")
 
-FETCH_TIMEOUT = 30
-"""The seconds that the router gives a download."""
-FETCH_TRIES = 3
+_FETCH_TRIES = len(FETCH_RETRY_PAUSES) + 1
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ VOID_VARIABLES: dict[str, Void[str]] = {
         ),
     ),
     "VLLM_MEDIA_FETCH_MAX_RETRIES": Void(
-        f"the router fetches media, and tries {FETCH_TRIES} times; remove it", _is_one_of(FETCH_TRIES)
+        f"the router fetches media, and tries {_FETCH_TRIES} times; remove it", _is_one_of(_FETCH_TRIES)
     ),
     **dict.fromkeys(
         ["VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", "VLLM_MAX_MEDIA_REQUEST_DOWNLOAD_SIZE_MB"],

@@ -7,6 +7,7 @@ from epd_operator.render.templating import Object
 
 GROUPS = "LeaderWorkerSet"
 WORKLOAD_KINDS = ("Deployment", GROUPS)
+GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 
 _TEMPLATE = {"Deployment": "template", GROUPS: "leaderWorkerTemplate"}
 _PACE = {"Deployment": ("strategy", "rollingUpdate"), GROUPS: ("rolloutStrategy", "rollingUpdateConfiguration")}

@@ -134,6 +134,7 @@ def test_json_errors_have_lines_too():
         "4: not valid YAML or JSON: expected ','"
     )
     assert errors(JSON.replace("\n", "\n// a: b\n", 1))[0].endswith("JSON has no comments, so remove the one on line 2")
+    assert errors(f"// Qwen\n{JSON}")[0].endswith("JSON has no comments, so remove the one on line 1")
 
 
 def test_a_merged_field_is_blamed_where_it_is_written():

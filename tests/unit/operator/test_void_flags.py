@@ -2,10 +2,8 @@
 
 import pytest
 
-from epd_operator.plan import void_flags
 from epd_operator.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
 from epd_operator.validation.validate import validate
-from epd_router.media import fetch
 
 FLAGS = {
     "--allowed-media-domains=images.example.com": "spec.router.media.allowedHosts",
@@ -72,10 +70,6 @@ def in_template(container, variables):
 def test_every_entry_of_the_tables_has_a_case():
     assert len(FLAGS) == len(VOID_FLAGS)
     assert {setting.partition("=")[0] for setting in VARIABLES} >= VOID_VARIABLES.keys()
-
-
-def test_the_tables_know_how_the_router_fetches():
-    assert (fetch.FETCH_TIMEOUT, len(fetch.RETRY_PAUSES) + 1) == (void_flags.FETCH_TIMEOUT, void_flags.FETCH_TRIES)
 
 
 @pytest.mark.parametrize(("arg", "words"), (FLAGS | OWNED | SPELLINGS).items())
