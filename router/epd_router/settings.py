@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 
 from epd_connector.contracts.keys import KEY_VARIABLE, ClusterKey
-from epd_connector.contracts.router_config import DEFAULT_PORT, Config
+from epd_connector.contracts.router_config import CONFIG_VARIABLE, DEFAULT_PORT, Config
 from epd_router.media.url_policy import Proxies
 
 
@@ -30,9 +30,9 @@ class Settings:
     def from_environment(cls, environment: Mapping[str, str]) -> Self:
         """Read the settings, or raise a ValueError that names the variable at fault."""
         try:
-            config = msgspec.json.decode(environment.get("EPD_ROUTER_CONFIG", ""), type=Config)
+            config = msgspec.json.decode(environment.get(CONFIG_VARIABLE, ""), type=Config)
         except msgspec.DecodeError as error:
-            raise ValueError(f"EPD_ROUTER_CONFIG must hold the router's settings as JSON: {error}") from None
+            raise ValueError(f"{CONFIG_VARIABLE} must hold the router's settings as JSON: {error}") from None
         namespace, pods_file = environment.get("EPD_NAMESPACE", ""), environment.get("EPD_PODS_FILE")
         if not namespace and not pods_file:
             raise ValueError("EPD_NAMESPACE must name the namespace of the cluster's pods")

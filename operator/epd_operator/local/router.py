@@ -2,10 +2,9 @@
 
 import json
 
+from epd_connector.contracts.router_config import CONFIG_VARIABLE
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.api.pod_merge import Template
-
-_CONFIG = "EPD_ROUTER_CONFIG"
 
 
 def on_loopback(cluster: EPDCluster) -> EPDCluster:
@@ -27,6 +26,6 @@ def _without_api_keys(template: Template) -> Template:
 
 def without_metrics_port(variables: dict[str, str]) -> dict[str, str]:
     """Remove the router's second port, which the routers of all runs would want on one address. /metrics stays."""
-    if _CONFIG not in variables:
+    if CONFIG_VARIABLE not in variables:
         return variables
-    return variables | {_CONFIG: json.dumps(json.loads(variables[_CONFIG]) | {"metrics_port": None})}
+    return variables | {CONFIG_VARIABLE: json.dumps(json.loads(variables[CONFIG_VARIABLE]) | {"metrics_port": None})}

@@ -1,6 +1,6 @@
 """This module renders all the objects of one cluster."""
 
-from epd_connector.contracts.labels import Role
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.api.pod_merge import PROBES, merge
 from epd_operator.plan import pod_layout
@@ -66,7 +66,7 @@ def _pool(cluster: EPDCluster, role: Role, key_id: str | None, values: dict[str,
     if cluster.spec.pools[role].parallelism.nodes > 1:
         follower = pod(values | follower_values(cluster, role, key_id))
         for probe in PROBES:  # only now, as the user's templates may have tuned them
-            container_in(follower["spec"], "vllm").pop(probe, None)
+            container_in(follower["spec"], ENGINE_CONTAINER).pop(probe, None)
     # The finished pods go in afterwards, because a second pass through YAML would double the time to render them.
     objects, leader = fill("pool.yaml.j2", **values), pod(values)
     pods = {"leaderTemplate": leader, "workerTemplate": follower} if follower else leader

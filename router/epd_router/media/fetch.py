@@ -13,15 +13,13 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from epd_connector.contracts.router_config import MediaRules
+from epd_connector.contracts.router_config import FETCH_RETRY_PAUSES, FETCH_TIMEOUT, MediaRules
 from epd_router.errors import ApiError
 from epd_router.media import url_policy
 from epd_router.media.download_limits import DownloadQuota
 from epd_router.media.resolver import Resolver
 from epd_router.media.url_policy import Proxies
 
-FETCH_TIMEOUT = 30.0
-RETRY_PAUSES = (0.5, 1.5)
 """The most seconds before the second and the third try. vLLM also tries three times."""
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 16384
@@ -88,7 +86,7 @@ class Fetcher:
 
     async def fetch(self, url: str, allowance: DownloadQuota) -> bytearray:
         """Download a URL. The error is a 4xx if the URL is at fault, and a 5xx, which clients retry, if the host is."""
-        target, redirects, pauses = self._permitted(url), 0, iter(RETRY_PAUSES)
+        target, redirects, pauses = self._permitted(url), 0, iter(FETCH_RETRY_PAUSES)
         try:
             async with asyncio.timeout(self._timeout):
                 while redirects <= MAX_REDIRECTS:
@@ -96,7 +94,7 @@ class Fetcher:
                         found = await self._try(target, allowance)
                     except _TransientError as cause:
                         if (pause := next(pauses, None)) is None:
-                            raise _failed(502, target, f"{cause} (tried {len(RETRY_PAUSES) + 1} times)") from None
+                            raise _failed(502, target, f"{cause} (tried {len(FETCH_RETRY_PAUSES) + 1} times)") from None
                     else:
                         if isinstance(found, bytearray):
                             return found

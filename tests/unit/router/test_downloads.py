@@ -19,7 +19,7 @@ CONTENT = bytes(range(250)) * 4
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(fetch, "RETRY_PAUSES", (0.01, 0.01), raising=False)
+    monkeypatch.setattr(fetch, "FETCH_RETRY_PAUSES", (0.01, 0.01))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from epd_operator.controller.observe.revision import STAMP_ANNOTATION
 from epd_operator.kube.objects import annotations_of, condition_of, is_terminating, name_of, role_of
 from epd_operator.kube.pods import is_finished, is_ready
 from epd_operator.render import Object
-from epd_operator.render.workload_kinds import GROUPS, pace_of
+from epd_operator.render.workload_kinds import GROUP_INDEX_LABEL, GROUPS, pace_of
 
 HELD = "RolloutHeld"
 
@@ -21,8 +21,6 @@ LEADERS_ANNOTATION = "epd.dev/new-leaders"
 
 A group is made anew when one of its containers restarts, so another UID is all that shows a restart.
 """
-
-_GROUP_INDEX = "leaderworkerset.sigs.k8s.io/group-index"
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class NewPods:
         return {
             int(index): pod
             for pod in self._new_pods
-            if role_of(pod) == role_of(self.live) and (index := pod["metadata"]["labels"].get(_GROUP_INDEX))
+            if role_of(pod) == role_of(self.live) and (index := pod["metadata"]["labels"].get(GROUP_INDEX_LABEL))
         }
 
     @property

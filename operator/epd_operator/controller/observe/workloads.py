@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
-from epd_connector.contracts.labels import PROTOCOL
+from epd_connector.contracts.labels import ENGINE_CONTAINER, PROTOCOL
 from epd_operator.api.cluster import Spec
 from epd_operator.api.units import format_duration, parse_quantity
 from epd_operator.controller.conditions import Fault
@@ -205,7 +205,7 @@ def min_ready_of(spec: Spec, role: str) -> float:
 
 def _time_to_start(pod: Object) -> timedelta:
     """Return a deadline for one group. A LeaderWorkerSet has none, and hides a crash loop by remaking the group."""
-    probe = container_in(pod["spec"], "vllm")["startupProbe"]
+    probe = container_in(pod["spec"], ENGINE_CONTAINER)["startupProbe"]
     loading = probe.get("periodSeconds", 10) * probe.get("failureThreshold", 3)
     return timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30) + loading + IMAGE_PULL_ALLOWANCE)
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 import aiohttp
 
-from epd_connector.contracts.labels import ROLES
+from epd_connector.contracts.labels import ENGINE_CONTAINER, ROLES
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.api.cluster import Spec
 from epd_operator.controller.apply.writer import Children
@@ -130,7 +130,7 @@ def _running_engines(pods: Sequence[Object]) -> list[Object]:
 
 def _can_sleep(pod: Object) -> bool:
     """A pod from before sleep was enabled waits to be replaced."""
-    return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in container_in(pod["spec"], "vllm").get("env", [])
+    return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in container_in(pod["spec"], ENGINE_CONTAINER).get("env", [])
 
 
 def _has_drained(spec: Spec, engine: _Engine, reading: DemandReport) -> bool:
