@@ -94,9 +94,10 @@ class OldCluster:
         until(step, what, 180)
 
     def run_until_upgraded(self):
-        self.run_until(
-            lambda: says(self._namespace, "PodsReady") and protocols(self._namespace) == {PROTOCOL}, "the end"
-        )
+        def is_upgraded():
+            return says(self._namespace, "Complete") and protocols(self._namespace) == {PROTOCOL}
+
+        self.run_until(is_upgraded, "the upgrade to end")
 
 
 @contextmanager
@@ -197,6 +198,7 @@ def test_the_changelogs_steps_keep_service_and_all_that_is_stored(namespace, con
 
             namespace.kubectl("annotate", "epd/qwen", "epd.dev/paused-")
             cluster.run_until_upgraded()
+            namespace.condition("Ready", reason="PodsReady")
 
         assert set(cluster.statuses) == {200}
         assert namespace.get("epd/qwen")["spec"] == stored("resource")["spec"] | keys | {"state": "Running"}

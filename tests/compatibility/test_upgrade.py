@@ -1,8 +1,10 @@
 """These tests run this operator's decisions on what the first release left in a cluster."""
 
 import copy
+from datetime import UTC, datetime, timedelta
 
 import aiohttp
+import msgspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -10,6 +12,8 @@ from msgspec.structs import replace
 
 from compatibility.pins import KEY
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.labels import PROTOCOL
+from epd_connector.contracts.router_config import Config
 from epd_operator.controller.observe.revision import with_revision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.desired_state import DesiredState
@@ -83,6 +87,33 @@ def test_a_lone_pod_that_clients_depend_on_waits_for_the_user(desired, workloads
     step = first_step(desired(state="Running", router={"fallback": fallback}), workloads, sizes)
     assert (step.roles, step.blocker.reason) == (set(), "UpgradeNeedsRoom")
     assert f"Give spec.{named} a second replica" in step.blocker.message
+
+
+def test_the_last_old_engines_stay_until_the_old_routers_have_drained(desired, workloads):
+    def step(grace_ends):
+        metadata = workloads["router"].revision.template["metadata"] | {"deletionTimestamp": grace_ends.isoformat()}
+        router = Workload(now["router"].live, [{"kind": "Pod", "metadata": metadata}], now=start)
+        return plan_upgrade(wanted, now | {"router": router}, sizes)
+
+    wanted, start = desired(state="Running"), datetime.now(UTC)
+    sizes = {"encoder": 1, "prefill": 1, "decode": 3, "router": 1}
+    now = {role: running(workloads[role], size) for role, size in sizes.items()}
+    for role in "decode", "router":
+        now[role] = Workload(with_revision(now[role].live, wanted.revision(role, 2, start)))
+    assert step(start + timedelta(minutes=10)) == UpgradeStep(set(), {"decode"})
+    assert step(start) == UpgradeStep({"encoder", "prefill"})
+
+
+def test_an_upgrade_downloads_only_a_model_that_has_changed(desired, workloads):
+    model = {"name": "org/m", "volume": {"claimName": "weights"}}
+    old = replace(workloads["decode"].revision, spec=workloads["decode"].revision.spec | {"model": model})
+    assert desired(model=model).has_weights_of(old)
+    assert not desired(model=model | {"revision": "v2"}).has_weights_of(old)
+
+
+def test_a_router_refuses_the_settings_of_another_protocol():
+    with pytest.raises(msgspec.ValidationError, match=r"spec\.runtimeImage must be of the operator's release"):
+        msgspec.convert({"cluster": "qwen", "roles": ["decode"], "protocol": PROTOCOL + 1}, Config)
 
 
 @pytest.mark.parametrize(("replicas", "partition"), [(2, 1), (3, 2), (8, 4)])
