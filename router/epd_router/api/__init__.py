@@ -1,1 +1,1 @@
-"""One module for each kind of request: where its media is, whether it can be split, and what each stage gets."""
+"""This package reads and writes the APIs' requests and responses. It does no I/O and knows no engine."""

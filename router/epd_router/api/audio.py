@@ -1,4 +1,4 @@
-"""Transcriptions and translations: a form with a sound file, which goes whole to one engine.
+"""This reads transcription and translation requests: forms with an audio file, which go whole to one engine.
 
 The form is read and written anew, so an engine cannot find a field in it that the router did not.
 """
@@ -26,6 +26,8 @@ _UNSAFE = re.compile(r"[^\w .;=/+-]", re.ASCII)
 
 
 class AudioRequest(InferenceRequest):
+    """This is a multipart form. Of its fields, only `model` is decoded."""
+
     def __init__(self, path: str) -> None:
         super().__init__(path, {}, LongStrings())
         self._boundary = secrets.token_hex(16)
@@ -93,6 +95,7 @@ def _fields(body: bytearray, boundary: bytes) -> Iterator[tuple[list[bytes], mem
 
 
 def _without_transfer_options(text: Piece) -> bytes:
+    """Return `vllm_xargs` without the fields that connectors read."""
     try:
         options = msgspec.json.decode(text[:MAX_OPTIONS_SIZE], type=dict)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Chat completions, and tokenizing, which can take the same messages."""
+"""This reads chat completion, completion and tokenize requests."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,8 @@ _OPTIONS_BY_VIDEO = ("fps", "num_frames", "second_per_grid_ts")
 
 
 class ChatRequest(InferenceRequest):
+    """This is a request to /v1/chat/completions."""
+
     output_limits = ("max_completion_tokens", "max_tokens")
 
     def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
@@ -40,7 +42,7 @@ class ChatRequest(InferenceRequest):
         return [self.read_content(message, "content") for message in messages]
 
     def _has_options_by_video(self) -> bool:
-        """A list of these has one entry for each video, and an encoder sees one video at a time."""
+        """Return whether an option has an entry for each video, though an encoder sees one video at a time."""
         options = self.fields.get("mm_processor_kwargs")
         if not isinstance(options, dict) or sum(part.modality == "video" for part in self.parts) < 2:
             return False
@@ -49,12 +51,13 @@ class ChatRequest(InferenceRequest):
 
 
 class TokenizeRequest(ChatRequest):
-    """An engine would fetch the messages' media to count its tokens, so it passes the same guard."""
+    """This is a request to /tokenize or /detokenize. An engine would fetch its media, so that is checked too."""
 
     generates = False
 
 
 def refuse_embedded_reasoning(message: Json) -> None:
+    """Refuse reasoning that is an object, which vLLM would read as a content part."""
     if isinstance(message.get("reasoning"), dict) or isinstance(message.get("reasoning_content"), dict):
         raise embeddings_refused()
 
@@ -64,6 +67,8 @@ _TOKENS_COMPARED = 4096
 
 
 class CompletionRequest(InferenceRequest):
+    """This is a request to /v1/completions, whose prompt is a text or tokens, or several of either."""
+
     def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
         super().__init__(path, fields, strings)
         if fields.get("prompt_embeds") is not None:

@@ -1,4 +1,4 @@
-"""Finds the strings in a request's JSON without decoding it, a slice at a time so that other requests go on."""
+"""This finds the strings in a request's JSON without decoding it, a slice at a time so that other requests go on."""
 
 import asyncio
 import re
@@ -9,7 +9,7 @@ import msgspec
 from epd_router.errors import ApiError
 
 Span = tuple[int, int]
-"""Where a string's text begins and ends, without its quotes."""
+"""A span is where a string's text begins and ends, without its quotes."""
 
 LONG = 4096
 MAX_VALUES = 1 << 20
@@ -39,8 +39,8 @@ def plain_strings(body: bytearray) -> list[Span]:
 
 
 @dataclass
-class Survey:
-    """What a body has beside its plain strings."""
+class BodyScan:
+    """This finds a body's other long strings, and counts its values and keys, between its plain strings."""
 
     long_strings: list[Span] = field(default_factory=list)
     """Keys are not among them, because their order and sameness matter."""

@@ -1,7 +1,8 @@
-"""Content parts of a chat, read as vLLM's parser reads them and written in one form."""
+"""This reads a message's content parts as vLLM's parser does, and writes the media parts in one form."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from epd_router.api.request_json import Json
 from epd_router.errors import ApiError
@@ -20,16 +21,15 @@ _REFUSED = ("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds", "im
 _MEDIA_KEYS = frozenset({*_SOURCES, *_REFUSED})
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One place where a request shows an item."""
+class Part(Struct, frozen=True, eq=False):
+    """This is one place where a request shows a media item. Parts are compared by identity."""
 
     modality: Modality
     url: str
     beside_url: Json
-    """Such as `detail`."""
+    """These are the fields next to the URL, such as `detail`."""
     extras: Json
-    """Unknown fields, which vLLM hands to the chat template."""
+    """These are the unknown fields, which vLLM hands to the chat template."""
 
     def with_bytes(self, data_url: str, uuid: str) -> Json:
         kind = f"{self.modality}_url"
@@ -41,16 +41,19 @@ class Part:
 
 
 def read_part(part: object) -> object:
-    """A Part for media. Anything else comes back with nothing in it that an engine could take for media."""
+    """Return a Part for media, and anything else without the fields that an engine could take for media."""
     if not isinstance(part, dict):
         return part
     kind = part.get("type")
-    if kind in _REFUSED or any(part.get(key) is not None for key in _REFUSED):
+    rest = dict(part)
+    for name in _MEDIA_KEYS.intersection(part):
+        if rest.pop(name) is not None and name in _REFUSED:
+            raise embeddings_refused()
+    if kind in _REFUSED:
         raise embeddings_refused()
     key = _TYPES.get(kind) if isinstance(kind, str) else None
     if kind is None or part.get("uuid") is not None:
         key = next((source for source in _SOURCES if part.get(source) is not None), key)
-    rest = {name: value for name, value in part.items() if name not in _MEDIA_KEYS}
     if key is None:
         return rest
     rest.pop("uuid", None)

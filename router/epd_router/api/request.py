@@ -1,4 +1,4 @@
-"""What all kinds of request have in common."""
+"""This defines what all requests have in common, and the body that each stage's engine gets for one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
@@ -13,7 +13,7 @@ from epd_router.errors import ApiError
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
 MAX_ENTRIES = 1 << 13
-"""Messages and their parts. Reading them holds up every other request."""
+"""This bounds messages and their parts together, as reading them holds up every other request."""
 MAX_OPTIONS_SIZE = 1 << 16
 """What goes to an encoder beside an item is written out once for each, and no other limit counts those copies."""
 
@@ -33,23 +33,25 @@ _VIDEO_PARTITION = "_epd_video_partition"
 
 
 class Call(NamedTuple):
+    """A call is one HTTP request from the router to an engine."""
+
     path: str
     body: Sequence[Piece] | None = None
     """Without one, the call is a GET."""
     response_format: ResponseFormat = CHOICES
     content_type: str = "application/json"
     on_late_response: Callable[[JsonResponse], None] | None = None
-    """Gets an answer that comes just after the caller was cancelled, and may hold a lease that nobody else knows of."""
+    """This gets a response that comes just after the caller was cancelled, as it may hold a lease."""
 
 
 class InferenceRequest:
-    """As it stands, a request that one engine answers from its fields alone."""
+    """This is a client's request. A subclass says where its API keeps messages, media and output limits."""
 
     response_format: ClassVar[ResponseFormat] = CHOICES
     generates: ClassVar[bool] = True
     one_token: ClassVar[Json] = {"max_tokens": 1}
     output_limits: ClassVar[tuple[str, ...]] = ("max_tokens",)
-    """The fields that limit the output. The first that is set counts."""
+    """These fields limit the output. The first that is set counts."""
 
     def __init__(self, path: str, fields: Json, strings: LongStrings) -> None:
         self.path, self.strings = path, strings
@@ -59,7 +61,7 @@ class InferenceRequest:
 
     @property
     def needs_one_engine(self) -> bool:
-        """Whether only one engine doing everything gives the answer that a plain server would."""
+        """Return whether splitting the request could change the response that a plain server gives."""
         get = self.fields.get
         return (
             # One handoff covers one sequence.
@@ -78,45 +80,52 @@ class InferenceRequest:
 
     @property
     def output_limit(self) -> int | None:
-        limit = next((given for name in self.output_limits if (given := self.fields.get(name)) is not None), None)
-        return limit if isinstance(limit, int) else None
+        for name in self.output_limits:
+            if (limit := self.fields.get(name)) is not None:
+                return limit if isinstance(limit, int) else None
+        return None
 
     @property
     def media_scope(self) -> object:
-        if len(msgspec.json.encode([self.fields.get(name) for name in _ENCODER_FIELDS])) > MAX_OPTIONS_SIZE:
+        """Return all that a media item's id covers beside its bytes: the options for embeddings, and the salt."""
+        if len(msgspec.json.encode([*map(self.fields.get, _ENCODER_FIELDS)])) > MAX_OPTIONS_SIZE:
             raise ApiError.of(400, f"{', '.join(_ENCODER_FIELDS)} may take {MAX_OPTIONS_SIZE} bytes together")
         return [self.fields.get(name) or None for name in (*_MEDIA_OPTIONS, "cache_salt")]
 
     def contents(self) -> Iterator[object]:
-        """The prompt's texts and Parts, in order and near enough to tell which prompts start alike."""
+        """Yield the prompt's texts and Parts in order, exactly enough to tell which prompts start alike."""
         return iter(())
 
     def call(self, body: Json) -> Call:
+        """Return the call that sends this body to the request's own path."""
         return Call(self.path, self.strings.pieces(body), self.response_format)
 
     def encoder_call(self, part: Json, transfer_fields: Json) -> Call:
+        """Return the call that has an encoder compute one media part."""
         fields = {name: self.fields[name] for name in _ENCODER_FIELDS if name in self.fields}
         body = {**fields, "messages": [{"role": "user", "content": [part]}], "max_tokens": 1, **transfer_fields}
         return Call(CHAT_PATH, self.strings.pieces(body))
 
     def for_prefill(self, write: Write) -> Json:
+        """Return the body for prefill, which is that for decode cut down to one token of output."""
         fields = {name: value for name, value in self.for_decode(write).items() if name not in _OUTPUT_FIELDS}
         return {**fields, **self.one_token, "stream": False}
 
     def for_decode(self, write: Write) -> Json:
+        """Return the whole body, with each media part as `write` gives it."""
         return dict(self.fields)
 
     def without_media(self) -> Json:
-        """The request with a character of text for each item, which is never more tokens than the item."""
+        """Return the body with a character of text for each item, which is never more tokens than the item."""
         return self.for_decode(lambda _: {"type": "text", "text": "."})
 
     def forget(self) -> None:
-        """Once the answer has begun nothing is sent again, and a stream can last for minutes."""
+        """Free the body. Once the response has begun nothing is sent again, and a stream can last for minutes."""
         self.fields, self.parts = {}, []
         self.strings.clear()
 
     def read_content(self, holder: Json, key: str) -> Json:
-        """The holder, with a Part for each item in its list under this key."""
+        """Return the holder with a Part for each media item in its list under this key, and collect those Parts."""
         content = holder.get(key)
         self._entries += 1 + (len(content) if isinstance(content, list) else 0)
         if self._entries > MAX_ENTRIES:
@@ -131,17 +140,20 @@ class InferenceRequest:
 
 
 def written(holder: Json, key: str, write: Write) -> Json:
+    """Return the holder with JSON for each Part in its list under this key."""
     if not isinstance(content := holder.get(key), list):
         return holder
     return {**holder, key: [write(part) if isinstance(part, Part) else part for part in content]}
 
 
 def contents_of(content: object) -> Iterator[object]:
+    """Yield the texts and Parts of one message's content."""
     for part in content if isinstance(content, list) else [content]:
         yield part.get("text") if isinstance(part, dict) else part
 
 
 def without_transfer_fields(fields: Json) -> Json:
+    """Remove, in place, the fields that only the router may set."""
     # vLLM merges vllm_xargs into the dictionary that its connectors read.
     for scope in (fields, fields.get("vllm_xargs")):
         if isinstance(scope, dict):

@@ -1,14 +1,18 @@
-"""A request's JSON, with its long strings set aside. They stay in the body, and go out from there."""
+"""This decodes a request's JSON except for its long strings, which stay in the body and are sent on from there.
+
+Each long string is replaced by a short placeholder before the body is decoded. What goes to an engine is encoded with
+the placeholders and split at them, and the socket gets the pieces with the long strings in between, uncopied.
+"""
 
 import asyncio
 import codecs
-import secrets
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import msgspec
 
-from epd_router.api.json_strings import SLICE, Span, Survey, normalize, plain_strings
+from epd_router.api.json_strings import SLICE, BodyScan, Span, normalize, plain_strings
 from epd_router.errors import ApiError
 
 Json = dict[str, Any]
@@ -28,27 +32,31 @@ _WIDE_LEVEL = 4096
 
 
 class LongStrings:
+    """This holds one request's long strings, each under a placeholder with a random mark that no client can guess."""
+
     def __init__(self) -> None:
         self._mark = ""
         self._held: list[Piece] = []
 
     def hold(self, escaped: Piece) -> str:
-        """A stand-in for text that is fit to stand between quotes. It may become part of any string."""
-        self._mark = self._mark or secrets.token_hex(12)
+        """Return a placeholder for text that is fit to stand between quotes. It may become part of any string."""
+        self._mark = self._mark or os.urandom(12).hex()
         self._held.append(escaped)
         return f"{self._mark}{len(self._held) - 1}{self._mark}"
 
     def pieces(self, value: object, order: Literal["sorted"] | None = None) -> list[Piece]:
-        """The value's JSON, with what was set aside back in place."""
+        """Return the value's JSON, with the long strings in place of their placeholders."""
         encoded = msgspec.json.encode(value, order=order)
         if not self._mark:
             return [encoded]
-        split = enumerate(encoded.split(self._mark.encode()))
-        return [self._held[int(piece)] if index % 2 else piece for index, piece in split]
+        pieces: list[Any] = encoded.split(self._mark.encode())
+        for index in range(1, len(pieces), 2):
+            pieces[index] = self._held[int(pieces[index])]
+        return pieces
 
     def start_of(self, text: str, size: int) -> bytes:
-        """The first bytes of a string's JSON, with its opening quote."""
-        return b"".join(piece[:size] for piece in self.pieces(text))[:size]
+        """Return the first bytes of a string's JSON, with its opening quote."""
+        return start_of(self.pieces(text), size)
 
     def clear(self) -> None:
         self._held.clear()
@@ -64,7 +72,7 @@ class LongStrings:
             if size <= _SLIGHT:
                 rest = self._without(body, {span: span for span in plain})
             else:
-                rest = await self._surveyed(body, plain, take)
+                rest = await self._scanned(body, plain, take)
             fields: Json = msgspec.json.decode(rest, type=dict)
         except ValueError as error:
             why = (
@@ -77,26 +85,31 @@ class LongStrings:
             await _check_depth(fields)
         return fields
 
-    async def _surveyed(self, body: bytearray, plain: list[Span], take: Callable[[int], None]) -> bytes:
+    async def _scanned(self, body: bytearray, plain: list[Span], take: Callable[[int], None]) -> bytes:
         """Return the body without any of its long strings, once there is room to decode that."""
-        await (survey := Survey()).read(body, plain)
-        size = len(body) - sum(end - start for start, end in plain + survey.long_strings)
-        if (needed := _COPIES * size + _VALUE_SIZE * survey.values + _KEY_SIZE * survey.keys) > _NEGLIGIBLE:
+        await (scan := BodyScan()).read(body, plain)
+        size = len(body) - sum(end - start for start, end in plain + scan.long_strings)
+        if (needed := _COPIES * size + _VALUE_SIZE * scan.values + _KEY_SIZE * scan.keys) > _NEGLIGIBLE:
             take(needed)
-        kept = {span: span for span in plain} | {span: await normalize(body, span) for span in survey.long_strings}
+        kept = {span: span for span in plain} | {span: await normalize(body, span) for span in scan.long_strings}
         rest = self._without(body, kept)
         if needed > _NEGLIGIBLE and (not rest.isascii() or b"\\u" in rest):
             take((_WIDEST_CHARACTER - 1) * size)
         return rest
 
     def _without(self, body: bytearray, kept: dict[Span, Span]) -> bytes:
-        """Return the body with a stand-in for each of these strings, whose text is at the span that it maps to."""
+        """Return the body with a placeholder for each of these strings, whose text is at the span that it maps to."""
         view, rest = memoryview(body), list[Piece]()
         copied = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
         for (start, end), (first, last) in sorted(kept.items()):
             rest += view[copied:start], self.hold(view[first:last]).encode()
             copied = end
         return b"".join([*rest, view[copied:]])
+
+
+def start_of(pieces: Sequence[Piece], size: int) -> bytes:
+    """Return the first bytes of these pieces, joined."""
+    return b"".join([piece[:size] for piece in pieces])[:size]
 
 
 async def _check_depth(fields: Json) -> None:

@@ -1,9 +1,8 @@
-"""How each API says that an answer has begun, has ended or has failed. Anything malformed raises ValueError."""
+"""This tells how each API says that a response has begun, ended or failed. Anything malformed raises ValueError."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
@@ -25,8 +24,9 @@ _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _PARAMS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict | None)
 
 
-@dataclass(slots=True)
-class JsonResponse:
+class JsonResponse(Struct):
+    """This is a response that was not streamed, or a stream's summary. Only its transfer fields are decoded."""
+
     fields: dict[str, Raw]
     ec_params: dict[str, Any]
     kv_params: dict[str, Any]
@@ -38,7 +38,7 @@ class JsonResponse:
         return cls(fields, ec or {}, kv or {})
 
     def take_cache_writes_of(self, prefill: Self) -> None:
-        """A decode engine counts only the tokens that it computed itself."""
+        """Report prefill's count of cached tokens, as a decode engine counts only those that it computed itself."""
         usage, theirs = (_PARAMS.decode(one.fields.get("usage", _NULL)) or {} for one in (self, prefill))
         for details, name in _CACHE_WRITES.items():
             if all(isinstance(one.get(details), dict) and name in one[details] for one in (usage, theirs)):
@@ -46,36 +46,40 @@ class JsonResponse:
                 self.fields["usage"] = Raw(msgspec.json.encode(usage))
 
     def for_client(self) -> bytes:
+        """Return the JSON with null for the transfer fields, which name engines and leases."""
         return msgspec.json.encode(self.fields | {name: _NULL for name in TRANSFER_FIELDS if name in self.fields})
 
 
 class ResponseFormat(ABC):
-    needs_a_look: re.Pattern[bytes]
-    """Matches the few events that cannot be passed on unread. Generated text is escaped, so it cannot match."""
-    when_cut = "connection_lost"
-    """What it means if a stream just stops before its first token."""
+    """A response format knows the fields and server-sent events of one API's responses."""
+
+    special_events: re.Pattern[bytes]
+    """This matches the few events that cannot be passed on unread. Generated text is escaped, so it cannot match."""
+    reason_if_cut = "connection_lost"
+    """This is the failure's reason if a stream just stops before its first token."""
 
     @abstractmethod
-    def check(self, answer: JsonResponse) -> None:
-        """Raise if the answer itself says that it was aborted. An engine's middleware reports the other aborts."""
+    def check(self, response: JsonResponse) -> None:
+        """Raise if the response itself says that it was aborted. An engine's middleware reports the other aborts."""
 
     @abstractmethod
     def begins(self, data: bytes) -> bool:
-        """Whether this event is more than the opening that vLLM sends even for a request that then fails."""
+        """Return whether this event is more than the opening that vLLM sends even for a request that then fails."""
 
     @abstractmethod
-    def ends(self, events: bytes) -> bool: ...
+    def ends(self, events: bytes) -> bool:
+        """Return whether these events include the stream's last."""
 
     @abstractmethod
     def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         """Return an event's data for the client, or raise the error that it reports.
 
-        `on_answer` sees, and may change, what the event says of the whole answer.
+        `on_answer` sees, and may change, what the event says of the whole response.
         """
 
     @abstractmethod
     def error_events(self, error: ApiError, sent: int) -> bytes:
-        """The end of a stream that broke after `sent` events."""
+        """Return the end of a stream that broke after `sent` events."""
 
 
 class _Error(Struct):
@@ -108,15 +112,15 @@ class _Chunk(Struct):
 
 
 class _Choices(ResponseFormat):
-    """Chat, completions and transcriptions."""
+    """This is the format of chat, completions and transcriptions."""
 
-    needs_a_look = re.compile(
+    special_events = re.compile(
         rb'"(?:error": ?\{|finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")'
     )
     _choices = msgspec.json.Decoder(list[_Choice])
 
-    def check(self, answer: JsonResponse) -> None:
-        self._check(self._choices.decode(answer.fields.get("choices", b"[]")))
+    def check(self, response: JsonResponse) -> None:
+        self._check(self._choices.decode(response.fields.get("choices", b"[]")))
 
     def begins(self, data: bytes) -> bool:
         chunk = msgspec.json.decode(data, type=_Chunk)
@@ -129,16 +133,17 @@ class _Choices(ResponseFormat):
 
     def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         _raise_if_error(msgspec.json.decode(data, type=_Chunk).error, data)
-        self.check(answer := JsonResponse.parse(data))
-        on_response(answer)
-        return answer.for_client()
+        self.check(response := JsonResponse.parse(data))
+        on_response(response)
+        return response.for_client()
 
     def error_events(self, error: ApiError, sent: int) -> bytes:
         return b"data: " + error.body + END + DONE
 
     def _check(self, choices: list[_Choice]) -> None:
-        if any(choice.finish_reason == "abort" for choice in choices):
-            raise EngineFailure("aborted")
+        for choice in choices:
+            if choice.finish_reason == "abort":
+                raise EngineFailure("aborted")
 
 
 class _Usage(Struct):
@@ -156,12 +161,14 @@ class _Event(Struct):
 
 
 class _Responses(ResponseFormat):
-    needs_a_look = re.compile(rb"event: (?:error|response\.(?:completed|incomplete|failed))\n")
-    when_cut = "engine_error"  # vLLM's own error event fails its validation, which ends the connection
+    """This is the format of the Responses API."""
 
-    def check(self, answer: JsonResponse) -> None:
-        usage: _Usage | None = msgspec.json.decode(answer.fields.get("usage", b"null"), type=_Usage | None)
-        if answer.fields.get("status") == Raw(b'"cancelled"') or (usage and not usage.output_tokens):
+    special_events = re.compile(rb"event: (?:error|response\.(?:completed|incomplete|failed))\n")
+    reason_if_cut = "engine_error"  # vLLM's own error event fails its validation, which ends the connection
+
+    def check(self, response: JsonResponse) -> None:
+        usage: _Usage | None = msgspec.json.decode(response.fields.get("usage", b"null"), type=_Usage | None)
+        if response.fields.get("status") == Raw(b'"cancelled"') or (usage and not usage.output_tokens):
             raise EngineFailure("aborted")
 
     def begins(self, data: bytes) -> bool:
@@ -172,17 +179,17 @@ class _Responses(ResponseFormat):
         return event.type not in ("response.created", "response.in_progress")
 
     def ends(self, events: bytes) -> bool:
-        return bool(self.needs_a_look.search(events))
+        return bool(self.special_events.search(events))
 
     def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         msgspec.json.decode(data, type=_Event).raise_if_error(data)
         event = JsonResponse.parse(data).fields
-        self.check(answer := JsonResponse.parse(event.get("response", b"")))
-        on_response(answer)
-        return msgspec.json.encode(event | {"response": Raw(answer.for_client())})
+        self.check(response := JsonResponse.parse(event.get("response", b"")))
+        on_response(response)
+        return msgspec.json.encode(event | {"response": Raw(response.for_client())})
 
     def error_events(self, error: ApiError, sent: int) -> bytes:
-        """OpenAI's event for this API, with the field on which OpenAI's client raises."""
+        """Return OpenAI's error event for this API, with the field on which OpenAI's client raises."""
         inner = msgspec.json.decode(error.body)["error"]
         event = {"type": "error", "code": str(error.status), "message": inner["message"], "param": None}
         return b"event: error\ndata: " + msgspec.json.encode(event | {"sequence_number": sent, "error": inner}) + END

@@ -1,4 +1,4 @@
-"""The Responses API, without the state that it can keep in one server."""
+"""This reads requests of the Responses API, and refuses those that need the state of one server."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -16,6 +16,8 @@ _LISTS_OF_PARTS = ("content", "output")
 
 
 class ResponsesRequest(InferenceRequest):
+    """This is a request to /v1/responses."""
+
     response_format = RESPONSES
     one_token: ClassVar[Json] = {"max_output_tokens": 1}
     output_limits = ("max_output_tokens",)
@@ -35,11 +37,11 @@ class ResponsesRequest(InferenceRequest):
 
     @property
     def needs_one_engine(self) -> bool:
-        tools = self.fields.get("tools")
+        tools = given if isinstance(given := self.fields.get("tools"), list) else []
         return (
             self.fields.get("truncation", "disabled") != "disabled"
             # An engine that runs a tool itself computes a second prompt.
-            or any(isinstance(tool, dict) and tool.get("type") not in _CLIENTS_TOOLS for tool in _listed(tools))
+            or any(isinstance(tool, dict) and tool.get("type") not in _CLIENTS_TOOLS for tool in tools)
             or any(part.modality != "image" for part in self.parts)
         )
 
@@ -54,7 +56,7 @@ class ResponsesRequest(InferenceRequest):
             return dict(self.fields)
 
         def write_here(part: Part) -> Json:
-            """vLLM takes only this type here. With a uuid it goes by the part's fields, as it does in a chat."""
+            """Write the only type that vLLM takes here. With a uuid it goes by the part's fields, as in a chat."""
             fields = {"detail": "auto", **write(part), "type": "input_image"}
             return {**fields, "image_url": fields["image_url"]["url"]} if "image_url" in fields else fields
 
@@ -75,7 +77,3 @@ class ResponsesRequest(InferenceRequest):
         refuse_embedded_reasoning(item)
         item = self.read_content(item, "content")
         return self.read_content(item, "output") if isinstance(item.get("output"), list) else item
-
-
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else []

@@ -1,1 +1,1 @@
-"""The images, video and audio of a request: finding, fetching and naming them, and what encoders made of them."""
+"""This package fetches a request's images, video and audio, checks their sizes and gives each item its id."""

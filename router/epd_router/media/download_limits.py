@@ -1,4 +1,4 @@
-"""Decides how many of a request's downloads run at once.
+"""This bounds a request's downloads: their bytes together, and how many run at once.
 
 A request always has one slot of its own, and borrows more from a shared pool if they are free. It never waits for the
 pool, so no silent host, and no number of them, holds up another request. The router has at most one download for each
@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 from epd_router.errors import ApiError
 from epd_router.tasks import together
 
-_HEADWAY = 1 << 16
+_PROGRESS_STEP = 1 << 16
 SHARED_SLOTS = 256
 SLOTS_PER_REQUEST = 16
 
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 class Reservation(Protocol):
-    """A request's part of the router's memory limit, as downloads need it."""
+    """This is what downloads need of a request's reservation in the memory limiter."""
 
     downloads_awaited_since: float | None
 
@@ -29,33 +29,35 @@ class Reservation(Protocol):
 
 
 class DownloadQuota:
-    """The bytes that all of one request's downloads may take together."""
+    """This counts the bytes of one request's downloads, against its own limit and the router's memory."""
 
-    def __init__(self, size: int, share: Reservation) -> None:
-        self._size, self._share = size, share
+    def __init__(self, size: int, reservation: Reservation) -> None:
+        self._size, self._reservation = size, reservation
         self._spent = self._held = self._taken = 0
 
     @contextmanager
     def downloading(self) -> Iterator[None]:
-        """Meanwhile, a request whose hosts send too little gives way when the router is full."""
-        self._share.downloads_awaited_since = time.monotonic()
+        """Mark the request as waiting for hosts. If they send too little, it is shed when the router is full."""
+        self._reservation.downloads_awaited_since = time.monotonic()
         try:
             yield
         finally:
-            self._share.downloads_awaited_since = None
+            self._reservation.downloads_awaited_since = None
 
     def check(self, size: int) -> None:
+        """Raise 413 unless so many more bytes fit."""
         if self._spent + size > self._size:
             message = f"The request's media URLs hold more than {self._size} bytes (router.limits.maxBodySize)"
             raise ApiError.of(413, message, "messages")
 
     def spend(self, size: int) -> None:
+        """Count bytes that have arrived, and reserve memory for them."""
         self.repeat(size)
-        if (self._held + size) // _HEADWAY > self._held // _HEADWAY:
-            self._share.downloads_awaited_since = time.monotonic()
+        if (self._held + size) // _PROGRESS_STEP > self._held // _PROGRESS_STEP:
+            self._reservation.downloads_awaited_since = time.monotonic()
         self._held += size
         if (more := self._held * 4 // 3 - self._taken) > 0:  # as base64
-            self._share.take(more)
+            self._reservation.take(more)
             self._taken += more
 
     def refund(self, size: int) -> None:
@@ -64,12 +66,14 @@ class DownloadQuota:
         self._held -= size
 
     def repeat(self, size: int) -> None:
-        """A download that several parts name is held once, but an engine may get it for each."""
+        """Count a download again for other parts that name it. It is held once, but an engine may get it for each."""
         self.check(size)
         self._spent += size
 
 
 class DownloadSlots:
+    """This is the pool of slots that all requests' downloads share."""
+
     def __init__(self) -> None:
         self._free = SHARED_SLOTS
 

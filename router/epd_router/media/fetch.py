@@ -1,4 +1,4 @@
-"""Downloads media, within limits and only from permitted addresses."""
+"""This downloads media, within limits and only from permitted addresses."""
 
 import asyncio
 import errno
@@ -10,17 +10,15 @@ from typing import Any
 from urllib.parse import quote, urljoin
 
 import aiohttp
-from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from epd_connector.contracts.router_config import FETCH_RETRY_PAUSES, FETCH_TIMEOUT, MediaRules
 from epd_router.errors import ApiError
 from epd_router.media import url_policy
 from epd_router.media.download_limits import DownloadQuota
-from epd_router.media.resolver import Resolver
+from epd_router.media.resolver import GuardedResolver, Resolver
 from epd_router.media.url_policy import Proxies
 
-"""The most seconds before the second and the third try. vLLM also tries three times."""
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 16384
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -29,38 +27,17 @@ _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 class _TransientError(Exception):
-    """A failure that another try may not meet. Its text is the cause."""
-
-
-class _GuardedResolver(AbstractResolver):
-    """Checks the very addresses that the connection will use, so a name cannot change its answer in between."""
-
-    def __init__(self, rules: MediaRules) -> None:
-        self._rules = rules
-        # Names that clients choose cannot use up the threads of the names that the spec lists.
-        self._listed, self._public = Resolver(), Resolver()
-
-    async def close(self) -> None:
-        await self._listed.close()
-        await self._public.close()
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        resolver = self._listed if url_policy.is_listed(self._rules, host, port) else self._public
-        found = await resolver.resolve(host, port, family)
-        permitted = [one for one in found if url_policy.may_connect(self._rules, host, port, one["host"])]
-        if not permitted:
-            raise _not_permitted(host, port)
-        return permitted
+    """This is a failure that another try may not meet. Its text is the cause."""
 
 
 class Fetcher:
+    """This follows redirects, retries and uses proxies, and applies the URL policy to every hop."""
+
     def __init__(
         self, rules: MediaRules, proxies: Proxies, ca_file: str | None, timeout: float = FETCH_TIMEOUT
     ) -> None:
         self._rules, self._proxies, self._timeout = rules, proxies, timeout
-        self._resolver, self._proxy_resolver = _GuardedResolver(rules), Resolver()
+        self._resolver, self._proxy_resolver = GuardedResolver(rules), Resolver()
         trusted = ssl.create_default_context()
         if ca_file:
             trusted.load_verify_locations(ca_file)
@@ -84,14 +61,14 @@ class Fetcher:
         await self._resolver.close()
         await self._proxy_resolver.close()
 
-    async def fetch(self, url: str, allowance: DownloadQuota) -> bytearray:
+    async def fetch(self, url: str, quota: DownloadQuota) -> bytearray:
         """Download a URL. The error is a 4xx if the URL is at fault, and a 5xx, which clients retry, if the host is."""
         target, redirects, pauses = self._permitted(url), 0, iter(FETCH_RETRY_PAUSES)
         try:
             async with asyncio.timeout(self._timeout):
                 while redirects <= MAX_REDIRECTS:
                     try:
-                        found = await self._try(target, allowance)
+                        found = await self._try(target, quota)
                     except _TransientError as cause:
                         if (pause := next(pauses, None)) is None:
                             raise _failed(502, target, f"{cause} (tried {len(FETCH_RETRY_PAUSES) + 1} times)") from None
@@ -105,12 +82,12 @@ class Fetcher:
             raise _failed(504, target, f"it took more than {self._timeout:g} s") from None
         raise _failed(422, target, f"it redirected more than {MAX_REDIRECTS} times")
 
-    async def _try(self, target: URL, allowance: DownloadQuota) -> bytearray | URL:
+    async def _try(self, target: URL, quota: DownloadQuota) -> bytearray | URL:
         """Return the content, or where the host redirects to."""
         try:
             async with await self._get(target) as response:
                 if response.status == 200:
-                    return await _read(response, allowance)
+                    return await _read(response, quota)
                 if response.status in _REDIRECTS and "Location" in response.headers:
                     return self._permitted(urljoin(str(target), response.headers["Location"]))
                 cause, is_transient = f"it answered HTTP {response.status}", response.status in _TRANSIENT_STATUSES
@@ -137,11 +114,12 @@ class Fetcher:
     def _permitted(self, url: str) -> URL:
         target, host, port = _parse(url)
         if not url_policy.may_try(self._rules, host, port):
-            raise _not_permitted(host, port)
+            raise url_policy.not_permitted(host, port)
         return target
 
 
 def _parse(url: str) -> tuple[URL, str, int]:
+    """Return a URL with its host and port, or raise 400."""
     try:
         if len(url) <= MAX_URL_LENGTH:
             # A signature covers the exact bytes, so only what cannot stand in a request line is escaped.
@@ -154,15 +132,15 @@ def _parse(url: str) -> tuple[URL, str, int]:
     raise ApiError.of(400, message, "messages")
 
 
-async def _read(response: aiohttp.ClientResponse, allowance: DownloadQuota) -> bytearray:
-    allowance.check(response.content_length or 0)
+async def _read(response: aiohttp.ClientResponse, quota: DownloadQuota) -> bytearray:
+    quota.check(response.content_length or 0)
     content = bytearray()
     try:
         async for chunk in response.content.iter_any():
-            allowance.spend(len(chunk))
+            quota.spend(len(chunk))
             content += chunk
     except (aiohttp.ClientError, OSError):
-        allowance.refund(len(content))
+        quota.refund(len(content))
         content.clear()  # the error's traceback refers to it
         raise
     return content
@@ -185,11 +163,6 @@ def _cause_of(error: Exception) -> tuple[str, bool]:
     return type(error).__name__, False
 
 
-def _not_permitted(host: str, port: int) -> ApiError:
-    message = f"Media may not be fetched from {host} on port {port}; add it to router.media.allowedHosts"
-    return ApiError.of(400, message, "messages")
-
-
 def _failed(status: int, target: URL, why: str) -> ApiError:
-    """Name the host alone, because the rest of a presigned URL is a secret."""
+    """Return an error that names the host alone, because the rest of a presigned URL is a secret."""
     return ApiError.of(status, f"Cannot fetch media from {target.raw_host}: {why}", "messages")

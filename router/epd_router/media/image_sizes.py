@@ -1,4 +1,4 @@
-"""Reads the size of an ordinary PNG, JPEG, GIF or WebP image from its first bytes, in few steps and inflating nothing.
+"""This reads the size of an ordinary PNG, JPEG, GIF or WebP image from its first bytes, and inflates nothing.
 
 The size must never be smaller than the one that Pillow decodes in an engine. Pillow forgives much, such as a second
 header or junk between segments, so a file that strays from the usual form gets no size here.
@@ -17,6 +17,7 @@ _STEPS = range(512)
 # What JSON encoders commonly escape in base64.
 _ESCAPES = {b"\\/": b"/", b"\\u002B": b"+", b"\\u002b": b"+", b"\\u003D": b"=", b"\\u003d": b"="}
 
+_SIGNATURE = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP", re.DOTALL)
 _IM_LINE = rb"(?:[A-Za-z][^:\n]{0,99}:[^\n]{0,99}\n\r?)"
 # These formats have no signature at the start, so Pillow may take a file of any of the four for one of them.
 _OTHER_FORMAT = re.compile(
@@ -49,21 +50,22 @@ def scan(start_of: Callable[[int], bytes], is_video_file: bool = False) -> int |
         except ValueError:
             return None
         if is_whole or len(content) >= _OTHER_FORMAT_SIZE:
-            if not (read := next((read for magic, read in _READERS.items() if magic.match(content)), None)):
+            if not (signature := _SIGNATURE.match(content)):
                 return 0 if is_video_file else None
             with suppress(IndexError, struct.error):  # the header goes on
-                return None if _OTHER_FORMAT.match(content) else read(content) or None
+                return None if _OTHER_FORMAT.match(content) else _READERS[signature[0][0]](content) or None
         if is_whole:
             break
     return None
 
 
 def _decode(text: bytes) -> bytes:
-    for escape, sign in _ESCAPES.items():
-        if b"\\" in text:
+    """Decode the base64 at the start of a JSON string, which may be cut anywhere."""
+    if b"\\" in text:
+        for escape, sign in _ESCAPES.items():
             text = text.replace(escape, sign)
-    if (cut := text.find(b"\\", -5)) >= 0:
-        text = text[:cut]
+        if (cut := text.find(b"\\", -5)) >= 0:
+            text = text[:cut]
     text = text.removesuffix(b'"')
     return pybase64.b64decode(text[: len(text) // 4 * 4], validate=True)
 
@@ -100,7 +102,7 @@ def _jpeg(content: bytes) -> int | None:
 
 
 def _gif(content: bytes) -> int | None:
-    """Pillow widens the screen to hold the first frame."""
+    """Return the pixels of the screen, which Pillow widens to hold the first frame."""
     width, height, flags = struct.unpack_from("<HHB", content, 6)
     at, in_extension = 13 + (6 << (flags & 7) if flags & 0x80 else 0), False
     for _ in _STEPS:
@@ -121,7 +123,7 @@ def _gif(content: bytes) -> int | None:
 
 
 def _webp(content: bytes) -> int | None:
-    """libwebp refuses a frame that is larger than the canvas."""
+    """Return the pixels of the canvas, as libwebp refuses a frame that is larger."""
     kind, header = struct.unpack_from("8s4x10s", content, 8)
     if kind == b"WEBPVP8X":
         return (int.from_bytes(header[4:7], "little") + 1) * (int.from_bytes(header[7:], "little") + 1)
@@ -134,9 +136,5 @@ def _webp(content: bytes) -> int | None:
     return None
 
 
-_READERS = {
-    re.compile(rb"\x89PNG\r\n\x1a\n"): _png,
-    re.compile(rb"\xff\xd8\xff"): _jpeg,
-    re.compile(rb"GIF8[79]a"): _gif,
-    re.compile(rb"RIFF.{4}WEBP", re.DOTALL): _webp,
-}
+_READERS = {0x89: _png, 0xFF: _jpeg, ord("G"): _gif, ord("R"): _webp}
+"""A signature's first byte tells the format."""

@@ -1,10 +1,9 @@
-"""Gives each distinct item its bytes and an id that no client can choose."""
+"""This gives each media item its bytes, and an id that no client can choose."""
 
 import asyncio
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
 import pybase64
@@ -13,7 +12,7 @@ from blake3 import blake3
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_config import Limits
 from epd_router.api.parts import Modality, Part
-from epd_router.api.request_json import LongStrings
+from epd_router.api.request_json import LongStrings, Piece, start_of
 from epd_router.errors import ApiError
 from epd_router.media.download_limits import DownloadQuota, DownloadSlots, Reservation
 from epd_router.media.fetch import MAX_URL_LENGTH, Fetcher
@@ -27,14 +26,16 @@ _ASCII_ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 _VIDEO_ID_VERSION = 2
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(msgspec.Struct, frozen=True):
+    """An item is one image, video or audio clip as a data URL, which may have placeholders for long strings."""
+
     id: str
     data_url: str
-    is_frame_list: bool = False
 
 
 class MediaLoader:
+    """This turns a request's media parts into items, within the limits on their number, bytes and pixels."""
+
     def __init__(self, key: ClusterKey, fetcher: Fetcher, limits: Limits) -> None:
         self._key = key.derive("media identity")
         self._fetcher = fetcher
@@ -42,57 +43,66 @@ class MediaLoader:
         self._slots = DownloadSlots()
 
     async def load(
-        self, parts: Sequence[Part], scope: object, strings: LongStrings, share: Reservation
+        self, parts: Sequence[Part], scope: object, strings: LongStrings, reservation: Reservation
     ) -> dict[Part, Item]:
-        """`scope` is all else that the id covers: the options that change embeddings, and the tenant's salt."""
+        """Return each part's item. `scope` is what an id covers beside the bytes."""
         if len(parts) > (most := self._limits.max_media_items):
             message = f"The request has {len(parts)} media items; the most is {most} (router.limits.maxMediaItems)"
             raise ApiError.of(400, message, "messages")
-        allowance = DownloadQuota(self._limits.max_body_size, share)
-        urls = Counter(part.url for part in parts if not _is_data(part.url, strings))
-        with allowance.downloading():
-            fetched = await self._slots.run(lambda url: self._download(url, urls[url], strings, allowance), urls)
-        items, pixels = dict[Part, Item](), PixelCounter(self._limits, strings)
+        urls = {part.url: strings.pieces(part.url) for part in parts}
+        remote = [part.url for part in parts if start_of(urls[part.url], 6).lower() != b'"data:']
+        fetched: dict[str, str] = {}
+        if remote:
+            uses, quota = Counter(remote), DownloadQuota(self._limits.max_body_size, reservation)
+            with quota.downloading():
+                fetched = await self._slots.run(lambda url: self._download(urls[url], uses[url], strings, quota), uses)
+            urls |= {url: strings.pieces(data_url) for url, data_url in fetched.items()}
+        items, pixels = {}, PixelCounter(self._limits)
         for part in parts:
-            item = items[part] = await self._item(part.modality, fetched.get(part.url, part.url), scope, strings)
-            await pixels.add(part.modality, item.is_frame_list, item.data_url)
+            data, is_frame_list = _read_data_url(part.modality, urls[part.url])
+            # Entries on users' disks are found by the id, so what it covers may change only to drop wrong ones.
+            version = [_VIDEO_ID_VERSION] if part.modality == "video" else []
+            context = strings.pieces([part.modality, is_frame_list, scope, *version], "sorted")
+            items[part] = Item(await self._hash(context + data), fetched.get(part.url, part.url))
+            await pixels.add(part.modality, is_frame_list, urls[part.url])
         return items
 
-    async def _download(self, url: str, times: int, strings: LongStrings, allowance: DownloadQuota) -> str:
+    async def _download(self, written: Sequence[Piece], times: int, strings: LongStrings, quota: DownloadQuota) -> str:
+        """Return a data URL with the content of a URL that the request names so many times."""
         try:
-            url = msgspec.json.decode(strings.start_of(url, 6 * MAX_URL_LENGTH), type=str)
+            url = msgspec.json.decode(start_of(written, 6 * MAX_URL_LENGTH), type=str)
         except ValueError:
             url = ""  # too long or not text, which the fetcher says
-        content = await self._fetcher.fetch(url, allowance)
-        allowance.repeat(len(content) * (times - 1))
+        content = await self._fetcher.fetch(url, quota)
+        quota.repeat(len(content) * (times - 1))
         encode = pybase64.b64encode
         encoded = await asyncio.to_thread(encode, content) if len(content) > _THREAD_SIZE else encode(content)
-        # vLLM goes by the bytes of a download and not by its Content-Type, so the type is left out here too.
+        # vLLM goes by the bytes of a download and not by its Content-Type, so the type is omitted here too.
         return "data:application/octet-stream;base64," + strings.hold(encoded)
 
-    async def _item(self, modality: Modality, url: str, scope: object, strings: LongStrings) -> Item:
-        """Name an item. Entries on users' disks are found by this id, so it may change only to drop wrong ones."""
-        header, comma, _ = strings.start_of(url, _MAX_HEADER_LENGTH).partition(b",")
-        # An engine reads JSON's escapes, so one must not hide where the data starts or what its type is.
-        unescaped = _ASCII_ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), header)
-        if not comma or not header.endswith(b";base64") or b"," in unescaped:
-            raise ApiError.of(400, "A data URL must have the form data:TYPE;base64,DATA", "messages")
-        # Of all media types, only this one changes how vLLM reads the data: as a list of frames.
-        written = unescaped if modality == "video" else header
-        frames = written.lower().replace(b"\\/", b"/").startswith(b'"data:video/jpeg;')
-        version = [_VIDEO_ID_VERSION] if modality == "video" else []
-        pieces, skipped = strings.pieces([modality, frames, scope, *version], "sorted"), len(header)
-        for piece in strings.pieces(url):
-            pieces.append(memoryview(piece)[skipped:])
-            skipped = max(0, skipped - len(piece))
+    async def _hash(self, pieces: Sequence[Piece]) -> str:
         digest = blake3(key=self._key)
         for piece in pieces:
             if len(piece) > _THREAD_SIZE:
                 await asyncio.to_thread(digest.update, piece)
             else:
                 digest.update(piece)
-        return Item(digest.hexdigest(), url, frames)
+        return digest.hexdigest()
 
 
-def _is_data(url: str, strings: LongStrings) -> bool:
-    return strings.start_of(url, 6).lower() == b'"data:'
+def _read_data_url(modality: Modality, url: Sequence[Piece]) -> tuple[list[Piece], bool]:
+    """Return a data URL's JSON from its comma on, and whether vLLM reads the data as a list of frames."""
+    header, comma, _ = start_of(url, _MAX_HEADER_LENGTH).partition(b",")
+    # An engine reads JSON's escapes, so one must not hide where the data starts or what its type is.
+    unescaped = _ASCII_ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), header)
+    if not comma or not header.endswith(b";base64") or b"," in unescaped:
+        raise ApiError.of(400, "A data URL must have the form data:TYPE;base64,DATA", "messages")
+    data: list[Piece] = []
+    skipped = len(header)
+    for piece in url:
+        if skipped < len(piece):
+            data.append(memoryview(piece)[max(0, skipped) :])
+        skipped -= len(piece)
+    # Of all media types, only this one changes how vLLM reads the data.
+    written = unescaped if modality == "video" else header
+    return data, written.lower().replace(b"\\/", b"/").startswith(b'"data:video/jpeg;')

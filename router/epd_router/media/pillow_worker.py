@@ -1,4 +1,4 @@
-"""A process that counts the pixels of images by their headers: `python3 -m epd_router.media.pillow_worker`.
+"""This program counts the pixels of images by their headers: `python3 -m epd_router.media.pillow_worker`.
 
 Opening an image decodes no pixels, but a header that is made for it can take Pillow minutes, gigabytes or a crash. So
 this runs apart from the router, with limits on each job. A job is a line of JSON and then the bytes of a data URL, and
@@ -39,7 +39,7 @@ _STUCK_SECONDS = 60
 
 
 class _Stop(BaseException):
-    """Ends a job with a result. Pillow would swallow an Exception."""
+    """This ends a job with a result. Pillow would swallow an Exception."""
 
     def __init__(self, result: Result) -> None:
         self.result = result

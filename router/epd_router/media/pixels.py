@@ -1,7 +1,7 @@
-"""Refuses images that would take an engine too much memory to decode.
+"""This refuses images that would take an engine too much memory to decode.
 
 The router itself reads the size of an ordinary PNG, JPEG, GIF or WebP image (see `image_sizes`), so these wait for no
-other request. Other formats and unusual files queue for one child process, which asks Pillow (see `image_headers`).
+other request. Other formats and unusual files queue for one child process, which asks Pillow (see `pillow_worker`).
 """
 
 import asyncio
@@ -18,7 +18,7 @@ import msgspec
 
 from epd_connector.contracts.router_config import Limits
 from epd_router.api.parts import Modality
-from epd_router.api.request_json import LongStrings, Piece
+from epd_router.api.request_json import Piece, start_of
 from epd_router.errors import ApiError
 from epd_router.media.image_sizes import scan
 
@@ -30,21 +30,25 @@ Kind = Literal["image", "video", "frames"]
 
 
 class Job(msgspec.Struct, frozen=True):
+    """A job asks the Pillow worker for the size of one item."""
+
     size: int
-    """The bytes that follow: a data URL as a JSON string."""
+    """So many bytes follow: a data URL as a JSON string."""
     kind: Kind
     most: int
     """An image with more pixels need not be opened."""
 
 
 class Result(msgspec.Struct, frozen=True):
+    """A result is the Pillow worker's reply to a job."""
+
     outcome: Literal["measured", "unfinished", "wrapped"]
     pixels: int = 0
-    """Those of the largest frame. There are none if Pillow does not know the bytes."""
+    """These are the largest frame's. There are none if Pillow does not know the bytes."""
 
 
-class _Reader:
-    """A child process, which starts when it is needed and takes one job at a time."""
+class _PillowWorker:
+    """This runs the child process, which starts when it is needed and takes one job at a time."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "image-headers")
@@ -52,9 +56,9 @@ class _Reader:
 
     async def read(self, pieces: Sequence[Piece], kind: Kind, most: int) -> Result:
         job = Job(sum(map(len, pieces)), kind, most)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, job, pieces)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, job, pieces)
 
-    def _ask(self, job: Job, pieces: Sequence[Piece]) -> Result:
+    def _run(self, job: Job, pieces: Sequence[Piece]) -> Result:
         if self._process is None or self._process.poll() is not None:
             self._process = _start()
         process = self._process
@@ -78,47 +82,45 @@ def _start() -> subprocess.Popen[bytes]:
     return process
 
 
-_READER = _Reader()
+_WORKER = _PillowWorker()
 
 
 class PixelCounter:
-    """Counts one request's pixels.
+    """This counts one request's pixels.
 
     A video counts as one frame. An engine chooses how many it loads, of a list as of a file, and charges them to its
     own budget (VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES).
     """
 
-    def __init__(self, limits: Limits, strings: LongStrings) -> None:
-        self._limits, self._strings = limits, strings
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._total = 0
 
-    async def add(self, modality: Modality, is_frame_list: bool, data_url: str) -> None:
+    async def add(self, modality: Modality, is_frame_list: bool, data_url: Sequence[Piece]) -> None:
         """Count an item once more, as an engine decodes it for each part that shows it."""
         if modality == "audio":
             return
-        result = await self._measure("frames" if modality == "video" and is_frame_list else modality, data_url)
+        kind: Kind = "frames" if modality == "video" and is_frame_list else modality
         what = "A video frame" if modality == "video" else "An image"
-        if result.outcome == "unfinished":
-            raise _refused(f"{what} takes too much time or memory to measure; send less metadata or fewer frames")
-        if result.outcome == "wrapped":
-            raise _refused(f"{what} in the BLP or IPTC format does not state its size; send PNG, JPEG or WebP")
-        if result.pixels > (most := self._limits.max_image_pixels):
-            raise _refused(f"{what} has {result.pixels} pixels; the most is {most} (router.limits.maxImagePixels)")
-        self._total += result.pixels
+        if kind == "frames":
+            pixels = await _scan_frames(data_url)
+        else:
+            pixels = scan(partial(start_of, data_url), is_video_file=kind == "video")
+        if pixels is None:
+            result = await _WORKER.read(data_url, kind, self._limits.max_image_pixels)
+            if result.outcome == "unfinished":
+                raise _refused(f"{what} takes too much time or memory to measure; send less metadata or fewer frames")
+            if result.outcome == "wrapped":
+                raise _refused(f"{what} in the BLP or IPTC format does not state its size; send PNG, JPEG or WebP")
+            pixels = result.pixels
+        if pixels > (most := self._limits.max_image_pixels):
+            raise _refused(f"{what} has {pixels} pixels; the most is {most} (router.limits.maxImagePixels)")
+        self._total += pixels
         if self._total > (most := self._limits.max_request_pixels):
             raise _refused(
                 f"The request's images have {self._total} pixels or more; "
                 f"the most is {most} (router.limits.maxRequestPixels)"
             )
-
-    async def _measure(self, kind: Kind, data_url: str) -> Result:
-        if kind == "frames":
-            pixels = await _scan_frames(self._strings.pieces(data_url))
-        else:
-            pixels = scan(partial(self._strings.start_of, data_url), is_video_file=kind == "video")
-        if pixels is not None:
-            return Result("measured", pixels)
-        return await _READER.read(self._strings.pieces(data_url), kind, self._limits.max_image_pixels)
 
 
 async def _scan_frames(pieces: Sequence[Piece]) -> int | None:
@@ -130,16 +132,12 @@ async def _scan_frames(pieces: Sequence[Piece]) -> int | None:
             for comma in _FRAME_START.finditer(piece, start, start + _SEARCHED_AT_ONCE + 5):
                 if comma[0] != b"," or len(sizes) == _MOST_SCANNED_FRAMES:
                     return None
-                if (pixels := scan(partial(_start_of, memoryview(piece)[comma.start() :]))) is None:
+                if (pixels := scan(partial(start_of, [memoryview(piece)[comma.start() :]]))) is None:
                     return None
                 sizes.append(pixels)
                 await asyncio.sleep(0)
             await asyncio.sleep(0)
     return max(sizes)
-
-
-def _start_of(text: memoryview, size: int) -> bytes:
-    return bytes(text[:size])
 
 
 def _refused(message: str) -> ApiError:

@@ -1,4 +1,4 @@
-"""Where media may be fetched from. Pure rules, with no network."""
+"""These rules say where media may be fetched from, and through which proxy. They use no network."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,12 +8,14 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 from yarl import URL
 
 from epd_connector.contracts.router_config import MediaRules
+from epd_router.errors import ApiError
 
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
 def is_public(address: str) -> bool:
+    """Return whether this is a unicast address on the public internet."""
     try:
         parsed = ip_address(address)
     except ValueError:
@@ -28,11 +30,12 @@ def is_public(address: str) -> bool:
 
 
 def is_literal(host: str) -> bool:
-    """Whether the HTTP client would connect to this host without resolving it."""
+    """Return whether the HTTP client would connect to this host without resolving it."""
     return ":" in host or host.replace(".", "").isdigit()
 
 
 def is_listed(rules: MediaRules, host: str, port: int) -> bool:
+    """Return whether `allowedHosts` names the host, with this port or with none."""
     name = _plain(host)
     return any(
         _plain(listed_host) == name and listed_port in ("", str(port))
@@ -41,14 +44,20 @@ def is_listed(rules: MediaRules, host: str, port: int) -> bool:
 
 
 def may_try(rules: MediaRules, host: str, port: int) -> bool:
-    """What can be decided before the host is resolved."""
+    """Return whether the host is permitted, as far as that can be told before it is resolved."""
     if is_literal(host):
         return may_connect(rules, host, port, host)
     return rules.allow_public or is_listed(rules, host, port)
 
 
 def may_connect(rules: MediaRules, host: str, port: int, address: str) -> bool:
+    """Return whether the host is permitted at the address that it has resolved to."""
     return is_listed(rules, host, port) or (rules.allow_public and is_public(address))
+
+
+def not_permitted(host: str, port: int) -> ApiError:
+    message = f"Media may not be fetched from {host} on port {port}; add it to router.media.allowedHosts"
+    return ApiError.of(400, message, "messages")
 
 
 def _split(entry: str) -> tuple[str, str]:
@@ -69,8 +78,9 @@ def _plain(host: str) -> str:
 
 
 class Proxies:
+    """This reads HTTP_PROXY, HTTPS_PROXY and NO_PROXY, and raises ValueError with the name of a malformed one."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
-        """Raises ValueError, naming the variable at fault."""
         self._proxies: dict[str, URL] = {}
         self._exempt = _variable(environment, "no_proxy")
         for scheme in "http", "https":
@@ -83,6 +93,7 @@ class Proxies:
                 raise ValueError(f"{scheme.upper()}_PROXY must be an http or https URL")
 
     def choose(self, scheme: str, host: str, port: int) -> URL | None:
+        """Return the proxy for a download, or None if it goes direct."""
         proxy = self._proxies.get(scheme)
         return None if proxy is None or self._is_exempt(host, port) else proxy
 

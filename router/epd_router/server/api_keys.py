@@ -1,4 +1,4 @@
-"""The keys that clients may present, from a file that can change while the router runs."""
+"""This checks clients' API keys against a file that can change while the router runs."""
 
 import hashlib
 import hmac
@@ -14,13 +14,15 @@ log = logging.getLogger(__name__)
 
 
 class ApiKeys:
+    """This holds the digests of the file's keys, one a line, and reads the file at most once a second."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         self._digests: list[bytes] | None = None
         self._read()
 
     def check(self, authorization: str) -> None:
-        """Digests are compared, and always all of them, so the time shows nothing of a key or its length."""
+        """Raise 401 unless the header has a key. All digests are compared, so the time shows nothing of a key."""
         if time.monotonic() > self._read_at + REREAD_AFTER:
             self._read()
         scheme, _, key = authorization.partition(" ")
@@ -29,7 +31,7 @@ class ApiKeys:
             raise ApiError.of(401, "This server needs an API key, in the header Authorization: Bearer KEY")
 
     def _read(self) -> None:
-        """A Secret's volume is in memory, so this does not block. Without keys nobody gets in."""
+        """Read the file. A Secret's volume is in memory, so this does not block. Without keys nobody gets in."""
         self._read_at = time.monotonic()
         try:
             lines = self._file.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()

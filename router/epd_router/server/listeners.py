@@ -1,4 +1,4 @@
-"""Serves an application on a port, within the bounds on connections."""
+"""This serves an application on a port, within the bounds on connections."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from epd_router.server.connections import Connection, ConnectionLimiter, connection_of
+from epd_router.server.connections import ClientConnection, ConnectionLimiter, connection_of
 
 BACKLOG = 2048
 FLUSH_TIMEOUT = 5.0
@@ -18,6 +18,8 @@ _READ_BUFFER_SIZE = 8 << 10
 
 @dataclass(frozen=True)
 class Listener:
+    """This is an open port and the connections that came to it."""
+
     _sockets: asyncio.Server
     _server: web.Server
 
@@ -36,6 +38,7 @@ class Listener:
 async def listening(
     application: web.Application, host: str | None, port: int, connections: ConnectionLimiter
 ) -> AsyncIterator[Listener]:
+    """Serve the application until the context ends."""
     runner = web.AppRunner(
         application,
         handler_cancellation=True,  # which carries a client's disconnect through to the engines
@@ -50,7 +53,7 @@ async def listening(
         assert server
         _announce_requests(server)
         sockets = await asyncio.get_running_loop().create_server(
-            lambda: Connection(connections, server()), host, port, backlog=BACKLOG
+            lambda: ClientConnection(connections, server()), host, port, backlog=BACKLOG
         )
         with closing(sockets):
             yield Listener(sockets, server)
@@ -59,7 +62,10 @@ async def listening(
 
 
 def _announce_requests(server: web.Server) -> None:
-    """A middleware would run a turn of the event loop later, when more of the body may have been taken for a head."""
+    """Tell each connection when a request of its begins.
+
+    A middleware would run a turn of the event loop later, when more of the body may have been taken for a head.
+    """
     make = server.request_factory
 
     def make_and_announce(*arguments: Any) -> web.BaseRequest:
