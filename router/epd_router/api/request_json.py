@@ -29,6 +29,7 @@ _SLIGHT = 1 << 10
 """So few bytes have no long string among them, and decode to little."""
 _NEGLIGIBLE = 1 << 14
 _WIDE_LEVEL = 4096
+_OBJECT = msgspec.json.Decoder(Json)
 
 
 class LongStrings:
@@ -73,7 +74,7 @@ class LongStrings:
                 rest = self._without(body, {span: span for span in plain})
             else:
                 rest = await self._scanned(body, plain, take)
-            fields: Json = msgspec.json.decode(rest, type=dict)
+            fields = _OBJECT.decode(rest)
         except ValueError as error:
             why = (
                 str(error).partition(" (byte")[0].replace("was truncated", "is cut short, or has half a surrogate pair")

@@ -39,9 +39,12 @@ class JsonResponse(Struct):
 
     def take_cache_writes_of(self, prefill: Self) -> None:
         """Report prefill's count of cached tokens, as a decode engine counts only those that it computed itself."""
-        usage, theirs = (_PARAMS.decode(one.fields.get("usage", _NULL)) or {} for one in (self, prefill))
+        theirs = _PARAMS.decode(prefill.fields.get("usage", _NULL)) or {}
         for details, name in _CACHE_WRITES.items():
-            if all(isinstance(one.get(details), dict) and name in one[details] for one in (usage, theirs)):
+            if not (isinstance(theirs.get(details), dict) and name in theirs[details]):
+                continue
+            usage = _PARAMS.decode(self.fields.get("usage", _NULL)) or {}
+            if isinstance(usage.get(details), dict) and name in usage[details]:
                 usage[details][name] = theirs[details][name]
                 self.fields["usage"] = Raw(msgspec.json.encode(usage))
 

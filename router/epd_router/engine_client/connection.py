@@ -25,6 +25,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
+        self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
         self._waiter: asyncio.Future[None] | None = None
         self._chunks: list[bytes] = []
@@ -50,8 +51,9 @@ class Connection(asyncio.Protocol):
         """Send a request, and return once the response's head is here."""
         self.status, self.is_stream, self._complete, self._said_nothing = 0, False, False, False
         self._chunks, self._unread, self._since_body = [], 0, 0
-        if not self._transport.is_closing():
-            self._transport.writelines(pieces)
+        # The calls of one turn of the loop are written together. System calls between requests would leave the
+        # processor's caches cold for each, above all if they wake a process on the same node.
+        self._loop.call_soon(self._write, pieces)
         while not self.status:
             await self._wait()
 
@@ -78,10 +80,14 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
         self._wake()
 
+    def _write(self, pieces: Sequence[Piece]) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines(pieces)
+
     async def _wait(self) -> None:
         if self._failure:
             raise EngineFailure(self._failure)
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         if not self._said_nothing:
             self.since = time.monotonic()
         try:

@@ -1,7 +1,6 @@
 """An encoding is what an encoder returned for an item. It decides how the next engines are told of that item."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
@@ -44,8 +43,7 @@ class _Entry(msgspec.Struct):
     metadata: dict[str, list[Any]] | None = None
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(msgspec.Struct, frozen=True):
     """This is one item on one encoder. A video with sound has two entries."""
 
     encoder: Engine
@@ -73,8 +71,9 @@ class Encoding:
 def _complete_metadata(modality: Modality, ec_params: Json) -> Json | None:
     """Return an item's metadata if it can replace the bytes. That of a video with sound, in two entries, cannot."""
     try:
-        (entry,) = msgspec.convert(list(ec_params.values()), tuple[_Entry])
-    except msgspec.ValidationError:
+        (fields,) = ec_params.values()
+        entry = msgspec.convert(fields, _Entry)
+    except ValueError:
         return None
     if entry.modality in (modality, None) and entry.metadata and is_complete(modality, entry.metadata):
         return _flat(entry.metadata)
