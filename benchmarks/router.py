@@ -1,4 +1,4 @@
-"""The router's CPU time beside two other routers', its memory, and how fast it answers a probe under load."""
+"""This measures the router's CPU time beside two other routers', its memory, and a probe's latency under load."""
 
 import json
 import subprocess

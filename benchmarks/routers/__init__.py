@@ -1,1 +1,1 @@
-"""Routers in front of engines that answer at once, and clients that cost little."""
+"""This runs routers in front of engines that respond at once, with clients that cost little."""

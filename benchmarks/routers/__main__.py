@@ -1,4 +1,4 @@
-"""Takes the figures and prints them as JSON. `benchmarks.router` runs it inside a private network."""
+"""This takes the figures and prints them as JSON. `benchmarks.router` runs it inside a private network."""
 
 import asyncio
 import base64
@@ -33,7 +33,7 @@ def _body(*parts: object, **fields: object) -> bytes:
 
 
 def _images(size: int, **fields: object) -> Callable[[], bytes]:
-    """Each is new, so that no cache flatters a router, and begins as a real JPEG, whose header ours reads."""
+    """Return a maker of bodies. Each image is new, so that no cache flatters a router, and begins as a real JPEG."""
     Image.new("RGB", (64, 64)).save(jpeg := io.BytesIO(), "JPEG")
     data = base64.b64encode(jpeg.getvalue() + os.urandom(size - jpeg.tell())).decode()
     url = f"data:image/jpeg;base64,{data[:-16]}NUMBER{data[-4:]}"
@@ -44,10 +44,10 @@ def _images(size: int, **fields: object) -> Callable[[], bytes]:
 async def _ask(session: aiohttp.ClientSession, entrant: Entrant, body: bytes) -> bytes:
     url, headers = f"http://127.0.0.1:{entrant.port}/v1/chat/completions", {"Content-Type": "application/json"}
     async with session.post(url, data=aiohttp.BytesPayload(body), headers=headers) as response:
-        answer = await response.read()
+        content = await response.read()
     if response.status != 200:
-        raise RuntimeError(f"port {entrant.port} answered {response.status}: {answer[:300]!r}")
-    return answer
+        raise RuntimeError(f"port {entrant.port} answered {response.status}: {content[:300]!r}")
+    return content
 
 
 def _received() -> dict[str, dict[str, int]]:
@@ -76,7 +76,7 @@ async def _cpu(session: aiohttp.ClientSession, routers: dict[str, Entrant]) -> d
 
 
 async def _streams(session: aiohttp.ClientSession, router: Entrant) -> float:
-    """The most memory that the process has had. The streams start over two seconds, and last for ten."""
+    """Return the process's peak memory. The streams start over two seconds, and last for ten."""
     make = _images(200_000, stream=True)
 
     async def stream(number: int) -> None:
@@ -106,7 +106,7 @@ def _probe(router: Entrant, going: Callable[[], bool]) -> float:
 
 
 async def _health(session: aiohttp.ClientSession, router: Entrant) -> tuple[float, float]:
-    """The slowest answer while idle, and while the bodies arrive. They are made first, as that holds the GIL."""
+    """Return the slowest response while idle, and while the bodies arrive. They are made first, which holds the GIL."""
     end, make = time.monotonic() + 1, _images((50 << 20) * 3 // 4)
     idle = await asyncio.to_thread(_probe, router, lambda: time.monotonic() < end + 1)
 

@@ -14,7 +14,7 @@ TOKENS, TOKEN_EVERY = 40, 0.25
 
 _PEER = {"host": "127.0.0.2", "control": 14579, "data": 14580}
 _CHOICE = {"index": 0, "message": {"role": "assistant", "content": "An answer. " * 20}, "finish_reason": "stop"}
-_ANSWER = {"id": "a", "object": "chat.completion", "model": "m", "choices": [_CHOICE], "usage": {"total_tokens": 99}}
+_RESPONSE = {"id": "a", "object": "chat.completion", "model": "m", "choices": [_CHOICE], "usage": {"total_tokens": 99}}
 _ITEM = {"modality": "image", "item_indices": [0], "metadata": {"image_grid_thw": [[1, 32, 32]]}}
 _TICKET = {"lease": "l", "peers": [_PEER], "tokens": 99, "prompt": "p", "lease_timeout": 120}
 _REPORT = {"epd_report": {"bytes": 1 << 20, "seconds": 0.001}}
@@ -78,7 +78,7 @@ class _Engine(asyncio.Protocol):
 
 async def _serve() -> None:
     for role, host in HOSTS.items():
-        engine = functools.partial(_Engine, _whole(_ANSWER | _REPLIES[role]), {"calls": 0})
+        engine = functools.partial(_Engine, _whole(_RESPONSE | _REPLIES[role]), {"calls": 0})
         await asyncio.get_running_loop().create_server(engine, host, PORT, backlog=4096)
     await asyncio.Event().wait()
 

@@ -1,4 +1,4 @@
-"""Starts the backends and each router, as their own documentation does. They need a network of their own."""
+"""This starts the backends and each router, as their own documentation does. They need a network of their own."""
 
 import contextlib
 import json
@@ -27,15 +27,15 @@ class Entrant:
     process: psutil.Process
 
     def cpu_seconds(self) -> float:
-        """Of all its threads, in and out of the kernel."""
+        """Return the CPU time of all its threads, in and out of the kernel."""
         return sum(self.process.cpu_times()[:2])
 
 
 def get(host: str, port: int, path: str) -> bytes | None:
     with contextlib.suppress(OSError):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{host}:{port}{path}", timeout=5) as answer:
-            return bytes(answer.read()) or b" "
+        with opener.open(f"http://{host}:{port}{path}", timeout=5) as response:
+            return bytes(response.read()) or b" "
     return None
 
 

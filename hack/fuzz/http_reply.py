@@ -1,4 +1,4 @@
-"""An engine's HTTP reply: whatever comes, in whatever pieces, is an answer, a refusal or a failure of the engine."""
+"""An engine's HTTP reply: whatever comes, in whatever pieces, is a response, a refusal or a failure of the engine."""
 
 import asyncio
 import json
@@ -64,10 +64,10 @@ async def relayed(pieces, response_format=CHOICES):
     playing = asyncio.create_task(Wire(connection).play(pieces))
     try:
         await connection.send([])
-        answer = await _read(connection, response_format)
-        if not isinstance(answer, EventStream):
-            return answer.for_client()
-        runs = [events async for events in answer.events()]
+        response = await _read(connection, response_format)
+        if not isinstance(response, EventStream):
+            return response.for_client()
+        runs = [events async for events in response.events()]
         assert all(events.endswith(END) for events in runs), "an error event could not follow"
         return b"".join(runs)
     finally:
@@ -86,7 +86,7 @@ def run(data: bytes) -> None:
     try:
         _LOOP.run_until_complete(relayed(pieces, RESPONSES if data[0] & 1 else CHOICES))
     except (ApiError, EngineFailure) as error:
-        if refusal := error if isinstance(error, ApiError) else error.answer:
+        if refusal := error if isinstance(error, ApiError) else error.error:
             assert 400 <= refusal.status < 600, "a client would not take this for an error"
             assert isinstance(json.loads(refusal.body), dict)
 

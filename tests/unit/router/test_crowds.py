@@ -187,14 +187,14 @@ async def test_a_head_has_a_size_limit_that_bodies_and_earlier_requests_do_not_u
         assert await client.status() == 431
 
 
-async def test_requests_that_are_sent_ahead_are_all_answered(start, connect):
+async def test_requests_that_are_pipelined_all_get_a_response(start, connect):
     stack = await start("decode")
     async with router_process(stack):
-        client, answers = await connect(stack, whole(stack.chat("a" * 3000)) * 40), b""
-        while answers.count(b"200 OK") < 40:
+        client, responses = await connect(stack, whole(stack.chat("a" * 3000)) * 40), b""
+        while responses.count(b"200 OK") < 40:
             more = await client.read()
             assert more
-            answers += more
+            responses += more
 
 
 async def test_a_request_that_stops_is_408_while_a_slow_upload_and_an_idle_connection_go_on(
@@ -309,7 +309,7 @@ async def test_the_metrics_port_serves_nothing_else_within_the_same_bounds(start
         stack.url = f"http://127.0.0.1:{port}"
         assert await stack.metric("epd_router_requests_total") == 1
         others = [await stack.request("GET", path) for path in ("/v1/models", "/health", "/epd/demand")]
-        assert {answer.status for answer in [*others, await stack.ask()]} == {404}
+        assert {response.status for response in [*others, await stack.ask()]} == {404}
         assert await (await connect(stack, HEALTH[:-2] + LONG_HEADER * 5)).status() == 431
 
 

@@ -27,18 +27,18 @@ def chunked(body, sizes, content_type):
     return head + b"".join(b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in [*cut(body, sizes), b""])
 
 
-def answer(text):
+def response(text):
     return json.dumps({"choices": [{"delta": {"content": text}}]}, separators=(",", ":")).encode()
 
 
 def events(texts):
-    return b": ping\n\n".join(b"data: %b\n\n" % answer(text) for text in texts) + DONE
+    return b": ping\n\n".join(b"data: %b\n\n" % response(text) for text in texts) + DONE
 
 
 @quick
 @given(st.lists(TEXTS, min_size=1, max_size=5), st.booleans(), st.none() | SIZES, SIZES)
 def test_a_reply_is_relayed_whole_however_it_is_cut(texts, is_stream, chunks, reads):
-    body, kind = (events(texts), target.EVENTS) if is_stream else (answer(texts[0]), target.JSON)
+    body, kind = (events(texts), target.EVENTS) if is_stream else (response(texts[0]), target.JSON)
     sent = chunked(body, chunks, kind) if chunks else target.reply(body, kind)
     assert asyncio.run(target.relayed(cut(sent, reads))) == body
 
@@ -46,14 +46,14 @@ def test_a_reply_is_relayed_whole_however_it_is_cut(texts, is_stream, chunks, re
 @quick
 @given(st.lists(TEXTS, min_size=1, max_size=5), st.booleans(), st.integers(0, 2000), SIZES)
 def test_a_reply_that_stops_early_is_a_failure(texts, is_stream, place, reads):
-    sent = target.reply(events(texts), target.EVENTS) if is_stream else target.reply(answer(texts[0]))
+    sent = target.reply(events(texts), target.EVENTS) if is_stream else target.reply(response(texts[0]))
     with pytest.raises(EngineFailure, match="connection_lost"):
         asyncio.run(target.relayed(cut(sent[: place % len(sent)], reads)))
 
 
 @quick
 @given(st.sampled_from(target.SEEDS), st.integers(0, 500), st.integers(0, 3), st.binary(max_size=3))
-def test_a_damaged_reply_is_an_answer_a_refusal_or_a_failure(seed, place, size, damage):
+def test_a_damaged_reply_is_a_response_a_refusal_or_a_failure(seed, place, size, damage):
     place %= len(seed)
     target.run(seed[:place] + damage + seed[place + size :])
 
