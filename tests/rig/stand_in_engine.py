@@ -6,6 +6,8 @@ import json
 from aiohttp import web
 
 PEER = {"host": "127.0.0.1", "control": 1, "data": 2}
+ABORTED = {"error": {"message": "Aborted", "type": "RequestAbortedError", "param": None, "code": 503}}
+"""What an engine's middleware sends for an abort."""
 NIXL_PEER = {"remote_engine_id": "e", "remote_host": "127.0.0.1", "remote_port": 1, "remote_block_ids": [[7]]}
 
 
@@ -81,7 +83,7 @@ class StandIn:
 
     async def _healthy(self, request, body):
         if self.is_aborting:
-            return web.json_response({"choices": [{"message": {"content": ""}, "finish_reason": "abort"}]})
+            return web.Response(status=503, body=json.dumps(ABORTED, separators=(",", ":")))
         if body.get("stream"):
             return await self._stream(request, [ROLE, token(self.name), token("", "stop"), DONE])
         ec, kv = (self._report(body.get(name)) for name in ("ec_transfer_params", "kv_transfer_params"))

@@ -5,6 +5,8 @@ import json
 import aiohttp
 import pytest
 
+from rig.stand_in_engine import ABORTED, event
+
 RESPONSES, TRANSCRIPTIONS = "/v1/responses", "/v1/audio/transcriptions"
 DATA = "data:image/png;base64,QUJD"
 IMAGE = {"type": "input_image", "image_url": DATA, "detail": "low"}
@@ -99,10 +101,9 @@ async def test_a_streamed_response_is_relayed_without_its_transfer_parameters(st
     assert events[3:] == [{"type": "response.completed", "response": stack.response("Hi", kv_transfer_params=None)}]
 
 
-@pytest.mark.parametrize("ending", ["die", "cancelled"])
+@pytest.mark.parametrize("ending", ["die", b"event: error\n" + event(ABORTED)], ids=["dies", "aborts"])
 async def test_a_streamed_response_that_is_cut_short_ends_in_an_error_event(stack, ending):
-    last = {"type": "response.completed", "response": stack.response("Hi", status="cancelled")}
-    stack.decode.stream(*OPENING, DELTA, last if ending == "cancelled" else ending)
+    stack.decode.stream(*OPENING, DELTA, ending)
     *sent, error = events_of(await stack.request("POST", RESPONSES, json=asking(stream=True)))
     assert (sent, error["type"], error["sequence_number"], error["error"]["code"]) == (
         [*OPENING, DELTA],
@@ -110,16 +111,6 @@ async def test_a_streamed_response_that_is_cut_short_ends_in_an_error_event(stac
         3,
         502,
     )
-
-
-@pytest.mark.parametrize("how", ["empty", "empty stream", "cancelled"])
-async def test_a_response_that_shows_its_abort_is_done_again(stack, how):
-    if how == "empty stream":
-        stack.decode.stream(*OPENING, {"type": "response.completed", "response": stack.response("", 0, **REPORTED)})
-    else:
-        stack.decode.respond(**(stack.response("", 0) if how == "empty" else stack.response("Hal", status=how)))
-    assert (await stack.request("POST", RESPONSES, json=asking())).json["output"][0]["content"][0]["text"] == "prefill"
-    assert await stack.metric("epd_router_fallbacks_total", stage="decode", reason="aborted") == 1
 
 
 async def test_a_streamed_response_that_loses_an_item_is_retried_with_its_bytes(start):

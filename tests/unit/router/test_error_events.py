@@ -6,6 +6,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from rig.stand_in_engine import ABORTED
+
 CHAT, RESPONSES, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/responses", "/v1/audio/transcriptions"
 TEXT = {"choices": [{"text": "Hi", "delta": {"content": "Hi"}}]}
 FIRST_TOKEN = {
@@ -15,7 +17,6 @@ FIRST_TOKEN = {
     RESPONSES: {"type": "response.output_text.delta", "delta": "Hi"},
 }
 FAILED = {"error": {"message": "Out of luck", "type": "InternalServerError", "param": None, "code": 500}}
-ABORTED = {"error": {"message": "Aborted", "type": "RequestAbortedError", "param": None, "code": 503}}
 EVERY_ROUTE = pytest.mark.parametrize("path", FIRST_TOKEN)
 
 

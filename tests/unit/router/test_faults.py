@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from rig.stand_in_engine import ABORTED
 from rig.wait import eventually
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
@@ -23,9 +24,9 @@ async def break_pod(stack, role, how):
         case "key_refused":
             engine.refuse(401)
         case "aborted":
-            engine.respond(choices=[{"finish_reason": "abort"}])
+            engine.is_aborting = True
         case "bad_answer":
-            engine.respond(choices="?")
+            engine.respond(kv_transfer_params="?")
 
 
 each_fault = pytest.mark.parametrize(
@@ -147,7 +148,7 @@ async def test_a_stream_that_is_cut_short_ends_in_an_error_event(stack, ending):
         "dies": ["die"],
         "dies inside an event": [b'data: {"choi', "die"],
         "ends early": [],
-        "aborts": [stack.token("", "abort"), stack.DONE],
+        "aborts": [b"event: error\n" + stack.event(ABORTED)],
     }[ending]
     stack.decode.stream(stack.ROLE, stack.token("Once"), "wait", *steps)
     async with stack.session.post(stack.url + "/v1/chat/completions", json=stack.chat(stream=True)) as response:
