@@ -98,10 +98,15 @@ class Endpoint:
             return Response(response.status, response.headers, response.read().decode())
 
     def metric(self, name, **labels):
-        """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.request("/metrics").text)
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        """Return the sum of the samples that have these labels."""
+        return self.metrics(name, **labels)[name]
+
+    def metrics(self, *names, **labels):
+        """Return that sum for each name, from one scrape. Parsing all of vLLM's lines would take longer than it."""
+        lines = [line for line in self.request("/metrics").text.split("\n") if line.startswith(names)]
+        samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
+        samples = [sample for sample in samples if labels.items() <= sample.labels.items()]
+        return {name: sum(sample.value for sample in samples if sample.name == name) for name in names}
 
     def ask(self, body, token=None):
         response = self.request(CHAT, body, token)

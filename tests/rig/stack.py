@@ -121,12 +121,13 @@ class Engine(Endpoint):
         return sum(map(int, re.findall(r"EPD_RIG_FORWARD prefill tokens=(\d+)", self.log()[start:])))
 
     def recomputed(self, **labels):
-        return sum(self.metric(f"epd_{cache}_cache_recomputations_total", **labels) for cache in ("encoder", "kv"))
+        names = [f"epd_{cache}_cache_recomputations_total" for cache in ("encoder", "kv")]
+        return sum(self.metrics(*names, **labels).values())
 
     def held(self):
         gauges = "epd_encoder_cache_leases", "epd_kv_cache_leases", "vllm:kv_cache_usage_perc"
         requests = "vllm:num_requests_running", "vllm:num_requests_waiting"
-        return {name: value for name in (*gauges, *requests) if (value := self.metric(name))}
+        return {name: value for name, value in self.metrics(*gauges, *requests).items() if value}
 
     def folder(self, name):
         """Where `epd run` has put one of its disks."""
