@@ -43,7 +43,7 @@ RECIPES = {
         TINY_QWEN,
         EPD,
         ("--distributed-executor-backend=mp",),
-        {"engine": SLEEP_AND_PROFILER, "encoder": {"args": ["--max-num-batched-tokens=1024"]}},
+        {"engine": SLEEP_AND_PROFILER, "encoder": {"args": ["--encoder-cache-size=1024"]}},
     ),
     "gpu-runner": Recipe(TINY_QWEN, EPD, gpu_runner=True),
     "e-pd": Recipe(TINY_QWEN, ("encoder", "decode")),
