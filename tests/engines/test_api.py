@@ -1,4 +1,4 @@
-"""Each route and option gives the whole answer of one plain server, to any client."""
+"""Each route and option gives the whole response of one plain server, to any client."""
 
 import json
 import select
@@ -62,7 +62,7 @@ WHOLE = {
     "truncation": response(truncation="auto"),
 }
 REFUSED = {
-    "not a picture": lambda seed: (CHAT, question(b"not a picture")),
+    "not an image": lambda seed: (CHAT, question(b"not an image")),
     "bad option": chat(temperature=-1),
     "bad schema": chat(structured_outputs={"regex": "("}),
     "long completion": completion(lambda seed: "word " * 3000),
@@ -174,7 +174,7 @@ def test_a_client_that_leaves_stops_the_engines(stack, stream):
     before = tokens()
     asked = question(image(f"left {stream}"), max_tokens=1900, ignore_eos=True, stream=stream, logprobs=False)
     with stack.sending(CHAT, asked):
-        until(lambda: tokens() > before, "the answer to begin")
+        until(lambda: tokens() > before, "the response to begin")
     stack.assert_nothing_held()
     assert tokens() - before < 1900
     assert stack.metric("epd_router_requests_in_flight") == 0

@@ -65,8 +65,8 @@ def test_a_stop_string_is_no_cut(stack, plain, is_stream):
     """vLLM ends such a request by aborting it in the engine."""
     text = plain.request(RESPONSES, LONG | {"max_output_tokens": 12}).json()["output"][0]["content"][0]["text"]
     stop = text[len(text) // 2 :][:3]
-    answer = stack.request(RESPONSES, LONG | {"stop": [stop], "stream": is_stream})
-    response = json.loads(answer.text.rpartition("data: ")[2])["response"] if is_stream else answer.json()
+    ours = stack.request(RESPONSES, LONG | {"stop": [stop], "stream": is_stream})
+    response = json.loads(ours.text.rpartition("data: ")[2])["response"] if is_stream else ours.json()
     assert (response["status"], response["output"][0]["content"][0]["text"]) == ("completed", text.partition(stop)[0])
 
 

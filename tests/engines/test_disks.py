@@ -17,15 +17,15 @@ def total(pods, name, **labels):
     return sum(pod.metric(f"epd_encoder_cache_{name}_total", **labels) for pod in pods)
 
 
-def answered_without_vision(stack, plain, images, text):
+def served_without_vision(stack, plain, images, text):
     """Text in front keeps KV cache from standing in for the embeddings. Returns how they came."""
     asked = [question(text, image) for image in images]
     with stack.counting_forwards() as ran:
-        answers = [stack.ask(one) for one in asked]
+        responses = [stack.ask(one) for one in asked]
     assert {role: forwards.vision for role, forwards in ran.items()} == {"encoder": 0, "prefill": 0, "decode": 0}
-    for answer, one in zip(answers, asked, strict=True):
-        answer.assert_same_as(plain.ask(one))
-    return {answer.route["encode"] for answer in answers}
+    for response, one in zip(responses, asked, strict=True):
+        response.assert_same_as(plain.ask(one))
+    return {response.route["encode"] for response in responses}
 
 
 def crowd_out(stack, seed):
@@ -50,12 +50,12 @@ def test_a_new_encoder_takes_what_the_other_computed_from_shared_storage_or_from
             stack.ask(question(image, max_tokens=1))
         assert (old.forwards() - before).vision == 8
 
-    assert answered_without_vision(stack, plain, first, "Again.") == {"remote"}
+    assert served_without_vision(stack, plain, first, "Again.") == {"remote"}
     until(lambda: total([new], "disk_hits", tier="shared"), "hits in shared storage")
     assert total([new], "transfers", direction="received") == 0
 
     empty_shared_storage(stack)
-    assert answered_without_vision(stack, plain, second, "Again.") == {"remote"}
+    assert served_without_vision(stack, plain, second, "Again.") == {"remote"}
     until(lambda: total([new], "transfers", direction="received"), "items from the other encoder")
 
 
@@ -69,20 +69,20 @@ def test_an_image_outlives_its_encoders_in_shared_storage_and_on_their_own_disks
     with ExitStack() as down:
         for encoder in encoders:
             down.enter_context(encoder.killed())
-        answer = stack.ask(asked := question("No encoder is up.", image))
-    answer.assert_same_as(plain.ask(asked))
-    assert answer.route == {"encode": "cached", "prefill": "remote"}
+        response = stack.ask(asked := question("No encoder is up.", image))
+    response.assert_same_as(plain.ask(asked))
+    assert response.route == {"encode": "cached", "prefill": "remote"}
     assert (total([stack.prefill], "disk_hits", tier="shared") - before, stack.prefill.recomputed()) == (2, 0)
     assert [pod.forwards().vision for pod in consumers] == looks
 
     empty_shared_storage(stack)
-    assert answered_without_vision(stack, plain, [image], "They are back.") == {"remote"}
+    assert served_without_vision(stack, plain, [image], "They are back.") == {"remote"}
     until(lambda: total(encoders, "disk_hits", tier="hdd") == 1, "the hit on the slow disk")
 
     crowd_out(stack, "after")
     empty_shared_storage(stack)
     received = total([stack.prefill], "transfers", direction="received")
-    assert answered_without_vision(stack, plain, [image], "It was hit, and then evicted.") == {"remote"}
+    assert served_without_vision(stack, plain, [image], "It was hit, and then evicted.") == {"remote"}
     until(lambda: total([stack.prefill], "transfers", direction="received") == received + 2, "both ranks to get it")
     assert total(encoders, "disk_failures") == 0
 
@@ -98,10 +98,10 @@ def test_after_prefill_is_killed_a_long_prompt_comes_from_its_disk(stack, plain)
         pass
 
     start, before = len(prefill.log()), stack.decode.forwards()
-    answer = stack.ask(asked := question(text, "Say it in a word."))
-    answer.assert_same_as(plain.ask(asked))
-    assert (chunks > 4, answer.route["prefill"], stack.decode.forwards() - before) == (True, "remote", (0, 0))
-    assert prefill.tokens_run(start) == answer.usage["prompt_tokens"] - 128 * chunks
+    response = stack.ask(asked := question(text, "Say it in a word."))
+    response.assert_same_as(plain.ask(asked))
+    assert (chunks > 4, response.route["prefill"], stack.decode.forwards() - before) == (True, "remote", (0, 0))
+    assert prefill.tokens_run(start) == response.usage["prompt_tokens"] - 128 * chunks
     until(lambda: prefill.metric("epd_kv_cache_disk_hits_total", tier="ssd") == chunks, "the hits to be counted")
     assert [path.exists() for path in regions] == [False]
 

@@ -1,4 +1,4 @@
-"""The endpoint around the answers: models, errors, who may call, and an engine that dies."""
+"""The endpoint around the responses: models, errors, who may call, and an engine that dies."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def test_the_served_model_is_listed(stack):
         pytest.param(question(noise("lost"), "Hello", model="another"), 404, id="unknown-model"),
         pytest.param(question("word " * 3000), 400, id="prompt-too-long"),
         # Prefill is asked for one token, so only decode can refuse this, and prefill's pages must come back.
-        pytest.param(question(noise("refused"), "Hello", max_tokens=5000), 400, id="answer-too-long"),
+        pytest.param(question(noise("refused"), "Hello", max_tokens=5000), 400, id="response-too-long"),
     ],
 )
 def test_an_engines_error_is_passed_on(stack, plain, asked, status, stream):
@@ -32,7 +32,7 @@ def test_an_engines_error_is_passed_on(stack, plain, asked, status, stream):
 
 
 @pytest.mark.stacks("e-p-d", "d")
-def test_engines_answer_only_callers_with_the_key(stack):
+def test_engines_serve_only_callers_with_the_key(stack):
     for pod in stack.engines.values():
         assert pod.request(CHAT, question("Hello")).status == 401
         assert pod.request("/invocations", question("Hello")).status == 401

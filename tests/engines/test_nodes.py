@@ -30,9 +30,9 @@ def test_both_caches_move_through_the_followers_rank(stack, plain):
     with stack.counting_forwards() as ran:
         to_prefill = asked_of_both | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         ticket = stack.prefill.request(CHAT, to_prefill, TOKEN).json()["kv_transfer_params"]
-        answer = stack.decode.ask(asked_of_both | {"kv_transfer_params": ticket}, TOKEN)
+        response = stack.decode.ask(asked_of_both | {"kv_transfer_params": ticket}, TOKEN)
 
-    answer.assert_same_as(plain.ask(asked))
+    response.assert_same_as(plain.ask(asked))
     assert ran == {"encoder": (0, 0), "prefill": (0, 1), "decode": (0, 0)}
     assert address(follower) != address(stack.prefill)
     assert [peer["host"] for peer in ticket["epd"]["peers"]] == [address(stack.prefill), address(follower)]

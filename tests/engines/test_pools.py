@@ -21,15 +21,15 @@ def test_two_routers_and_two_encoders_encode_each_of_ten_images_once(stack, plai
     asked = [question(f"Question {n}:", noise(f"one of ten {n // 2 % 10}", SMALL), max_tokens=2) for n in range(100)]
     before = [pod.images_seen() for pod in stack.pools["encoder"]]
     with stack.another_router() as other, stack.counting_forwards() as ran, ThreadPoolExecutor(8) as clients:
-        answers = list(clients.map(lambda router, one: router.ask(one), itertools.cycle([stack, other]), asked))
+        responses = list(clients.map(lambda router, one: router.ask(one), itertools.cycle([stack, other]), asked))
     seen = [pod.images_seen() - earlier for pod, earlier in zip(stack.pools["encoder"], before, strict=True)]
     assert (sum(seen), min(seen) > 0, ran["prefill"].vision, ran["decode"].vision) == (10, True, 0, 0)
-    assert [answer.route["encode"] for answer in answers].count("cached") == 80
-    for answer, one in zip(answers[::9], asked[::9], strict=True):
-        answer.assert_same_as(plain.ask(one))
+    assert [response.route["encode"] for response in responses].count("cached") == 80
+    for response, one in zip(responses[::9], asked[::9], strict=True):
+        response.assert_same_as(plain.ask(one))
 
 
-def test_an_adapter_is_listed_and_answers_as_on_a_plain_server(stack, plain):
+def test_an_adapter_is_listed_and_responds_as_on_a_plain_server(stack, plain):
     assert ADAPTER in [model["id"] for model in stack.request("/v1/models").json()["data"]]
     asked = question(noise("tuned"), "What is this?")
     base = stack.ask(asked)
@@ -44,10 +44,10 @@ def test_an_engine_whose_loop_hangs_is_left_out_until_it_runs_again(stack, plain
     pod = stack.engines[role]
     asked = [question(noise(f"hung {role} {number}", SMALL)) for number in range(4)]
     with pod.loop_frozen(), ThreadPoolExecutor(len(asked)) as clients:
-        answers = list(clients.map(stack.ask, asked))
+        responses = list(clients.map(stack.ask, asked))
         assert (pod.request("/health").status, stack.metric("epd_router_pods_left_out")) == (200, 1)
-    for answer, one in zip(answers, asked, strict=True):
-        answer.assert_same_as(plain.ask(one))
+    for response, one in zip(responses, asked, strict=True):
+        response.assert_same_as(plain.ask(one))
     until(lambda: not stack.metric("epd_router_pods_left_out"), "the engine to be used again", 60)
 
 
@@ -76,7 +76,7 @@ def steady_load(stack, seed):
 def while_killing(stack, pods):
     with steady_load(stack, pods[0].pod) as done:
         for pod in [*pods, None]:
-            until(lambda goal=len(done) + 8: len(done) >= goal, "eight more answers", 120)  # noqa: B008
+            until(lambda goal=len(done) + 8: len(done) >= goal, "eight more responses", 120)  # noqa: B008
             if pod:
                 until(lambda pod=pod: pod.held(), f"{pod.pod} to be in the middle of a request")
                 pod.kill()

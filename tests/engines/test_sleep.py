@@ -55,7 +55,7 @@ def leave_leases(stack, asked):
 
 @pytest.mark.stacks("e-p-d")
 @pytest.mark.parametrize("level", [1, 2])
-async def test_engines_with_leases_sleep_and_wake_in_order_and_then_answer_as_before(stack, plain, level):
+async def test_engines_with_leases_sleep_and_wake_in_order_and_then_respond_as_before(stack, plain, level):
     old, leased, new = (question(noise(f"{age} at {level}"), "What is this?") for age in ("old", "leased", "new"))
     stack.ask(old)
     stale = leave_leases(stack, leased)

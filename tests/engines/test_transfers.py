@@ -45,7 +45,7 @@ def test_a_model_that_needs_the_image_gets_it_and_still_encodes_once(stack):
 
 
 @pytest.mark.stacks("e-p-d")
-def test_the_bytes_moved_show_in_the_answer_and_in_both_ends_metrics(stack):
+def test_the_bytes_moved_show_in_the_response_and_in_both_ends_metrics(stack):
     def moved():
         ends = [
             (stack.prefill, "encoder", "received"),

@@ -29,11 +29,11 @@ def videos(seed):
 def tower_runs(stack, plain, asked):
     """Return how often each pool ran its vision tower for these requests, which must get a plain server's response."""
     with stack.counting_forwards() as ran:
-        answers = list(map(stack.ask, asked))
+        responses = list(map(stack.ask, asked))
     wrong = []
-    for index, (answer, one) in enumerate(zip(answers, asked, strict=True)):
+    for index, (response, one) in enumerate(zip(responses, asked, strict=True)):
         try:
-            answer.assert_same_as(plain.ask(one))
+            response.assert_same_as(plain.ask(one))
         except AssertionError as difference:
             wrong.append(f"{index}: {difference}")
     assert not wrong, "\n".join(wrong)
@@ -46,14 +46,14 @@ def about(opening, *media):
 
 
 @pytest.mark.stacks("e-p-d", "e-pd")
-def test_videos_are_encoded_once_and_answered_as_by_a_plain_server_cold_and_warm(stack, plain):
+def test_videos_are_encoded_once_and_get_a_plain_servers_responses_cold_and_warm(stack, plain):
     clips = videos("warm")
     assert tower_runs(stack, plain, [about("Cold.", clip) for clip in clips]) == {"encoder": len(clips)}
     assert tower_runs(stack, plain, [about("Warm.", clip) for clip in clips]) == {}
 
 
 @pytest.mark.stacks("e-p-d", "e-pd", "mooncake", "mooncake+nixl")
-def test_a_video_beside_an_image_is_answered_as_by_a_plain_server(stack, plain):
+def test_a_video_beside_an_image_gets_a_plain_servers_response(stack, plain):
     clip = video("beside", 45, SMALL, 29.97)
     assert tower_runs(stack, plain, [about("Both.", noise("beside", SMALL), clip)]) == {"encoder": 2}
     assert tower_runs(stack, plain, [about("Alone.", video("alone", 9, SMALL, 24))]) == {"encoder": 1}
@@ -65,12 +65,12 @@ def test_a_video_beside_an_image_is_answered_as_by_a_plain_server(stack, plain):
     [{"media_io_kwargs": {"video": {"num_frames": 6}}}, {"mm_processor_kwargs": {"max_pixels": 84 * 84}}],
     ids=["media_io_kwargs", "mm_processor_kwargs"],
 )
-def test_a_video_with_options_is_answered_as_by_a_plain_server(stack, plain, options):
+def test_a_video_with_options_gets_a_plain_servers_response(stack, plain, options):
     assert tower_runs(stack, plain, [about("Options.", video("options", 12, fps=3)) | options]) == {"encoder": 1}
 
 
 @pytest.mark.stacks("disks")
-def test_videos_from_disks_are_answered_as_by_a_plain_server(stack, plain):
+def test_videos_from_disks_get_a_plain_servers_responses(stack, plain):
     def hits():
         pods = [*stack.pools["encoder"], stack.prefill]
         return sum(pod.metric("epd_encoder_cache_disk_hits_total") for pod in pods)
@@ -115,7 +115,7 @@ def test_kv_cache_that_the_first_release_stored_misses_for_a_video_and_hits_for_
     written = prefill.metric("epd_kv_cache_disk_writes_total")
     of_clip, of_image = (ask_as_the_first_release_did(stack, media, text) for media in (clip, image))
     assert of_clip.logprobs != pytest.approx(plain.ask(question(clip, text)).logprobs, abs=1e-3), "it was not wrong"
-    chunks = [answer.usage["prompt_tokens"] // 128 for answer in (of_clip, of_image)]
+    chunks = [response.usage["prompt_tokens"] // 128 for response in (of_clip, of_image)]
     assert min(chunks) > 0
     until(lambda: prefill.metric("epd_kv_cache_disk_writes_total") == written + sum(chunks), "every chunk's write")
 

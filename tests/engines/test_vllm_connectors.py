@@ -1,4 +1,4 @@
-"""What is particular to Mooncake and NIXL. Their answers are compared with a plain server's in test_answers."""
+"""What is particular to Mooncake and NIXL. Their responses are compared with a plain server's in test_responses."""
 
 import json
 import subprocess
@@ -63,9 +63,9 @@ def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
     for index in range(20):
         asked = question(f"Question {index}:", noise("ranks", (112, 112)))  # prompts that start alike stay together
         with stack.counting_forwards() as ran:
-            answer = stack.ask(asked)
-        answer.assert_same_as(plain.ask(asked))
-        assert answer.route == REMOTE
+            response = stack.ask(asked)
+        response.assert_same_as(plain.ask(asked))
+        assert response.route == REMOTE
         assert (ran["prefill"], ran["decode"]) == ((0, 1), (0, 0))
         if all(now > earlier for now, earlier in zip(served(), before, strict=True)):
             return
@@ -78,9 +78,9 @@ def test_pushes_for_refused_requests_leave_room_for_the_next(stack, plain):
     for index in range(16):
         assert stack.request(CHAT, question(noise(f"unclaimed {index}"), "word " * 3000)).status == 400
     asked = question(noise("unclaimed 15"), "What is this?")
-    answer = stack.ask(asked)
-    answer.assert_same_as(plain.ask(asked))
-    assert answer.route == REMOTE
+    response = stack.ask(asked)
+    response.assert_same_as(plain.ask(asked))
+    assert response.route == REMOTE
 
 
 @pytest.mark.last
@@ -89,11 +89,11 @@ def test_once_the_encoder_cache_fills_the_buffer_prefill_encodes_and_says_so(sta
     for index in range(2 * 6 + 1):
         asked = question(noise(f"filler {index}"), "What is this?")
         with stack.counting_forwards() as ran:
-            answer = stack.ask(asked)
-        if answer.route != REMOTE:
+            response = stack.ask(asked)
+        if response.route != REMOTE:
             break
-    answer.assert_same_as(plain.ask(asked))
-    assert answer.route == {"encode": "fallback", "prefill": "remote"}
+    response.assert_same_as(plain.ask(asked))
+    assert response.route == {"encode": "fallback", "prefill": "remote"}
     assert ran == {"encoder": (1, 0), "prefill": (1, 1), "decode": (0, 0)}
 
 

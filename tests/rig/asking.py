@@ -43,7 +43,7 @@ class Response:
 
 
 @dataclass
-class Answer:
+class Completion:
     text: str
     logprobs: list
     finish_reason: str
@@ -113,7 +113,7 @@ class Endpoint:
         assert response.status == 200, f"{response.status}: {response.text}"
         [choice] = response.json()["choices"]
         text, usage = choice["message"]["content"], response.json()["usage"]
-        return Answer(text, _logprobs(choice), choice["finish_reason"], usage, response.headers)
+        return Completion(text, _logprobs(choice), choice["finish_reason"], usage, response.headers)
 
     def stream(self, body):
         response = self.request(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
@@ -126,7 +126,7 @@ class Endpoint:
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         text = "".join(choice["delta"].get("content") or "" for choice in choices)
         logprobs = [logprob for choice in choices for logprob in _logprobs(choice)]
-        return Answer(text, logprobs, choices[-1]["finish_reason"], chunks[-1]["usage"], response.headers)
+        return Completion(text, logprobs, choices[-1]["finish_reason"], chunks[-1]["usage"], response.headers)
 
 
 def _logprobs(choice):
