@@ -13,6 +13,7 @@ import pytest
 from epd_operator.controller.handlers import run_kopf
 from epd_operator.kube.api import Api
 from rig.controller import SYSTEM, Controller, install_chart, requests
+from rig.groups import leader_worker_sets
 from rig.kube import Cluster
 from rig.paths import CHECKOUT
 from rig.tenant import Namespace
@@ -126,6 +127,17 @@ def test_a_child_that_is_deleted_while_its_watch_expires_is_repaired(plane, name
         until(lambda: namespace.get("role/qwen-router"), "the repair", 60)
         repaired = ("Normal", "Repaired", "Role qwen-router had been deleted")
         until(lambda: repaired in namespace.events(), "its Event")
+
+
+def test_the_watches_go_on_after_the_leaderworkerset_crd_is_removed(plane, namespace, tmp_path):
+    with Controller(plane, tmp_path).running(f"--watch-namespace={namespace.name}") as controller:
+        with leader_worker_sets(namespace):
+            namespace.applied(decode={"parallelism": {"nodes": 2, "tensor": 2}})
+            until(lambda: namespace.list("leaderworkersets"), "the pool")
+        namespace.condition("Valid", status="False")
+        namespace.applied("other")
+        controller.stop()
+    assert "Traceback" not in controller.log.read_text()
 
 
 def test_a_cluster_at_rest_is_not_read_again_until_a_secret_changes(plane, namespace, tmp_path):

@@ -2,8 +2,8 @@
 
 Only `on.event` handlers are registered. The other kinds keep state on the objects, and some add a finalizer.
 
-kopf gets a thread and an event loop of its own. On ours it would take over SIGTERM, and as it stopped it would cancel
-every task that had started after it, including reconciles and calls that put engines to sleep.
+kopf gets a thread and an event loop of its own. On ours it would take over SIGTERM, and its tasks could not be told
+from the reconciles when it has to start afresh.
 """
 
 import asyncio
@@ -65,7 +65,7 @@ async def run_kopf(
     async def operate() -> None:
         async with sessions:
             try:
-                await kopf.operator(
+                tasks = await kopf.spawn_tasks(
                     registry=registry,
                     settings=settings,
                     namespaces=namespaces,
@@ -74,13 +74,29 @@ async def run_kopf(
                     identity=cast(Any, MANAGER),  # the default asks for the user's name, and the UID may have none
                     stop_flag=stop,
                 )
+                ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in ended:
+                    task.result()
             finally:
                 stop.set()  # or the thread in which kopf waits for the flag would never end
+                await _cancel_other_tasks()
 
     try:
         await asyncio.to_thread(lambda: uvloop.run(operate()))
     finally:
         stop.set()
+
+
+async def _cancel_other_tasks() -> None:
+    """Cancel kopf's tasks until none is left.
+
+    `kopf.operator` cancels them once and waits. After one watch has failed the others swallow that, and it never ends.
+    """
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)  # kopf's callbacks fail for a cancelled watch
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=0.1)
 
 
 class _NoDiffBase(kopf.DiffBaseStorage):
