@@ -1,4 +1,4 @@
-"""What one pass tells people, in the log and as Kubernetes Events."""
+"""Records what a reconcile did, in the log and as Kubernetes Events."""
 
 import logging
 import secrets
@@ -11,13 +11,15 @@ from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 
 _LONGEST_MESSAGE = 1024
-_BAD_NEWS = {("Valid", "False"), ("Degraded", "True"), ("TransfersVerified", "False")}
+_WARNINGS = {("Valid", "False"), ("Degraded", "True"), ("TransfersVerified", "False")}
 _MILESTONES = {"Downloading", "Paused", "Waking"}
 
 log = logging.getLogger(__name__)
 
 
 class EventRecorder:
+    """Collects the Events of one reconcile, and sends them at its end."""
+
     def __init__(self, cluster: Object) -> None:
         self._cluster = cluster
         self._unsent: list[tuple[str, str, str]] = []
@@ -29,20 +31,22 @@ class EventRecorder:
         self._unsent.append(("Warning" if is_bad else "Normal", reason, message[:_LONGEST_MESSAGE]))
 
     def add_changes(self, before: Iterable[Object], after: Iterable[Object]) -> None:
-        """Of conditions, and only those that a person would want to find later."""
+        """Add an Event for each change of a condition that a person would want to find later."""
         earlier = {old["type"]: old for old in before}
-        told = set()
+        recorded = set()
         for new in after:
             old, state = earlier.get(new["type"], {}), (new["type"], new["status"])
-            is_mended = state == ("TransfersVerified", "True") and old.get("status") == "False"
-            is_news = state in _BAD_NEWS or state == ("Ready", "True") or is_mended or new["reason"] in _MILESTONES
+            has_recovered = state == ("TransfersVerified", "True") and old.get("status") == "False"
+            is_notable = (
+                state in _WARNINGS or state == ("Ready", "True") or has_recovered or new["reason"] in _MILESTONES
+            )
             has_changed = (old.get("status"), old.get("reason")) != (new["status"], new["reason"])
-            if is_news and has_changed and new["reason"] not in told:
-                self.add(new["reason"], new["message"], is_bad=state in _BAD_NEWS)
-                told.add(new["reason"])
+            if is_notable and has_changed and new["reason"] not in recorded:
+                self.add(new["reason"], new["message"], is_bad=state in _WARNINGS)
+                recorded.add(new["reason"])
 
     async def send(self, api: Api, now: datetime) -> None:
-        """An Event that is lost is not worth another pass."""
+        """Create the Events. A failure is only logged, since a lost Event is not worth another reconcile."""
         subject, when = reference_to(self._cluster), timestamp(now)
         metadata = subject.pop("metadata")
         for kind, reason, message in self._unsent:

@@ -1,1 +1,1 @@
-"""Calls to the API server, and questions about its objects. The controller and the commands share them."""
+"""Calls the API server and reads its objects, for both the controller and the commands."""

@@ -228,4 +228,4 @@ def _message(text: str) -> str:
     try:
         return str(json.loads(text)["message"])
     except (ValueError, KeyError, TypeError):
-        return text[:500]
+        return text[:500].strip()

@@ -1,4 +1,4 @@
-"""Reads and changes what objects of any kind have. Pure."""
+"""Reads and sets the fields that objects of every kind have, without any I/O."""
 
 from datetime import datetime
 
@@ -7,7 +7,7 @@ from epd_operator.render import Object
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS
 
 Address = tuple[str, str]
-"""A kind and a name."""
+"""An object in a namespace is addressed by its kind and its name."""
 
 
 def name_of(live: Object) -> str:
@@ -19,7 +19,7 @@ def address_of(child: Object) -> Address:
 
 
 def role_of(child: Object) -> str:
-    """A workload's labels can be edited, and its name cannot."""
+    """Return the role that the object serves. A workload's comes from its name, which cannot be edited."""
     if child["kind"] in WORKLOAD_KINDS:
         return str(child["metadata"]["name"].rpartition("-")[2])
     return str(child["metadata"].get("labels", {}).get(ROLE_LABEL, ""))
@@ -31,7 +31,7 @@ def annotations_of(live: Object) -> dict[str, str]:
 
 
 def condition_of(live: Object, kind: str) -> Object:
-    """Empty if it has none of that type."""
+    """Return the condition of that type, or an empty dictionary."""
     return next((each for each in live.get("status", {}).get("conditions") or [] if each["type"] == kind), {})
 
 
@@ -44,7 +44,7 @@ def with_metadata(body: Object, **fields: object) -> Object:
 
 
 def reference_to(live: Object) -> Object:
-    """The start of a patch that can reach only this very object, and not a later one of the same name."""
+    """Return the start of a patch that can reach only this very object, and not a later one of the same name."""
     metadata = {field: live["metadata"][field] for field in ("name", "namespace", "uid")}
     return {"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata}
 

@@ -1,4 +1,4 @@
-"""What a pod's object says of it. Pure."""
+"""Reads a pod's state from its object, without any I/O."""
 
 from datetime import datetime
 
@@ -14,16 +14,17 @@ def is_ready(pod: Object) -> bool:
 
 
 def is_finished(pod: Object) -> bool:
-    """An evicted pod stays until someone deletes it."""
+    """Return whether the pod is terminating or has ended. An evicted pod stays until someone deletes it."""
     return is_terminating(pod) or pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 
 
 def is_draining(pod: Object, now: datetime) -> bool:
-    """The timestamp is the end of its grace period. On a node that is lost, a pod stays long after that."""
+    """Return whether the pod is within its grace period. On a lost node, a pod stays long after that."""
     return is_terminating(pod) and now < datetime.fromisoformat(pod["metadata"]["deletionTimestamp"])
 
 
 def url_of(pod: Object) -> str | None:
+    """Return the base URL of the pod, or None unless it runs."""
     status = pod.get("status", {})
     if status.get("phase") != "Running" or not (address := status.get("podIP")):
         return None
@@ -41,11 +42,11 @@ def protocol_of(pod: Object) -> int:
 
 
 def incarnation_of(pod: Object) -> tuple[str, int]:
-    """Changes with every restart."""
+    """Return a value that changes whenever the pod is replaced or one of its containers restarts."""
     return pod["metadata"]["uid"], sum(each["restartCount"] for each in pod["status"].get("containerStatuses", []))
 
 
 def sleep_level_of(pod: Object) -> int:
-    """Zero if it is not marked."""
+    """Return the sleep level that the pod's annotation names, or 0 if it has none."""
     mark = annotations_of(pod).get(ASLEEP_ANNOTATION)
     return 0 if mark is None else 1 if mark.removeprefix(DRAINING) == "1" else 2

@@ -21,27 +21,27 @@ class Pool:
     def set_policy(self, **policy):
         self.policy = Autoscaling.model_validate({"minReplicas": 0, "maxReplicas": 16, "targetInFlight": 10, **policy})
 
-    def has(self, work, seconds=2, is_whole=True):
+    def has(self, work, seconds=2, is_complete=True):
         for _ in range(int(seconds / 2)):
             self.now += 2
-            figures = {"replicas": self.replicas, "ready": self.ready, "work": work, "is_whole": is_whole}
+            figures = {"replicas": self.replicas, "ready": self.ready, "work": work, "is_complete": is_complete}
             self.replicas, self.history = decide(self.policy, self.history, self.now, **figures)
             self.ready = min(self.ready, self.replicas)
         return self.replicas
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-def test_any_work_starts_an_empty_pool_at_once(is_whole):
+@pytest.mark.parametrize("is_complete", [True, False])
+def test_any_work_starts_an_empty_pool_at_once(is_complete):
     pool = Pool(0)
-    assert pool.has(0, 60, is_whole) == 0
-    assert pool.has(1e-6, is_whole=is_whole) == 1
+    assert pool.has(0, 60, is_complete) == 0
+    assert pool.has(1e-6, is_complete=is_complete) == 1
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-def test_lasting_work_adds_pods_and_a_spike_does_not(is_whole):
+@pytest.mark.parametrize("is_complete", [True, False])
+def test_lasting_work_adds_pods_and_a_spike_does_not(is_complete):
     pool = Pool(4)
-    assert pool.has(500, PATIENCE - 2, is_whole) == pool.has(40, 2, is_whole) == 4
-    assert pool.has(55, PATIENCE + 2, is_whole) == 6
+    assert pool.has(500, PATIENCE - 2, is_complete) == pool.has(40, 2, is_complete) == 4
+    assert pool.has(55, PATIENCE + 2, is_complete) == 6
 
 
 def test_work_near_the_target_changes_nothing():
@@ -50,8 +50,8 @@ def test_work_near_the_target_changes_nothing():
 
 
 def test_the_bounds_hold_at_once_whatever_is_known():
-    assert Pool(0, minReplicas=2).has(0, is_whole=False) == 2
-    assert Pool(9, maxReplicas=3).has(1000, is_whole=False) == 3
+    assert Pool(0, minReplicas=2).has(0, is_complete=False) == 2
+    assert Pool(9, maxReplicas=3).has(1000, is_complete=False) == 3
     assert Pool(2, maxReplicas=3).has(1000, 60) == 3
     assert Pool(5, minReplicas=2).has(0, 2 * WINDOW) == 2
 
@@ -81,7 +81,7 @@ def test_the_last_pod_goes_only_after_a_window_without_any_work():
 def test_a_missing_figure_restarts_the_window():
     pool = Pool(4)
     pool.has(0, WINDOW - 10)
-    assert pool.has(0, 2 * WINDOW, is_whole=False) == pool.has(0, WINDOW - 2) == 4
+    assert pool.has(0, 2 * WINDOW, is_complete=False) == pool.has(0, WINDOW - 2) == 4
     assert pool.has(0) == 0
 
 
@@ -130,7 +130,7 @@ def test_the_history_is_bounded_however_often_it_is_asked():
     policy, history, chance = Pool(0).policy, History(), random.Random(0)
     for step in range(5000):
         work = 500 - step / 10 + chance.random()
-        _, history = decide(policy, history, step / 100, replicas=16, ready=16, work=work, is_whole=True)
+        _, history = decide(policy, history, step / 100, replicas=16, ready=16, work=work, is_complete=True)
         assert len(history.needs) <= policy.max_replicas + 1
 
 

@@ -71,5 +71,7 @@ async def test_a_sleep_waits_for_requests_as_long_as_the_router_does(
 
     later = time.monotonic() + seconds
     monkeypatch.setattr(sleeping, "time", SimpleNamespace(monotonic=lambda: later))
-    await sleep.reconcile(spec, cluster, DemandReport(pods={"p": busy}, is_whole=True, taken=later), lambda pod: None)
+    await sleep.reconcile(
+        spec, cluster, DemandReport(pods={"p": busy}, is_complete=True, taken=later), lambda pod: None
+    )
     assert sleep.is_draining == is_draining

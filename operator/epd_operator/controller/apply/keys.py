@@ -1,4 +1,4 @@
-"""A cluster's key, the keyring from which its pods read the key that they were started with, and its API key."""
+"""Keeps a cluster's Secrets: its cache key, its API key, and the keyring with each key that a pod started with."""
 
 import base64
 import secrets
@@ -17,11 +17,11 @@ from epd_operator.render import Names, Object, key_secret
 from epd_operator.render.key import api_key_secret, key_ref, keyring_secret
 
 _TRUSTED_FOR = 5.0
-"""Seconds. No watch says when a Secret changes, and passes come in bursts."""
+"""A Secret is read again after this many seconds. No watch says when it changes, and reconciles come in bursts."""
 
 
 class Keys:
-    """Outlives a pass, so it can also restore a keyring that was deleted while it held two keys."""
+    """Remembers one cluster's keys between reconciles, so it can restore a deleted keyring that held two."""
 
     def __init__(self, api: Api, names: Names) -> None:
         self._api, self._names = api, names
@@ -29,6 +29,7 @@ class Keys:
         self._known: dict[str, str] = {}
 
     def of(self, pod: Object) -> ClusterKey | None:
+        """Return the key that the pod was started with, if it is known."""
         key = self._known.get(key_id_of(pod))
         return ClusterKey(key) if key else None
 
@@ -45,7 +46,7 @@ class Keys:
         self._known |= _keys_in(await self._secret(self._names.keyring))
 
     async def current(self, cluster: EPDCluster, live: Object) -> str:
-        """The id of the key that the spec asks for. The operator's own Secret is created and never replaced."""
+        """Return the id of the key that the spec asks for. The operator's own Secret is created and never replaced."""
         ref = key_ref(cluster)
         secret = await self._secret(ref.name)
         if not cluster.spec.security.cache_key_secret_ref:
@@ -65,7 +66,7 @@ class Keys:
         return key_id
 
     async def ensure_api_key(self, cluster: EPDCluster, live: Object) -> bool:
-        """Makes the clients' key if the spec asks for one and there is none, and returns whether it did.
+        """Make the clients' key if the spec asks for one and there is none, and return whether it did.
 
         What a user has written there stays, even if it is empty. A deleted key is not brought back, as deleting it is
         how one revokes it. A Secret that has lost its entry gets one too, or the kubelet would leave routers the old.
@@ -95,6 +96,7 @@ class Keys:
         self._known = {key_id: key for key_id, key in self._known.items() if key_id in in_use}
 
     async def store(self, live: Object) -> None:
+        """Write the known keys to the keyring, if it differs."""
         keyring = await self._secret(self._names.keyring)
         if keyring and not is_owned(keyring, live):
             raise NameTaken([("Secret", self._names.keyring)])
@@ -115,7 +117,7 @@ def _keys_in(keyring: Object | None) -> dict[str, str]:
 
 
 def _as_key(entry: str | None) -> str | None:
-    """None unless a pod could take it as a variable."""
+    """Decode a Secret's entry, or return None unless it is a key that a pod could take as a variable."""
     try:
         ClusterKey(key := base64.b64decode(entry or "").decode())
     except ValueError:

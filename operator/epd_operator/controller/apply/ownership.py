@@ -1,14 +1,21 @@
-"""Who an object belongs to. Owner references also let the garbage collector clean up, so there is no finalizer."""
+"""Says who owns an object, and who manages each of its fields.
+
+Owner references also let the garbage collector clean up, so there is no finalizer. An apply restores the fields that
+the operator manages, and leaves all others alone.
+"""
 
 from epd_operator.controller.conditions import Blocked
 from epd_operator.kube.objects import Address, with_metadata
 from epd_operator.render import Object
+from epd_operator.render.names import MANAGER
 
 # Apply ignores a version when it creates an object, and no object that exists has this one.
 _ONLY_IF_ABSENT = "1"
 
 
 class NameTaken(Blocked):
+    """An object that this cluster does not own has the name of one of its children."""
+
     def __init__(self, addresses: list[Address]) -> None:
         super().__init__(
             "NameTaken",
@@ -18,7 +25,7 @@ class NameTaken(Blocked):
 
 
 def in_place_of(live: Object | None, child: Object) -> Object:
-    """Applying the result fails if someone else's object has taken the name since `live` was read."""
+    """Return `child` with a precondition that fails if another object has taken the name since `live` was read."""
     return with_metadata(child, **({"uid": live["metadata"]["uid"]} if live else {"resourceVersion": _ONLY_IF_ABSENT}))
 
 
@@ -28,6 +35,7 @@ def is_owned(child: Object, cluster: Object) -> bool:
 
 
 def owned_by(child: Object, cluster: Object) -> Object:
+    """Return `child` with the cluster as its controller."""
     owner = {
         "apiVersion": cluster["apiVersion"],
         "kind": cluster["kind"],
@@ -37,3 +45,39 @@ def owned_by(child: Object, cluster: Object) -> Object:
         "blockOwnerDeletion": True,
     }
     return with_metadata(child, ownerReferences=[owner])
+
+
+def gives_up_replicas(child: Object, live: Object) -> bool:
+    """Return whether applying `child` would reset `replicas`, and so shrink a busy pool to one pod."""
+    return "replicas" not in child.get("spec", {}) and "f:replicas" in _ours(live).get("fieldsV1", {}).get("f:spec", {})
+
+
+def with_edits_adopted(live: Object) -> Object | None:
+    """Return `live` with the operator as manager of what kubectl added to its spec, or None if it added nothing.
+
+    The next apply then removes those fields. Scaling and `kubectl rollout restart` are not edits, and another
+    controller would only put its own fields back.
+    """
+    ours = _ours(live)
+    fields, others = ours.get("fieldsV1", {}), []
+    for entry in live["metadata"].get("managedFields", []):
+        spec = entry.get("fieldsV1", {}).get("f:spec", {})
+        added = {name: below for name, below in spec.items() if name != "f:replicas"}
+        if added and entry["manager"].startswith("kubectl") and entry["manager"] != "kubectl-rollout":
+            fields = _union(fields, {"f:spec": added})
+            rest = {name: below for name, below in entry["fieldsV1"].items() if name != "f:spec"}
+            entry = entry | {"fieldsV1": rest | ({"f:spec": {"f:replicas": {}}} if "f:replicas" in spec else {})}
+        if entry is not ours:
+            others.append(entry)
+    if not ours or others == [entry for entry in live["metadata"]["managedFields"] if entry is not ours]:
+        return None
+    return live | {"metadata": live["metadata"] | {"managedFields": [ours | {"fieldsV1": fields}, *others]}}
+
+
+def _ours(live: Object) -> Object:
+    entries = live["metadata"].get("managedFields", [])
+    return next((each for each in entries if (each["manager"], each["operation"]) == (MANAGER, "Apply")), {})
+
+
+def _union(first: Object, second: Object) -> Object:
+    return {name: _union(first.get(name, {}), second.get(name, {})) for name in first | second}

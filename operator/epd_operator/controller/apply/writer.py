@@ -7,8 +7,14 @@ from typing import NamedTuple
 import msgspec
 from blake3 import blake3
 
-from epd_operator.controller.apply.field_managers import gives_up_replicas, with_edits_adopted
-from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
+from epd_operator.controller.apply.ownership import (
+    NameTaken,
+    gives_up_replicas,
+    in_place_of,
+    is_owned,
+    owned_by,
+    with_edits_adopted,
+)
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.conditions import Blocked
 from epd_operator.controller.queue import Key
@@ -21,18 +27,20 @@ from epd_operator.render.workload_kinds import WORKLOAD_KINDS
 
 
 class LastApplied(NamedTuple):
-    """Digests of an apply's input and outcome. While both stand, it need not be repeated."""
+    """Holds digests of an apply's input and outcome. While both are unchanged, the apply is skipped."""
 
     wanted: bytes
     outcome: bytes
 
 
 class Children:
+    """Reads and writes the children of one cluster during one reconcile. `last_applied` outlives it."""
+
     def __init__(
-        self, api: Api, cache: Cache, cluster: Object, settled: dict[Address, LastApplied], events: EventRecorder
+        self, api: Api, cache: Cache, cluster: Object, last_applied: dict[Address, LastApplied], events: EventRecorder
     ) -> None:
-        """`settled` outlives this object."""
-        self._api, self._cache, self._cluster, self._settled, self._events = api, cache, cluster, settled, events
+        self._api, self._cache, self._cluster = api, cache, cluster
+        self._last_applied, self._events = last_applied, events
         self._key = Key(cluster["metadata"]["namespace"], cluster["metadata"]["name"])
         self._taken: list[Address] = []
         found = cache.of(self._key)
@@ -40,12 +48,12 @@ class Children:
         self.owned = {address_of(each): each for each in found if is_owned(each, cluster)}
 
     def by_role(self, kinds: Collection[str]) -> dict[str, Object]:
-        """Of two, the newer."""
+        """Return each role's child of these kinds, and the newer one if it has two."""
         found = [live for live in self.owned.values() if live["kind"] in kinds]
         return {role_of(live): live for live in sorted(found, key=lambda one: one["metadata"]["creationTimestamp"])}
 
     async def read(self, addresses: Iterable[Address]) -> None:
-        """Asks the API server itself. The mirror may be behind, and has only what carries the cluster's label."""
+        """Read these from the API server, as the cache may lag and holds only what has the cluster's label."""
         asked = list(addresses)
         found = await asyncio.gather(*(self._api.get(kind, self._key.namespace, name) for kind, name in asked))
         taken = []
@@ -60,13 +68,14 @@ class Children:
             raise NameTaken(taken)
 
     async def apply(self, child: Object) -> None:
+        """Apply the child, unless neither it nor the live object has changed since the last apply."""
         address, wanted = address_of(child), _digest(child)
         if address in self._taken:
             raise NameTaken([address])
         if child["kind"] in self._cache.unknown_kinds:
             raise Blocked("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
-        live, settled = self.owned.get(address), self._settled.get(address)
-        if live and settled == LastApplied(wanted, _outcome(child, live)):
+        live, last = self.owned.get(address), self._last_applied.get(address)
+        if live and last == LastApplied(wanted, _outcome(child, live)):
             return
         if live and (adopted := with_edits_adopted(live)):
             live = await self._api.adopt(adopted)
@@ -74,12 +83,12 @@ class Children:
             await self._hand_over_replicas(live)
         applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
         self._cache.written(applied)
-        self._settled[address] = LastApplied(wanted, _outcome(child, applied))
-        if settled and settled.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
+        self._last_applied[address] = LastApplied(wanted, _outcome(child, applied))
+        if last and last.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
             self._events.add("Repaired", f"{' '.join(address)} had been {'edited' if live else 'deleted'}")
 
     async def annotate(self, pod: Object, name: str, value: str | None) -> None:
-        """Changes `pod` too. None removes the annotation."""
+        """Set the annotation on the server and in `pod`, or remove it if `value` is None."""
         if annotations_of(pod).get(name) != value:
             pod |= await self._api.annotate(pod, name, value)
             self._cache.written(pod)
@@ -87,17 +96,18 @@ class Children:
     async def delete(self, address: Address) -> None:
         await self._api.delete(self.owned[address])
         del self.owned[address]
-        self._settled.pop(address, None)
+        self._last_applied.pop(address, None)
         self._cache.deleted(self._key.namespace, address)
 
     async def _hand_over_replicas(self, live: Object) -> None:
+        """Give `replicas` a second manager, so that the count stays when our next apply omits it."""
         keep = {**reference_to(live), "spec": {"replicas": live["spec"]["replicas"]}}
         version = live["metadata"]["resourceVersion"]  # it may just have been scaled
         await self._api.apply(with_metadata(keep, resourceVersion=version), manager=f"{MANAGER}-handover")
 
 
 def _outcome(child: Object, live: Object) -> bytes:
-    """Of what applying `child` can change."""
+    """Return a digest of the parts of `live` that applying `child` can change."""
     metadata = {field: live["metadata"].get(field) for field in ("uid", "labels", "ownerReferences")}
     notes = [annotations_of(live).get(name) for name in annotations_of(child)]
     content = {**live, "metadata": [metadata, notes], "status": None}

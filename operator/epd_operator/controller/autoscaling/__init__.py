@@ -1,1 +1,1 @@
-"""How many engines run, and whether they are awake."""
+"""Scales the pools that have `autoscaling`: the planner decides on a count, and the executor supplies its inputs."""

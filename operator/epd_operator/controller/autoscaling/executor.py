@@ -1,4 +1,4 @@
-"""Applies the scaling decision to one cluster's pools."""
+"""Runs the planner for one cluster's pools, and marks the pods that a scale-down should stop."""
 
 import math
 import time
@@ -22,6 +22,8 @@ _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
 
 class Autoscaler:
+    """Keeps the scaling history of one cluster's pools."""
+
     def __init__(self) -> None:
         self._histories: dict[str, History] = defaultdict(History)
         self._announced: dict[str, int] = {}
@@ -30,13 +32,13 @@ class Autoscaler:
         self,
         spec: Spec,
         workloads: Mapping[str, Workload],
-        reading: DemandReport,
+        demand: DemandReport,
         children: Children,
         events: EventRecorder,
     ) -> dict[str, int]:
-        """For each pool that the operator scales."""
+        """Return the count for each pool that the operator scales."""
         counts: dict[str, int] = {}
-        work = _work(spec, reading, children.pods)
+        work = _work(spec, demand, children.pods)
         for role, pool in spec.pools.items():
             if not (policy := pool.autoscaling) or spec.state == "Suspended":
                 self._histories.pop(role, None)
@@ -45,12 +47,12 @@ class Autoscaler:
             else:
                 count = counts[role] = self._decide(role, policy, workload, work, is_awake=spec.state == "Running")
                 if count < workload.replicas:
-                    await _mark_the_idlest(role, workload, reading, children)
+                    await _mark_the_idlest(role, workload, demand, children)
                 self._announce(role, workload.replicas, count, work, events)
         return counts
 
     def _decide(self, role: str, policy: Autoscaling, workload: Workload, work: DemandReport, *, is_awake: bool) -> int:
-        # By the status, since a pool at zero could not show it any more.
+        # The status must have it too, since a pool at zero could not show it any more.
         is_proven = workload.is_proven and (workload.reported or {}).get("readyRevision") == workload.ready_revision
         count, self._histories[role] = decide(
             policy,
@@ -59,7 +61,8 @@ class Autoscaler:
             replicas=workload.replicas,
             ready=workload.ready,
             work=work.pools.get(role, 0),
-            is_whole=work.is_whole and is_proven,  # that a pool has no work means nothing while it loads a new spec
+            is_complete=work.is_complete
+            and is_proven,  # that a pool has no work means nothing while it loads a new spec
         )
         # Without a pod, a bad spec would pass through it to the next pool.
         return max(1, count) if is_awake and not is_proven else count
@@ -72,17 +75,17 @@ class Autoscaler:
         self._announced[role] = count
 
 
-def _work(spec: Spec, reading: DemandReport, pods: Sequence[Object]) -> DemandReport:
-    """That a pool has no work means nothing while engines sleep or wake."""
+def _work(spec: Spec, demand: DemandReport, pods: Sequence[Object]) -> DemandReport:
+    """Return the demand to scale by. A lack of work means nothing while engines sleep or wake."""
     if spec.state != "Running":
         return DemandReport()
-    return replace(reading, is_whole=False) if any(sleep_level_of(pod) for pod in pods if is_ready(pod)) else reading
+    return replace(demand, is_complete=False) if any(sleep_level_of(pod) for pod in pods if is_ready(pod)) else demand
 
 
-async def _mark_the_idlest(role: str, workload: Workload, reading: DemandReport, children: Children) -> None:
-    """A ReplicaSet stops pods that are not ready first, and then the cheapest."""
+async def _mark_the_idlest(role: str, workload: Workload, demand: DemandReport, children: Children) -> None:
+    """Set each pod's deletion cost to its work. A ReplicaSet stops unready pods first, and then the cheapest."""
     ready = [pod for pod in workload.pods if role_of(pod) == role and is_ready(pod)]
     if workload.live["kind"] == GROUPS or len(ready) < 2:
         return
     for pod in ready:
-        await children.annotate(pod, _DELETION_COST, str(reading.pods.get(name_of(pod), 0)))
+        await children.annotate(pod, _DELETION_COST, str(demand.pods.get(name_of(pod), 0)))

@@ -1,4 +1,9 @@
-"""How many pods an autoscaled pool should have. Pure: the caller keeps the history and the clock."""
+"""Decides how many pods an autoscaled pool should have. The caller keeps the history and the clock.
+
+A pool grows when its work has stayed above the target and is not draining by itself, to at most twice its ready pods.
+It shrinks to the highest count that was needed within the stabilization window, and never while pods load or a router
+has not reported.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,17 +12,17 @@ from typing import NamedTuple
 from epd_operator.api.engines import Autoscaling
 
 TOLERANCE = 0.1
-"""How far above the target work must be before pods are added."""
+"""Work must be this far above the target before pods are added."""
 HEADROOM = 0.25
-"""How far below it the pods that remain must be. Fewer pods answer more slowly, which leaves more work in flight."""
+"""The pods that remain must be this far below it, as fewer pods are slower and leave more work in flight."""
 PATIENCE = 10.0
-"""How long work must stay above the target before pods are added, unless the window is shorter."""
+"""Work must stay above the target this long before pods are added, unless the window is shorter."""
 HORIZON = 120.0
 """A backlog that is falling fast enough to be gone by then would be gone before a new pod could help."""
 LONGEST_LOAD = 1800.0
 """After this, a pod that has not become ready no longer keeps the pool from shrinking."""
 LONGEST_GAP = 30.0
-"""Between two decisions. Nothing is known about the work in a longer one."""
+"""After a longer gap between two decisions the history is dropped, as nothing is known of the work meanwhile."""
 
 
 class _Need(NamedTuple):
@@ -32,20 +37,22 @@ class _Excess(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
+    """Holds what the next decision for one pool needs to know of the earlier ones."""
+
     at: float = -math.inf
     ready: int = 0
     needs: tuple[_Need, ...] = ()
-    """When each number of pods was last needed within the window. They fall, so there are at most maxReplicas."""
+    """These say when each count was last needed in the window. They fall, so there are at most maxReplicas."""
     excess: _Excess | None = None
-    """The start of the present stretch of too much work for the same ready pods."""
+    """This is the start of the present stretch of too much work for the same ready pods."""
     loading_since: float | None = None
-    """When pods were last added, while some are not ready."""
+    """This is when pods were last added, while some are not ready."""
 
 
 def decide(
-    policy: Autoscaling, history: History, now: float, *, replicas: int, ready: int, work: float, is_whole: bool
+    policy: Autoscaling, history: History, now: float, *, replicas: int, ready: int, work: float, is_complete: bool
 ) -> tuple[int, History]:
-    """`work` is the sum over the routers that answered, and `is_whole` says that all did."""
+    """Return the count and the new history. `work` sums the routers that responded, and `is_complete` says all did."""
     is_fresh = not 0 <= now - history.at <= LONGEST_GAP
     if is_fresh:
         history = History(ready=ready, loading_since=now if ready < replicas else None)
@@ -57,7 +64,7 @@ def decide(
         excess = history.excess if history.excess and ready <= history.ready else _Excess(now, work)
     grown = _clamped(policy, max(replicas, _growth(policy, excess, now, replicas, ready, work)))
 
-    is_kept = is_fresh or not is_whole or is_loading or grown > replicas
+    is_kept = is_fresh or not is_complete or is_loading or grown > replicas
     needed = grown if is_kept else min(grown, _pods_for(policy, work / (1 - HEADROOM)))
     needs = _remember(policy, history.needs, _Need(now, needed))
     wanted = _clamped(policy, min(grown, needs[0].pods))
@@ -67,7 +74,7 @@ def decide(
 
 
 def _growth(policy: Autoscaling, excess: _Excess | None, now: float, replicas: int, ready: int, work: float) -> int:
-    """The pods that too much work asks for, or 0."""
+    """Return the count that an excess of work asks for, or 0."""
     if not excess:
         return 0
     if not replicas:

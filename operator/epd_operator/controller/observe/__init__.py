@@ -1,1 +1,1 @@
-"""How a cluster stands, by its workloads, its pods and its routers' answers. Nothing here writes an object."""
+"""Reads the state of a cluster from its workloads, pods and routers, and writes nothing."""

@@ -1,4 +1,4 @@
-"""Follows the work that one cluster's routers have, for as long as something depends on it."""
+"""Polls one cluster's routers for their work in flight, while autoscaling or a drain depends on it."""
 
 import asyncio
 import time
@@ -22,55 +22,58 @@ _MISSED_AFTER = 30
 
 @dataclass(frozen=True)
 class DemandReport:
-    """Summed over the routers that answered."""
+    """Sums the work of the routers that responded. It is complete if all of them did."""
 
     pools: Mapping[str, float] = field(default_factory=dict)
     pods: Mapping[str, int] = field(default_factory=dict)
-    is_whole: bool = False
+    is_complete: bool = False
     taken: float = 0
 
 
 class DemandWatch:
+    """Polls in the background, and calls `notify` after each new report."""
+
     def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
         self._session, self._notify = session, notify
         self._routers: list[Router] = []
         self._task: asyncio.Task[NoReturn] | None = None
-        self._reading = DemandReport()
+        self._report = DemandReport()
         self._silent: dict[str, float] = {}
-        """The routers that do not answer, and since when."""
+        """These routers do not respond, and have not since the time given."""
 
     def follow(self, routers: list[Router]) -> DemandReport:
-        """Returns the latest, without waiting. `notify` is called after each new one."""
+        """Poll these routers from now on, and return the latest report without waiting."""
         self._routers = routers
-        self._task = self._task or asyncio.create_task(self._keep_asking())
-        return self._reading if time.monotonic() < self._reading.taken + _STALE_AFTER else DemandReport()
+        self._task = self._task or asyncio.create_task(self._poll())
+        return self._report if time.monotonic() < self._report.taken + _STALE_AFTER else DemandReport()
 
     def faults(self, pods: Iterable[Object]) -> list[Fault]:
-        ending = {name_of(pod) for pod in pods if is_terminating(pod)}
+        """Return a fault for each router that has long been silent."""
+        terminating = {name_of(pod) for pod in pods if is_terminating(pod)}
         return [
             Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down")
             for name, since in sorted(self._silent.items())
-            if name not in ending and time.monotonic() > since + _MISSED_AFTER
+            if name not in terminating and time.monotonic() > since + _MISSED_AFTER
         ]
 
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self._task, self._reading, self._silent = None, DemandReport(), {}
+        self._task, self._report, self._silent = None, DemandReport(), {}
 
-    async def _keep_asking(self) -> NoReturn:
+    async def _poll(self) -> NoReturn:
         while True:
             routers, start = self._routers, time.monotonic()
-            answers = await asyncio.gather(*(each.ask(self._session, "GET", DEMAND_PATH, Demand) for each in routers))
+            responses = await asyncio.gather(*(each.ask(self._session, "GET", DEMAND_PATH, Demand) for each in routers))
             pools: dict[str, float] = defaultdict(float)
             pods: dict[str, int] = defaultdict(int)
-            for answer in filter(None, answers):
-                for role, work in answer.pools.items():
+            for response in filter(None, responses):
+                for role, work in response.pools.items():
                     pools[role] += work
-                for name, calls in answer.pods.items():
+                for name, calls in response.pods.items():
                     pods[name] += calls
-            missing = [router.name for router, answer in zip(routers, answers, strict=True) if not answer]
+            missing = [router.name for router, response in zip(routers, responses, strict=True) if not response]
             self._silent = {name: self._silent.get(name, start) for name in missing}
-            self._reading = DemandReport(dict(pools), dict(pods), bool(routers) and not missing, start)
+            self._report = DemandReport(dict(pools), dict(pods), bool(routers) and not missing, start)
             self._notify()
             await asyncio.sleep(_PERIOD)

@@ -1,4 +1,4 @@
-"""The calls that put one engine to sleep, and wake it.
+"""Makes the calls that put one engine to sleep and wake it.
 
 vLLM's `/is_sleeping` is true from the start of a pause to the end of a wake, and does not tell the level. So progress
 is noted in the engine's weight version, a free text that every API server shares and that a restart clears.
@@ -23,7 +23,7 @@ _OFFLOADING = 600.0
 
 
 class SleepFailed(Exception):
-    """The message goes into the status, so it has no secret, and nothing that changes from one try to the next."""
+    """A call failed. The message goes into the status, so it has no secret and nothing that varies between tries."""
 
 
 class _TooSlow(SleepFailed):
@@ -31,7 +31,7 @@ class _TooSlow(SleepFailed):
 
 
 async def put_to_sleep(session: aiohttp.ClientSession, url: str, token: str, level: int, *, patience: float) -> None:
-    """Requests and leases get `patience` seconds to end. An engine that is asleep stays at the level that it has."""
+    """Put the engine to sleep, after `patience` seconds for requests and leases. One that sleeps keeps its level."""
     engine = _Engine(session, url, token)
     stage, noted_level = await engine.progress()
     if stage == "asleep":
@@ -44,7 +44,7 @@ async def put_to_sleep(session: aiohttp.ClientSession, url: str, token: str, lev
 
 
 async def wake(session: aiohttp.ClientSession, url: str, token: str, level: int, *, patience: float) -> None:
-    """Each step gets `patience` seconds, which must cover loading the weights.
+    """Wake the engine. Each step gets `patience` seconds, which must cover loading the weights.
 
     `level` counts only for an engine that `put_to_sleep` has left no note on.
     """
@@ -70,7 +70,7 @@ class _Engine:
         return (note[1], int(note[2])) if note else (None, 0)
 
     async def drain(self, patience: float) -> None:
-        """A pause ends only when no request, lease or transfer is left, and from its start refuses new requests."""
+        """Pause the engine, which refuses new requests and returns once no request, lease or transfer is left."""
         is_idle = patience > 0 and await self._pause("wait", patience)
         if not is_idle and not await self._pause("abort", _ABORTING):
             # These end the bundled connectors' leases. Pages that are being read stay until the reader is done.
@@ -125,7 +125,7 @@ class _Engine:
             raise SleepFailed(f"the engine's answer to {route} is not vLLM's") from None
 
     async def _pause(self, mode: Literal["wait", "abort"], timeout: float) -> bool:
-        """Unlike a sleep, a pause that is given up on does no harm when vLLM completes it later."""
+        """Return whether the pause ended in time. Unlike a sleep, it does no harm if vLLM completes it later."""
         try:
             await self.call("POST", f"/pause?mode={mode}&clear_cache=false", timeout=timeout)
         except _TooSlow:

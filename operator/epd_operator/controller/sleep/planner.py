@@ -34,17 +34,19 @@ State = Literal["asleep", "awake"]
 
 @dataclass
 class _Engine:
-    """One start of one pod."""
+    """Holds the progress of one incarnation of a pod."""
 
     marked: float = field(default_factory=time.monotonic)
     has_drained: bool = False
     state: State | None = None
     failure: str | None = None
-    answered: float = -math.inf
+    responded: float = -math.inf
     call: asyncio.Task[None] | None = None
 
 
 class Sleep:
+    """Tracks the engines of one cluster that are marked asleep, and calls `notify` when one changes state."""
+
     def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
         self._session, self._notify = session, notify
         self._engines: dict[tuple[str, int], _Engine] = {}
@@ -53,8 +55,8 @@ class Sleep:
     def is_draining(self) -> bool:
         return any(not engine.has_drained for engine in self._engines.values())
 
-    async def reconcile(self, spec: Spec, children: Children, reading: DemandReport, key_of: KeyOf) -> None:
-        """Never waits for an engine. `notify` is called when one has answered."""
+    async def reconcile(self, spec: Spec, children: Children, demand: DemandReport, key_of: KeyOf) -> None:
+        """Mark the pods and start the calls that `spec.state` asks for, without waiting for any engine."""
         pods = [pod for pod in children.pods if role_of(pod) in ROLES and not is_finished(pod)]
         goal: State = "asleep" if spec.state == "Sleeping" else "awake"
         for pod in pods:
@@ -62,20 +64,20 @@ class Sleep:
                 await children.annotate(pod, ASLEEP_ANNOTATION, f"{DRAINING}{spec.engine.sleep.level}")
         marked = {incarnation_of(pod): pod for pod in pods if sleep_level_of(pod)}
         self._keep_only(set(marked))
-        for life, pod in marked.items():
-            engine = self._engines.setdefault(life, _Engine())
-            engine.has_drained |= goal == "awake" or _has_drained(spec, engine, reading)
+        for incarnation, pod in marked.items():
+            engine = self._engines.setdefault(incarnation, _Engine())
+            engine.has_drained |= goal == "awake" or _has_drained(spec, engine, demand)
             if engine.call and not engine.call.done():
                 continue  # vLLM would finish the call even if it were given up
             if engine.state == goal == "awake":
-                del self._engines[life]  # it gets requests again, so its next sleep needs a drain of its own
+                del self._engines[incarnation]  # it gets requests again, so its next sleep needs a drain of its own
                 await children.annotate(pod, ASLEEP_ANNOTATION, None)
             elif engine.has_drained and is_ready(pod) and _is_due(engine, goal):
                 await children.annotate(pod, ASLEEP_ANNOTATION, str(sleep_level_of(pod)))
                 self._begin(spec, pod, engine, goal, key_of)
 
     def condition(self, state: str, pods: Sequence[Object]) -> Condition | None:
-        """What Ready is to say once the pods are ready, if the state has anything to add."""
+        """Return what Ready is to say once the pods are ready, if the state has anything to add."""
         engines = _running_engines(pods)
         if state != "Sleeping":
             marked = [name_of(pod) for pod in engines if sleep_level_of(pod)]
@@ -97,16 +99,16 @@ class Sleep:
     def _known_of(self, pod: Object) -> _Engine:
         return self._engines.get(incarnation_of(pod), _Engine())
 
-    def _keep_only(self, lives: set[tuple[str, int]]) -> None:
-        for life in self._engines.keys() - lives:
-            if call := self._engines.pop(life).call:
+    def _keep_only(self, incarnations: set[tuple[str, int]]) -> None:
+        for incarnation in self._engines.keys() - incarnations:
+            if call := self._engines.pop(incarnation).call:
                 call.cancel()
 
     def _begin(self, spec: Spec, pod: Object, engine: _Engine, goal: State, key_of: KeyOf) -> None:
         if (url := url_of(pod)) and (key := key_of(pod)):
-            patience = engine_stopping(spec).pre_stop if goal == "asleep" else spec.engine.startup_timeout
+            timeout = engine_stopping(spec).pre_stop if goal == "asleep" else spec.engine.startup_timeout
             how = put_to_sleep if goal == "asleep" else wake
-            call = how(self._session, url, key.engine_token(), sleep_level_of(pod), patience=patience)
+            call = how(self._session, url, key.engine_token(), sleep_level_of(pod), patience=timeout)
             engine.state = engine.state if engine.state == goal else None
             engine.call = asyncio.create_task(self._finish(engine, call, goal))
 
@@ -117,7 +119,7 @@ class Sleep:
             engine.state, engine.failure = goal, None
         except SleepFailed as failure:
             engine.state, engine.failure = None, str(failure)
-        engine.answered = time.monotonic()
+        engine.responded = time.monotonic()
         if before != (engine.state, engine.failure):
             self._notify()
 
@@ -129,17 +131,17 @@ def _running_engines(pods: Sequence[Object]) -> list[Object]:
 
 
 def _can_sleep(pod: Object) -> bool:
-    """A pod from before sleep was enabled waits to be replaced."""
+    """Return whether the pod was started with sleep enabled. An earlier one waits to be replaced."""
     return {"name": "VLLM_SERVER_DEV_MODE", "value": "1"} in container_in(pod["spec"], ENGINE_CONTAINER).get("env", [])
 
 
-def _has_drained(spec: Spec, engine: _Engine, reading: DemandReport) -> bool:
-    """Every pod must be idle, since a request on one may still need what another holds for it."""
+def _has_drained(spec: Spec, engine: _Engine, demand: DemandReport) -> bool:
+    """Return whether the drain is over. Every pod must be idle, as a request on one may need another's cache."""
     stopping = engine_stopping(spec)
     unrouted = engine.marked + stopping.pre_stop
-    is_idle = reading.is_whole and reading.taken > unrouted and not any(reading.pods.values())
+    is_idle = demand.is_complete and demand.taken > unrouted and not any(demand.pods.values())
     return is_idle or time.monotonic() > unrouted + stopping.drain
 
 
 def _is_due(engine: _Engine, goal: State) -> bool:
-    return (engine.state != goal and not engine.failure) or time.monotonic() > engine.answered + _AGAIN_AFTER
+    return (engine.state != goal and not engine.failure) or time.monotonic() > engine.responded + _AGAIN_AFTER
