@@ -57,9 +57,9 @@ def simulate(seed: int) -> list[Moment]:
         if running := min(work, BATCH * ready):
             work -= chance.binomial(running, step / seconds_to_answer(running / ready))
         work += chance.poisson((rate := arrivals(time)) * step)
-        is_whole = chance.random() > 1e-4
-        figures = {"replicas": len(ready_at), "ready": ready, "work": work if is_whole else work / 2}
-        replicas, history = decide(POLICY, history, time, **figures, is_whole=is_whole)
+        is_complete = chance.random() > 1e-4
+        figures = {"replicas": len(ready_at), "ready": ready, "work": work if is_complete else work / 2}
+        replicas, history = decide(POLICY, history, time, **figures, is_complete=is_complete)
         ready_at = ready_at[:replicas] + [time + START_UP] * (replicas - len(ready_at))
         moments.append(Moment(time, rate, work, replicas, min(ready, replicas)))
     return moments

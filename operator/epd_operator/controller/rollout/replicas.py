@@ -5,7 +5,7 @@ A rollout can hold a change of size back, and `state: Suspended` takes each pool
 
 from collections.abc import Iterable
 
-from epd_operator.controller.apply.field_managers import gives_up_replicas
+from epd_operator.controller.apply.ownership import gives_up_replicas
 from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.kube.objects import annotations_of, name_of, with_metadata
