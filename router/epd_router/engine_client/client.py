@@ -172,7 +172,6 @@ async def _read(connection: Connection, response_format: ResponseFormat) -> Json
         if connection.is_stream:
             await (stream := EventStream(connection.read_some, response_format)).open()
             return stream
-        response_format.check(response := JsonResponse.parse(await connection.read_all()))
+        return JsonResponse.parse(await connection.read_all())
     except (ValueError, RecursionError):
         raise EngineFailure("bad_answer") from None
-    return response
