@@ -62,10 +62,6 @@ class ResponseFormat(ABC):
     """This is the failure's reason if a stream just stops before its first token."""
 
     @abstractmethod
-    def check(self, response: JsonResponse) -> None:
-        """Raise if the response itself says that it was aborted. An engine's middleware reports the other aborts."""
-
-    @abstractmethod
     def begins(self, data: bytes) -> bool:
         """Return whether this event is more than the opening that vLLM sends even for a request that then fails."""
 
@@ -77,7 +73,7 @@ class ResponseFormat(ABC):
     def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         """Return an event's data for the client, or raise the error that it reports.
 
-        `on_answer` sees, and may change, what the event says of the whole response.
+        `on_response` sees, and may change, what the event says of the whole response.
         """
 
     @abstractmethod
@@ -117,18 +113,11 @@ class _Chunk(Struct):
 class _Choices(ResponseFormat):
     """This is the format of chat, completions and transcriptions."""
 
-    special_events = re.compile(
-        rb'"(?:error": ?\{|finish_reason": ?"abort"|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")'
-    )
-    _choices = msgspec.json.Decoder(list[_Choice])
-
-    def check(self, response: JsonResponse) -> None:
-        self._check(self._choices.decode(response.fields.get("choices", b"[]")))
+    special_events = re.compile(rb'"(?:error": ?\{|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")')
 
     def begins(self, data: bytes) -> bool:
         chunk = msgspec.json.decode(data, type=_Chunk)
         _raise_if_error(chunk.error, data)
-        self._check(chunk.choices or [])
         return chunk.choices is None or not all(choice.only_names_the_role for choice in chunk.choices)
 
     def ends(self, events: bytes) -> bool:
@@ -136,21 +125,12 @@ class _Choices(ResponseFormat):
 
     def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         _raise_if_error(msgspec.json.decode(data, type=_Chunk).error, data)
-        self.check(response := JsonResponse.parse(data))
+        response = JsonResponse.parse(data)
         on_response(response)
         return response.for_client()
 
     def error_events(self, error: ApiError, sent: int) -> bytes:
         return b"data: " + error.body + END + DONE
-
-    def _check(self, choices: list[_Choice]) -> None:
-        for choice in choices:
-            if choice.finish_reason == "abort":
-                raise EngineFailure("aborted")
-
-
-class _Usage(Struct):
-    output_tokens: int = 1
 
 
 class _Event(Struct):
@@ -169,16 +149,9 @@ class _Responses(ResponseFormat):
     special_events = re.compile(rb"event: (?:error|response\.(?:completed|incomplete|failed))\n")
     reason_if_cut = "engine_error"  # vLLM's own error event fails its validation, which ends the connection
 
-    def check(self, response: JsonResponse) -> None:
-        usage: _Usage | None = msgspec.json.decode(response.fields.get("usage", b"null"), type=_Usage | None)
-        if response.fields.get("status") == Raw(b'"cancelled"') or (usage and not usage.output_tokens):
-            raise EngineFailure("aborted")
-
     def begins(self, data: bytes) -> bool:
         event = msgspec.json.decode(data, type=_Event)
         event.raise_if_error(data)
-        if event.type in ("response.completed", "response.incomplete"):
-            self.inspect(data, lambda _: None)
         return event.type not in ("response.created", "response.in_progress")
 
     def ends(self, events: bytes) -> bool:
@@ -187,7 +160,7 @@ class _Responses(ResponseFormat):
     def inspect(self, data: bytes, on_response: Callable[[JsonResponse], None]) -> bytes:
         msgspec.json.decode(data, type=_Event).raise_if_error(data)
         event = JsonResponse.parse(data).fields
-        self.check(response := JsonResponse.parse(event.get("response", b"")))
+        response = JsonResponse.parse(event.get("response", b""))
         on_response(response)
         return msgspec.json.encode(event | {"response": Raw(response.for_client())})
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from epd_router.errors import ApiError
-from epd_router.tasks import together
+from epd_router.media.tasks import together
 
 _PROGRESS_STEP = 1 << 16
 SHARED_SLOTS = 256

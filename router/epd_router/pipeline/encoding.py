@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from epd_router.api.parts import Part
 from epd_router.errors import ApiError, EngineFailure
+from epd_router.media.tasks import together
 from epd_router.pipeline.context import Attempt, RequestContext
 from epd_router.pipeline.placement import Placement
 from epd_router.pipeline.stages import Stages
 from epd_router.state.encoder_cache_index import EncoderCacheIndex, Key
 from epd_router.state.in_flight import InFlight
-from epd_router.tasks import together
 from epd_router.telemetry.metrics import Metrics
 
 _PAST_THE_ENCODERS_BUDGET = b"exceeds the pre-allocated encoder cache size"
