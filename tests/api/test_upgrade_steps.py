@@ -291,6 +291,8 @@ def test_a_runtime_image_that_refuses_the_operators_settings_leaves_every_pod(no
         return [pod for pod in namespace.list("pods") if pod["status"]["phase"] == "Pending"]
 
     with upgraded(controller):
+        namespace.apply(prefill={})
+        namespace.condition("Valid", timeout=90)  # the operator has only just been started
         namespace.serving(prefill={})
         pods = namespace.list("pods")
         namespace.patch("epd/qwen", {"spec": {"runtimeImage": IMAGE}})
