@@ -202,7 +202,7 @@ class ScriptedEngine:
         if scheduler.ec_connector:
             admission = scheduler.ec_connector._admission
             assert not admission.requests
-            assert admission.cache_index.pinned == 0
+            assert admission.cache_index._items.keys() == admission.cache_index._spare.keys()
             for receiver in filter(None, (rank.ec.ec_connector._receiver for rank in self.ranks)):
                 assert sum(item.nbytes for item in receiver.items.values()) == admission.cache_index.used
         mover = _part(scheduler.connector, "EPDKVConnector")

@@ -77,10 +77,6 @@ class CacheIndex:
         self.used = 0
 
     @property
-    def pinned(self) -> int:
-        return len(self._items) - len(self._spare)
-
-    @property
     def busy(self) -> bool:
         """Say whether the workers have something to hear or to report, even with no request left."""
         return bool(self._fetching or self._metadata.drop)

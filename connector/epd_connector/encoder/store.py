@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.metrics import Stats
 from epd_connector.encoder.output import EncoderOutput
-from epd_connector.transport.server import RefusedError
 
 
 class _State(Enum):
@@ -102,9 +101,9 @@ class Store:
             if not self._changed.wait_for(
                 lambda: entry.state in (_State.READY, _State.LOST), deadline - time.monotonic()
             ):
-                raise RefusedError(Reason.TIMEOUT, "the encoder has not finished this item")
+                raise TransferError(Reason.TIMEOUT, "the encoder has not finished this item")
             if entry.output is None:
-                raise RefusedError(entry.loss, "the encoder does not hold this item; see its buffer_size")
+                raise TransferError(entry.loss, "the encoder does not hold this item; see its buffer_size")
             self._entries[identifier] = self._entries.pop(identifier)
             entry.readers += 1
         try:

@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from epd_connector.contracts.failures import Reason
+from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.metrics import Stats
 from epd_connector.kv.metadata import LeasedBlocks, lease_number
 from epd_connector.memory.streams import Event
-from epd_connector.transport.server import RefusedError
 
 MAX_AHEAD = 65536
 """A ticket can reach a peer before its lease reaches this rank, but not by more leases than an engine can have."""
@@ -75,7 +74,7 @@ class LeaseTable:
             self._changed.wait_for(lambda: number <= self._newest, deadline - time.monotonic())
             lease = self._leases.get(number)
             if lease is None or lease.released:
-                raise RefusedError(Reason.LEASE_ENDED, "the lease ran out, was released, or is from before a restart")
+                raise TransferError(Reason.LEASE_ENDED, "the lease ran out, was released, or is from before a restart")
             lease.readers += 1
         try:
             yield lease

@@ -20,7 +20,7 @@ from epd_connector.memory.streams import Event
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Pages, ReadPages, Release, Renew, Welcome
-from epd_connector.transport.server import RefusedError, Server
+from epd_connector.transport.server import Server
 
 _STEPS_REMEMBERED = 8
 
@@ -70,45 +70,30 @@ class PageSender:
         return self.copier.record_event()
 
     def _send(self, request: ReadPages, link: Link) -> int:
+        def send(buffers: Sequence[memoryview]) -> None:
+            # Decode takes a staging buffer on Pages. Were that before this rank has one, each could wait for the other.
+            if not link.has_sent:
+                link.send(Pages(size))
+            link.send_bytes(buffers)
+
         with (
             self.leases.reading(request.lease, link.deadline) as lease,
             self._reader_limit.slot(request.reader, link.deadline),
         ):
-            return self._stream(self._regions(request, lease.leased), lease.computed, link)
-
-    def _stream(self, regions: list[Region], computed: Event, link: Link) -> int:
-        """Announce the pages only with a staging buffer in hand.
-
-        Decode takes its own when it hears of them, so otherwise each side could hold what the other waits for.
-        """
-        announced, size = False, sum(region.size for region in regions)
-
-        def send(buffers: Sequence[memoryview]) -> None:
-            nonlocal announced
-            if not announced:
-                announced = True
-                link.send(Pages(size))
-            link.send_bytes(buffers)
-
-        try:
-            self.copier.read(regions, send, computed, link.deadline)
-        except TransferError as error:
-            if announced:
-                raise
-            raise RefusedError(error.reason, error.detail) from None
+            regions = self._regions(request, lease.leased)
+            size = sum(region.size for region in regions)
+            self.copier.read(regions, send, lease.computed, link.deadline)
         return size
 
     def _regions(self, request: ReadPages, leased: LeasedBlocks) -> list[Region]:
         if request.prompt != leased.prompt:
-            raise RefusedError(Reason.WRONG_PROMPT, "the lease is on the pages of another prompt")
+            raise TransferError(Reason.WRONG_PROMPT, "the lease is on the pages of another prompt")
         try:
             groups = zip(leased.blocks, request.positions, strict=True)
             blocks = [[held[position] for position in dict.fromkeys(wanted)] for held, wanted in groups]
             return self._cache.regions(blocks, [range(*heads) for heads in request.heads])
         except (KeyError, ValueError):
-            raise RefusedError(Reason.WRONG_LAYOUT, "the lease does not cover the blocks asked for") from None
-        except TransferError as error:
-            raise RefusedError(error.reason, error.detail) from None
+            raise TransferError(Reason.WRONG_LAYOUT, "the lease does not cover the blocks asked for") from None
 
     def _update_lease(self, message: Renew | Release) -> None:
         if isinstance(message, Renew):
@@ -130,7 +115,7 @@ class _ReaderLimit:
             if not self._changed.wait_for(
                 lambda: self._readers.count(reader) < MAX_TRANSFERS_PER_ENGINE, deadline - time.monotonic()
             ):
-                raise RefusedError(Reason.TIMEOUT, "the consumer's other transfers did not end in time")
+                raise TransferError(Reason.TIMEOUT, "the consumer's other transfers did not end in time")
             self._readers.append(reader)
         try:
             yield

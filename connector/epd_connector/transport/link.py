@@ -36,7 +36,7 @@ class Link:
     def __init__(self, connection: socket.socket, deadline: float) -> None:
         self._tcp = Stream(connection, deadline)
         self._stream: Stream | TlsStream = self._tcp
-        self._is_zero_copy = False
+        self._is_zero_copy = self.has_sent = False
         self.connect, self.interrupt, self.close = self._tcp.connect, self._tcp.interrupt, self._tcp.close
 
     @property
@@ -90,6 +90,7 @@ class Link:
         return data
 
     def send_bytes(self, buffers: Sequence[memoryview]) -> None:
+        self.has_sent = True
         self._stream.send(buffers)
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:

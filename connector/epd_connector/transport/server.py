@@ -23,10 +23,6 @@ IDLE_TIMEOUT = 120.0
 _M = TypeVar("_M", bound=Message)
 
 
-class RefusedError(TransferError):
-    """A handler raises this while it has sent nothing yet, so that the consumer can be told why."""
-
-
 class Server(Generic[_M]):
     """The server listens on the control port and the data port, and gives each consumer's link a thread."""
 
@@ -143,10 +139,12 @@ class Server(Generic[_M]):
 
     def _respond(self, request: _M, link: Link) -> None:
         start = time.monotonic()
-        link.deadline = start + self._settings.transfer_timeout
+        link.deadline, link.has_sent = start + self._settings.transfer_timeout, False
         try:
             size = self._handler(request, link)
-        except RefusedError as error:
+        except TransferError as error:
+            if link.has_sent:  # else the consumer can still be told why
+                raise
             self._stats.count("failures", error.reason)
             link.deadline = time.monotonic() + self._settings.control_timeout  # the handler may have used up its own
             link.send(Refusal(error.reason, error.detail))

@@ -57,7 +57,7 @@ class Producer:
     def _respond(self, request, link):
         self.requests += 1
         if request.identifier == "refused":
-            raise server.RefusedError(Reason.EVICTED, "it has gone")
+            raise TransferError(Reason.EVICTED, "it has gone")
         link.send(Pages(len(PAYLOAD)))
         pieces = [memoryview(PAYLOAD)[start : start + 1000] for start in range(0, len(PAYLOAD), 1000)]
         link.send_bytes(pieces[:1500])

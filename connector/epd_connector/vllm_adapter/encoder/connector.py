@@ -50,6 +50,8 @@ class _WorkerMetadata(ECConnectorWorkerMetadata):
 class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
     """This moves embeddings from `ec_producer` engines to `ec_consumer` engines. See `EncoderCacheSettings`."""
 
+    _part: ProducerScheduler | ConsumerScheduler
+
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         if self.is_producer and self.is_consumer:
@@ -70,13 +72,11 @@ class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
             return
         self._open.enter_context(shm_cleanup())
         if self.is_producer:
-            self._producer = ProducerScheduler(vllm_config, self._settings, self._address(), self._stats)
+            self._part = self._producer = ProducerScheduler(vllm_config, self._settings, self._address(), self._stats)
         else:
-            self._consumer = ConsumerScheduler(vllm_config, self._settings, self._stats)
+            self._part = self._consumer = ConsumerScheduler(vllm_config, self._settings, self._stats)
             self._open.callback(self._consumer.close)
-        part = self._producer or self._consumer
-        assert part
-        self._part, self._admission = part, part.admission
+        self._admission = self._part.admission
         self.enable_idle_backoff(vllm_config)
 
     def _check_settings(self) -> None:
