@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-import os
 import struct
+import tempfile
 
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.disk.entry import Namespace
@@ -33,7 +33,7 @@ def unsealed(data, name=NAME):
         memory.extend(bytes(size))
         return memoryview(memory)
 
-    with os.fdopen(os.memfd_create("entry"), "w+b") as file:
+    with tempfile.TemporaryFile() as file:
         file.write(data)
         file.seek(0)
         try:
