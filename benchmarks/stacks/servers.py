@@ -123,6 +123,6 @@ def _until_healthy(url: str, process: subprocess.Popen, log: Path, path: str = "
     def is_healthy() -> bool:
         if process.poll() is not None:
             sys.exit(f"{log.read_text()[-3000:]}\nA server ended while starting. Its log is {log}.")
-        return Endpoint(url).answers(path)
+        return Endpoint(url).responds(path)
 
     until(is_healthy, f"the server that writes {log}", START_TIMEOUT)

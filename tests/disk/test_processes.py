@@ -15,6 +15,7 @@ from rig.paths import CHECKOUT
 from rig.wait import until
 
 FOR_EVER = 10**9
+PYTHONPATH = os.pathsep.join(str(CHECKOUT / folder) for folder in ("tests", "connector"))
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def writer():
 
         def start(disks, prefix, count=FOR_EVER, seed="random", steps=""):
             argv = [sys.executable, "-m", "rig.disk_writer", disks.model_dump_json(), prefix, str(count), steps]
-            environment = os.environ | {"PYTHONPATH": str(CHECKOUT / "tests"), "PYTHONHASHSEED": seed}
+            environment = os.environ | {"PYTHONPATH": PYTHONPATH, "PYTHONHASHSEED": seed}
             process = writers.enter_context(subprocess.Popen(argv, env=environment, stdout=subprocess.PIPE, text=True))
             writers.callback(process.kill)
             return process

@@ -72,7 +72,7 @@ class Endpoint:
         self.url, self.key = url, key
         self.network = network or Machine()
 
-    def answers(self, path="/health"):
+    def responds(self, path="/health"):
         try:
             return self.request(path).status == 200
         except OSError:

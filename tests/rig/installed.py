@@ -107,7 +107,7 @@ class Applied:
         endpoint = self.endpoint()
         with self.cluster.network():
             # kube-proxy's rules follow a pod's readiness with a delay.
-            until(lambda: endpoint.answers("/v1/models"), f"the Service {self.name} to answer", 60)
+            until(lambda: endpoint.responds("/v1/models"), f"the Service {self.name} to answer", 60)
             yield endpoint
 
     def delete(self):

@@ -30,5 +30,5 @@ def running_store(network):
     argv = [paths.CONNECTOR_PACKAGES / "mooncake" / "mooncake_master", "--rpc_address=127.0.0.1"]
     with Logged(network.inside(argv), engine.engine_environment() | engine.CONNECTOR_VARIABLES) as master:
         store = Endpoint("http://127.0.0.1:9003", network)
-        master.until(lambda: store.answers("/metrics"), "Mooncake's master")
+        master.until(lambda: store.responds("/metrics"), "Mooncake's master")
         yield store

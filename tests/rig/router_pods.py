@@ -59,7 +59,7 @@ class RouterPods(ExitStack):
         process = Logged(container.argv, container.environment | variables)
         self.enter_context(process)
         endpoint = Endpoint(f"http://127.0.0.1:{port}")
-        process.until(lambda: endpoint.answers("/ready"), "the router to be ready", 60)
+        process.until(lambda: endpoint.responds("/ready"), "the router to be ready", 60)
         return process, endpoint
 
 

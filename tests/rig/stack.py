@@ -271,7 +271,7 @@ class Plain(Endpoint):
         self._server = server
 
     def request(self, *args, **kwargs):
-        self._server.until(Endpoint(self.url).answers, "the plain server", START_TIMEOUT)
+        self._server.until(Endpoint(self.url).responds, "the plain server", START_TIMEOUT)
         return super().request(*args, **kwargs)
 
 
