@@ -131,18 +131,22 @@ def test_a_call_that_came_during_a_step_is_not_held_up(cluster, start):
     loop, called, resume = start("prefill"), threading.Event(), threading.Event()
     loop.finish(leased(cluster, "prefill", ""))
     loop.back_off()
-    core, loop.core.call = loop.core, called.set
-    core.model_executor.thread.submit(resume.wait, 30)
-    core.output_queue.put_nowait = lambda output: None
+    core, workers = loop.core, loop.core.model_executor
+    core.call, core.output_queue.put_nowait = called.set, lambda output: None
+    workers.thread.submit(lambda: None).result()
+    workers.thread.submit(resume.wait, 60)
+    workers.polled.clear()
+    for _ in range(core.batch_queue_size - 1):  # these passes take the outputs of steps that have already run
+        core.input_queue.put(WAKE_UP)
+        loop.back_off()
     with ThreadPoolExecutor(1) as thread:
         core.input_queue.put(WAKE_UP)
         turning = thread.submit(loop.back_off)
-        until(lambda: core.model_executor.thread._work_queue.qsize() and not core.input_queue.qsize(), "a step")
+        until(workers.polled.is_set, "the core to wait for its workers")
         core.input_queue.put((EngineCoreRequestType.UTILITY, (0, 0, "call", ())))
-        until(lambda: core._deferred_inputs or called.is_set() or turning.done(), "the core to take the call")
+        until(lambda: core._deferred_inputs, "the core to defer the call")
         resume.set()
         turning.result()
-    loop.back_off()
     del core.output_queue.put_nowait
     assert called.is_set()
 

@@ -1,6 +1,7 @@
 """vLLM's real engine core loop around a scripted engine, which a test turns one pass at a time."""
 
 import queue
+import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -37,15 +38,15 @@ class _BackgroundExecutor(_InlineExecutor):
     def __init__(self, engine):
         super().__init__(engine)
         self.thread, self._futures = ThreadPoolExecutor(1), deque()
+        self.polled = threading.Event()
 
     def _start(self, *work):
+        def wait_briefly(*_):
+            self.polled.set()
+            wait([running], 0.001)
+
         running = self.thread.submit(self._engine.execute, *work)
-        return FutureWrapper(
-            self._futures,
-            running.result,
-            response_ready=running.done,
-            wait_for_response=lambda *_: wait([running], 0.001),
-        )
+        return FutureWrapper(self._futures, running.result, response_ready=running.done, wait_for_response=wait_briefly)
 
     def close(self):
         self.thread.shutdown()
