@@ -156,7 +156,7 @@ def test_a_cluster_at_rest_is_not_read_again_until_a_secret_changes(plane, names
         before = reads()
         until(has_rested, "a rest", 120)
         namespace.kubectl("delete", "secret/qwen-keyring")
-        until(lambda: namespace.get("secret/qwen-keyring"), "the keyring, before the next resync at rest", 25)
+        until(lambda: namespace.get("secret/qwen-keyring"), "the keyring, before the next resync at rest", 40)
 
 
 async def test_kopf_gets_only_labelled_objects_and_writes_nothing_to_them(plane, namespace, monkeypatch):

@@ -1,8 +1,8 @@
 """Wires the informer, the cache and the queue to the reconcile, and keeps each cluster's state while it exists.
 
 A cluster is reconciled on each event, and every 10 s for what depends on time alone. A cluster at rest has nothing of
-that sort that is urgent, so every 10 s only its Secrets are read, and it is reconciled if one has changed, or once a
-minute.
+that sort that is urgent, so only its Secrets are read, every 20 s. It is reconciled if one has changed, and otherwise
+every two minutes.
 """
 
 import time
@@ -24,7 +24,7 @@ from epd_operator.render import Object
 
 _QUIET_BEFORE_REST = 20
 """Seconds without an event. They outlast the short waits that an event starts, such as the scheduler's backoff."""
-_RESYNC_AT_REST = 60
+_RESYNC_AT_REST = 120
 
 
 class Controller:

@@ -18,6 +18,8 @@ from epd_operator.render.key import api_key_secret, key_ref, keyring_secret
 
 _TRUSTED_FOR = 5.0
 """A Secret is read again after this many seconds. No watch says when it changes, and reconciles come in bursts."""
+_POLLED_AFTER = 15.0
+"""At rest they are read on every other resync, since these calls are most of the operator's work then."""
 
 
 class Keys:
@@ -38,9 +40,9 @@ class Keys:
         self._read.clear()
 
     async def have_changed(self) -> bool:
-        """Read each Secret again, and return whether any was made, edited or deleted since it was last read."""
-        earlier, self._read = self._read, {}
-        return any([await self._secret(name) != secret for name, (_, secret) in earlier.items()])
+        """Read again the Secrets that are due, and return whether any was made, edited or deleted."""
+        due = {name: secret for name, (at, secret) in self._read.items() if time.monotonic() > at + _POLLED_AFTER}
+        return any([await self._secret(name) != secret for name, secret in due.items()])
 
     async def load_keyring(self) -> None:
         self._known |= _keys_in(await self._secret(self._names.keyring))
