@@ -11,7 +11,7 @@ UNSEEN = {"observedGeneration": -1}
 
 
 class _Reported(Section):
-    model_config = ConfigDict(validate_by_name=True)
+    model_config = ConfigDict(validate_by_name=True, defer_build=True)  # `epd validate` never needs these
 
 
 class Condition(_Reported):

@@ -1,5 +1,6 @@
 """This module says what the operator puts in each role's pod: its containers, its user and its volumes."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,10 +9,13 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.pod_merge import Template
 from epd_operator.api.storage import ModelVolume, SharedStorage, Tier
 from epd_operator.api.units import format_size
-from epd_operator.plan.topology import Disk, disks_of, kv_offload
+from epd_operator.plan.topology import disks_of, kv_offload
 
 PodRole = Role | Literal["router"]
 EVERY_ROLE: tuple[PodRole, ...] = (*ROLES, "router")
+
+Pods = dict[PodRole, Template]
+"""The spec of each role's pod, with the user's templates merged in."""
 
 PATHS = {"connector": "/epd/connector", "home": "/epd/home", "tmp": "/tmp", "shm": "/dev/shm", "models": "/models"}
 """Where the engine sees each volume."""
@@ -47,6 +51,13 @@ def container_in(pod: Template, name: str) -> Template:
     return next((each for each in everyone if each["name"] == name), {})
 
 
+def mounted_volumes(pod: Template) -> dict[str, Template]:
+    """Return the volumes of an engine's container by their paths."""
+    volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
+    mounts = container_in(pod, ENGINE_CONTAINER).get("volumeMounts", [])
+    return {posixpath.normpath(mount["mountPath"]): volumes.get(mount["name"], {}) for mount in mounts}
+
+
 def volumes(spec: Spec, role: Role) -> list[Template]:
     return list({volume["name"]: volume for volume, _ in _placed_volumes(spec, role)}.values())
 
@@ -73,16 +84,13 @@ def _placed_volumes(spec: Spec, role: Role) -> Iterator[tuple[Template, Template
     if spec.model.volume:
         yield named("models", spec.model.volume), {"mountPath": PATHS["models"]}
     for disk in disks_of(spec, role):
-        yield _scratch(disk) if disk.scratch_size else named(disk.name, disk.source), {"mountPath": disk.mount}
+        scratch = {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
+        yield scratch if disk.scratch_size else named(disk.name, disk.source), {"mountPath": disk.mount}
     for name, path in spec.engine.profile.scratch.items():
         yield {"name": name, "emptyDir": {}}, {"mountPath": path}
     for part in spec.engine.profile.driver_mounts:
         volume = {"name": part.name, "hostPath": {"path": part.path, "type": part.type}}
         yield volume, {"mountPath": part.path, "readOnly": True}
-
-
-def _scratch(disk: Disk) -> Template:
-    return {"name": disk.name, "emptyDir": {"sizeLimit": format_size(disk.scratch_size)}}
 
 
 def router_storage(spec: Spec, generated_secret: str) -> dict[str, list[Template]]:

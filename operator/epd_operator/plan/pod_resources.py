@@ -9,17 +9,8 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.containers import Resources
 from epd_operator.api.pod_merge import Template, merge
 from epd_operator.api.units import format_size, parse_quantity
+from epd_operator.plan import topology
 from epd_operator.plan.pod_layout import PodRole, main_container
-from epd_operator.plan.topology import (
-    disks_of,
-    encoder_offload,
-    joins_mooncake_store,
-    mooncake_buffer_device,
-    moves_embeddings,
-    moves_kv_cache,
-    reuses_embeddings,
-    shared_storage,
-)
 from epd_operator.plan.user_pods import FieldValue, containers
 
 Side = Literal["requests", "limits"]
@@ -48,7 +39,7 @@ def resources(spec: Spec, role: PodRole) -> Template:
 
 def _with_scratch_space(spec: Spec, role: Role, own: Template) -> Template:
     """Request storage for the emptyDir tiers, because the scheduler does not look at an emptyDir's size."""
-    size = sum(disk.scratch_size for disk in disks_of(spec, role))
+    size = sum(disk.scratch_size for disk in topology.disks_of(spec, role))
     if not size or any(name == "ephemeral-storage" for _, name in amounts(spec, role, ENGINE_CONTAINER)):
         return own
     return merge(own, {"requests": {"ephemeral-storage": format_size(size)}})
@@ -80,29 +71,29 @@ def _encoder_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
     # An encoder's first rank serves the output. Every rank of a consumer's first stage holds a copy.
     holders = 1 if role == "encoder" else min(sizes.tensor * sizes.data, sizes.ranks_in_a_pod)
     # A Mooncake encoder stages outputs on the device that made them, whatever the buffer device.
-    device = spec.engine.profile.buffer_device if role == "encoder" else mooncake_buffer_device(spec)
-    if moves_embeddings(spec, role) and (cache.connector == "bundled" or device == "cpu"):
+    device = spec.engine.profile.buffer_device if role == "encoder" else topology.mooncake_buffer_device(spec)
+    if topology.moves_embeddings(spec, role) and (cache.connector == "bundled" or device == "cpu"):
         yield "spec.encoderCache.bufferSize", holders * cache.buffer_size
-    if moves_embeddings(spec, role) and cache.connector == "bundled":
+    if topology.moves_embeddings(spec, role) and cache.connector == "bundled":
         yield "the encoder connector's own use", holders * BEYOND_THE_BUFFER
-    if joins_mooncake_store(spec, role):
+    if topology.joins_mooncake_store(spec, role):
         yield "spec.encoderCache.crossEncoderCache.readBufferSize", cache.cross_encoder_cache.read_buffer_size
         if device == "cpu":
             yield "spec.encoderCache.crossEncoderCache.maxPendingSize", cache.cross_encoder_cache.max_pending_size
 
 
 def _reuse(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
-    sharing, offload = spec.encoder_cache.cross_encoder_cache, encoder_offload(spec, role)
+    sharing, offload = spec.encoder_cache.cross_encoder_cache, topology.encoder_offload(spec, role)
     if role != "encoder" or spec.encoder_cache.connector != "bundled":
         return
-    if reuses_embeddings(spec):
+    if topology.reuses_embeddings(spec):
         for_a_peer = bool(offload and sharing.enabled)
         yield "spec.encoderCache.crossEncoderCache.readBufferSize", (1 + for_a_peer) * sharing.read_buffer_size
-    if writers := bool(offload) + bool(shared_storage(spec)):
+    if writers := bool(offload) + bool(topology.shared_storage(spec)):
         yield "spec.encoderCache.crossEncoderCache.maxPendingSize", writers * sharing.max_pending_size
 
 
 def _kv_cache(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
-    if moves_kv_cache(spec, role) and spec.kv_cache.connector == "bundled":
+    if topology.moves_kv_cache(spec, role) and spec.kv_cache.connector == "bundled":
         staging = min(spec.kv_cache.buffer_size, 2 * CHUNK_SIZE * MAX_STAGING_BUFFERS)
         yield "spec.kvCache.bufferSize", spec.pools[role].parallelism.ranks_in_a_pod * staging

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
-from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
+from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.pod_layout import PodRole
+from epd_operator.api.units import parse_quantity
+from epd_operator.plan.pod_layout import PodRole, main_container
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class FieldValue:
     def __contains__(self, key: str) -> bool:
         """Say whether the key is given, even as null."""
         return key in (self.value or {})
+
+    @property
+    def quantity(self) -> Fraction:
+        return parse_quantity(self.value or 0)
 
     def fields(self) -> Iterator[tuple[str, "FieldValue"]]:
         return ((key, self[key]) for key in self.value or {})
@@ -50,15 +56,22 @@ def containers(spec: Spec, role: PodRole, name: str | None = None) -> Iterator[F
             yield from (each for each in template["spec"][field].items() if name in (None, each["name"].value))
 
 
+def declared_volumes(spec: Spec, role: PodRole) -> list[FieldValue]:
+    return [volume for template in templates(spec, role) for volume in template["spec"]["volumes"].items()]
+
+
+def env_entries(spec: Spec, role: PodRole) -> dict[str, FieldValue]:
+    """Return the user's last `env` entry for each variable of the main container."""
+    own = {"router": spec.router.env} if role == "router" else {"engine": spec.engine.env, role: spec.pools[role].env}
+    lists = [
+        FieldValue(f"spec.{owner}.env", [{"name": v.name, "value": v.value, "valueFrom": v.value_from} for v in env])
+        for owner, env in own.items()
+    ]
+    lists += [container["env"] for container in containers(spec, role, main_container(role))]
+    return {entry.value["name"]: entry for env in lists for entry in env.items()}
+
+
 def variables(spec: Spec, role: Role) -> dict[str, FieldValue]:
     """Return the value that the user last gives each of the engine's variables. It is empty with `valueFrom`."""
-    found = {
-        variable.name: FieldValue(f"spec.{owner}.env[{index}].value", variable.value or "")
-        for owner, env in (("engine", spec.engine.env), (role, spec.pools[role].env))
-        for index, variable in enumerate(env)
-    }
-    for variable in (
-        each for container in containers(spec, role, ENGINE_CONTAINER) for each in container["env"].items()
-    ):
-        found[variable["name"].value] = FieldValue(variable["value"].path, variable["value"].value or "")
-    return found
+    entries = env_entries(spec, role).items()
+    return {name: FieldValue(f"{entry.path}.value", entry.value.get("value") or "") for name, entry in entries}

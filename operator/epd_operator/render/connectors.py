@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.settings import (
+    CacheSettings,
     CrossEncoderSettings,
     EncoderCacheSettings,
     KVCacheSettings,
@@ -13,22 +14,10 @@ from epd_connector.contracts.settings import (
     SharedStorageSettings,
     TierSettings,
 )
+from epd_operator.api.caches import EncoderCache, KVCache
 from epd_operator.api.cluster import Spec
 from epd_operator.api.storage import KVOffload, Offload
-from epd_operator.plan.topology import (
-    encoder_offload,
-    joins_mooncake_store,
-    kv_offload,
-    mooncake_buffer_device,
-    moves_embeddings,
-    moves_kv_cache,
-    reuses_embeddings,
-    shared_disk,
-    shared_storage,
-    tier_disks,
-    uses_mooncake,
-    uses_nixl,
-)
+from epd_operator.plan import topology
 from epd_operator.render.environment import compact_json, from_pod
 from epd_operator.render.templating import Object
 
@@ -46,28 +35,28 @@ _FORCED_TRANSPORT = {"tcp": "MC_FORCE_TCP", "rdma": "MC_FORCE_HCA"}
 
 def connector_args(spec: Spec, role: Role, fingerprint: str) -> Iterator[str]:
     """Yield the connectors' flags. The kubelet expands them, so they must hold no free text of the user's."""
-    if moves_embeddings(spec, role):
+    if topology.moves_embeddings(spec, role):
         settings = _bundled_encoder_cache if spec.encoder_cache.connector == "bundled" else _mooncake
         side = {"ec_role": "ec_producer" if role == "encoder" else "ec_consumer"}
         yield f"--ec-transfer-config={compact_json(side | settings(spec, role, fingerprint))}"
     connectors: list[Object] = []
-    if moves_kv_cache(spec, role):
+    if topology.moves_kv_cache(spec, role):
         side = {"kv_role": "kv_producer" if role == "prefill" else "kv_consumer"}
-        connectors.append(side | (_nixl(spec) if uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)))
-    if offload := kv_offload(spec, role):
-        connectors.append(_offloading(_kv_offload_settings(spec, role, offload, fingerprint)))
+        connectors.append(side | (_nixl(spec) if topology.uses_nixl(spec) else _bundled_kv_cache(spec, fingerprint)))
+    if offload := topology.kv_offload(spec, role):
+        connectors.append(_offloading(offload, spec.pools[role].parallelism.data, fingerprint))
     if connectors:
         yield f"--kv-transfer-config={compact_json(_side_by_side(connectors))}"
 
 
 def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
     variables: dict[str, str | Object] = {}
-    if uses_nixl(spec) and moves_kv_cache(spec, role):
+    if topology.uses_nixl(spec) and topology.moves_kv_cache(spec, role):
         variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = from_pod("status.podIP")
         variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(spec.kv_cache.port)
-    if uses_mooncake(spec) and moves_embeddings(spec, role):
+    if topology.uses_mooncake(spec) and topology.moves_embeddings(spec, role):
         variables[_FORCED_TRANSPORT[spec.encoder_cache.mooncake.protocol]] = "1"
-    if joins_mooncake_store(spec, role):
+    if topology.joins_mooncake_store(spec, role):
         variables["MOONCAKE_CONFIG_PATH"] = f"{_STORE_FOLDER}/{_STORE_KEY}"
     return variables
 
@@ -75,27 +64,13 @@ def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
 def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
     """Return the name of the ConfigMap to mount at each folder."""
     name = spec.encoder_cache.mooncake.store_config_map_name
-    return {_STORE_FOLDER: name} if name and joins_mooncake_store(spec, role) else {}
+    return {_STORE_FOLDER: name} if name and topology.joins_mooncake_store(spec, role) else {}
 
 
-def encoder_cache_settings(spec: Spec, fingerprint: str) -> EncoderCacheSettings:
-    """Return the settings of the bundled encoder connector that all pools share."""
-    cache = spec.encoder_cache
-    return EncoderCacheSettings(
-        port=cache.port,
-        buffer_size=cache.buffer_size,
-        control_timeout=cache.control_timeout,
-        transfer_timeout=cache.transfer_timeout,
-        lease_timeout=cache.lease_timeout,
-        encrypt=spec.security.encrypt_transfers,
-        fingerprint=fingerprint,
-    )
-
-
-def kv_cache_settings(spec: Spec, fingerprint: str) -> KVCacheSettings:
-    """Return the settings of the bundled KV connector."""
-    cache = spec.kv_cache
-    return KVCacheSettings(
+def bundled_settings(spec: Spec, cache: EncoderCache | KVCache, fingerprint: str) -> CacheSettings:
+    """Return the settings of a cache's bundled connector that all pools share."""
+    kind = EncoderCacheSettings if isinstance(cache, EncoderCache) else KVCacheSettings
+    return kind(
         port=cache.port,
         buffer_size=cache.buffer_size,
         control_timeout=cache.control_timeout,
@@ -107,7 +82,8 @@ def kv_cache_settings(spec: Spec, fingerprint: str) -> KVCacheSettings:
 
 
 def _bundled_encoder_cache(spec: Spec, role: Role, fingerprint: str) -> Object:
-    settings = encoder_cache_settings(spec, fingerprint).model_copy(update=_encoder_disk_settings(spec, role))
+    shared = bundled_settings(spec, spec.encoder_cache, fingerprint)
+    settings = shared.model_copy(update=_encoder_disk_settings(spec, role))
     return {
         "ec_connector": "EPDEncoderConnector",
         "ec_connector_module_path": PACKAGE,
@@ -122,7 +98,7 @@ def _mooncake(spec: Spec, role: Role, fingerprint: str) -> Object:
         "control_timeout_s": cache.control_timeout,
         "push_wait_timeout_s": cache.transfer_timeout,
     }
-    if joins_mooncake_store(spec, role):
+    if topology.joins_mooncake_store(spec, role):
         extra |= {
             "cross_encoder_cache": True,
             "store_max_pending_items": sharing.max_pending_items,
@@ -136,7 +112,7 @@ def _mooncake(spec: Spec, role: Role, fingerprint: str) -> Object:
         "ec_ip": POD_ADDRESS,
         "ec_port": cache.port,
         "ec_buffer_size": cache.buffer_size,
-        "ec_buffer_device": mooncake_buffer_device(spec),
+        "ec_buffer_device": topology.mooncake_buffer_device(spec),
         "ec_connector_extra_config": extra,
     }
 
@@ -146,11 +122,16 @@ def _bundled_kv_cache(spec: Spec, fingerprint: str) -> Object:
         "kv_connector": "EPDKVConnector",
         "kv_connector_module_path": PACKAGE,
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": kv_cache_settings(spec, fingerprint).model_dump(),
+        "kv_connector_extra_config": bundled_settings(spec, spec.kv_cache, fingerprint).model_dump(),
     }
 
 
-def _offloading(settings: KVOffloadSettings) -> Object:
+def _offloading(offload: KVOffload, data_ranks: int, fingerprint: str) -> Object:
+    """Give each data rank a region of memory of its own. All ranks share the disks' folders."""
+    tiers, memory = _tier_settings("kv", offload), offload.memory // data_ranks
+    settings = KVOffloadSettings(
+        ssd=tiers.get("ssd"), hdd=tiers.get("hdd"), timeout=offload.timeout, memory=memory, fingerprint=fingerprint
+    )
     return {
         "kv_role": "kv_both",
         "kv_connector": "EPDOffloadingConnector",
@@ -185,16 +166,16 @@ def _nixl(spec: Spec) -> Object:
 def _encoder_disk_settings(spec: Spec, role: Role) -> dict[str, object]:
     """Return only the settings that this pool acts on, so that the other pools do not restart for a change to them."""
     settings: dict[str, object] = {}
-    if offload := encoder_offload(spec, role):
+    if offload := topology.encoder_offload(spec, role):
         tiers = _tier_settings("encoder", offload)
         settings["offload"] = OffloadSettings(ssd=tiers.get("ssd"), hdd=tiers.get("hdd"), timeout=offload.timeout)
-    if shared := shared_storage(spec):
+    if shared := topology.shared_storage(spec):
         settings["shared_storage"] = SharedStorageSettings(
-            folder=shared_disk(shared).folder,
+            folder=topology.shared_disk(shared).folder,
             size=shared.size if role == "encoder" else None,
             timeout=shared.timeout,
         )
-    if role == "encoder" and (settings or reuses_embeddings(spec)):
+    if role == "encoder" and (settings or topology.reuses_embeddings(spec)):
         sharing = spec.encoder_cache.cross_encoder_cache
         settings["cross_encoder_cache"] = CrossEncoderSettings(
             enabled=sharing.enabled,
@@ -205,14 +186,6 @@ def _encoder_disk_settings(spec: Spec, role: Role) -> dict[str, object]:
     return settings
 
 
-def _kv_offload_settings(spec: Spec, role: Role, offload: KVOffload, fingerprint: str) -> KVOffloadSettings:
-    """Give each data rank a region of memory of its own. All ranks share the disks' folders."""
-    tiers, memory = _tier_settings("kv", offload), offload.memory // spec.pools[role].parallelism.data
-    return KVOffloadSettings(
-        ssd=tiers.get("ssd"), hdd=tiers.get("hdd"), timeout=offload.timeout, memory=memory, fingerprint=fingerprint
-    )
-
-
 def _tier_settings(cache: str, offload: Offload) -> dict[str, TierSettings]:
-    disks = tier_disks(cache, offload)
+    disks = topology.tier_disks(cache, offload)
     return {label: TierSettings(folder=disk.folder, size=disk.source.size) for label, disk in disks.items()}

@@ -97,7 +97,8 @@ def fields_of(section: type[BaseModel]) -> dict[str, FieldInfo]:
 
 def section_in(field: FieldInfo) -> type[BaseModel] | None:
     """Return the section that the field is, or is a list of."""
-    return next((part for part in _parts([field.annotation]) if _is_section(part)), None)
+    classes = (part for part in _parts([field.annotation]) if isinstance(part, type))
+    return next((each for each in classes if issubclass(each, BaseModel)), None)
 
 
 def fields_at(root: type[BaseModel], location: Location) -> dict[str, FieldInfo]:
@@ -141,10 +142,6 @@ def _locations(section: type[BaseModel]) -> list[Location]:
         if (inner := section_in(field)) and all(get_origin(part) is not list for part in _parts([field.annotation])):
             found += [(name, *location) for location in _locations(inner)]
     return found
-
-
-def _is_section(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
 def _parts(annotations: Iterable[Any]) -> Iterator[Any]:

@@ -5,7 +5,7 @@ and then on the pods that it renders to.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -15,8 +15,10 @@ from yaml import YAMLError
 from epd_connector.contracts.labels import ROLES
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.api.field_error import FieldError, Severity
-from epd_operator.validation.checks import CHECKS, POD_CHECKS
-from epd_operator.validation.rendered import render_pods
+from epd_operator.plan.pod_layout import PodRole, pod_roles
+from epd_operator.render.children import render_role
+from epd_operator.render.workload_kinds import first_pod, template_of, workload_in
+from epd_operator.validation.checks import run_checks
 from epd_operator.validation.shape import explain
 
 # They bound the memory and the time that a validation takes.
@@ -31,36 +33,44 @@ class Validation:
     """The resource, only if there are no errors."""
 
     errors: Sequence[FieldError]
-    warnings: Sequence[FieldError]
+    warnings: Sequence[FieldError] = field(default_factory=list)
 
 
 def validate(document: Mapping[str, Any]) -> Validation:
     """Check a resource as a file holds it."""
     fields = _as_written(document)
     if list(islice(_values(fields), _MOST_VALUES, _MOST_VALUES + 1)):
-        return _by_severity(None, [FieldError("spec", f"has over {_MOST_VALUES} values, too many to check; use fewer")])
+        return Validation(None, [FieldError("spec", f"has over {_MOST_VALUES} values, too many to check; use fewer")])
     try:
         cluster = EPDCluster.model_validate(fields)
     except ValidationError as failure:
         if (count := failure.error_count()) > _MOST_MISTAKES:
-            return _by_severity(
+            return Validation(
                 None, [FieldError("spec", f"has {count} mistakes, too many to list; check its indentation")]
             )
-        return _by_severity(None, list(explain(failure, EPDCluster)))
-    return _by_severity(cluster, _broken_rules(cluster))
+        return Validation(None, list(explain(failure, EPDCluster)))
+    found = _broken_rules(cluster)
+    errors = [error for error in found if error.severity is Severity.ERROR]
+    warnings = [error for error in found if error.severity is Severity.WARNING]
+    return Validation(None if errors else cluster, errors, warnings)
 
 
 def _broken_rules(cluster: EPDCluster) -> list[FieldError]:
-    found = [error for check in CHECKS for error in check(cluster.spec)]
+    found = list(run_checks(cluster.spec))
     try:
-        pods = render_pods(cluster)
+        pods = {role: _render_pod(cluster, role) for role in pod_roles(cluster.spec)}
     except (ValidationError, YAMLError):
         # Settings that a connector refuses cannot be rendered, nor can a name too long for YAML. Both are in `found`.
         if all(error.severity is Severity.WARNING for error in found):
             raise
     else:
-        found += [error for check in POD_CHECKS for error in check(cluster.spec, pods)]
+        found += run_checks(cluster.spec, pods)
     return list(dict.fromkeys(found))
+
+
+def _render_pod(cluster: EPDCluster, role: PodRole) -> Any:
+    """Return the spec of the role's pod, or of its leader. No check reads the runtime image or the key's id."""
+    return first_pod(template_of(workload_in(render_role(cluster, role, "runtime", None))))["spec"]
 
 
 def validate_stored(live: Mapping[str, Any]) -> Validation:
@@ -94,10 +104,3 @@ def _values(node: object) -> Iterator[object]:
     yield node
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         yield from _values(child)
-
-
-def _by_severity(cluster: EPDCluster | None, found: Sequence[FieldError]) -> Validation:
-    errors = [error for error in found if error.severity is Severity.ERROR]
-    return Validation(
-        None if errors else cluster, errors, [error for error in found if error.severity is Severity.WARNING]
-    )

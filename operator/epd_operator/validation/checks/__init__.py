@@ -1,12 +1,18 @@
 """This package holds the rules that span fields, each a small function that yields what is wrong and its fix.
 
-A module lists the checks that read the spec in `CHECKS`, and those that also read the rendered pods in `POD_CHECKS`.
+Every public function of these modules is a check, and its parameters say what it is run on:
+
+- `spec` alone: once.
+- `role: Role`: once for each pool. With `role: PodRole`, for the router too.
+- `pods`: after the others, with the pods that the spec renders to.
 """
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError
+from epd_operator.plan.pod_layout import PodRole, Pods, pod_roles
 from epd_operator.validation.checks import (
     connectors,
     flags,
@@ -23,28 +29,30 @@ from epd_operator.validation.checks import (
     spelling,
     storage,
 )
-from epd_operator.validation.rendered import Pods
 
-CHECKS: tuple[Callable[[Spec], Iterator[FieldError]], ...] = (
-    *model.CHECKS,
-    *connectors.CHECKS,
-    *mooncake.CHECKS,
-    *storage.CHECKS,
-    *parallelism.CHECKS,
-    *ports.CHECKS,
-    *resources.CHECKS,
-    *pod_overrides.CHECKS,
-    *pods.CHECKS,
-    *spelling.CHECKS,
-    *flags.CHECKS,
-    *media.CHECKS,
-    *router.CHECKS,
-    *lifecycle.CHECKS,
+_MODULES = (
+    *(model, connectors, mooncake, storage, parallelism, ports, resources),
+    *(pod_overrides, pods, spelling, flags, media, router, lifecycle),
 )
-POD_CHECKS: tuple[Callable[[Spec, Pods], Iterator[FieldError]], ...] = (
-    *model.POD_CHECKS,
-    *mooncake.POD_CHECKS,
-    *storage.POD_CHECKS,
-    *resources.POD_CHECKS,
-    *pods.POD_CHECKS,
-)
+"""In the order in which their errors are reported."""
+
+_CHECKS = [
+    function
+    for module in _MODULES
+    for name, function in vars(module).items()
+    if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
+]
+
+
+def run_checks(spec: Spec, rendered: Pods | None = None) -> Iterator[FieldError]:
+    """Run the checks that read only the spec or, given the rendered pods, those that read them too."""
+    extra = [rendered] if rendered else []
+    for check in _CHECKS:
+        parameters = inspect.get_annotations(check)
+        if ("pods" in parameters) != bool(rendered):
+            continue
+        if "role" in parameters:
+            for role in pod_roles(spec) if parameters["role"] == PodRole else spec.pools:
+                yield from check(spec, role, *extra)
+        else:
+            yield from check(spec, *extra)

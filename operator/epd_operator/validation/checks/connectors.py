@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
+from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import drafter
 from epd_operator.plan.topology import kv_offload, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.render.connectors import encoder_cache_settings, kv_cache_settings
+from epd_operator.render.connectors import bundled_settings
 from epd_operator.validation.shape import reword
 
 _BUNDLED_ONLY = {"mooncake": ("lease_timeout",), "nixl": ("buffer_size", "control_timeout", "transfer_timeout")}
@@ -23,13 +24,10 @@ _UNLESS_MLA = "unless the model uses MLA or has fewer KV heads than ranks"
 
 def connectors_accept_their_settings(spec: Spec) -> Iterator[FieldError]:
     """Build the settings that a bundled connector will parse, so that its own rules judge the fields."""
-    for path, cache, build in (
-        ("spec.encoderCache", spec.encoder_cache, encoder_cache_settings),
-        ("spec.kvCache", spec.kv_cache, kv_cache_settings),
-    ):
+    for path, cache in ("spec.encoderCache", spec.encoder_cache), ("spec.kvCache", spec.kv_cache):
         try:
             if cache.connector == "bundled":
-                build(spec, fingerprint="")
+                bundled_settings(spec, cache, fingerprint="")
         except ValidationError as failure:
             for error in failure.errors():
                 yield FieldError(".".join([path, *(to_camel(str(step)) for step in error["loc"])]), reword(error))
@@ -90,21 +88,20 @@ def drafters_match(spec: Spec) -> Iterator[FieldError]:
         )
 
 
-def kv_cache_stays_in_place(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flags, allocator = flags_of(spec, role), variables(spec, role).get("PYTORCH_CUDA_ALLOC_CONF")
-        exempt = flags.on("--enable-cumem-allocator") or spec.engine.sleep.enabled
-        if (
-            (moves_kv_cache(spec, role) or kv_offload(spec, role))
-            and allocator
-            and "expandable_segments:True" in str(allocator.value)
-            and not exempt
-        ):
-            yield FieldError(
-                allocator.path,
-                "vLLM refuses expandable_segments:True with a KV connector, as it can move pages; "
-                "remove it, or add --enable-cumem-allocator",
-            )
+def kv_cache_stays_in_place(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags, allocator = flags_of(spec, role), variables(spec, role).get("PYTORCH_CUDA_ALLOC_CONF")
+    exempt = flags.on("--enable-cumem-allocator") or spec.engine.sleep.enabled
+    if (
+        (moves_kv_cache(spec, role) or kv_offload(spec, role))
+        and allocator
+        and "expandable_segments:True" in str(allocator.value)
+        and not exempt
+    ):
+        yield FieldError(
+            allocator.path,
+            "vLLM refuses expandable_segments:True with a KV connector, as it can move pages; "
+            "remove it, or add --enable-cumem-allocator",
+        )
 
 
 def nixl_can_renew_its_lease(spec: Spec) -> Iterator[FieldError]:
@@ -141,18 +138,3 @@ def heads_can_be_regrouped(spec: Spec) -> Iterator[FieldError]:
         yield warning(layout.path, message)
     if (flag := flags_of(spec, "decode").last("--kv-cache-dtype")) and flag.value.startswith("nvfp4"):
         yield warning(flag.path, message)
-
-
-CHECKS = (
-    connectors_accept_their_settings,
-    settings_have_a_pool,
-    settings_suit_the_connector,
-    written_leases_outlast_transfers,
-    encryption_covers_every_link,
-    drafters_match,
-    kv_cache_stays_in_place,
-    nixl_can_renew_its_lease,
-    nixl_knows_the_accelerator,
-    context_is_split_over_all_ranks,
-    heads_can_be_regrouped,
-)

@@ -2,19 +2,14 @@
 
 from collections.abc import Iterator
 
+from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.cache_flags import (
-    CACHE_VARIABLES,
-    PAGE_FLAGS,
-    PAGE_VARIABLES,
-    cache_setting,
-    cache_settings,
-)
+from epd_operator.plan.cache_flags import CACHE_VARIABLES, PAGE_FLAGS, PAGE_VARIABLES, cache_setting, cache_settings
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS, OWNED_ROUTER_VARIABLES
-from epd_operator.plan.pod_layout import PodRole, main_container, pod_roles
+from epd_operator.plan.pod_layout import PodRole
 from epd_operator.plan.topology import moves_embeddings, moves_kv_cache
-from epd_operator.plan.user_pods import containers
+from epd_operator.plan.user_pods import env_entries
 from epd_operator.plan.vllm_parser import all_args, flags_of, read_flags
 from epd_operator.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
 
@@ -79,83 +74,61 @@ def prefill_takes_the_tools_that_decode_does(spec: Spec) -> Iterator[FieldError]
             )
 
 
-def flags_reach_clients(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flags = flags_of(spec, role)
-        for name, void in VOID_FLAGS.items():
-            if (flag := flags.last(name)) and not void.holds_anyway(flag, spec):
-                yield FieldError(flag.path, f"{name} would have no effect: {void.instead}")
+def flags_reach_clients(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags = flags_of(spec, role)
+    for name, void in VOID_FLAGS.items():
+        if (flag := flags.last(name)) and not void.holds_anyway(flag, spec):
+            yield FieldError(flag.path, f"{name} would have no effect: {void.instead}")
 
 
-def variables_reach_clients(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for name, (path, value) in _variables(spec, role).items():
-            if (void := VOID_VARIABLES.get(name)) and (value is None or not void.holds_anyway(value, spec)):
-                yield FieldError(path, f"{name} would have no effect: {void.instead}")
-            elif role == "router" and name == "VLLM_API_KEY":
-                yield FieldError(path, f"{name} would have no effect: {OWNED_ENGINE_VARIABLES[name].instead}")
+def variables_reach_clients(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    for name, entry in env_entries(spec, role).items():
+        path, value = entry["name"].path, entry["value"].value or ""
+        if (void := VOID_VARIABLES.get(name)) and (entry["valueFrom"].value or not void.holds_anyway(value, spec)):
+            yield FieldError(path, f"{name} would have no effect: {void.instead}")
+        elif role == "router" and name == "VLLM_API_KEY":
+            yield FieldError(path, f"{name} would have no effect: {OWNED_ENGINE_VARIABLES[name].instead}")
 
 
-def middleware_sees_only_the_router(spec: Spec) -> Iterator[FieldError]:
+def middleware_sees_only_the_router(spec: Spec, role: Role) -> Iterator[FieldError]:
     """Only warn, because it still runs, and only its author knows whether it needs a client's own request."""
-    for role in spec.pools:
-        if flag := flags_of(spec, role).last("--middleware"):
-            yield warning(
-                flag.path,
-                "it sees the router's calls, without a client's key, address or own headers, and clients get none of "
-                "its routes or headers; check keys with spec.router.apiKeySecretRef, and do the rest at a Gateway",
-            )
+    if flag := flags_of(spec, role).last("--middleware"):
+        yield warning(
+            flag.path,
+            "it sees the router's calls, without a client's key, address or own headers, and clients get none of "
+            "its routes or headers; check keys with spec.router.apiKeySecretRef, and do the rest at a Gateway",
+        )
 
 
-def _variables(spec: Spec, role: PodRole) -> dict[str, tuple[str, str | None]]:
-    """Return where each variable is last named, and its value, which is None if it comes from elsewhere."""
-    lists = {"router": spec.router.env} if role == "router" else {"engine": spec.engine.env, role: spec.pools[role].env}
-    found = {
-        variable.name: (f"spec.{owner}.env[{index}].name", None if variable.value_from else variable.value or "")
-        for owner, env in lists.items()
-        for index, variable in enumerate(env)
-    }
-    for container in containers(spec, role, main_container(role)):
-        for variable in container["env"].items():
-            value = None if variable["valueFrom"].value else variable["value"].value or ""
-            found[variable["name"].value] = variable["name"].path, value
-    return found
+def flags_have_their_companions(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags = flags_of(spec, role)
+    for name, companion in _COMPANIONS.items():
+        if (flag := flags.on(name)) and not flags.on(companion):
+            yield FieldError(flag.path, f"vLLM refuses {name} without {companion}; add that too")
+    if (flag := flags.last("--attention-backend")) and flags.mapping("--attention-config").get("backend"):
+        yield FieldError(flag.path, "vLLM refuses this together with the backend in --attention-config; keep one")
+    if role == "encoder" and (flag := flags.last("--mamba-block-size")) and not flags.on("--enable-prefix-caching"):
+        yield FieldError(flag.path, "needs prefix caching, which encoders lack; give it to the other pools alone")
 
 
-def flags_have_their_companions(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flags = flags_of(spec, role)
-        for name, companion in _COMPANIONS.items():
-            if (flag := flags.on(name)) and not flags.on(companion):
-                yield FieldError(flag.path, f"vLLM refuses {name} without {companion}; add that too")
-        if (flag := flags.last("--attention-backend")) and flags.mapping("--attention-config").get("backend"):
-            yield FieldError(flag.path, "vLLM refuses this together with the backend in --attention-config; keep one")
-        if role == "encoder" and (flag := flags.last("--mamba-block-size")) and not flags.on("--enable-prefix-caching"):
-            yield FieldError(flag.path, "needs prefix caching, which encoders lack; give it to the other pools alone")
+def limits_are_possible(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags = flags_of(spec, role)
+    tokens, requests = flags.last("--max-num-batched-tokens"), flags.last("--max-num-seqs")
+    if tokens and requests and tokens.number and tokens.number < (requests.number or 0):
+        yield FieldError(tokens.path, f"must be at least --max-num-seqs, which is {requests.value}; raise it")
+    whole, longest = flags.last("--enable-chunked-prefill"), spec.model.max_model_len or 0
+    if whole and whole.negated and tokens and 0 < (tokens.number or 0) < longest:
+        yield FieldError(tokens.path, f"must be at least spec.model.maxModelLen ({longest}) without chunked prefill")
 
 
-def limits_are_possible(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flags = flags_of(spec, role)
-        tokens, requests = flags.last("--max-num-batched-tokens"), flags.last("--max-num-seqs")
-        if tokens and requests and tokens.number and tokens.number < (requests.number or 0):
-            yield FieldError(tokens.path, f"must be at least --max-num-seqs, which is {requests.value}; raise it")
-        whole, longest = flags.last("--enable-chunked-prefill"), spec.model.max_model_len or 0
-        if whole and whole.negated and tokens and 0 < (tokens.number or 0) < longest:
-            yield FieldError(
-                tokens.path, f"must be at least spec.model.maxModelLen ({longest}) without chunked prefill"
-            )
-
-
-def engines_serve_chat(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flags = flags_of(spec, role)
-        for deaf in filter(None, map(flags.on, ("--tokens-only", "--skip-tokenizer-init"))):
-            yield FieldError(deaf.path, "the router sends engines text, which they could not read; remove the flag")
-        if (flag := flags.last("--runner")) and flag.value == "pooling":
-            yield FieldError(flag.path, "a pooling engine writes no answers for the router to serve; remove the flag")
-        if (flag := flags.last("--api-server-count")) and flag.number is not None and flag.number < 1:
-            yield FieldError(flag.path, "leaves the engine with no HTTP server; use 1 or more")
+def engines_serve_chat(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags = flags_of(spec, role)
+    for deaf in filter(None, map(flags.on, ("--tokens-only", "--skip-tokenizer-init"))):
+        yield FieldError(deaf.path, "the router sends engines text, which they could not read; remove the flag")
+    if (flag := flags.last("--runner")) and flag.value == "pooling":
+        yield FieldError(flag.path, "a pooling engine writes no answers for the router to serve; remove the flag")
+    if (flag := flags.last("--api-server-count")) and flag.number is not None and flag.number < 1:
+        yield FieldError(flag.path, "leaves the engine with no HTTP server; use 1 or more")
 
 
 def adapters_leave_the_embeddings_alone(spec: Spec) -> Iterator[FieldError]:
@@ -163,24 +136,7 @@ def adapters_leave_the_embeddings_alone(spec: Spec) -> Iterator[FieldError]:
         yield FieldError(flag.path, "encoders load no adapters; remove this flag or the encoder pool")
 
 
-def transfers_are_counted(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flag = flags_of(spec, role).on("--disable-log-stats")
-        if flag and (moves_embeddings(spec, role) or moves_kv_cache(spec, role)):
-            yield warning(flag.path, "also turns off the metrics that show failed transfers; remove it")
-
-
-CHECKS = (
-    owned_flags_are_left_alone,
-    variables_are_the_users_own,
-    pools_agree_on_cache_settings,
-    prefill_takes_the_tools_that_decode_does,
-    flags_reach_clients,
-    variables_reach_clients,
-    middleware_sees_only_the_router,
-    flags_have_their_companions,
-    limits_are_possible,
-    engines_serve_chat,
-    adapters_leave_the_embeddings_alone,
-    transfers_are_counted,
-)
+def transfers_are_counted(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flag = flags_of(spec, role).on("--disable-log-stats")
+    if flag and (moves_embeddings(spec, role) or moves_kv_cache(spec, role)):
+        yield warning(flag.path, "also turns off the metrics that show failed transfers; remove it")

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import drafter
-from epd_operator.plan.pod_layout import pod_roles
+from epd_operator.plan.pod_layout import PodRole
 from epd_operator.plan.stopping import engine_stopping, router_stopping
 from epd_operator.plan.user_pods import templates, variables
 from epd_operator.plan.vllm_parser import flags_of
@@ -17,12 +18,10 @@ _NO_WAKING = "vllm-ascend refuses to wake from sleep with the NZ weight format o
 _NZ_OFF = f"set weight_nz_mode to 0 in {_ASCEND_CONFIG}"
 
 
-def a_rollout_can_begin(spec: Spec) -> Iterator[FieldError]:
-    for role, pool in spec.pools.items():
-        if not pool.rollout.max_surge and not pool.rollout.most_down:
-            yield FieldError(
-                f"spec.{role}.rollout.maxUnavailable", "is 0, so no pod can be replaced; raise it or maxSurge"
-            )
+def a_rollout_can_begin(spec: Spec, role: Role) -> Iterator[FieldError]:
+    rollout = spec.pools[role].rollout
+    if not rollout.max_surge and not rollout.most_down:
+        yield FieldError(f"spec.{role}.rollout.maxUnavailable", "is 0, so no pod can be replaced; raise it or maxSurge")
 
 
 def a_rollout_leaves_an_engine(spec: Spec) -> Iterator[FieldError]:
@@ -34,34 +33,32 @@ def a_rollout_leaves_an_engine(spec: Spec) -> Iterator[FieldError]:
         )
 
 
-def a_drain_has_time_to_end(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        stopping = router_stopping(spec) if role == "router" else engine_stopping(spec)
-        has_own_drain = role != "router" and spec.engine.drain_timeout
-        source = "spec.engine.drainTimeout" if has_own_drain else "spec.router.limits.requestTimeout"
-        given = [each["spec"] for each in templates(spec, role) if "terminationGracePeriodSeconds" in each["spec"]]
-        grace = given[-1]["terminationGracePeriodSeconds"] if given else None
-        if grace is not None and (grace.value or 0) < stopping.grace_period:
-            yield warning(
-                grace.path,
-                f"Kubernetes may kill the pod in the middle of a drain, which can take {stopping.grace_period}s; "
-                f"remove it, as it follows from {source}",
-            )
+def a_drain_has_time_to_end(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    stopping = router_stopping(spec) if role == "router" else engine_stopping(spec)
+    has_own_drain = role != "router" and spec.engine.drain_timeout
+    source = "spec.engine.drainTimeout" if has_own_drain else "spec.router.limits.requestTimeout"
+    given = [each["spec"] for each in templates(spec, role) if "terminationGracePeriodSeconds" in each["spec"]]
+    grace = given[-1]["terminationGracePeriodSeconds"] if given else None
+    if grace is not None and (grace.value or 0) < stopping.grace_period:
+        yield warning(
+            grace.path,
+            f"Kubernetes may kill the pod in the middle of a drain, which can take {stopping.grace_period}s; "
+            f"remove it, as it follows from {source}",
+        )
 
 
-def one_thing_scales_a_pool(spec: Spec) -> Iterator[FieldError]:
-    for role, pool in spec.pools.items():
-        if not (scaling := pool.autoscaling):
-            continue
-        if pool.replicas:
-            yield FieldError(f"spec.{role}.replicas", "cannot stand beside autoscaling; keep one")
-        if scaling.min_replicas > scaling.max_replicas:
-            yield FieldError(f"spec.{role}.autoscaling.minReplicas", f"is above maxReplicas, {scaling.max_replicas}")
-        if scaling.target_in_flight >= (most := spec.router.limits.max_in_flight) * (spec.router.replicas or 1):
-            yield warning(
-                f"spec.{role}.autoscaling.targetInFlight",
-                f"may never be passed, as a router takes {most} requests; lower it, or raise router.limits.maxInFlight",
-            )
+def one_thing_scales_a_pool(spec: Spec, role: Role) -> Iterator[FieldError]:
+    if not (scaling := spec.pools[role].autoscaling):
+        return
+    if spec.pools[role].replicas:
+        yield FieldError(f"spec.{role}.replicas", "cannot stand beside autoscaling; keep one")
+    if scaling.min_replicas > scaling.max_replicas:
+        yield FieldError(f"spec.{role}.autoscaling.minReplicas", f"is above maxReplicas, {scaling.max_replicas}")
+    if scaling.target_in_flight >= (most := spec.router.limits.max_in_flight) * (spec.router.replicas or 1):
+        yield warning(
+            f"spec.{role}.autoscaling.targetInFlight",
+            f"may never be passed, as a router takes {most} requests; lower it, or raise router.limits.maxInFlight",
+        )
 
 
 def sleeping_is_enabled_first(spec: Spec) -> Iterator[FieldError]:
@@ -109,15 +106,3 @@ def ascend_has_one_profiler(spec: Spec) -> Iterator[FieldError]:
         flags = flags_of(spec, role)
         if (flag := flags.last(_ASCEND_CONFIG)) and flags.mapping(flag.name).get("msmonitor_use_daemon"):
             yield FieldError(flag.path, f"msmonitor_use_daemon {clash}")
-
-
-CHECKS = (
-    a_rollout_can_begin,
-    a_rollout_leaves_an_engine,
-    a_drain_has_time_to_end,
-    one_thing_scales_a_pool,
-    sleeping_is_enabled_first,
-    level_two_can_reload_every_weight,
-    ascend_can_wake,
-    ascend_has_one_profiler,
-)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.topology import uses_mooncake
@@ -26,19 +27,17 @@ def engines_take_media(spec: Spec) -> Iterator[FieldError]:
             )
 
 
-def engines_take_what_encoders_do(spec: Spec) -> Iterator[FieldError]:
+def engines_take_what_encoders_do(spec: Spec, role: Role) -> Iterator[FieldError]:
     if not spec.encoder:
         return
-    encoded = _media_limits(flags_of(spec, "encoder"))
-    for role in spec.pools:
-        flags = flags_of(spec, role)
-        kinds = [kind for kind, count in _media_limits(flags).items() if count == 0 and encoded.get(kind) != 0]
-        if kinds and not _refusal_of_media(flags) and (flag := flags.last("--limit-mm-per-prompt")):
-            yield warning(
-                flag.path,
-                f"{role} engines then refuse {' and '.join(kinds)}, which they are sent when a transfer fails, and "
-                "always for some models; give them the encoders' limit",
-            )
+    encoded, flags = _media_limits(flags_of(spec, "encoder")), flags_of(spec, role)
+    kinds = [kind for kind, count in _media_limits(flags).items() if count == 0 and encoded.get(kind) != 0]
+    if kinds and not _refusal_of_media(flags) and (flag := flags.last("--limit-mm-per-prompt")):
+        yield warning(
+            flag.path,
+            f"{role} engines then refuse {' and '.join(kinds)}, which they are sent when a transfer fails, and "
+            "always for some models; give them the encoders' limit",
+        )
 
 
 def _refusal_of_media(flags: Flags) -> Flag | None:
@@ -53,21 +52,16 @@ def _media_limits(flags: Flags) -> dict[str, object]:
     return {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()}
 
 
-def only_encoders_preprocess_on_the_accelerator(spec: Spec) -> Iterator[FieldError]:
-    device = spec.engine.profile.buffer_device
-    for role in spec.pools:
-        flag = flags_of(spec, role).last("--mm-processor-device")
-        if flag and flag.value == device != "cpu" and role != "encoder":
-            yield FieldError(flag.path, f"vLLM preprocesses on {device} only in encoders; move it to spec.encoder.args")
+def only_encoders_preprocess_on_the_accelerator(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flag, device = flags_of(spec, role).last("--mm-processor-device"), spec.engine.profile.buffer_device
+    if flag and flag.value == device != "cpu" and role != "encoder":
+        yield FieldError(flag.path, f"vLLM preprocesses on {device} only in encoders; move it to spec.encoder.args")
 
 
-def tensors_are_shared_with_one_rank(spec: Spec) -> Iterator[FieldError]:
-    for role, pool in spec.pools.items():
-        flag = flags_of(spec, role).last("--mm-tensor-ipc")
-        if flag and flag.value == "torch_shm" and pool.parallelism.ranks > 1:
-            yield FieldError(
-                flag.path, f"torch_shm serves one rank, but spec.{role}.parallelism has more; remove the flag"
-            )
+def tensors_are_shared_with_one_rank(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flag = flags_of(spec, role).last("--mm-tensor-ipc")
+    if flag and flag.value == "torch_shm" and spec.pools[role].parallelism.ranks > 1:
+        yield FieldError(flag.path, f"torch_shm serves one rank, but spec.{role}.parallelism has more; remove the flag")
 
 
 def pools_decode_videos_alike(spec: Spec) -> Iterator[FieldError]:
@@ -97,22 +91,10 @@ def encoders_can_return_metadata(spec: Spec) -> Iterator[FieldError]:
         )
 
 
-def pruned_videos_stay_on_one_engine(spec: Spec) -> Iterator[FieldError]:
+def pruned_videos_stay_on_one_engine(spec: Spec, role: Role) -> Iterator[FieldError]:
     """Refuse pruning with a prefill pool. vLLM corrects positions as it reads embeddings, which decode never does."""
-    for role in spec.pools if spec.prefill else ():
-        if (flag := flags_of(spec, role).last("--video-pruning-rate")) and flag.number:
-            yield FieldError(
-                flag.path,
-                "decode would continue a pruned video at the wrong positions; remove the flag or spec.prefill",
-            )
-
-
-CHECKS = (
-    engines_take_media,
-    engines_take_what_encoders_do,
-    only_encoders_preprocess_on_the_accelerator,
-    tensors_are_shared_with_one_rank,
-    pools_decode_videos_alike,
-    encoders_can_return_metadata,
-    pruned_videos_stay_on_one_engine,
-)
+    if spec.prefill and (flag := flags_of(spec, role).last("--video-pruning-rate")) and flag.number:
+        yield FieldError(
+            flag.path,
+            "decode would continue a pruned video at the wrong positions; remove the flag or spec.prefill",
+        )

@@ -4,18 +4,17 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from epd_connector.contracts.labels import ENGINE_CONTAINER
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_connector.contracts.versions import SUPPORTED, is_supported
 from epd_operator.api.accelerators import PROFILES, VLLM_VERSION
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.pod_merge import Template
-from epd_operator.plan.pod_layout import PATHS, container_in
+from epd_operator.plan.pod_layout import PATHS, Pods, container_in, mounted_volumes
 from epd_operator.plan.revision import can_move, is_true, why_unpinnable
 from epd_operator.plan.topology import disks_of, uses_mooncake, uses_nixl
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.rendered import Pods, mounted_volumes
 
 _CACHE_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -104,25 +103,14 @@ def the_model_is_within_reach(spec: Spec, pods: Pods) -> Iterator[FieldError]:
             yield warning(offline.path, "forbids downloads, but no volume can hold the model; add spec.model.volume")
 
 
-def cache_folders_are_writable(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in spec.pools:
-        if not container_in(pods[role], ENGINE_CONTAINER).get("securityContext", {}).get("readOnlyRootFilesystem"):
-            continue
-        folders = [*map(variables(spec, role).get, _CACHE_FOLDERS), flags_of(spec, role).last("--download-dir")]
-        for folder in filter(None, folders):
-            if folder.value.startswith("/") and not _is_on_a_volume(pods[role], folder.value):
-                yield warning(
-                    folder.path,
-                    f"{folder.value} is on the pod's read-only root; use a folder on a volume, such as "
-                    f"{PATHS['models']} with spec.model.volume",
-                )
-
-
-CHECKS = (
-    revision_can_be_pinned,
-    name_is_an_id_or_a_path,
-    there_is_an_image,
-    a_published_image_suits_the_engines,
-    the_stock_image_has_the_connectors,
-)
-POD_CHECKS = (the_model_is_within_reach, cache_folders_are_writable)
+def cache_folders_are_writable(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
+    if not container_in(pods[role], ENGINE_CONTAINER).get("securityContext", {}).get("readOnlyRootFilesystem"):
+        return
+    folders = [*map(variables(spec, role).get, _CACHE_FOLDERS), flags_of(spec, role).last("--download-dir")]
+    for folder in filter(None, folders):
+        if folder.value.startswith("/") and not _is_on_a_volume(pods[role], folder.value):
+            yield warning(
+                folder.path,
+                f"{folder.value} is on the pod's read-only root; use a folder on a volume, such as "
+                f"{PATHS['models']} with spec.model.volume",
+            )

@@ -9,10 +9,9 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.pod_merge import Template
 from epd_operator.api.units import format_duration
-from epd_operator.plan.pod_layout import container_in
+from epd_operator.plan.pod_layout import Pods, container_in
 from epd_operator.plan.topology import joins_mooncake_store, moves_embeddings, uses_mooncake
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.rendered import Pods
 
 _SETTINGS = "spec.encoderCache.mooncake"
 _SHARING = "spec.encoderCache.crossEncoderCache"
@@ -102,14 +101,3 @@ def mooncake_settings_are_in_use(spec: Spec) -> Iterator[FieldError]:
         )
     elif cache.mooncake.store_config_map_name and not sharing.enabled:
         yield warning(f"{_SETTINGS}.storeConfigMapName", f"has no effect; set {_SHARING}.enabled or remove this")
-
-
-CHECKS = (
-    encoder_is_unsharded,
-    reservation_outlasts_a_transfer,
-    buffer_is_on_a_device_of_the_pod,
-    sharing_has_a_store,
-    shared_embeddings_are_named_by_content,
-    mooncake_settings_are_in_use,
-)
-POD_CHECKS = (rdma_has_a_device,)

@@ -7,12 +7,7 @@ from epd_connector.contracts.ranks import can_join
 from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Parallelism
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.topology import (
-    kv_offload,
-    receives_embeddings,
-    uses_mooncake,
-    uses_nixl,
-)
+from epd_operator.plan.topology import kv_offload, receives_embeddings, uses_mooncake, uses_nixl
 from epd_operator.plan.user_pods import variables
 from epd_operator.plan.vllm_parser import flags_of
 
@@ -125,52 +120,33 @@ def context_is_not_split(spec: Spec) -> Iterator[FieldError]:
             )
 
 
-def ranks_follow_the_parallelism(spec: Spec) -> Iterator[FieldError]:
-    for role, pool in spec.pools.items():
-        flags, sizes = flags_of(spec, role), pool.parallelism
-        if (flag := flags.last("--prefill-context-parallel-size")) and (flag.number or 1) > 1:
-            yield FieldError(flag.path, f"adds ranks that get no accelerator or port; use spec.{role}.parallelism")
-        if (flag := flags.last("--decode-context-parallel-size")) and sizes.tensor % (flag.number or 1):
+def ranks_follow_the_parallelism(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags, sizes = flags_of(spec, role), spec.pools[role].parallelism
+    if (flag := flags.last("--prefill-context-parallel-size")) and (flag.number or 1) > 1:
+        yield FieldError(flag.path, f"adds ranks that get no accelerator or port; use spec.{role}.parallelism")
+    if (flag := flags.last("--decode-context-parallel-size")) and sizes.tensor % (flag.number or 1):
+        yield FieldError(
+            flag.path,
+            f"must divide spec.{role}.parallelism.tensor, which is {sizes.tensor}; "
+            "change one, or give the flag only to the pools that it suits",
+        )
+    if (flag := flags.on("--enable-eplb")) and sizes.tensor * sizes.data == 1:
+        yield FieldError(flag.path, f"needs several ranks; raise spec.{role}.parallelism, or keep it off that pool")
+
+
+def ranks_see_their_devices(spec: Spec, role: Role) -> Iterator[FieldError]:
+    visible, ranks = variables(spec, role).get("CUDA_VISIBLE_DEVICES"), spec.pools[role].parallelism.ranks_in_a_pod
+    is_cuda = spec.engine.profile.buffer_device == "cuda"
+    if is_cuda and visible and visible.value and len(visible.value.split(",")) < ranks:
+        yield FieldError(visible.path, f"hides some of the {ranks} devices that {role} pods need; remove the variable")
+
+
+def ranks_are_processes_of_the_pod(spec: Spec, role: Role) -> Iterator[FieldError]:
+    flags, sizes = flags_of(spec, role), spec.pools[role].parallelism
+    for flag in filter(None, map(flags.last, ("--distributed-executor-backend", "--data-parallel-backend"))):
+        if flag.value in ("ray", "external_launcher"):
             yield FieldError(
-                flag.path,
-                f"must divide spec.{role}.parallelism.tensor, which is {sizes.tensor}; "
-                "change one, or give the flag only to the pools that it suits",
+                flag.path, f"{flag.value} is not there to start ranks: each pod starts its own; remove the flag"
             )
-        if (flag := flags.on("--enable-eplb")) and sizes.tensor * sizes.data == 1:
-            yield FieldError(flag.path, f"needs several ranks; raise spec.{role}.parallelism, or keep it off that pool")
-
-
-def ranks_see_their_devices(spec: Spec) -> Iterator[FieldError]:
-    for role, pool in spec.pools.items() if spec.engine.profile.buffer_device == "cuda" else ():
-        visible, ranks = variables(spec, role).get("CUDA_VISIBLE_DEVICES"), pool.parallelism.ranks_in_a_pod
-        if visible and visible.value and len(visible.value.split(",")) < ranks:
-            yield FieldError(
-                visible.path, f"hides some of the {ranks} devices that {role} pods need; remove the variable"
-            )
-
-
-def ranks_are_processes_of_the_pod(spec: Spec) -> Iterator[FieldError]:
-    for role, pool in spec.pools.items():
-        flags, sizes = flags_of(spec, role), pool.parallelism
-        for flag in filter(None, map(flags.last, ("--distributed-executor-backend", "--data-parallel-backend"))):
-            if flag.value in ("ray", "external_launcher"):
-                yield FieldError(
-                    flag.path, f"{flag.value} is not there to start ranks: each pod starts its own; remove the flag"
-                )
-            if flag.value == "uni" and sizes.tensor * sizes.pipeline > 1:
-                yield FieldError(flag.path, f"uni runs one rank, but spec.{role}.parallelism has more; remove the flag")
-
-
-CHECKS = (
-    ranks_divide_among_the_nodes,
-    memory_is_shared_within_a_pod,
-    mooncake_finds_its_ranks_on_the_leader,
-    encoders_are_whole,
-    kv_transfer_has_one_stage,
-    tensor_sizes_can_be_joined,
-    packed_heads_meet_equal_ranks,
-    context_is_not_split,
-    ranks_follow_the_parallelism,
-    ranks_see_their_devices,
-    ranks_are_processes_of_the_pod,
-)
+        if flag.value == "uni" and sizes.tensor * sizes.pipeline > 1:
+            yield FieldError(flag.path, f"uni runs one rank, but spec.{role}.parallelism has more; remove the flag")

@@ -3,14 +3,14 @@
 import posixpath
 from collections.abc import Iterator
 
-from epd_connector.contracts.labels import ENGINE_CONTAINER
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.cluster import GROUP, Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import CACHE_VARIABLES
 from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
-from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, own_container_names, pod_roles
+from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, own_container_names
 from epd_operator.plan.ports import plan_ports
-from epd_operator.plan.user_pods import FieldValue, containers, templates
+from epd_operator.plan.user_pods import FieldValue, containers, declared_volumes, templates
 from epd_operator.render import Names
 
 _LABELS = Names("any", None).labels("any").keys()
@@ -26,98 +26,75 @@ def _own_containers(spec: Spec, role: PodRole) -> Iterator[FieldValue]:
         yield from containers(spec, role, name)
 
 
-def nulls_leave_the_pod_whole(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        needed: list[tuple[FieldValue, tuple[str, ...]]] = [
-            (template["spec"], ("containers", "initContainers", "volumes", "securityContext"))
-            for template in templates(spec, role)
-        ]
-        for container in _own_containers(spec, role):
-            needed += [(container, ("env", "ports", "volumeMounts", "resources", "startupProbe", "readinessProbe"))]
-            needed += [(container["resources"], ("requests", "limits"))]
-        for place, keys in needed:
-            yield from (
-                FieldError(place[key].path, _REMOVES_OURS) for key in keys if key in place and place[key].value is None
+def nulls_leave_the_pod_whole(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    needed: list[tuple[FieldValue, tuple[str, ...]]] = [
+        (template["spec"], ("containers", "initContainers", "volumes", "securityContext"))
+        for template in templates(spec, role)
+    ]
+    for container in _own_containers(spec, role):
+        needed += [(container, ("env", "ports", "volumeMounts", "resources", "startupProbe", "readinessProbe"))]
+        needed += [(container["resources"], ("requests", "limits"))]
+    for place, keys in needed:
+        yield from (
+            FieldError(place[key].path, _REMOVES_OURS) for key in keys if key in place and place[key].value is None
+        )
+
+
+def labels_are_the_users_own(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    for template in templates(spec, role):
+        for field in "labels", "annotations":
+            for key, place in template["metadata"][field].fields():
+                if key.startswith(f"{GROUP}/") or (field == "labels" and key in _LABELS):
+                    yield FieldError(place.path, f"the operator owns {key}, to tell its pods apart; choose another key")
+
+
+def commands_and_images_come_from_fields(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    for container in _own_containers(spec, role):
+        if container["name"].value == ENGINE_CONTAINER:
+            flags_field = f"add flags in {_owner(container)}.args"
+            instead = {"command": flags_field, "args": flags_field, "image": "use spec.engine.image"}
+        else:
+            instead = {"command": "remove it", "args": "remove it", "image": "use spec.runtimeImage"}
+        for key, advice in instead.items():
+            if key in container:
+                yield FieldError(container[key].path, f"the operator owns this container's {key}: {advice}")
+
+
+def template_variables_are_the_users_own(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    table = OWNED_ROUTER_VARIABLES if role == "router" else OWNED_ENGINE_VARIABLES
+    for container in containers(spec, role, main_container(role)):
+        for name in (variable["name"] for variable in container["env"].items()):
+            if owned := table.get(name.value):
+                yield FieldError(name.path, owned.refusal(name.value, _owner(name)))
+            elif role != "router" and name.value in CACHE_VARIABLES:
+                yield FieldError(name.path, f"{name.value} changes what the caches hold; move it to spec.engine.env")
+        if container["envFrom"].value:
+            yield warning(
+                container["envFrom"].path,
+                "its variables cannot be checked, and one that the operator owns or that changes the caches "
+                f"would go unnoticed; list them in {_owner(container)}.env with valueFrom",
             )
 
 
-def labels_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for template in templates(spec, role):
-            for field in "labels", "annotations":
-                for key, place in template["metadata"][field].fields():
-                    if key.startswith(f"{GROUP}/") or (field == "labels" and key in _LABELS):
-                        yield FieldError(
-                            place.path, f"the operator owns {key}, to tell its pods apart; choose another key"
-                        )
+def ports_have_distinct_names(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    ours = {port.name: port.port for port in plan_ports(spec, role)}
+    taken = {main_container(role): ours}
+    for container in containers(spec, role):
+        numbers = taken.setdefault(container["name"].value, {})
+        for port in container["ports"].items():
+            name, number = port["name"], port["containerPort"].value
+            if name.value and numbers.setdefault(name.value, number) != number:
+                yield FieldError(name.path, f"is already the name of port {numbers[name.value]}; choose another")
+            elif "name" in port and name.value is None and number in ours.values():
+                yield FieldError(name.path, _REMOVES_OURS)
 
 
-def commands_and_images_come_from_fields(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for container in _own_containers(spec, role):
-            if container["name"].value == ENGINE_CONTAINER:
-                flags_field = f"add flags in {_owner(container)}.args"
-                instead = {"command": flags_field, "args": flags_field, "image": "use spec.engine.image"}
-            else:
-                instead = {"command": "remove it", "args": "remove it", "image": "use spec.runtimeImage"}
-            for key, advice in instead.items():
-                if key in container:
-                    yield FieldError(container[key].path, f"the operator owns this container's {key}: {advice}")
-
-
-def template_variables_are_the_users_own(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        table = OWNED_ROUTER_VARIABLES if role == "router" else OWNED_ENGINE_VARIABLES
-        for container in containers(spec, role, main_container(role)):
-            for name in (variable["name"] for variable in container["env"].items()):
-                if owned := table.get(name.value):
-                    yield FieldError(name.path, owned.refusal(name.value, _owner(name)))
-                elif role != "router" and name.value in CACHE_VARIABLES:
-                    yield FieldError(
-                        name.path, f"{name.value} changes what the caches hold; move it to spec.engine.env"
-                    )
-            if container["envFrom"].value:
-                yield warning(
-                    container["envFrom"].path,
-                    "its variables cannot be checked, and one that the operator owns or that changes the caches "
-                    f"would go unnoticed; list them in {_owner(container)}.env with valueFrom",
-                )
-
-
-def ports_have_distinct_names(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        ours = {port.name: port.port for port in plan_ports(spec, role)}
-        taken = {main_container(role): ours}
-        for container in containers(spec, role):
-            numbers = taken.setdefault(container["name"].value, {})
-            for port in container["ports"].items():
-                name, number = port["name"], port["containerPort"].value
-                if name.value and numbers.setdefault(name.value, number) != number:
-                    yield FieldError(name.path, f"is already the name of port {numbers[name.value]}; choose another")
-                elif "name" in port and name.value is None and number in ours.values():
-                    yield FieldError(name.path, _REMOVES_OURS)
-
-
-def connectors_stay_in_place(spec: Spec) -> Iterator[FieldError]:
+def connectors_stay_in_place(spec: Spec, role: Role) -> Iterator[FieldError]:
     folder = PATHS["connector"]
-    for role in spec.pools:
-        for template in templates(spec, role):
-            for volume in template["spec"]["volumes"].items():
-                if volume["name"].value == "connector" and volume["emptyDir"].value is None:
-                    yield FieldError(
-                        volume["name"].path, "is the volume that holds the connectors; choose another name"
-                    )
-        for container in _own_containers(spec, role):
-            for path in (mount["mountPath"] for mount in container["volumeMounts"].items()):
-                if f"{posixpath.normpath(path.value)}/".startswith(f"{folder}/"):
-                    yield FieldError(path.path, f"would hide the connectors in {folder}; choose another path")
-
-
-CHECKS = (
-    nulls_leave_the_pod_whole,
-    labels_are_the_users_own,
-    commands_and_images_come_from_fields,
-    template_variables_are_the_users_own,
-    ports_have_distinct_names,
-    connectors_stay_in_place,
-)
+    for volume in declared_volumes(spec, role):
+        if volume["name"].value == "connector" and volume["emptyDir"].value is None:
+            yield FieldError(volume["name"].path, "is the volume that holds the connectors; choose another name")
+    for container in _own_containers(spec, role):
+        for path in (mount["mountPath"] for mount in container["volumeMounts"].items()):
+            if f"{posixpath.normpath(path.value)}/".startswith(f"{folder}/"):
+                yield FieldError(path.path, f"would hide the connectors in {folder}; choose another path")

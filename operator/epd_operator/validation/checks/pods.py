@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from epd_connector.contracts.labels import ENGINE_CONTAINER
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.pod_merge import HANDLERS, PROBES, Template
-from epd_operator.plan.pod_layout import PodRole, container_in, main_container, own_container_names, pod_roles
+from epd_operator.plan.pod_layout import PodRole, Pods, container_in, main_container, own_container_names
 from epd_operator.plan.user_pods import FieldValue, containers, templates
-from epd_operator.validation.rendered import Pods
 
 
 def _last(places: Iterable[FieldValue]) -> FieldValue | None:
@@ -29,123 +28,100 @@ def _security_field(spec: Spec, role: PodRole, container: str, key: str) -> Fiel
     return _last(holder["securityContext"][key] for holder in holders)
 
 
-def added_containers_are_complete(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        pod, main = pods[role], main_container(role)
-        for container in containers(spec, role):
-            name = container["name"]
-            merged = container_in(pod, name.value)
-            if name.value in own_container_names(role) or not merged:
-                continue
-            if not merged.get("image"):
-                yield FieldError(
-                    name.path,
-                    f"the operator has no container {name.value}; did you mean {main}? If not, give it an image",
-                )
-            for probe in (probe for probe in PROBES if container[probe].value is not None):
-                if len(HANDLERS & merged.get(probe, {"exec": {}}).keys()) != 1:
-                    yield FieldError(container[probe].path, "needs exactly one of httpGet, tcpSocket, exec and grpc")
+def added_containers_are_complete(spec: Spec, role: PodRole, pods: Pods) -> Iterator[FieldError]:
+    pod, main = pods[role], main_container(role)
+    for container in containers(spec, role):
+        name = container["name"]
+        merged = container_in(pod, name.value)
+        if name.value in own_container_names(role) or not merged:
+            continue
+        if not merged.get("image"):
+            yield FieldError(
+                name.path,
+                f"the operator has no container {name.value}; did you mean {main}? If not, give it an image",
+            )
+        for probe in (probe for probe in PROBES if container[probe].value is not None):
+            if len(HANDLERS & merged.get(probe, {"exec": {}}).keys()) != 1:
+                yield FieldError(container[probe].path, "needs exactly one of httpGet, tcpSocket, exec and grpc")
 
 
-def containers_have_distinct_names(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        lists = own_container_names(role)
-        for template in templates(spec, role):
-            for field in "containers", "initContainers":
-                for name in (each["name"] for each in template["spec"][field].items()):
-                    if (first := lists.setdefault(name.value, field)) != field:
-                        yield FieldError(name.path, f"{name.value} is one of the pod's {first}; move it or rename it")
+def containers_have_distinct_names(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    lists = own_container_names(role)
+    for template in templates(spec, role):
+        for field in "containers", "initContainers":
+            for name in (each["name"] for each in template["spec"][field].items()):
+                if (first := lists.setdefault(name.value, field)) != field:
+                    yield FieldError(name.path, f"{name.value} is one of the pod's {first}; move it or rename it")
 
 
-def mounts_and_claims_exist(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        pod = pods[role]
-        for container in containers(spec, role):
-            uses = (container["volumeMounts"], "volumes"), (container["resources"]["claims"], "resourceClaims")
-            for used, field in uses:
-                known = [each["name"] for each in pod.get(field, [])]
-                for name in (each["name"] for each in used.items() if each["name"].value not in known):
-                    hint, fix = did_you_mean(name.value, known), f"add it to podTemplate.spec.{field}"
-                    advice = f"{hint} If not, {fix}" if hint else fix
-                    yield FieldError(name.path, f"{name.value} is not among the pod's {field}; {advice}")
+def mounts_and_claims_exist(spec: Spec, role: PodRole, pods: Pods) -> Iterator[FieldError]:
+    pod = pods[role]
+    for container in containers(spec, role):
+        uses = (container["volumeMounts"], "volumes"), (container["resources"]["claims"], "resourceClaims")
+        for used, field in uses:
+            known = [each["name"] for each in pod.get(field, [])]
+            for name in (each["name"] for each in used.items() if each["name"].value not in known):
+                hint, fix = did_you_mean(name.value, known), f"add it to podTemplate.spec.{field}"
+                advice = f"{hint} If not, {fix}" if hint else fix
+                yield FieldError(name.path, f"{name.value} is not among the pod's {field}; {advice}")
 
 
-def deployments_take_the_pod(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for template in templates(spec, role):
-            for key in "activeDeadlineSeconds", "ephemeralContainers":
-                if template["spec"][key].value:
-                    yield FieldError(template["spec"][key].path, "a Deployment's pods cannot have this; remove it")
+def deployments_take_the_pod(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    for template in templates(spec, role):
+        for key in "activeDeadlineSeconds", "ephemeralContainers":
+            if template["spec"][key].value:
+                yield FieldError(template["spec"][key].path, "a Deployment's pods cannot have this; remove it")
 
 
-def security_settings_agree(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        pod = pods[role]
-        for name in (each["name"] for each in (*pod.get("containers", []), *pod.get("initContainers", []))):
-            security = _security(pod, name)
-            user = _security_field(spec, role, name, "runAsUser")
-            if user and security.get("runAsUser") == 0 and security.get("runAsNonRoot"):
-                yield FieldError(
-                    user.path, "is root, which the kubelet will not start; add runAsNonRoot: false beside it"
-                )
-            privileged = _security_field(spec, role, name, "privileged")
-            if privileged and security.get("privileged") and security.get("allowPrivilegeEscalation") is False:
-                yield FieldError(privileged.path, "needs allowPrivilegeEscalation: true beside it")
+def security_settings_agree(spec: Spec, role: PodRole, pods: Pods) -> Iterator[FieldError]:
+    pod = pods[role]
+    for name in (each["name"] for each in (*pod.get("containers", []), *pod.get("initContainers", []))):
+        security = _security(pod, name)
+        user = _security_field(spec, role, name, "runAsUser")
+        if user and security.get("runAsUser") == 0 and security.get("runAsNonRoot"):
+            yield FieldError(user.path, "is root, which the kubelet will not start; add runAsNonRoot: false beside it")
+        privileged = _security_field(spec, role, name, "privileged")
+        if privileged and security.get("privileged") and security.get("allowPrivilegeEscalation") is False:
+            yield FieldError(privileged.path, "needs allowPrivilegeEscalation: true beside it")
 
 
-def capabilities_take_effect(spec: Spec, pods: Pods) -> Iterator[FieldError]:
+def capabilities_take_effect(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
     """Warn of capabilities for a user other than root, who loses them, as Kubernetes sets no ambient ones."""
-    for role in spec.pools:
-        added = _last(
-            each["securityContext"]["capabilities"]["add"] for each in containers(spec, role, ENGINE_CONTAINER)
+    added = _last(each["securityContext"]["capabilities"]["add"] for each in containers(spec, role, ENGINE_CONTAINER))
+    if added and added.value and _is_not_root(_security(pods[role], ENGINE_CONTAINER)):
+        yield warning(
+            added.path,
+            "has no effect, because only root keeps added capabilities; set runAsUser: 0 and runAsNonRoot: false "
+            "in this securityContext, or for IPC_LOCK raise the container runtime's memlock limit instead",
         )
-        if added and added.value and _is_not_root(_security(pods[role], ENGINE_CONTAINER)):
+
+
+def host_network_is_risky(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    shared = _last(template["spec"]["hostNetwork"] for template in templates(spec, role))
+    if shared and shared.value:
+        yield warning(
+            shared.path,
+            "every pod listens on the same fixed ports, so each needs a node of its own, and the node's whole "
+            "network can reach it; for RDMA, give the pod a second interface instead",
+        )
+
+
+def nulls_may_not_arrive(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    for null in (null for template in templates(spec, role) for null in template.nulls()):
+        if not null.path.endswith((".spec", ".metadata", ".labels", ".annotations", ".creationTimestamp")):
             yield warning(
-                added.path,
-                "has no effect, because only root keeps added capabilities; set runAsUser: 0 and runAsNonRoot: false "
-                "in this securityContext, or for IPC_LOCK raise the container runtime's memlock limit instead",
+                null.path,
+                "is null, which removes the key only if it reaches the operator, and a plain kubectl apply drops "
+                "it; apply with --server-side, or remove the line",
             )
 
 
-def host_network_is_risky(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        shared = _last(template["spec"]["hostNetwork"] for template in templates(spec, role))
-        if shared and shared.value:
-            yield warning(
-                shared.path,
-                "every pod listens on the same fixed ports, so each needs a node of its own, and the node's whole "
-                "network can reach it; for RDMA, give the pod a second interface instead",
-            )
-
-
-def nulls_may_not_arrive(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for null in (null for template in templates(spec, role) for null in template.nulls()):
-            if not null.path.endswith((".spec", ".metadata", ".labels", ".annotations", ".creationTimestamp")):
-                yield warning(
-                    null.path,
-                    "is null, which removes the key only if it reaches the operator, and a plain kubectl apply drops "
-                    "it; apply with --server-side, or remove the line",
-                )
-
-
-def engines_can_open_their_devices(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in spec.pools if (group := spec.engine.profile.site_group) else ():
-        security = _security(pods[role], ENGINE_CONTAINER)
-        if _is_not_root(security) and "supplementalGroups" not in security:
-            yield warning(
-                "spec.engine.accelerator",
-                f"engines are not root, and most nodes let only the {group} group open these devices; put its number "
-                f"(`getent group {group}` on a node) in spec.engine.podTemplate.spec.securityContext."
-                "supplementalGroups, or [] if the devices are open to all",
-            )
-
-
-CHECKS = (containers_have_distinct_names, deployments_take_the_pod, host_network_is_risky, nulls_may_not_arrive)
-POD_CHECKS = (
-    added_containers_are_complete,
-    mounts_and_claims_exist,
-    security_settings_agree,
-    capabilities_take_effect,
-    engines_can_open_their_devices,
-)
+def engines_can_open_their_devices(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
+    security, group = _security(pods[role], ENGINE_CONTAINER), spec.engine.profile.site_group
+    if group and _is_not_root(security) and "supplementalGroups" not in security:
+        yield warning(
+            "spec.engine.accelerator",
+            f"engines are not root, and most nodes let only the {group} group open these devices; put its number "
+            f"(`getent group {group}` on a node) in spec.engine.podTemplate.spec.securityContext."
+            "supplementalGroups, or [] if the devices are open to all",
+        )

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from epd_connector.contracts.labels import Role
 from epd_operator.api.base import LAST_PORT
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.pod_merge import PROBES
-from epd_operator.plan.pod_layout import main_container, pod_roles
+from epd_operator.plan.pod_layout import PodRole, main_container
 from epd_operator.plan.ports import HTTP_PORT, PlannedPort, event_sockets, plan_ports, pod_ports
 from epd_operator.plan.user_pods import containers
 from epd_operator.plan.vllm_parser import flags_of
@@ -15,55 +16,46 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 _EPHEMERAL = range(32768, 61000)
 
 
-def ports_are_in_range(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        plan = plan_ports(spec, role)
-        for field in dict.fromkeys(planned.field for planned in plan if planned.field):
-            ports = [planned.port for planned in plan if planned.field == field]
-            if max(ports) > LAST_PORT:
-                highest = LAST_PORT - (max(ports) - min(ports))
-                fix = f"use {highest} or less" if highest > 0 else "use fewer ranks"
-                yield FieldError(field, f"{role} pods need ports {min(ports)} to {max(ports)}; {fix}")
-            elif min(ports) < _FIRST_UNPRIVILEGED_PORT:
-                yield warning(field, "engines are not root, so some nodes refuse them this port; use 1024 or more")
-            elif any(port in _EPHEMERAL for port in ports):
-                yield warning(
-                    field,
-                    "Linux gives ports 32768 to 60999 to other sockets, which may take this one before the engine "
-                    "does; use a lower port",
-                )
+def ports_are_in_range(spec: Spec, role: Role) -> Iterator[FieldError]:
+    plan = plan_ports(spec, role)
+    for field in dict.fromkeys(planned.field for planned in plan if planned.field):
+        ports = [planned.port for planned in plan if planned.field == field]
+        if max(ports) > LAST_PORT:
+            highest = LAST_PORT - (max(ports) - min(ports))
+            fix = f"use {highest} or less" if highest > 0 else "use fewer ranks"
+            yield FieldError(field, f"{role} pods need ports {min(ports)} to {max(ports)}; {fix}")
+        elif min(ports) < _FIRST_UNPRIVILEGED_PORT:
+            yield warning(field, "engines are not root, so some nodes refuse them this port; use 1024 or more")
+        elif any(port in _EPHEMERAL for port in ports):
+            yield warning(
+                field,
+                "Linux gives ports 32768 to 60999 to other sockets, which may take this one before the engine "
+                "does; use a lower port",
+            )
 
 
-def ports_are_distinct(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        taken: dict[int, PlannedPort] = {}
-        clashes: dict[str, str] = {}
-        for planned in pod_ports(spec, role):
-            first = taken.setdefault(planned.port, planned)
-            if first is not planned:
-                clashes.setdefault(
-                    planned.field or f"spec.{role}",
-                    f"puts {planned.name} on port {planned.port}, which {role} pods use for {first.name}; "
-                    "choose a port further away",
-                )
-        yield from (FieldError(field, message) for field, message in clashes.items())
+def ports_are_distinct(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    taken: dict[int, PlannedPort] = {}
+    clashes: dict[str, str] = {}
+    for planned in pod_ports(spec, role):
+        first = taken.setdefault(planned.port, planned)
+        if first is not planned:
+            clashes.setdefault(
+                planned.field or f"spec.{role}",
+                f"puts {planned.name} on port {planned.port}, which {role} pods use for {first.name}; "
+                "choose a port further away",
+            )
+    yield from (FieldError(field, message) for field, message in clashes.items())
 
 
-def event_endpoints_have_ports(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        for socket in event_sockets(flags_of(spec, role)):
-            if socket.port is None:
-                yield FieldError(socket.field, f"{socket.endpoint} has no port; write it like tcp://*:5557")
+def event_endpoints_have_ports(spec: Spec, role: Role) -> Iterator[FieldError]:
+    for socket in event_sockets(flags_of(spec, role)):
+        if socket.port is None:
+            yield FieldError(socket.field, f"{socket.endpoint} has no port; write it like tcp://*:5557")
 
 
-def probes_reach_the_server(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        for container in containers(spec, role, main_container(role)):
-            for port in (container[probe][how]["port"] for probe in PROBES for how in ("httpGet", "tcpSocket")):
-                if port.value not in (None, "http", HTTP_PORT):
-                    yield warning(
-                        port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http"
-                    )
-
-
-CHECKS = (ports_are_in_range, ports_are_distinct, event_endpoints_have_ports, probes_reach_the_server)
+def probes_reach_the_server(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    for container in containers(spec, role, main_container(role)):
+        for port in (container[probe][how]["port"] for probe in PROBES for how in ("httpGet", "tcpSocket")):
+            if port.value not in (None, "http", HTTP_PORT):
+                yield warning(port.path, f"the server listens on {HTTP_PORT}, so the probe may never pass; use http")

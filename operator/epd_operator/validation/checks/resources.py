@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from fractions import Fraction
 
 from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.accelerators import PROFILES, maker_of
@@ -11,12 +10,11 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.pod_merge import Template
 from epd_operator.api.units import format_size, parse_quantity
-from epd_operator.plan.pod_layout import PATHS, main_container, pod_roles
+from epd_operator.plan.pod_layout import PATHS, PodRole, Pods, main_container, mounted_volumes, pod_roles
 from epd_operator.plan.pod_resources import Side, amounts, host_buffers, own_resources
 from epd_operator.plan.topology import kv_offload
-from epd_operator.plan.user_pods import FieldValue, containers, templates, variables
+from epd_operator.plan.user_pods import FieldValue, containers, declared_volumes, templates, variables
 from epd_operator.plan.vllm_parser import flags_of, read_flags
-from epd_operator.validation.rendered import Pods, mounted_volumes
 
 _RESOURCE_NAME = re.compile(
     r"cpu|memory|ephemeral-storage|hugepages-\d+[KMG]i|[-a-z0-9.]{1,253}/[A-Za-z0-9]([-\w.]{0,61}\w)?"
@@ -32,10 +30,6 @@ def _of_each_container(spec: Spec) -> Iterator[tuple[str, dict[tuple[Side, str],
     for role in pod_roles(spec):
         for name in dict.fromkeys([main_container(role), *(each["name"].value for each in containers(spec, role))]):
             yield name, {key: amount for key, amount in amounts(spec, role, name).items() if amount.value is not None}
-
-
-def _size(amount: FieldValue) -> Fraction:
-    return parse_quantity(amount.value or 0)
 
 
 def names_are_known(spec: Spec) -> Iterator[FieldError]:
@@ -54,7 +48,7 @@ def requests_fit_limits(spec: Spec) -> Iterator[FieldError]:
     for _, given in _of_each_container(spec):
         for (side, name), request in given.items():
             limit = given.get(("limits", name))
-            if side == "requests" and limit and _size(request) > _size(limit):
+            if side == "requests" and limit and request.quantity > limit.quantity:
                 yield FieldError(request.path, f"is above the limit of {limit.value}; lower it or raise the limit")
 
 
@@ -71,11 +65,10 @@ def devices_are_whole_and_not_overcommitted(spec: Spec) -> Iterator[FieldError]:
             if container == ENGINE_CONTAINER and spec.engine.profile.counts(name):
                 continue  # the parallelism gives their number and their limit
             limit = given.get(("limits", name))
-            if "/" in name and _size(amount).denominator != 1:
+            is_below_its_limit = not limit or amount.quantity < limit.quantity
+            if "/" in name and amount.quantity.denominator != 1:
                 yield FieldError(amount.path, "must be a whole number, as Kubernetes does not divide devices")
-            elif (
-                side == "requests" and re.search("/|^hugepages-", name) and (not limit or _size(amount) < _size(limit))
-            ):
+            elif side == "requests" and re.search("/|^hugepages-", name) and is_below_its_limit:
                 yield FieldError(
                     amount.path, "must equal its limit, as it cannot be overcommitted; give only the limit"
                 )
@@ -83,49 +76,42 @@ def devices_are_whole_and_not_overcommitted(spec: Spec) -> Iterator[FieldError]:
                 yield FieldError(amount.path, "Kubernetes gives huge pages only with cpu or memory; add one of them")
 
 
-def accelerators_are_the_profiles(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        for (_, name), amount in amounts(spec, role, ENGINE_CONTAINER).items():
-            if (maker := maker_of(name)) and maker != spec.engine.accelerator and _size(amount):
-                yield FieldError(
-                    amount.path,
-                    f"is a device of {maker}, but spec.engine.accelerator is {spec.engine.accelerator}; "
-                    f"set that to {maker}, or remove this",
-                )
+def accelerators_are_the_profiles(spec: Spec, role: Role) -> Iterator[FieldError]:
+    for (_, name), amount in amounts(spec, role, ENGINE_CONTAINER).items():
+        if (maker := maker_of(name)) and maker != spec.engine.accelerator and amount.quantity:
+            yield FieldError(
+                amount.path,
+                f"is a device of {maker}, but spec.engine.accelerator is {spec.engine.accelerator}; "
+                f"set that to {maker}, or remove this",
+            )
 
 
-def accelerators_match_ranks(spec: Spec) -> Iterator[FieldError]:
-    profile = spec.engine.profile
-    for role, pool in spec.pools.items():
-        given, ranks = amounts(spec, role, ENGINE_CONTAINER), pool.parallelism.ranks_in_a_pod
-        devices = [(name, amount) for (_, name), amount in given.items() if profile.counts(name)]
-        chosen = next((name for name, amount in devices if _size(amount)), None)
-        has_claim = any(each["resources"]["claims"].value for each in containers(spec, role, ENGINE_CONTAINER))
-        has_other = any("/" in name and not maker_of(name) and _size(amount) for (_, name), amount in given.items())
-        for name, amount in devices:
-            if name != chosen and _size(amount):
-                yield FieldError(amount.path, f"the engine already asks for {chosen}; keep one kind of device")
-            elif not chosen and has_other and not has_claim:
-                yield warning(
-                    amount.path, f"is 0, so make sure that the other resources give {role} {ranks} accelerators"
-                )
-            elif (name == chosen or not (chosen or has_claim)) and _size(amount) != ranks:
-                fix = "remove it, and the count follows the parallelism" if name == profile.resource else f"use {ranks}"
-                used = f"{ranks} in each pod" if pool.parallelism.nodes > 1 else ranks
-                yield FieldError(amount.path, f"is {amount.value or 0}, but spec.{role}.parallelism uses {used}; {fix}")
-            elif name == chosen and "/mig-" in name and ranks > 1:
-                yield warning(
-                    amount.path, "MIG slices cannot reach each other's memory; use one a pod, and more replicas"
-                )
+def accelerators_match_ranks(spec: Spec, role: Role) -> Iterator[FieldError]:
+    profile, pool = spec.engine.profile, spec.pools[role]
+    given, ranks = amounts(spec, role, ENGINE_CONTAINER), pool.parallelism.ranks_in_a_pod
+    devices = [(name, amount) for (_, name), amount in given.items() if profile.counts(name)]
+    chosen = next((name for name, amount in devices if amount.quantity), None)
+    has_claim = any(each["resources"]["claims"].value for each in containers(spec, role, ENGINE_CONTAINER))
+    has_other = any("/" in name and not maker_of(name) and amount.quantity for (_, name), amount in given.items())
+    for name, amount in devices:
+        if name != chosen and amount.quantity:
+            yield FieldError(amount.path, f"the engine already asks for {chosen}; keep one kind of device")
+        elif not chosen and has_other and not has_claim:
+            yield warning(amount.path, f"is 0, so make sure that the other resources give {role} {ranks} accelerators")
+        elif (name == chosen or not (chosen or has_claim)) and amount.quantity != ranks:
+            fix = "remove it, and the count follows the parallelism" if name == profile.resource else f"use {ranks}"
+            used = f"{ranks} in each pod" if pool.parallelism.nodes > 1 else ranks
+            yield FieldError(amount.path, f"is {amount.value or 0}, but spec.{role}.parallelism uses {used}; {fix}")
+        elif name == chosen and "/mig-" in name and ranks > 1:
+            yield warning(amount.path, "MIG slices cannot reach each other's memory; use one a pod, and more replicas")
 
 
-def templates_do_not_hide_resources(spec: Spec) -> Iterator[FieldError]:
-    for role in pod_roles(spec):
-        own = own_resources(spec, role)
-        for (side, name), amount in amounts(spec, role, main_container(role)).items():
-            hidden = own[side][name]
-            if (role != "router" or spec.router.resources) and hidden.value and _size(hidden) != _size(amount):
-                yield warning(hidden.path, f"has no effect, because {amount.path} overrides it; keep one")
+def templates_do_not_hide_resources(spec: Spec, role: PodRole) -> Iterator[FieldError]:
+    own = own_resources(spec, role)
+    for (side, name), amount in amounts(spec, role, main_container(role)).items():
+        hidden = own[side][name]
+        if (role != "router" or spec.router.resources) and hidden.value and hidden.quantity != amount.quantity:
+            yield warning(hidden.path, f"has no effect, because {amount.path} overrides it; keep one")
 
 
 def _volumes_in_memory(pod: Template) -> Iterator[tuple[str, int]]:
@@ -154,59 +140,41 @@ def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
         yield "--kv-cache-memory-bytes", ranks * math.ceil(float(size["number"]) * unit)
 
 
-def buffers_fit_the_limit(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in spec.pools:
-        volumes = dict(_volumes_in_memory(pods[role]))
-        if (offload := kv_offload(spec, role)) and volumes.get(PATHS["shm"], 0) > offload.memory:
-            volumes[PATHS["shm"]] -= offload.memory
-            volumes["spec.kvCache.offload.memory"] = offload.memory
-        parts = [*host_buffers(spec, role).items(), *_taken_by_vllm(spec, role), *volumes.items()]
-        total = sum(size for _, size in parts)
-        of_the_pod = [template["spec"]["resources"]["limits"]["memory"] for template in templates(spec, role)]
-        limits = [amounts(spec, role, ENGINE_CONTAINER).get(("limits", "memory"))]
-        limits += [limit for limit in of_the_pod if limit.value is not None][-1:]
-        for limit in limits:
-            # Kubernetes reads a limit of 0 as none.
-            if limit and 0 < parse_quantity(limit.value or 0) <= total:
-                terms = " + ".join(f"{format_size(size)} for {name}" for name, size in parts if size)
-                yield FieldError(
-                    limit.path,
-                    f"is {limit.value}, but each {role} pod can hold {terms} = {format_size(total)}, besides vLLM "
-                    "itself; raise the limit or lower those",
-                )
-
-
-def shared_memory_is_memory(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in spec.pools:
-        volume = mounted_volumes(pods[role]).get(PATHS["shm"], {})
-        if "emptyDir" in volume and not volume["emptyDir"].get("medium"):
-            given = (each for template in templates(spec, role) for each in template["spec"]["volumes"].items())
-            for place in [each for each in given if each["name"].value == volume["name"]][-1:]:
-                yield warning(
-                    place["emptyDir"].path, "puts /dev/shm on the node's disk, which is slow; add medium: Memory"
-                )
-
-
-def the_processor_cache_fits_shared_memory(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    for role in spec.pools:
-        flags, room = flags_of(spec, role), dict(_volumes_in_memory(pods[role])).get(PATHS["shm"])
-        kind, size = flags.last("--mm-processor-cache-type"), flags.last("--mm-processor-cache-gb")
-        gib = (size.number or 0) if size else _PROCESSOR_CACHE_GIB
-        if kind and kind.value == "shm" and room and gib * _GIB >= room:
+def buffers_fit_the_limit(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
+    volumes = dict(_volumes_in_memory(pods[role]))
+    if (offload := kv_offload(spec, role)) and volumes.get(PATHS["shm"], 0) > offload.memory:
+        volumes[PATHS["shm"]] -= offload.memory
+        volumes["spec.kvCache.offload.memory"] = offload.memory
+    parts = [*host_buffers(spec, role).items(), *_taken_by_vllm(spec, role), *volumes.items()]
+    total = sum(size for _, size in parts)
+    of_the_pod = [template["spec"]["resources"]["limits"]["memory"] for template in templates(spec, role)]
+    limits = [amounts(spec, role, ENGINE_CONTAINER).get(("limits", "memory"))]
+    limits += [limit for limit in of_the_pod if limit.value is not None][-1:]
+    for limit in limits:
+        # Kubernetes reads a limit of 0 as none.
+        if limit and 0 < limit.quantity <= total:
+            terms = " + ".join(f"{format_size(size)} for {name}" for name, size in parts if size)
             yield FieldError(
-                kind.path,
-                f"keeps up to {gib:g}Gi in /dev/shm, where {role} pods have {format_size(room)} in all; lower "
-                "--mm-processor-cache-gb, or raise the sizeLimit of the volume shm in the podTemplate",
+                limit.path,
+                f"is {limit.value}, but each {role} pod can hold {terms} = {format_size(total)}, besides vLLM "
+                "itself; raise the limit or lower those",
             )
 
 
-CHECKS = (
-    names_are_known,
-    requests_fit_limits,
-    memory_is_in_bytes,
-    devices_are_whole_and_not_overcommitted,
-    accelerators_are_the_profiles,
-    accelerators_match_ranks,
-    templates_do_not_hide_resources,
-)
-POD_CHECKS = (buffers_fit_the_limit, shared_memory_is_memory, the_processor_cache_fits_shared_memory)
+def shared_memory_is_memory(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
+    volume = mounted_volumes(pods[role]).get(PATHS["shm"], {})
+    if "emptyDir" in volume and not volume["emptyDir"].get("medium"):
+        for place in [each for each in declared_volumes(spec, role) if each["name"].value == volume["name"]][-1:]:
+            yield warning(place["emptyDir"].path, "puts /dev/shm on the node's disk, which is slow; add medium: Memory")
+
+
+def the_processor_cache_fits_shared_memory(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
+    flags, room = flags_of(spec, role), dict(_volumes_in_memory(pods[role])).get(PATHS["shm"])
+    kind, size = flags.last("--mm-processor-cache-type"), flags.last("--mm-processor-cache-gb")
+    gib = (size.number or 0) if size else _PROCESSOR_CACHE_GIB
+    if kind and kind.value == "shm" and room and gib * _GIB >= room:
+        yield FieldError(
+            kind.path,
+            f"keeps up to {gib:g}Gi in /dev/shm, where {role} pods have {format_size(room)} in all; lower "
+            "--mm-processor-cache-gb, or raise the sizeLimit of the volume shm in the podTemplate",
+        )

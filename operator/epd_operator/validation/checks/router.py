@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.api.units import format_duration, format_size, parse_quantity
+from epd_operator.api.units import format_duration, format_size
 from epd_operator.plan.pod_resources import amounts
 from epd_operator.plan.user_pods import templates
 
@@ -30,7 +30,7 @@ def a_body_fits_the_total(spec: Spec) -> Iterator[FieldError]:
 
 def the_total_fits_the_memory(spec: Spec) -> Iterator[FieldError]:
     limit, total = amounts(spec, "router", "router").get(("limits", "memory")), spec.router.limits.max_total_size
-    if limit and 0 < parse_quantity(limit.value or 0) <= total:
+    if limit and 0 < limit.quantity <= total:
         yield warning(
             limit.path,
             f"is {limit.value}, but requests may hold {format_size(total)}; raise it or lower {_LIMITS}.maxTotalSize",
@@ -60,13 +60,3 @@ def the_router_can_watch_pods(spec: Spec) -> Iterator[FieldError]:
             yield FieldError(pod[key].path, f"{reason}; remove it")
     if pod["automountServiceAccountToken"].value is False:
         yield FieldError(pod["automountServiceAccountToken"].path, f"{reason}; remove it")
-
-
-CHECKS = (
-    named_keys_are_asked_for,
-    a_body_fits_the_total,
-    the_total_fits_the_memory,
-    a_stall_is_noticed_in_time,
-    peers_have_a_policy,
-    the_router_can_watch_pods,
-)

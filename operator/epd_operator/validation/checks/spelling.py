@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 
+from epd_connector.contracts.labels import Role
 from epd_operator.api.accelerators import VLLM_VERSION
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
@@ -57,10 +58,10 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[FieldError]:
                 yield (warning if _loads_plugins(spec) else unknown)(flag.path, f"{flag.name} {mistake}")
 
 
-def vllm_knows_each_variable(spec: Spec) -> Iterator[FieldError]:
+def vllm_knows_each_variable(spec: Spec, role: Role) -> Iterator[FieldError]:
     """Report variables that vLLM does not read. A plugin in another image may, so there only a near miss counts."""
     stock = spec.engine.has_stock_image
-    for name, value in (each for role in spec.pools for each in variables(spec, role).items()):
+    for name, value in variables(spec, role).items():
         path, choices = value.path.removesuffix("value") + "name", VARIABLES.get(name, [])
         if choices is None:
             yield FieldError(path, f"vLLM {VLLM_VERSION} has removed {name}, and does not start with it; remove it")
@@ -151,6 +152,3 @@ def _wrong_key(flag: Flag, option: Option) -> str | None:
             hint = did_you_mean(key, option.keys) or f"its keys are {', '.join(option.keys)}"
             return f"has no key {key}; {hint}"
     return None
-
-
-CHECKS = (arguments_are_flags, vllm_takes_each_flag, vllm_knows_each_variable)

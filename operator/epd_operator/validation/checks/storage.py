@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from pydantic.alias_generators import to_camel
 
-from epd_connector.contracts.labels import ENGINE_CONTAINER
+from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_connector.contracts.settings import MIN_BUFFER_SIZE
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.api.units import format_size, parse_quantity
-from epd_operator.plan.pod_layout import PATHS
+from epd_operator.plan.pod_layout import PATHS, Pods, mounted_volumes
 from epd_operator.plan.pod_resources import amounts
 from epd_operator.plan.topology import (
     disks_of,
@@ -19,9 +19,8 @@ from epd_operator.plan.topology import (
     reuses_embeddings,
     shared_storage,
 )
-from epd_operator.plan.user_pods import templates, variables
+from epd_operator.plan.user_pods import declared_volumes, variables
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.validation.rendered import Pods, mounted_volumes
 
 _SHARING = "spec.encoderCache.crossEncoderCache"
 
@@ -83,19 +82,16 @@ def offloading_has_a_device(spec: Spec) -> Iterator[FieldError]:
         yield warning(_KV, "stock vLLM offloads KV cache only from a GPU, and stops at start-up on a CPU; remove this")
 
 
-def offloading_has_memory(spec: Spec) -> Iterator[FieldError]:
-    role = prefilling_role(spec)
-    if not (offload := kv_offload(spec, role)):
-        return
-    if offload.memory < (least := MIN_BUFFER_SIZE * spec.pools[role].parallelism.data):
+def offloading_has_memory(spec: Spec, role: Role) -> Iterator[FieldError]:
+    offload, least = kv_offload(spec, role), MIN_BUFFER_SIZE * spec.pools[role].parallelism.data
+    if offload and offload.memory < least:
         yield FieldError(
             f"{_KV}.memory", f"is divided among the data ranks, so it must be at least {format_size(least)}"
         )
 
 
-def offloading_fits_shared_memory(spec: Spec, pods: Pods) -> Iterator[FieldError]:
-    role, offload = prefilling_role(spec), spec.kv_cache.offload
-    volume = mounted_volumes(pods[role]).get(PATHS["shm"], {})
+def offloading_fits_shared_memory(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
+    offload, volume = kv_offload(spec, role), mounted_volumes(pods[role]).get(PATHS["shm"], {})
     if offload and 0 < (room := parse_quantity(volume.get("emptyDir", {}).get("sizeLimit", 0))) <= offload.memory:
         yield FieldError(
             f"{_KV}.memory",
@@ -104,8 +100,7 @@ def offloading_fits_shared_memory(spec: Spec, pods: Pods) -> Iterator[FieldError
         )
 
 
-def stored_pages_keep_their_names(spec: Spec) -> Iterator[FieldError]:
-    role = prefilling_role(spec)
+def stored_pages_keep_their_names(spec: Spec, role: Role) -> Iterator[FieldError]:
     offload, flag = kv_offload(spec, role), flags_of(spec, role).last("--prefix-caching-hash-algo")
     if offload and offload.tiers and flag and "xxhash" in flag.value and "PYTHONHASHSEED" not in variables(spec, role):
         yield warning(
@@ -114,53 +109,35 @@ def stored_pages_keep_their_names(spec: Spec) -> Iterator[FieldError]:
         )
 
 
-def scratch_disks_fit_the_limit(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        total = sum(disk.scratch_size for disk in disks_of(spec, role))
-        limit = amounts(spec, role, ENGINE_CONTAINER).get(("limits", "ephemeral-storage"))
-        if limit and 0 < parse_quantity(limit.value or 0) <= total:
+def scratch_disks_fit_the_limit(spec: Spec, role: Role) -> Iterator[FieldError]:
+    total = sum(disk.scratch_size for disk in disks_of(spec, role))
+    limit = amounts(spec, role, ENGINE_CONTAINER).get(("limits", "ephemeral-storage"))
+    if limit and 0 < limit.quantity <= total:
+        yield FieldError(
+            limit.path,
+            f"is {limit.value}, but the emptyDir tiers of each {role} pod take {format_size(total)}, so the "
+            "kubelet would evict it; raise the limit, or give the tiers a hostPath or a claim",
+        )
+    request = amounts(spec, role, ENGINE_CONTAINER).get(("requests", "ephemeral-storage"))
+    if request and request.quantity < total:
+        yield warning(
+            request.path,
+            f"is below the {format_size(total)} of the emptyDir tiers, so the pod may get a node without room "
+            "for them; raise it or remove it",
+        )
+
+
+def replaced_volumes_hold_their_tier(spec: Spec, role: Role) -> Iterator[FieldError]:
+    sizes = {disk.name: disk.source.size for disk in disks_of(spec, role)}
+    for volume in declared_volumes(spec, role):
+        limit, size = volume["emptyDir"]["sizeLimit"], sizes.get(volume["name"].value, 0)
+        if 0 < limit.quantity <= size:
             yield FieldError(
-                limit.path,
-                f"is {limit.value}, but the emptyDir tiers of each {role} pod take {format_size(total)}, so the "
-                "kubelet would evict it; raise the limit, or give the tiers a hostPath or a claim",
+                limit.path, f"must be above the tier's size, {format_size(size)}, or the pod is evicted; remove it"
             )
-        request = amounts(spec, role, ENGINE_CONTAINER).get(("requests", "ephemeral-storage"))
-        if request and parse_quantity(request.value or 0) < total:
-            yield warning(
-                request.path,
-                f"is below the {format_size(total)} of the emptyDir tiers, so the pod may get a node without room "
-                "for them; raise it or remove it",
-            )
-
-
-def replaced_volumes_hold_their_tier(spec: Spec) -> Iterator[FieldError]:
-    for role in spec.pools:
-        sizes = {disk.name: disk.source.size for disk in disks_of(spec, role)}
-        for volume in (each for template in templates(spec, role) for each in template["spec"]["volumes"].items()):
-            limit, size = volume["emptyDir"]["sizeLimit"], sizes.get(volume["name"].value, 0)
-            if 0 < parse_quantity(limit.value or 0) <= size:
-                yield FieldError(
-                    limit.path, f"must be above the tier's size, {format_size(size)}, or the pod is evicted; remove it"
-                )
 
 
 def timeouts_have_a_disk(spec: Spec) -> Iterator[FieldError]:
     offload = spec.kv_cache.offload
     if offload and not offload.tiers and "timeout" in offload.model_fields_set:
         yield warning(f"{_KV}.timeout", "has no effect without ssd or hdd; remove it")
-
-
-CHECKS = (
-    sharing_has_encoders,
-    bounds_are_in_use,
-    bounds_hold_an_item,
-    embeddings_have_a_writer,
-    stored_media_is_named_by_content,
-    offloading_has_a_device,
-    offloading_has_memory,
-    stored_pages_keep_their_names,
-    scratch_disks_fit_the_limit,
-    replaced_volumes_hold_their_tier,
-    timeouts_have_a_disk,
-)
-POD_CHECKS = (offloading_fits_shared_memory,)
