@@ -187,6 +187,12 @@ async def test_a_head_has_a_size_limit_that_bodies_and_earlier_requests_do_not_u
         assert await client.status() == 431
 
 
+async def test_blank_lines_before_a_request_do_not_pass_for_its_head(start, connect):
+    stack, blank = await start("decode"), b"\r\n\r\n"
+    assert await (await connect(stack, blank + whole(stack.chat("a" * 100_000)))).status() == 200
+    assert await (await connect(stack, blank + head(0, more=LONG_HEADER.decode() * 5))).status() == 431
+
+
 async def test_requests_that_are_pipelined_all_get_a_response(start, connect):
     stack = await start("decode")
     async with router_process(stack):
