@@ -15,12 +15,12 @@ INSTALL = $(BARE) -m hack.install
 RIG_HELM = "$$($(BARE) -c 'from rig.kube_programs import CONDA; print(CONDA / "bin/helm")')"
 RIG_UV = "$$($(BARE) -c 'from hack.install.project import UV; print(UV)')"
 
-.PHONY: help setup demo serve demo-cluster test test-full test-fast lint bench soak fuzz wheel image charts crd kustomize constraints engine connectors kube node python
+.PHONY: help setup demo serve demo-cluster test test-full test-python314 test-fast lint bench soak fuzz wheel image charts crd kustomize constraints engine connectors kube node python
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | while IFS='|' read -r name text; do \
-		printf '  make %-13s %s\n' "$$name" "$$text"; done
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | while IFS='|' read -r name text; do \
+		printf '  make %-15s %s\n' "$$name" "$$text"; done
 
 setup: python ## Install the project and its tools into .venv; the command is .venv/bin/epd
 	@$(INSTALL) project
@@ -43,6 +43,16 @@ test: python ## The gate that CI runs: every check, and every test that is not m
 
 test-full: test ## The gate, and then every other test
 	$(PYTEST) -m full
+	@$(MAKE) --no-print-directory test-python314
+
+# These import the operator, the router or the benchmarks, which vLLM's image does not have.
+NOT_THE_CONNECTORS = commits loopback_only media_limits metadata rendered_commands serving_benchmark vllm_flags
+
+test-python314: python ## The connector's own tests on Python 3.14, which the stock vLLM image has
+	@$(INSTALL) python314
+	PYTHONPATH="$(CURDIR)/connector" "$$($(BARE) -c 'from hack.install.python314 import VENV; print(VENV)')/bin/pytest" \
+		--numprocesses=2 --dist=loadfile tests/unit/connector tests/disk tests/connector \
+		$(NOT_THE_CONNECTORS:%=--ignore=tests/connector/test_%.py)
 
 test-fast: lint ## ruff and the unit tests, without vLLM
 	.venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m 'not full' tests/unit

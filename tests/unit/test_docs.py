@@ -141,8 +141,8 @@ def commands(page):
 
 @each_page
 def test_make_targets_exist(page):
-    targets = set(re.findall(r"(?m)^([a-z-]+):", (CHECKOUT / "Makefile").read_text()))
-    assert {found[1] for line in commands(page) if (found := re.match(r"make ([a-z-]+)", line))} - targets == set()
+    targets = set(re.findall(r"(?m)^([a-z0-9-]+):", (CHECKOUT / "Makefile").read_text()))
+    assert {found[1] for line in commands(page) if (found := re.match(r"make ([a-z0-9-]+)", line))} - targets == set()
 
 
 @each_page
