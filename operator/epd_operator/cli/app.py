@@ -3,6 +3,7 @@
 A subcommand imports the API client or `local` only when it runs, so that `epd validate` starts fast.
 """
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -42,4 +43,5 @@ def main() -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    gc.freeze()  # collecting what the imports built would be a fifth of `epd validate`
     app()
