@@ -51,5 +51,5 @@ def is_true(value: str) -> bool:
 
 def is_switched_on(spec: Spec, role: Role, name: str) -> bool:
     """Say whether the user switches the variable on. One whose value comes from elsewhere counts as on."""
-    variable = user_pods.variables(spec, role).get(name)
+    variable = user_pods.env_value(spec, role, name)
     return variable is not None and (not variable.value or is_true(variable.value))

@@ -71,7 +71,7 @@ def env_entries(spec: Spec, role: PodRole) -> dict[str, FieldValue]:
     return {entry.value["name"]: entry for env in lists for entry in env.items()}
 
 
-def variables(spec: Spec, role: Role) -> dict[str, FieldValue]:
-    """Return the value that the user last gives each of the engine's variables. It is empty with `valueFrom`."""
-    entries = env_entries(spec, role).items()
-    return {name: FieldValue(f"{entry.path}.value", entry.value.get("value") or "") for name, entry in entries}
+def env_value(spec: Spec, role: Role, name: str) -> FieldValue | None:
+    """Return the value that the user last gives one of the engine's variables. It is empty with `valueFrom`."""
+    entry = env_entries(spec, role).get(name)
+    return entry and FieldValue(entry["value"].path, entry["value"].value or "")

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from epd_connector.contracts.router_config import FETCH_RETRY_PAUSES, FETCH_TIMEOUT
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.user_pods import variables
+from epd_operator.plan.user_pods import env_entries
 from epd_operator.plan.vllm_parser import Flag, read_json
 
 _T = TypeVar("_T")
@@ -53,7 +53,7 @@ def _is_the_body_size(unit: int) -> Callable[[str, Spec], bool]:
 
 def _adapters_can_be_resolved(value: str, spec: Spec) -> bool:
     """Say whether the value is off, or a resolver plugin may load the adapters that requests name without a route."""
-    names = variables(spec, "decode")
+    names = env_entries(spec, "decode")
     has_resolver = not spec.engine.has_stock_image or any(name.startswith("VLLM_LORA_RESOLVER_") for name in names)
     return has_resolver or value.strip().lower() not in ("1", "true")
 

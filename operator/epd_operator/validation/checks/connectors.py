@@ -10,7 +10,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import drafter
 from epd_operator.plan.topology import kv_offload, moves_kv_cache, uses_mooncake, uses_nixl
-from epd_operator.plan.user_pods import variables
+from epd_operator.plan.user_pods import env_value
 from epd_operator.plan.vllm_parser import flags_of
 from epd_operator.render.connectors import bundled_settings
 from epd_operator.validation.shape import reword
@@ -89,7 +89,7 @@ def drafters_match(spec: Spec) -> Iterator[FieldError]:
 
 
 def kv_cache_stays_in_place(spec: Spec, role: Role) -> Iterator[FieldError]:
-    flags, allocator = flags_of(spec, role), variables(spec, role).get("PYTORCH_CUDA_ALLOC_CONF")
+    flags, allocator = flags_of(spec, role), env_value(spec, role, "PYTORCH_CUDA_ALLOC_CONF")
     exempt = flags.on("--enable-cumem-allocator") or spec.engine.sleep.enabled
     if (
         (moves_kv_cache(spec, role) or kv_offload(spec, role))
@@ -134,7 +134,7 @@ def heads_can_be_regrouped(spec: Spec) -> Iterator[FieldError]:
     if not (spec.prefill and uses_nixl(spec)) or spec.prefill.parallelism.tensor == spec.decode.parallelism.tensor:
         return
     message = f"NIXL cannot join unequal tensor sizes with this, {_UNLESS_MLA}; remove it, or make the sizes equal"
-    if (layout := variables(spec, "decode").get("VLLM_KV_CACHE_LAYOUT")) and layout.value in _SCATTERED_HEADS:
+    if (layout := env_value(spec, "decode", "VLLM_KV_CACHE_LAYOUT")) and layout.value in _SCATTERED_HEADS:
         yield warning(layout.path, message)
     if (flag := flags_of(spec, "decode").last("--kv-cache-dtype")) and flag.value.startswith("nvfp4"):
         yield warning(flag.path, message)

@@ -8,7 +8,7 @@ from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.cache_flags import drafter
 from epd_operator.plan.pod_layout import PodRole
 from epd_operator.plan.stopping import engine_stopping, router_stopping
-from epd_operator.plan.user_pods import templates, variables
+from epd_operator.plan.user_pods import env_value, templates
 from epd_operator.plan.vllm_parser import flags_of
 
 _LOADED_ONLY_ONCE = ("dummy", "ipc_cache", "runai_streamer_sharded", "sharded_state", "tensorizer")
@@ -65,7 +65,7 @@ def sleeping_is_enabled_first(spec: Spec) -> Iterator[FieldError]:
     if spec.state == "Sleeping" and not spec.engine.sleep.enabled:
         yield FieldError("spec.state", "Sleeping needs spec.engine.sleep.enabled, which restarts the pods")
     for role in spec.pools if spec.engine.sleep.enabled else ():
-        if variable := variables(spec, role).get("VLLM_SERVER_DEV_MODE"):
+        if variable := env_value(spec, role, "VLLM_SERVER_DEV_MODE"):
             yield FieldError(variable.path, "spec.engine.sleep sets VLLM_SERVER_DEV_MODE; remove it")
 
 
@@ -88,7 +88,7 @@ def level_two_can_reload_every_weight(spec: Spec) -> Iterator[FieldError]:
 def ascend_can_wake(spec: Spec) -> Iterator[FieldError]:
     """Refuse sleep with the NZ weight format, vllm-ascend's default, with which its worker's `wake_up` raises."""
     for role in spec.pools if spec.engine.accelerator == "ascend" and spec.engine.sleep.enabled else ():
-        variable, flags = variables(spec, role).get("VLLM_ASCEND_ENABLE_NZ"), flags_of(spec, role)
+        variable, flags = env_value(spec, role, "VLLM_ASCEND_ENABLE_NZ"), flags_of(spec, role)
         mode = flags.mapping(_ASCEND_CONFIG).get("weight_nz_mode")
         if variable and variable.value != "0":
             yield FieldError(variable.path, f"{_NO_WAKING}; set VLLM_ASCEND_ENABLE_NZ to 0, and {_NZ_OFF}")
@@ -101,7 +101,7 @@ def ascend_can_wake(spec: Spec) -> Iterator[FieldError]:
 def ascend_has_one_profiler(spec: Spec) -> Iterator[FieldError]:
     clash = "cannot be used with spec.engine.profiler, as vllm-ascend then refuses to profile; turn one off"
     for role in spec.pools if spec.engine.accelerator == "ascend" and spec.engine.profiler.enabled else ():
-        if (variable := variables(spec, role).get("MSMONITOR_USE_DAEMON")) and variable.value != "0":
+        if (variable := env_value(spec, role, "MSMONITOR_USE_DAEMON")) and variable.value != "0":
             yield FieldError(variable.path, f"MSMONITOR_USE_DAEMON {clash}")
         flags = flags_of(spec, role)
         if (flag := flags.last(_ASCEND_CONFIG)) and flags.mapping(flag.name).get("msmonitor_use_daemon"):

@@ -13,7 +13,7 @@ from epd_operator.api.pod_merge import Template
 from epd_operator.plan.pod_layout import PATHS, Pods, container_in, mounted_volumes
 from epd_operator.plan.revision import can_move, is_true, why_unpinnable
 from epd_operator.plan.topology import disks_of, uses_mooncake, uses_nixl
-from epd_operator.plan.user_pods import variables
+from epd_operator.plan.user_pods import env_value
 from epd_operator.plan.vllm_parser import flags_of
 
 _CACHE_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -89,7 +89,7 @@ def _is_on_a_volume(pod: Template, path: str) -> bool:
 def the_model_is_within_reach(spec: Spec, pods: Pods) -> Iterator[FieldError]:
     name = spec.model.name
     for role in spec.pools if spec.engine.has_stock_image else ():
-        offline = variables(spec, role).get("HF_HUB_OFFLINE")
+        offline = env_value(spec, role, "HF_HUB_OFFLINE")
         has_storage = {path for path, volume in mounted_volumes(pods[role]).items() if "configMap" not in volume}
         has_storage -= {PATHS[each] for each in ("connector", "home", "tmp", "shm")}
         has_storage -= {disk.mount for disk in disks_of(spec, role)}
@@ -106,8 +106,8 @@ def the_model_is_within_reach(spec: Spec, pods: Pods) -> Iterator[FieldError]:
 def cache_folders_are_writable(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
     if not container_in(pods[role], ENGINE_CONTAINER).get("securityContext", {}).get("readOnlyRootFilesystem"):
         return
-    folders = [*map(variables(spec, role).get, _CACHE_FOLDERS), flags_of(spec, role).last("--download-dir")]
-    for folder in filter(None, folders):
+    folders = [env_value(spec, role, name) for name in _CACHE_FOLDERS]
+    for folder in filter(None, [*folders, flags_of(spec, role).last("--download-dir")]):
         if folder.value.startswith("/") and not _is_on_a_volume(pods[role], folder.value):
             yield warning(
                 folder.path,

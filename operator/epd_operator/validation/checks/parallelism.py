@@ -8,7 +8,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Parallelism
 from epd_operator.api.field_error import FieldError, warning
 from epd_operator.plan.topology import kv_offload, receives_embeddings, uses_mooncake, uses_nixl
-from epd_operator.plan.user_pods import variables
+from epd_operator.plan.user_pods import env_value
 from epd_operator.plan.vllm_parser import flags_of
 
 _PACKED_HEADS = {"--kv-cache-dtype": "nvfp4", "--attention-backend": "rocm_attn"}
@@ -135,7 +135,7 @@ def ranks_follow_the_parallelism(spec: Spec, role: Role) -> Iterator[FieldError]
 
 
 def ranks_see_their_devices(spec: Spec, role: Role) -> Iterator[FieldError]:
-    visible, ranks = variables(spec, role).get("CUDA_VISIBLE_DEVICES"), spec.pools[role].parallelism.ranks_in_a_pod
+    visible, ranks = env_value(spec, role, "CUDA_VISIBLE_DEVICES"), spec.pools[role].parallelism.ranks_in_a_pod
     is_cuda = spec.engine.profile.buffer_device == "cuda"
     if is_cuda and visible and visible.value and len(visible.value.split(",")) < ranks:
         yield FieldError(visible.path, f"hides some of the {ranks} devices that {role} pods need; remove the variable")

@@ -13,7 +13,7 @@ from epd_operator.api.units import format_size, parse_quantity
 from epd_operator.plan.pod_layout import PATHS, PodRole, Pods, main_container, mounted_volumes, pod_roles
 from epd_operator.plan.pod_resources import Side, amounts, host_buffers, own_resources
 from epd_operator.plan.topology import kv_offload
-from epd_operator.plan.user_pods import FieldValue, containers, declared_volumes, templates, variables
+from epd_operator.plan.user_pods import FieldValue, containers, declared_volumes, env_value, templates
 from epd_operator.plan.vllm_parser import flags_of, read_flags
 
 _RESOURCE_NAME = re.compile(
@@ -129,7 +129,7 @@ def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
         yield "--cpu-offload-gb", ranks * math.ceil(float(weights) * _GIB)
     if spec.engine.accelerator != "cpu" or role == "encoder":
         return
-    space = variables(spec, role).get("VLLM_CPU_KVCACHE_SPACE")
+    space = env_value(spec, role, "VLLM_CPU_KVCACHE_SPACE")
     if space and re.fullmatch(r"\d{1,9}", space.value):
         yield "VLLM_CPU_KVCACHE_SPACE", ranks * int(space.value) * _GIB
     elif size := re.fullmatch(

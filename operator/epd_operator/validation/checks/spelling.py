@@ -9,7 +9,7 @@ from epd_operator.api.accelerators import VLLM_VERSION
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.plan.owned_flags import OWNED_FLAGS
-from epd_operator.plan.user_pods import variables
+from epd_operator.plan.user_pods import env_entries
 from epd_operator.plan.vllm_parser import (
     OPTIONS,
     SPELLINGS,
@@ -61,8 +61,8 @@ def vllm_takes_each_flag(spec: Spec) -> Iterator[FieldError]:
 def vllm_knows_each_variable(spec: Spec, role: Role) -> Iterator[FieldError]:
     """Report variables that vLLM does not read. A plugin in another image may, so there only a near miss counts."""
     stock = spec.engine.has_stock_image
-    for name, value in variables(spec, role).items():
-        path, choices = value.path.removesuffix("value") + "name", VARIABLES.get(name, [])
+    for name, entry in env_entries(spec, role).items():
+        path, value, choices = entry["name"].path, entry["value"], VARIABLES.get(name, [])
         if choices is None:
             yield FieldError(path, f"vLLM {VLLM_VERSION} has removed {name}, and does not start with it; remove it")
         elif choices and value.value and value.value.lower() not in map(str.lower, choices):

@@ -19,7 +19,7 @@ from epd_operator.plan.topology import (
     reuses_embeddings,
     shared_storage,
 )
-from epd_operator.plan.user_pods import declared_volumes, variables
+from epd_operator.plan.user_pods import declared_volumes, env_entries
 from epd_operator.plan.vllm_parser import flags_of
 
 _SHARING = "spec.encoderCache.crossEncoderCache"
@@ -102,7 +102,8 @@ def offloading_fits_shared_memory(spec: Spec, role: Role, pods: Pods) -> Iterato
 
 def stored_pages_keep_their_names(spec: Spec, role: Role) -> Iterator[FieldError]:
     offload, flag = kv_offload(spec, role), flags_of(spec, role).last("--prefix-caching-hash-algo")
-    if offload and offload.tiers and flag and "xxhash" in flag.value and "PYTHONHASHSEED" not in variables(spec, role):
+    is_seeded = "PYTHONHASHSEED" in env_entries(spec, role)
+    if offload and offload.tiers and flag and "xxhash" in flag.value and not is_seeded:
         yield warning(
             flag.path,
             f"vLLM seeds xxhash anew in each engine, so nothing in {_KV} is found after a restart; remove the flag",
