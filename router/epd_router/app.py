@@ -77,7 +77,7 @@ class Router:
         self._admin = AdminRoutes(self._is_ready, metrics, keyring, self._verifier, in_flight, config.roles)
 
         metrics.in_flight.set_function(lambda: len(admission.admitted))
-        metrics.waiting.set_function(lambda: in_flight.waiting)
+        metrics.waiting.set_function(lambda: queue.waiting)
         metrics.held_bytes.set_function(lambda: memory.held)
         metrics.ejected.set_function(lambda: len(endpoints.ejected))
         for role in ROLES:

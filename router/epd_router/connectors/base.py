@@ -1,7 +1,9 @@
-"""Each connector implements these interfaces, one for embeddings and one for KV cache."""
+"""Each connector gives the pipeline its transfers in these two forms, one for embeddings and one for KV cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
 
 from epd_router.api.parts import Part
 from epd_router.api.request import Call
@@ -68,14 +70,14 @@ class EmbeddingTransfer(ABC):
         """Take note that the engine has begun its response."""
 
 
-class KVTransfer(ABC):
+class KVTransfer(Struct, frozen=True):
     """This stands for the KV pages that a prefill engine holds for one request."""
 
-    is_needed: bool
-    """Whether decode fails the request if the pages do not arrive."""
     for_decode: Json
     """The `kv_transfer_params` for decode. Prefill's are passed on whole, since vLLM adds its cache hits to them."""
-
-    @abstractmethod
-    def release(self, *, may_be_reading: bool) -> None:
-        """Give the pages back, as decode has not responded from them and will not."""
+    release: Callable[[], None]
+    """This gives the pages back, as decode has not responded from them and will not."""
+    is_needed: bool
+    """Whether decode fails the request if the pages do not arrive."""
+    can_release_mid_read: bool
+    """Whether a read notices that its pages were given to another request. If not, its engine frees them itself."""

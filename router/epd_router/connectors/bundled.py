@@ -11,7 +11,7 @@ from epd_connector.transport.leases import LeaseKeeper
 from epd_router.api.parts import Part
 from epd_router.api.request import Call
 from epd_router.api.request_json import Json
-from epd_router.connectors.base import EmbeddingTransfer, KVTransfer
+from epd_router.connectors.base import EmbeddingTransfer
 from epd_router.engine_client.engine import Engine
 from epd_router.engine_client.keyring import HeldKey
 from epd_router.state.encodings import NO_LEASE, Media
@@ -58,19 +58,6 @@ class BundledEmbeddings(EmbeddingTransfer):
         for entry in entries.values():
             if (offer := read_offer(entry)) and offer.lease != NO_LEASE:
                 self._release(self._consumer.key, offer)
-
-
-class BundledKV(KVTransfer):
-    """A prefill engine returns a ticket. Decode computes the prompt itself if it cannot pull the pages."""
-
-    is_needed = False
-
-    def __init__(self, kv_params: Json, ticket: Ticket, key: HeldKey, release: Release) -> None:
-        self.for_decode = {**kv_params, REPORT_KEY: True}
-        self._ticket, self._key, self._release = ticket, key, release
-
-    def release(self, *, may_be_reading: bool) -> None:
-        self._release(self._key, self._ticket)
 
 
 class Leases:

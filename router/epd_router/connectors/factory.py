@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from epd_connector.contracts.handoff import read_ticket
+from epd_connector.contracts.handoff import REPORT_KEY, read_ticket
 from epd_connector.contracts.router_config import Config
 from epd_router.api.request_json import Json
 from epd_router.connectors.background_tasks import BackgroundTasks
 from epd_router.connectors.base import EmbeddingTransfer, KVTransfer
-from epd_router.connectors.bundled import BundledEmbeddings, BundledKV, Release
+from epd_router.connectors.bundled import BundledEmbeddings, Release
 from epd_router.connectors.mooncake import MooncakeEmbeddings
-from epd_router.connectors.nixl import NIXL_FIELDS, NixlKV
+from epd_router.connectors.nixl import NIXL_FIELDS, free_pages
 from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import EngineFailure
@@ -37,8 +38,11 @@ class ConnectorFactory:
     def kv(self, kv_params: Json, decode: Engine) -> KVTransfer:
         """Read a prefill engine's `kv_transfer_params`, or raise EngineFailure. `decode` has the same key."""
         if kv_params.get("do_remote_prefill"):
-            if ticket := read_ticket(kv_params):
-                return BundledKV(kv_params, ticket, decode.key, self._release)
+            if ticket := read_ticket(kv_params):  # decode computes the prompt itself if it cannot pull the pages
+                release = partial(self._release, decode.key, ticket)
+                return KVTransfer({**kv_params, REPORT_KEY: True}, release, is_needed=False, can_release_mid_read=True)
             if all(kv_params.get(name) for name in NIXL_FIELDS):
-                return NixlKV(kv_params, decode, self._endpoints, self._client, self._tasks)
+                free = partial(free_pages, kv_params, decode, self._endpoints, self._client)
+                release = partial(self._tasks.start, free, "free a prefill engine's pages")
+                return KVTransfer(kv_params, release, is_needed=True, can_release_mid_read=False)
         raise EngineFailure("no_handoff")

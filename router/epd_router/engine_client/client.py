@@ -1,12 +1,12 @@
-"""The engine client makes HTTP calls to engines, on connections that it keeps between them.
-
-It is our own because a request makes several calls, and one costs 0.05 ms of CPU here against 0.17 to 0.22 in aiohttp.
-"""
+"""The engine client makes HTTP calls to engines, on connections that it keeps between them."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
 
 from epd_router.api.request import Call
 from epd_router.api.response_formats import JsonResponse, ResponseFormat
@@ -23,21 +23,11 @@ LINGER = 0.5
 MAX_LINGERING = 512
 
 
-class OpenResponse:
-    """This is a response that has begun. The call ends with the `with` block, which aborts any work that is left."""
+class OpenResponse(Struct):
+    """This is a response that has begun. The caller must close it, which aborts any work that is left."""
 
-    __slots__ = ("_connection", "_release", "body")
-
-    def __init__(
-        self, body: JsonResponse | EventStream, connection: Connection, release: Callable[[Connection], None]
-    ) -> None:
-        self.body, self._connection, self._release = body, connection, release
-
-    def __enter__(self) -> JsonResponse | EventStream:
-        return self.body
-
-    def __exit__(self, *_: object) -> None:
-        self._release(self._connection)
+    body: JsonResponse | EventStream
+    close: Callable[[], None]
 
 
 class EngineClient:
@@ -55,17 +45,18 @@ class EngineClient:
         """Return once the whole response or its first token is here. `headers` are whole lines."""
         connection = await self._send(engine, call, headers)
         try:
-            return OpenResponse(await _read(connection, call.response_format), connection, self._release)
+            return OpenResponse(await _read(connection, call.response_format), partial(self._release, connection))
         except BaseException as error:
             self._give_up(connection, call, error)
             raise
 
     async def call(self, engine: Engine, call: Call, headers: str = "") -> JsonResponse:
         """Make a call whose response is not streamed."""
-        with await self.open(engine, call, headers) as response:
-            if isinstance(response, EventStream):
-                raise EngineFailure("bad_answer")
-            return response
+        response = await self.open(engine, call, headers)
+        response.close()
+        if isinstance(response.body, EventStream):
+            raise EngineFailure("bad_answer")
+        return response.body
 
     async def probe(self, engine: Engine, path: str) -> tuple[int, bytes]:
         """Return the status and the body of a GET."""

@@ -23,13 +23,9 @@ class Admission:
         self._most = most
         self.admitted: set[Sheddable] = set()
 
-    def check(self) -> None:
-        """Refuse a request that would find no place, before its body is read."""
-        self._in_the_way()
-
     def admit(self, request: Sheddable) -> None:
         """Give the request a place, which may be that of one that has stalled, or raise 429."""
-        if stalled := self._in_the_way():
+        if stalled := self.check():
             self.admitted.remove(stalled)
             stalled.shed(
                 429,
@@ -37,7 +33,8 @@ class Admission:
             )
         self.admitted.add(request)
 
-    def _in_the_way(self) -> Sheddable | None:
+    def check(self) -> Sheddable | None:
+        """Raise 429 if a new request would find no place. Return the stalled one that must give way, if any."""
         if len(self.admitted) < self._most:
             return None
         if stalled := next((request for request in self.admitted if request.is_stalled), None):
@@ -82,12 +79,19 @@ class Queue:
 
     def __init__(self, endpoints: EndpointRegistry, in_flight: InFlight) -> None:
         self._endpoints, self._in_flight = endpoints, in_flight
+        self.waiting = 0
 
     async def wait(self, wait: Wait, items: int, stats: RequestStats) -> None:
         """Return when the endpoints have changed. The caller then schedules again."""
-        with self._in_flight.queued(later=wait.running) as usage:
-            for role in wait.empty:
-                usage.need(role, items if role == "encoder" else 1)
-            stats.awaited = wait.empty
-            await self._endpoints.changed.wait()
-            stats.awaited = frozenset()
+        self.waiting += 1
+        self._in_flight.expected.update(wait.running)
+        try:
+            with self._in_flight.on() as usage:
+                for role in wait.empty:
+                    usage.need(role, items if role == "encoder" else 1)
+                stats.awaited = wait.empty
+                await self._endpoints.changed.wait()
+                stats.awaited = frozenset()
+        finally:
+            self.waiting -= 1
+            self._in_flight.expected.subtract(wait.running)

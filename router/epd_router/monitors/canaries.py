@@ -70,14 +70,17 @@ class CanarySender:
             # Shared storage stands in for a failed pull without a word in the report. The engine's counters tell.
             before = await self._counters(consumer) if parts and self._shared_storage and not needs_items else None
             try:
-                with self._in_flight.on(consumer), await self._stages.decode(payload, consumer, embeddings, kv) as body:
-                    params = (body.kv_params if kv else body.ec_params) if isinstance(body, JsonResponse) else {}
+                with self._in_flight.on(consumer):
+                    response = await self._stages.decode(payload, consumer, embeddings, kv)
+                    response.close()
             except EngineFailure as failure:
                 if lost := lost_transfer(failure, needs_pages=needs_pages, needs_items=needs_items):
                     return Canary("failed", lost)
                 raise
         finally:
             embeddings.release()
+        body = response.body
+        params = (body.kv_params if kv else body.ec_params) if isinstance(body, JsonResponse) else {}
         if (report := report_in(params)) and report.failure:
             return Canary("failed", report.failure)
         has_crossed = needs_pages or needs_items or bool(report and report.bytes)

@@ -28,12 +28,8 @@ class ResponseWriter(Protocol):
     async def send(self, status: int, body: bytes) -> None:
         """Respond with JSON."""
 
-    async def begin_stream(self, stream: EventStream) -> None:
-        """Send a stream's head. If the request then fails, `stream` writes the error as its last events."""
-
-    async def write(self, data: bytes) -> None: ...
-
-    def end_stream(self) -> None: ...
+    async def send_stream(self, stream: EventStream) -> None:
+        """Respond with events. If the request then fails, `stream` writes the error as its last ones."""
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@
 An attempt also ends, with no failure, if a pod that it has yet to call leaves the endpoint registry.
 """
 
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -134,7 +135,7 @@ class Director:
         self._read_embeddings_report(context, attempt, engine, attempt.prefilled)
         if self._placement.must_replace(context, decode):
             if not (other := self._placement.replacement(context, decode)):
-                attempt.kv.release(may_be_reading=False)
+                attempt.kv.release()
                 return False
             attempt.result = replace(attempt.result, decode=other)
             attempt.usage.leave(decode)
@@ -191,26 +192,23 @@ class Director:
     async def _respond(
         self, context: RequestContext, attempt: Attempt, response: OpenResponse, writer: ResponseWriter
     ) -> None:
-        with response as body:
+        with closing(response):
             for transfer, reason in context.suspected:  # so the request itself was not at fault
                 self._transfers.add(transfer, reason)
             # Nothing is sent again from here on, and a stream can last for minutes.
             context.request.forget()
             context.media.forget_items()
-            if isinstance(body, JsonResponse):
+            if isinstance(body := response.body, JsonResponse):
                 self._read_response(context, attempt, body)
                 await writer.send(200, body.for_client())
                 return
             body.on_response = partial(self._read_response, context, attempt)
-            await writer.begin_stream(body)
             try:
-                async for events in body.events():
-                    await writer.write(events)
+                await writer.send_stream(body)
             except EngineFailure as failure:
                 self._placement.count_failure("decode", failure)
                 message = f"The engine stopped before the answer was complete ({failure.reason})"
                 raise failure.error or ApiError.of(502, message) from None
-            writer.end_stream()
 
     def _read_response(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
         """Take decode's reports on its transfers from the response, and give it prefill's count of cache writes."""
@@ -224,7 +222,7 @@ class Director:
             context.stats.add_transfer("kv", report)
             self._transfers.add_report(Transfer("kv", [result.prompt_engine], result.decode), report)
             if report.failure:
-                attempt.kv.release(may_be_reading=False)
+                attempt.kv.release()
 
     def _read_embeddings_report(
         self, context: RequestContext, attempt: Attempt, engine: Engine, response: JsonResponse

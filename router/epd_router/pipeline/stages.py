@@ -71,7 +71,7 @@ class Stages:
         """Have the prompt computed, and its pages held for a decode engine."""
 
         def release_late(response: JsonResponse) -> None:
-            self._connectors.kv(response.kv_params, decode).release(may_be_reading=False)
+            self._connectors.kv(response.kv_params, decode).release()
 
         body = payload.request.for_prefill(embeddings.write)
         call = payload.request.call(body | _transfer_fields(embeddings.for_consumer(engine), _HOLD_PAGES))
@@ -88,8 +88,8 @@ class Stages:
         try:
             response = await self._client.open(engine, call, payload.headers)
         except BaseException as error:
-            if kv:
-                kv.release(may_be_reading=not is_over(error))
+            if kv and (kv.can_release_mid_read or is_over(error)):
+                kv.release()
             raise
         embeddings.consumed_by(engine)
         return response

@@ -21,5 +21,6 @@ def affinity(key: str, engine: Engine) -> bytes:
 def cost(result: SchedulingResult, load: Load) -> tuple[bool, int, int]:
     """Score one group's result, so that the most complete wins unless it sits out or is much busier than another."""
     engines = result.prompt_engine, result.decode
-    requests = max(map(load.of, engines)) + sum(FALLBACK_COSTS[stage] for stage in result.missing)
+    requests = max(load.in_flight.get(engine, 0) for engine in engines)
+    requests += sum(FALLBACK_COSTS[stage] for stage in result.missing)
     return any(engine in load.backed_off for engine in engines), requests, len(result.missing)

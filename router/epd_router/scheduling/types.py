@@ -38,9 +38,6 @@ class Load(Struct, frozen=True):
     backed_off: Container[Engine] = ()
     """Those that sit out this turn, because they have just failed."""
 
-    def of(self, engine: Engine) -> int:
-        return self.in_flight.get(engine, 0)
-
 
 class SchedulingResult(Struct, frozen=True):
     """These engines of one group serve an attempt. All are chosen first, so a producer can be told its consumer."""

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.router_api import DEMAND_PATH, VERIFY_PATH, Demand
@@ -43,7 +43,7 @@ class AdminRoutes:
         return web.Response(status=200 if self._is_ready() else 503)
 
     async def metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _tell_operator(
         self, tell: Callable[[], msgspec.Struct], unknown: Handler, request: web.Request

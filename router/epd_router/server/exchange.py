@@ -24,6 +24,11 @@ _STEP = 1 << 16
 REQUEST_ID = "X-Request-Id"
 _PASSED_ON = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority")
 _LONGEST_ID = 256
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 
 class Exchange:
@@ -121,23 +126,22 @@ class Exchange:
         if len(body) <= FITS_THE_SOCKET:
             self._respond(status, body)
             return
-        self.response = web.StreamResponse(status=status, headers=self._headers())
-        self.response.content_type, self.response.content_length = "application/json", len(body)
-        self._close_if_stopping(self.response)
-        await self.response.prepare(self.request)
-        await self.write(body)
+        response = web.StreamResponse(status=status, headers=self._headers())
+        response.content_type, response.content_length = "application/json", len(body)
+        await self._begin(response).prepare(self.request)
+        await self._write(body)
         self.status = status
 
-    async def begin_stream(self, stream: EventStream) -> None:
-        """Send a stream's head. The request's body has been dropped, so its room is given back."""
+    async def send_stream(self, stream: EventStream) -> None:
+        """Respond with events. The request's body has been dropped, so its room is given back."""
         self.reservation.release()
-        headers = {**self._headers(), "Content-Type": "text/event-stream; charset=utf-8"}
-        self.response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         self._stream = stream
-        self._close_if_stopping(self.response)
-        await self.response.prepare(self.request)
+        await self._begin(web.StreamResponse(headers=self._headers() | _STREAM_HEADERS)).prepare(self.request)
+        async for events in stream.events():
+            await self._write(events)
+        self.status = 200
 
-    async def write(self, data: bytes) -> None:
+    async def _write(self, data: bytes) -> None:
         """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""
         assert self.response is not None
         if is_large := len(data) > FITS_THE_SOCKET:
@@ -149,9 +153,6 @@ class Exchange:
         self._awaited_since = None
         if is_large:
             self.reservation.release()
-
-    def end_stream(self) -> None:
-        self.status = 200
 
     async def fail(self, error: ApiError) -> None:
         """Tell the client of an error: as the response, as a stream's last event, or by closing the connection."""
@@ -189,16 +190,16 @@ class Exchange:
     def _headers(self) -> dict[str, str]:
         return {**self.stats.headers(), REQUEST_ID: self.id}
 
-    def _respond(self, status: int, body: bytes) -> web.Response:
-        self.status = status
-        self.response = web.Response(status=status, body=body, content_type="application/json", headers=self._headers())
-        self._close_if_stopping(self.response)
-        return self.response
+    def _respond(self, status: int, body: bytes) -> web.StreamResponse:
+        self.status, headers = status, self._headers()
+        return self._begin(web.Response(status=status, body=body, content_type="application/json", headers=headers))
 
-    def _close_if_stopping(self, response: web.StreamResponse) -> None:
-        """Say in the head that the connection ends. A client that is not told may send a request into the close."""
+    def _begin(self, response: web.StreamResponse) -> web.StreamResponse:
+        """Say in the head if the connection ends. A client that is not told may send a request into the close."""
+        self.response = response
         if self._stopping.is_set():
             response.force_close()
+        return response
 
     def _too_large(self) -> ApiError:
         return ApiError.of(413, f"The body is larger than {self._limit} bytes (router.limits.maxBodySize)")

@@ -76,7 +76,7 @@ class RequestHandler:
         return exchange.response if exchange.response is not None else web.Response(status=500)
 
     async def _within_limits(self, serve: Serve, exchange: Exchange) -> None:
-        self._admission.check()
+        self._admission.check()  # before the body is read
         timeout = self._limits.request_timeout
         self._unfinished += 1
         self._memory.holders[exchange.reservation] = exchange

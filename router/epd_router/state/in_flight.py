@@ -10,8 +10,7 @@ Whatever gives an engine work holds a `Usage`, and records two things in it:
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Self, get_args
 
 from epd_connector.contracts.labels import Role
@@ -61,11 +60,11 @@ class InFlight:
     def __init__(self) -> None:
         self.by_engine: dict[Engine, int] = {}
         self.meters: dict[Role, Meter] = {role: Meter() for role in get_args(Role)}
-        self.waiting = 0
-        self._expected: Counter[Role] = Counter()
+        self.expected: Counter[Role] = Counter()
+        """Waiting requests that will need a pool later. They keep it from stopping, but add no pods."""
 
     def of_pool(self, role: Role) -> float:
-        return max(self.meters[role].level(), float(self._expected[role] > 0))
+        return max(self.meters[role].level(), float(self.expected[role] > 0))
 
     def by_pod(self) -> dict[str, int]:
         pods: Counter[str] = Counter()
@@ -79,18 +78,6 @@ class InFlight:
         for engine in filter(None, engines):
             usage.place(engine)
         return usage
-
-    @contextmanager
-    def queued(self, later: Set[Role]) -> Iterator["Usage"]:
-        """Count a waiting request. It keeps the pools that it will need `later` from stopping, but adds no pods."""
-        self.waiting += 1
-        self._expected.update(later)
-        try:
-            with Usage(self) as usage:
-                yield usage
-        finally:
-            self.waiting -= 1
-            self._expected.subtract(later)
 
 
 class Usage:

@@ -1,8 +1,8 @@
 """These are the router's Prometheus metrics."""
 
-import functools
+from functools import cache, partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from epd_router.telemetry.request_stats import RequestStats
 
@@ -13,40 +13,33 @@ class Metrics:
     """This declares every series. The gauges keep no count of their own: app.py binds each to the state it shows."""
 
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.in_flight = Gauge("epd_router_requests_in_flight", "Requests being served", registry=registry)
-        self.waiting = Gauge("epd_router_requests_waiting", "Requests waiting for a pool to start", registry=registry)
-        self.held_bytes = Gauge("epd_router_held_bytes", "Bodies and downloads held for requests", registry=registry)
-        self.ejected = Gauge("epd_router_pods_left_out", "Ready pods that have stalled", registry=registry)
-        self.pool_in_flight = Gauge(
-            "epd_router_pool_in_flight", "A pool's work, over the last seconds", ["role"], registry=registry
-        )
-        hits = Counter(
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        gauge, counter = partial(Gauge, registry=self.registry), partial(Counter, registry=self.registry)
+        self.in_flight = gauge("epd_router_requests_in_flight", "Requests being served")
+        self.waiting = gauge("epd_router_requests_waiting", "Requests waiting for a pool to start")
+        self.held_bytes = gauge("epd_router_held_bytes", "Bodies and downloads held for requests")
+        self.ejected = gauge("epd_router_pods_left_out", "Ready pods that have stalled")
+        self.pool_in_flight = gauge("epd_router_pool_in_flight", "A pool's work, over the last seconds", ["role"])
+        hits = counter(
             "epd_router_hits",
             "Items that needed no call to an encoder; prompts sent where their start had gone before",
             ["stage"],
-            registry=registry,
         )
         self.hits = {stage: hits.labels(stage) for stage in ("encode", "prefill")}
-        self.engine_failures = Counter(
-            "epd_router_engine_failures", "Calls to engines that failed", ["role", "reason"], registry=registry
+        self.engine_failures = counter("epd_router_engine_failures", "Calls to engines that failed", ["role", "reason"])
+        requests = counter("epd_router_requests", "Finished requests", ["path", "status"])
+        self._fallbacks = counter(
+            "epd_router_fallbacks", "Requests in which another engine did a stage's work", ["stage", "reason"]
         )
-        self._requests = Counter("epd_router_requests", "Finished requests", ["path", "status"], registry=registry)
-        self._fallbacks = Counter(
-            "epd_router_fallbacks",
-            "Requests in which another engine did a stage's work",
-            ["stage", "reason"],
-            registry=registry,
-        )
-        self._seconds = Histogram(
+        seconds = Histogram(
             "epd_router_stage_seconds",
             "A request's time in a stage; for a stream, decode ends at the first token",
             ["stage"],
             buckets=_BUCKETS,
-            registry=registry,
+            registry=self.registry,
         )
-        self._count, self._time = functools.cache(self._requests.labels), functools.cache(self._seconds.labels)
+        self._count, self._time = cache(requests.labels), cache(seconds.labels)
 
     def record(self, path: str, status: int, stats: RequestStats) -> None:
         """Count a request that has ended."""
@@ -55,6 +48,3 @@ class Metrics:
             self._time(stage).observe(seconds)
         for stage, reason in stats.fallbacks.items():
             self._fallbacks.labels(stage, reason).inc()
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)

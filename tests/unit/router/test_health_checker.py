@@ -1,6 +1,7 @@
 """Engines that hang while they look healthy, and those that are only slow."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 
@@ -74,8 +75,9 @@ async def test_a_connection_that_was_left_with_much_unread_is_not_used_again(sta
     client = EngineClient(lambda _: False)
     [decode] = [engine for engine in stack.router.endpoints.usable if engine.role == "decode"]
     stack.decode.stream(stack.token("Once"), "wait")
-    with (response := await client.open(decode, Call("/v1/completions", [b"{}"]))):
-        response._connection.data_received(b"%x\r\n%b\r\n0\r\n\r\n" % (70_000, bytes(70_000)))
+    with closing(await client.open(decode, Call("/v1/completions", [b"{}"]))):
+        [connection] = client._busy
+        connection.data_received(b"%x\r\n%b\r\n0\r\n\r\n" % (70_000, bytes(70_000)))
     async with asyncio.timeout(30):
         assert "choices" in (await client.call(decode, Call("/v1/completions", [b"{}"]))).fields
     client.close_idle(older_than=0)
