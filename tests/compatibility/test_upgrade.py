@@ -17,8 +17,7 @@ from epd_connector.contracts.router_config import Config
 from epd_operator.controller.observe.revision import with_revision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.desired_state import DesiredState
-from epd_operator.controller.rollout.pacing import halved
-from epd_operator.controller.rollout.replicas import resumed
+from epd_operator.controller.rollout.pacing import halved, resumed
 from epd_operator.controller.rollout.upgrade import UpgradeStep, plan_upgrade
 from epd_operator.controller.sleep.executor import wake
 from epd_operator.render import Names
@@ -47,14 +46,36 @@ def desired(left_behind):
     return with_edits
 
 
-def running(workload, replicas):
+def running(workload, replicas, /, **seen):
     status = {"observedGeneration": 9, **dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), replicas)}
-    return Workload(workload.live | {"spec": workload.live["spec"] | {"replicas": replicas}, "status": status})
+    live = workload.live | {"spec": workload.live["spec"] | {"replicas": replicas}, "status": status | seen}
+    return Workload(live, reported={"readyRevision": 1} if seen else None)
+
+
+def sized(workloads, sizes):
+    """Return the routers and the pools with these sizes. A pool of size None does not exist."""
+    sizes = dict(zip(POOLS, sizes, strict=True)) | {"router": 1}
+    return {role: running(workloads[role], size) for role, size in sizes.items() if size is not None}
+
+
+def moved(desired, role, replicas, /, **seen):
+    """Return a workload that has taken the latest template."""
+    live = with_revision(desired.workloads[role], desired.revision(role, 2, datetime.now(UTC)))
+    return running(Workload(live | {"metadata": live["metadata"] | {"generation": 2}}), replicas, **seen)
+
+
+def next_step(desired, workloads, **replicas):
+    return plan_upgrade(desired, workloads, {role: each.replicas for role, each in workloads.items()} | replicas)
 
 
 def first_step(desired, workloads, sizes):
-    sizes = dict(zip(POOLS, sizes, strict=True)) | {"router": 1}
-    return plan_upgrade(desired, {role: running(workloads[role], size) for role, size in sizes.items()}, sizes)
+    return next_step(desired, sized(workloads, sizes))
+
+
+def with_old_spec(router, /, **spec):
+    """Return routers that were made from another spec. None removes a section."""
+    spec = {name: value for name, value in (router.revision.spec | spec).items() if value is not None}
+    return Workload(with_revision(router.live, replace(router.revision, spec=spec)))
 
 
 def test_a_suspended_cluster_moves_at_once(desired, workloads):
@@ -81,12 +102,72 @@ def test_the_first_step_leaves_the_old_routers_their_engines(desired, workloads,
     [((2, 0, 1), {}, "decode"), ((1, 1, 0), {}, "prefill"), ((1, 2, 2), {"encode": False}, "encoder")],
 )
 def test_a_lone_pod_that_clients_depend_on_waits_for_the_user(desired, workloads, sizes, fallback, named):
-    router = workloads["router"]
-    revision = replace(router.revision, spec=router.revision.spec | {"router": {"fallback": fallback}})
-    workloads["router"] = Workload(with_revision(router.live, revision))
+    workloads["router"] = with_old_spec(workloads["router"], router={"fallback": fallback})
     step = first_step(desired(state="Running", router={"fallback": fallback}), workloads, sizes)
     assert (step.roles, step.blocker.reason) == (set(), "UpgradeNeedsRoom")
     assert f"Give spec.{named} a second replica" in step.blocker.message
+
+
+@pytest.mark.parametrize("state", ["Running", "Sleeping"])
+@pytest.mark.parametrize("sizes", [(None, None, 1), (1, None, 1)], ids=["D", "E/PD"])
+def test_a_cluster_with_one_whole_engine_says_that_it_needs_room(left_behind, workloads, sizes, state):
+    pools = {role: {} for role, size in zip(POOLS, sizes, strict=True) if size}
+    spec = {"model": {"name": "org/m"}, "engine": {"sleep": {"enabled": True}}, "state": state} | pools
+    live = left_behind["EPDCluster/qwen"] | {"spec": spec}
+    wanted = DesiredState(live, validate_stored(live).cluster, KEY_ID, "registry.example/epd:later", None)
+    step = first_step(wanted, workloads, sizes)
+    assert (step.roles, step.blocker.reason) == (set(), "UpgradeNeedsRoom")
+
+
+def test_three_lone_pods_move_as_prefill_then_the_routers_then_the_rest(desired, workloads):
+    wanted, now = desired(state="Running"), sized(workloads, (1, 1, 1))
+    now["prefill"] = moved(wanted, "prefill", 1, readyReplicas=0)
+    assert next_step(wanted, now) == UpgradeStep()
+    now["prefill"] = moved(wanted, "prefill", 1)
+    assert next_step(wanted, now) == UpgradeStep({"router"})
+    now["router"] = moved(wanted, "router", 1, replicas=2)
+    assert next_step(wanted, now) == UpgradeStep()
+    now["router"] = moved(wanted, "router", 1)
+    assert next_step(wanted, now) == UpgradeStep({"encoder", "decode"})
+
+
+def test_the_only_ready_engine_stays_while_the_other_is_down_or_wakes_from_zero(desired, workloads):
+    now = sized(workloads, (1, 1, 1)) | {"decode": running(workloads["decode"], 1, readyReplicas=0)}
+    assert next_step(desired(state="Running"), now) == UpgradeStep({"decode"})
+
+
+def test_a_pool_that_is_woken_while_the_routers_roll_moves_right_after_them(desired, workloads):
+    wanted, now = desired(state="Running"), sized(workloads, (0, 0, 0))
+    now["router"] = moved(wanted, "router", 1, replicas=2)
+    now["decode"] = running(workloads["decode"], 1, readyReplicas=0)
+    assert next_step(wanted, now) == UpgradeStep()
+    assert next_step(wanted, now | {"router": moved(wanted, "router", 1)}) == UpgradeStep(set(POOLS))
+
+
+@pytest.mark.parametrize(
+    ("before", "replicas", "kept"),
+    [({"replicas": 2}, 2, (2, 0, 1)), ({"replicas": 1, "rollout": {"maxSurge": 1}}, 1, (1, 1, 0))],
+    ids=["the second replica", "the surge"],
+)
+def test_a_split_pool_keeps_the_room_that_an_edit_takes_away(desired, workloads, before, replicas, kept):
+    decode = moved(desired(state="Running", decode=before), "decode", replicas, replicas=2, updatedReplicas=1)
+    wanted = desired(state="Running", decode={"replicas": 1})
+    assert next_step(wanted, sized(workloads, (1, 0, 1)) | {"decode": decode}, decode=1).split == {"decode"}
+    limited = halved(wanted.workloads["decode"], decode, is_its_turn=False)
+    assert (limited["spec"]["replicas"], pace_of(limited)["maxSurge"], pace_of(limited)["maxUnavailable"]) == kept
+
+
+def test_naming_the_old_image_in_mid_upgrade_leaves_the_old_routers_their_half(desired, workloads):
+    now = sized(workloads, (1, 0, 2)) | {"decode": moved(desired(state="Running"), "decode", 2, updatedReplicas=1)}
+    step = next_step(desired(state="Running", runtimeImage=workloads["router"].revision.runtime_image), now)
+    assert (step.roles, step.split, step.blocker.reason) == (set(), {"decode"}, "RuntimeImageMismatch")
+
+
+def test_a_pool_that_the_old_routers_never_had_does_not_send_them_first(desired, workloads):
+    wanted, fallback = desired(state="Running"), {"fallback": {"encode": False}}
+    workloads["router"] = with_old_spec(workloads["router"], encoder=None, router=fallback)
+    now = sized(workloads, (None, 0, 2)) | {"encoder": moved(wanted, "encoder", 1)}
+    assert next_step(wanted, now) == UpgradeStep({"decode"}, {"decode"})
 
 
 def test_the_last_old_engines_stay_until_the_old_routers_have_drained(desired, workloads):

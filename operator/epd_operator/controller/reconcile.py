@@ -27,7 +27,7 @@ from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.executor import Pending, Rollout
 from epd_operator.controller.rollout.mixed_weights import MixedWeights
-from epd_operator.controller.rollout.replicas import suspension
+from epd_operator.controller.rollout.pacing import suspension
 from epd_operator.controller.status.builder import build_status, differs
 from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
 from epd_operator.kube.api import Api

@@ -17,11 +17,10 @@ from epd_operator.controller.conditions import Blockers, Condition, Fault
 from epd_operator.controller.observe.revision import PoolRevision, with_revision
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
+from epd_operator.controller.rollout import pacing
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.download import reconcile_download
-from epd_operator.controller.rollout.pacing import halved, held_back, with_min_ready
 from epd_operator.controller.rollout.planner import Change, PoolState, is_making_room, next_steps
-from epd_operator.controller.rollout.replicas import paced, resumed, suspended, with_replicas
 from epd_operator.controller.rollout.upgrade import UpgradeStep, plan_upgrade
 from epd_operator.kube.objects import Address, address_of, is_terminating, role_of
 from epd_operator.kube.pods import sleep_level_of
@@ -138,8 +137,8 @@ class Rollout:
     def _wanted(self, role: str) -> Object:
         wanted = self.desired.workloads[role]
         if role == "router":
-            wanted = with_min_ready(wanted, min_ready_of(self.desired.cluster.spec, role))
-        return with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
+            wanted = pacing.with_min_ready(wanted, min_ready_of(self.desired.cluster.spec, role))
+        return pacing.with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
 
     async def _download(self, workloads: Mapping[str, Workload]) -> Fault | None:
         desired = self.desired
@@ -152,7 +151,7 @@ class Rollout:
         if workload is None:
             return PoolState(role, change, has_served="readyRevision" in self.reported.get(role, {}))
         wanted = self._wanted(role) if role in self.desired.workloads else None
-        replicas = wanted["spec"].get("replicas", workload.replicas) if wanted else workload.replicas
+        replicas = pacing.size_of(wanted, workload) if wanted else workload.replicas
         is_same_kind = wanted is not None and wanted["kind"] == workload.live["kind"]
         return PoolState(
             role,
@@ -181,18 +180,16 @@ class Rollout:
             return
         wanted = with_revision(wanted, revision)
         if spec.state == "Suspended":
-            wanted = suspended(wanted, workload)
-        elif workload and workload.live["kind"] != wanted["kind"]:
-            wanted = with_replicas(wanted, resumed(wanted, workload)["spec"].get("replicas", workload.replicas))
+            wanted = pacing.suspended(wanted, workload)
         elif workload:
-            wanted = paced(resumed(wanted, workload), workload, is_its_turn=is_its_turn, may_grow=may_grow)
+            wanted = pacing.resumed(wanted, workload)
+            wanted = pacing.paced(wanted, workload, is_its_turn=is_its_turn, may_grow=may_grow)
         if workload and role != "router":
-            replicas = wanted["spec"].get("replicas", workload.replicas)
-            wanted = with_pace(wanted, rolling_update(spec, cast(Role, role), replicas))
+            wanted = with_pace(wanted, rolling_update(spec, cast(Role, role), pacing.size_of(wanted, workload)))
         if workload:
-            wanted = held_back(wanted, workload, is_its_turn=is_its_turn)
+            wanted = pacing.held_back(wanted, workload, is_its_turn=is_its_turn)
             if is_split and (is_its_turn or workload.protocol == PROTOCOL):
-                wanted = halved(wanted, workload, is_its_turn=is_its_turn)
+                wanted = pacing.halved(wanted, workload, is_its_turn=is_its_turn)
         await self.children.apply(wanted)
         self.revisions[role] = revision
         if is_its_turn and workload:

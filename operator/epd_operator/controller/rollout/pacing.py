@@ -1,23 +1,83 @@
-"""This module keeps a workload from stopping its next old pod until its new pods have stayed up. It is pure.
+"""This module says how many pods a workload is given now, and how fast it may replace them. It is pure.
 
-A Deployment is held by a minReadySeconds that never passes, and a LeaderWorkerSet by its partition.
+A workload stops its next old pod only once its new pods have stayed up. A Deployment is held by a minReadySeconds that
+never passes, and a LeaderWorkerSet by its partition. A rollout can also hold a change of size back, and
+`state: Suspended` takes each pool to zero and later back to its size.
 """
 
 import json
 import math
+from collections.abc import Iterable
 from datetime import timedelta
 
+from epd_operator.controller.apply.ownership import gives_up_replicas
+from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.new_pods import LEADERS_ANNOTATION
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.kube.objects import annotations_of, with_metadata
+from epd_operator.kube.objects import annotations_of, name_of, with_metadata
 from epd_operator.render import Object
-from epd_operator.render.workload_kinds import GROUPS, most_down, pace_of, with_pace
+from epd_operator.render.workload_kinds import GROUPS, most_down, pace_of, template_of, with_pace
 
 _FOR_EVER = 10 * 365 * 24 * 3600
 _DEFAULT_DEADLINE = 600
 """This is Kubernetes' default progressDeadlineSeconds."""
 
 _SURGE_WITHIN = timedelta(minutes=1)
+
+_RESUME = "epd.dev/resume-replicas"
+"""It keeps a suspended pool's size. Whoever scaled the pool may not do so again: an HPA leaves one at zero alone."""
+
+
+def size_of(wanted: Object, workload: Workload) -> int:
+    """Return the replicas that the workload has once `wanted`, which may leave them to others, is applied."""
+    return int(wanted["spec"].get("replicas", workload.replicas))
+
+
+def with_replicas(wanted: Object, replicas: int) -> Object:
+    return wanted | {"spec": wanted["spec"] | {"replicas": replicas}}
+
+
+def paced(wanted: Object, workload: Workload, *, is_its_turn: bool, may_grow: bool) -> Object:
+    """Return `wanted` without a change of size that the rollout cannot afford yet."""
+    if wanted["kind"] != workload.live["kind"]:
+        return with_replicas(wanted, size_of(wanted, workload))  # a workload of the other kind takes over the size
+    if not (replicas := wanted["spec"].get("replicas")):
+        return wanted
+    if replicas > workload.replicas > 0:
+        return wanted if may_grow else with_replicas(wanted, workload.replicas)
+    is_unproven = is_its_turn or (workload.is_replacing_pods and not workload.is_proven)
+    if is_unproven and workload.ready and workload.growth_to(template_of(wanted)) <= 0:
+        # With no more replicas than may be down, a Deployment drops its last good pod and keeps the one that fails.
+        return with_replicas(wanted, max(replicas, min(workload.replicas, most_down(wanted) + 1)))
+    return wanted
+
+
+def suspended(wanted: Object, workload: Workload | None) -> Object:
+    """Return `wanted` with a note of the size that it is to come back at."""
+    count = (workload.replicas or _before_suspension(workload)) if workload else None
+    return with_metadata(wanted, annotations=annotations_of(wanted) | {_RESUME: str(count or 1)})
+
+
+def resumed(wanted: Object, workload: Workload) -> Object:
+    """Bring back a pool that the operator took to zero. The next reconcile leaves the count to others again."""
+    count = _before_suspension(workload) or int(not workload.replicas and gives_up_replicas(wanted, workload.live))
+    return with_replicas(wanted, count) if count and "replicas" not in wanted["spec"] else wanted
+
+
+def is_suspended(workload: Workload) -> bool:
+    return _before_suspension(workload) is not None
+
+
+def suspension(pods: Iterable[Object]) -> Condition:
+    """Return how far a suspension has come."""
+    if running := sorted(name_of(pod) for pod in pods if pod.get("status", {}).get("phase") == "Running"):
+        return Condition(False, "Suspending", f"Still running: {', '.join(running)}")
+    return Condition(True, "Suspended", "No pod runs. Volumes and keys are kept.")
+
+
+def _before_suspension(workload: Workload) -> int | None:
+    text = annotations_of(workload.live).get(_RESUME, "")
+    return int(text) if text.isdecimal() else None
 
 
 def with_min_ready(wanted: Object, seconds: float) -> Object:
@@ -41,7 +101,12 @@ def held_back(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Objec
 
 def halved(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
     """Return `wanted`, unable to stop more than half of its old pods, whether or not the operator is running."""
-    pace, replicas = pace_of(wanted), wanted["spec"].get("replicas", workload.replicas)
+    pace, replicas = pace_of(wanted), size_of(wanted, workload)
+    # The second replica or the surge stays even if the spec drops it, because the two halves need that room.
+    if replicas < 2 <= workload.replicas:
+        wanted, replicas = with_replicas(wanted, 2), 2
+    elif replicas < 2:
+        pace = pace | {"maxSurge": max(1, pace["maxSurge"])}
     if wanted["kind"] == GROUPS:
         return with_pace(wanted, pace | {"partition": max(pace.get("partition", 0), replicas - replicas // 2)})
     # While no new pod counts as available, a Deployment stops maxUnavailable old pods in all.
@@ -52,7 +117,7 @@ def halved(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
 
 def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
     """Return a LeaderWorkerSet with its partition. It updates groups from the last one down to that."""
-    replicas = wanted["spec"].get("replicas", workload.replicas)
+    replicas = size_of(wanted, workload)
     if is_its_turn:
         partition = replicas - most_down(wanted)
     elif new_pods := workload.new_pods:

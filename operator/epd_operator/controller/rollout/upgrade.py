@@ -48,14 +48,15 @@ def plan_upgrade(
     has_outdated_pods = any(each.has_outdated_pods for each in workloads.values())
     if not outdated and not has_outdated_pods:
         return None
+    # A pool that is about to shrink counts as it is, since `halved` keeps the room that its halves need.
+    running = {role for role, count in replicas.items() if role != "router" and count and workloads[role].replicas}
+    split = {role for role in running if _can_split(desired, role, workloads[role])}
     if blocker := _image_of_another_release(desired, [workloads[role] for role in outdated]):
-        return UpgradeStep(blocker=blocker)
+        return UpgradeStep(split=split - outdated, blocker=blocker)
     changes = desired.changes(workloads)
     if not has_outdated_pods and not any(workloads[role].replicas for role in outdated):
         return UpgradeStep(changes.keys())
 
-    sizes = {role: min(count, workloads[role].replicas) for role, count in replicas.items() if role != "router"}
-    split = {role for role, size in sizes.items() if _can_split(desired, role, workloads[role], size)}
     router = workloads.get("router")
     if "router" not in outdated:
         if (
@@ -70,7 +71,7 @@ def plan_upgrade(
     # The new side serves nobody yet, so it takes edits at once. That is how a bad spec is corrected.
     if edited := {role for role, change in changes.items() if role not in outdated and change != "remove"}:
         return UpgradeStep(edited, split - outdated)
-    return _fill_the_new_side(desired, workloads, {role for role in sizes if sizes[role]}, outdated, split)
+    return _fill_the_new_side(desired, workloads, running, outdated, split)
 
 
 def _fill_the_new_side(
@@ -79,15 +80,18 @@ def _fill_the_new_side(
     """Return the step for a cluster whose routers are still old. `running` has the pools that are not at zero."""
     new_spec, limited = desired.cluster.spec, split - outdated
     old_spec = (desired.cluster_at(workloads["router"].revision) or desired.cluster).spec
-    served = {role for role in running if workloads[role].ready or workloads[role].ready_revision}
+    served = {role for role in running & set(old_spec.pools) if workloads[role].ready or workloads[role].ready_revision}
     old = {role for role in served if role in outdated or (role in split and workloads[role].is_replacing_pods)}
     if not _can_serve(old, served, old_spec):
         return UpgradeStep({"router"}, limited)  # clients have nothing to lose
 
     wanted = running & new_spec.pools.keys()
     whole: list[str] = [role for role in ROLES if role in (wanted & outdated) - split]
+    serving = {role for role in old if role in WHOLE_ENGINES and workloads[role].ready}
     for moved in _subsets(whole):
         new = wanted - set(whole) | moved
+        if serving and serving <= moved:
+            continue  # the pool that would stand in is down, or has only just been woken
         if _can_serve(old - moved, served, old_spec) and (not wanted or _can_serve(new, wanted, new_spec)):
             break
     else:
@@ -103,12 +107,13 @@ def _fill_the_new_side(
     return UpgradeStep({"router"}, limited)
 
 
-def _can_split(desired: DesiredState, role: str, workload: Workload, size: int) -> bool:
+def _can_split(desired: DesiredState, role: str, workload: Workload) -> bool:
     """Return whether the pool can run old and new pods side by side. A lone group may never be given its surge."""
     wanted = desired.workloads.get(role)
     if wanted is None or wanted["kind"] != workload.live["kind"]:
         return False
-    return size > 1 or bool(size and wanted["kind"] != GROUPS and pace_of(wanted)["maxSurge"])
+    is_surging = workload.protocol == PROTOCOL and pace_of(workload.live).get("maxSurge")
+    return workload.replicas > 1 or bool(wanted["kind"] != GROUPS and (is_surging or pace_of(wanted)["maxSurge"]))
 
 
 def _can_serve(side: Set[str], pools: Set[str], spec: Spec) -> bool:
