@@ -259,6 +259,18 @@ def test_the_last_engine_waits_until_the_user_makes_room(namespace, controller, 
 
 
 @pytest.mark.full
+def test_a_split_pool_shrinks_to_one_pod_only_after_the_old_routers_have_gone(namespace, controller, old_cluster):
+    with old_cluster(LONE | {"decode": 2}) as cluster:
+        namespace.patch("epd/qwen", {"spec": OPEN["spec"] | {"decode": {"replicas": 2}}})
+        with upgraded(controller):
+            until(lambda: protocols(namespace, "decode") == {1, PROTOCOL}, "the first new pod", 60)
+            namespace.patch("epd/qwen", {"spec": {"decode": {"replicas": 1}}})
+            cluster.run_until_upgraded()
+            until(lambda: namespace.get("deploy/qwen-decode")["spec"]["replicas"] == 1, "the pool to shrink")
+        assert set(cluster.statuses) == {200}
+
+
+@pytest.mark.full
 def test_suspending_upgrades_a_cluster_that_has_no_room(namespace, controller, old_cluster):
     with old_cluster(LONE, stays_up=False) as cluster, upgraded(controller):
         namespace.patch("epd/qwen", OPEN)

@@ -8,11 +8,13 @@ if that has changed.
 import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import cast
 
-from epd_connector.contracts.labels import PROTOCOL
+from epd_connector.contracts.labels import PROTOCOL, Role
 from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.api.field_error import FieldError
 from epd_operator.api.status import UNSEEN, reported_pods
+from epd_operator.controller import status
 from epd_operator.controller.apply.commits import keep_commits
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.cache import Cache
@@ -28,8 +30,6 @@ from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.executor import Pending, Rollout
 from epd_operator.controller.rollout.mixed_weights import MixedWeights
 from epd_operator.controller.rollout.pacing import suspension
-from epd_operator.controller.status.builder import build_status, differs
-from epd_operator.controller.status.conditions import INVALID, PAUSED, conditions, invalid_but_running, is_paused
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import is_terminating, reference_to, role_of
 from epd_operator.kube.pods import is_draining, key_id_of, protocol_of
@@ -63,7 +63,7 @@ class Reconciliation:
         self._validation = _with_what_is_missing(state.validation, cache)
         self._events, self._now = EventRecorder(live), datetime.now(UTC)
         self._children = Children(api, cache, live, state.settled, self._events)
-        self._is_paused, self._blockers = is_paused(live), Blockers()
+        self._is_paused, self._blockers = status.is_paused(live), Blockers()
         owned, pods = self._children.owned.values(), self._children.pods
         self._valid = last_valid(live, owned, pods, is_valid=self._validation.cluster is not None)
         self._running = state.cluster_of(self._valid, live) if self._valid else None
@@ -87,33 +87,39 @@ class Reconciliation:
         """Write the valid spec to the status first, so that no later operator can fall back to an earlier one."""
         earlier = self._live.get("status", UNSEEN)
         if self._valid and (noted := self._valid.model_dump(exclude_none=True)) != earlier.get("lastValid"):
-            status = earlier | {"lastValid": noted}
-            await self._api.apply({**reference_to(self._live), "status": status}, subresource="/status")
-            self._live = self._live | {"status": status}
+            await self._write_status(earlier | {"lastValid": noted})
+
+    async def _write_status(self, new: Object) -> None:
+        await self._api.apply({**reference_to(self._live), "status": new}, subresource="/status")
+        self._live = self._live | {"status": new}
 
     async def _act(self, *, is_edited: bool) -> tuple[Pending, Condition | None]:
         """Change the children, and return what is left to do and what blocks it."""
         if not (self._valid and self._running) or self._is_paused:
             self._state.demand.stop()
-            pending = self._held_back(self._running) if self._running else Pending()
+            pending = Pending()
+            if self._running:  # the changes that a pause holds back
+                pending = Pending(self._desired(self._running, self._key_in_use()).changes(self._workloads()))
             if not self._validation.cluster:
-                return pending, INVALID
-            return pending, PAUSED if pending.changes or is_edited else None
+                return pending, status.INVALID
+            return pending, status.PAUSED if pending.changes or is_edited else None
         pending = Pending()
         with self._blockers.caught():
             pending = await self._advance(self._running)
-        invalid = [] if self._validation.cluster else [invalid_but_running(self._valid, self._state.generation)]
+        invalid = [] if self._validation.cluster else [status.invalid_but_running(self._valid, self._state.generation)]
         if not (found := [*invalid, *self._blockers.found]):
             return pending, None
         return pending, found[0]._replace(message=" ".join(each.message for each in found[: len(invalid) + 1]))
 
     async def _advance(self, cluster: EPDCluster) -> Pending:
         state, children, spec, blockers = self._state, self._children, cluster.spec, self._blockers
-        if not (key_id := await self._keep_keys(cluster)):
+        workloads = list(self._workloads().values())
+        revisions = [*state.revisions.values(), *(each.revision for each in workloads if each.revision)]
+        if not (key_id := await self._keep_keys(cluster, workloads, revisions)):
             return Pending()
         desired = self._desired(cluster, key_id)
         with blockers.caught():
-            await self._keep_commits(cluster)
+            self._commits = await keep_commits(cluster, children, workloads, revisions, self._commits, self._loaded)
         reading = self._demand(spec)
         with blockers.caught():
             await state.sleep.reconcile(spec, children, reading, state.keys.of)
@@ -135,11 +141,11 @@ class Reconciliation:
             await self._mixed_weights().replace_one(self._api, self._workloads().values(), self._events)
         return pending
 
-    async def _keep_keys(self, cluster: EPDCluster) -> str | None:
+    async def _keep_keys(
+        self, cluster: EPDCluster, workloads: list[Workload], revisions: list[PoolRevision]
+    ) -> str | None:
         """Return the id of the key that the spec asks for, or if that cannot be had, of the one that is in use."""
-        keys, workloads = self._state.keys, self._workloads().values()
-        revisions = [*self._state.revisions.values(), *(each.revision for each in workloads if each.revision)]
-        key_id = None
+        keys, key_id = self._state.keys, None
         with self._blockers.caught():
             key_id = await keys.current(cluster, self._live)
         if not key_id and revisions:
@@ -174,12 +180,6 @@ class Reconciliation:
         router = self._workloads().get("router")
         return router.revision if router else self._state.revisions.get("router")
 
-    async def _keep_commits(self, cluster: EPDCluster) -> None:
-        workloads, revisions = self._workloads().values(), self._state.revisions.values()
-        self._commits = await keep_commits(
-            cluster, self._children, workloads, revisions, reported=self._commits, loaded=self._loaded
-        )
-
     def _mixed_weights(self) -> MixedWeights:
         return MixedWeights(self._children.pods, self._commits, self._loaded)
 
@@ -193,10 +193,6 @@ class Reconciliation:
             return state.demand.follow(routers_among(alive, state.keys.of))
         state.demand.stop()
         return DemandReport()
-
-    def _held_back(self, cluster: EPDCluster) -> Pending:
-        """Return the changes that a pause holds back."""
-        return Pending(self._desired(cluster, self._key_in_use()).changes(self._workloads()))
 
     def _desired(self, cluster: EPDCluster, key_id: str) -> DesiredState:
         state, installation = self._state, self._installation
@@ -238,8 +234,8 @@ class Reconciliation:
         transfers = state.transfers.condition(workloads.keys() - {"router"}, ours, state.keys.of)
         if transfers.holds is None and "router" in workloads and workloads["router"].protocol != PROTOCOL:
             transfers = transfers._replace(message="The routers are of another release, and are not asked.")
-        found = conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)
-        status = build_status(
+        found = status.conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)
+        new = status.build_status(
             live,
             found,
             workloads,
@@ -251,9 +247,9 @@ class Reconciliation:
             last_valid=self._valid,
         )
         earlier = live.get("status", UNSEEN)
-        if differs(status, earlier):
-            await self._api.apply({**reference_to(live), "status": status}, subresource="/status")
-            self._events.add_changes(earlier.get("conditions", []), status["conditions"])
+        if status.in_any_order(new) != status.in_any_order(earlier):
+            await self._write_status(new)
+            self._events.add_changes(earlier.get("conditions", []), new["conditions"])
 
 
 def _with_what_is_missing(validation: Validation, cache: Cache) -> Validation:
@@ -269,6 +265,5 @@ def _fewest(spec: Spec, role: str) -> int | None:
     """Return how many ready pods are enough, if the operator chooses the pool's size."""
     if spec.state == "Suspended":
         return 0
-    return next(
-        (pool.autoscaling.min_replicas for name, pool in spec.pools.items() if name == role and pool.autoscaling), None
-    )
+    pool = spec.pools.get(cast(Role, role))
+    return pool.autoscaling.min_replicas if pool and pool.autoscaling else None

@@ -24,7 +24,6 @@ async def keep_commits(
     children: Children,
     workloads: Collection[Workload],
     revisions: Collection[PoolRevision],
-    *,
     reported: Mapping[str, str],
     loaded: Mapping[str, str],
 ) -> dict[str, str]:
@@ -34,8 +33,7 @@ async def keep_commits(
     """
     names = Names.of(cluster)
     address = "ConfigMap", names.child(ROLE)
-    used = [*revisions, *(each.revision for each in workloads if each.revision)]
-    readers = [pod for pod in children.pods if not is_finished(pod)] + [first_pod(each.template) for each in used]
+    readers = [pod for pod in children.pods if not is_finished(pod)] + [first_pod(each.template) for each in revisions]
     refs = set(filter(None, [model_ref(cluster.spec), *map(model_ref_of, readers)]))
     # An old ReplicaSet can still make a pod that reads an entry which none reads now.
     keeps_all = any(each.is_replacing_pods for each in workloads)

@@ -7,14 +7,11 @@ Later releases must go on reading it.
 from datetime import datetime
 
 import msgspec
-from blake3 import blake3
 
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.kube.objects import annotations_of, with_metadata
-from epd_operator.plan.pod_layout import PodRole, pod_roles
 from epd_operator.render import Object
-from epd_operator.render.children import render_role
-from epd_operator.render.workload_kinds import template_of, with_pod_annotations, with_template, workload_in
+from epd_operator.render.workload_kinds import with_pod_annotations, with_template
 from epd_operator.validation.validate import parse_stored
 
 ANNOTATION = "epd.dev/record"
@@ -40,17 +37,9 @@ class PoolRevision(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tr
     proven_stamp: str | None = None
     """The stamp of the last earlier template that was rolled out. Going back to that is a revert."""
 
-    def stamped(self, proven_stamp: str | None) -> "PoolRevision":
-        """Return this revision with its template's digest."""
-        stamp = blake3(msgspec.json.encode(self.template, order="sorted")).hexdigest(8)
-        return msgspec.structs.replace(self, stamp=stamp, proven_stamp=proven_stamp)
-
     @property
     def runtime_image(self) -> str:
         return str(self.spec.get("runtimeImage") or self.default_image)
-
-    def connector(self, cache: str) -> str:
-        return str((self.spec.get(cache) or {}).get("connector") or "bundled")
 
     def cluster(self, live: Object) -> EPDCluster | None:
         """Return the resource as it was then. It is not validated again, as a later release may have more checks."""
@@ -72,14 +61,3 @@ def with_revision(workload: Object, revision: PoolRevision) -> Object:
     if revision.stamp:
         template = with_pod_annotations(template, {STAMP_ANNOTATION: revision.stamp})
     return with_template(with_metadata(workload, annotations=annotations), template)
-
-
-def has_same_inputs(then: EPDCluster | None, now: EPDCluster, role: PodRole, revision: PoolRevision) -> bool:
-    """Return whether both specs give the role the same pods. This operator renders both, so only edits differ."""
-    if then is None or role not in pod_roles(then.spec):
-        return False
-    first, second = (
-        template_of(workload_in(render_role(each, role, revision.default_image, revision.key_id)))
-        for each in (then, now)
-    )
-    return bool(first == second)

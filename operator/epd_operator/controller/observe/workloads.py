@@ -10,8 +10,7 @@ from epd_connector.contracts.labels import ENGINE_CONTAINER, PROTOCOL
 from epd_operator.api.cluster import Spec
 from epd_operator.api.units import format_duration, parse_quantity
 from epd_operator.controller.conditions import Fault
-from epd_operator.controller.observe.faults import first_fault
-from epd_operator.controller.observe.new_pods import NewPods
+from epd_operator.controller.observe.pods import NewPods, first_fault
 from epd_operator.controller.observe.revision import PoolRevision, revision_of
 from epd_operator.kube.objects import condition_of, is_terminating, role_of
 from epd_operator.kube.pods import is_draining, is_finished, protocol_of

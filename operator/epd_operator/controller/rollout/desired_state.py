@@ -4,17 +4,21 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import cast
 
+import msgspec
+from blake3 import blake3
+
 from epd_connector.contracts.labels import FINGERPRINT_LABEL, PROTOCOL
 from epd_operator.api.cluster import EPDCluster
-from epd_operator.controller.observe.revision import PoolRevision, has_same_inputs
+from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.planner import Change
 from epd_operator.kube.objects import role_of
 from epd_operator.kube.pods import protocol_of
-from epd_operator.plan.pod_layout import PodRole
+from epd_operator.plan.pod_layout import PodRole, pod_roles
 from epd_operator.render import Object, render
+from epd_operator.render.children import render_role
 from epd_operator.render.download import weights
-from epd_operator.render.workload_kinds import WORKLOAD_KINDS, first_pod, template_of
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS, first_pod, template_of, workload_in
 
 
 class DesiredState:
@@ -25,7 +29,7 @@ class DesiredState:
     ) -> None:
         self._live = {field: live[field] for field in ("apiVersion", "kind", "spec")}
         self._live["metadata"] = {field: live["metadata"][field] for field in ("name", "namespace", "uid")}
-        self.cluster, self._default_image = cluster, default_image
+        self.cluster, self.default_image = cluster, default_image
         self._earlier: list[tuple[Object, EPDCluster | None]] = [(live["spec"], cluster)]
         self._met: dict[str, tuple[PoolRevision, bool]] = {}
         self.key_id, self.weights = key_id, weights(cluster.spec)
@@ -34,17 +38,12 @@ class DesiredState:
         self.job = next((each for each in objects if each["kind"] == "Job"), None)
         self.others = [each for each in objects if each["kind"] not in (*WORKLOAD_KINDS, "Job", "ConfigMap")]
 
-    @property
-    def foreign_image(self) -> str | None:
-        """Return `spec.runtimeImage` if it is not the operator's own image, and so may be of another release."""
-        image = self.cluster.spec.runtime_image
-        return image if image != self._default_image else None
-
-    def revision(self, role: str, number: int, now: datetime) -> PoolRevision:
+    def revision(self, role: str, number: int, now: datetime, proven_stamp: str | None = None) -> PoolRevision:
         """Return the revision that gives the role its latest template."""
-        template = template_of(self.workloads[role])
+        template, since = template_of(self.workloads[role]), now.replace(microsecond=0)
+        stamp = blake3(msgspec.json.encode(template, order="sorted")).hexdigest(8)
         return PoolRevision(
-            number, now.replace(microsecond=0), self._live["spec"], self._default_image, self.key_id, template
+            number, since, self._live["spec"], self.default_image, self.key_id, template, stamp, proven_stamp
         )
 
     def changes(self, workloads: Mapping[str, Workload]) -> dict[str, Change]:
@@ -70,11 +69,18 @@ class DesiredState:
         if (is_same := bool(revision.template == template_of(self.workloads[role]))) or role == "router":
             return is_same
         if role not in self._met or self._met[role][0] != revision:
-            self._met[role] = (
-                revision,
-                has_same_inputs(self.cluster_at(revision), self.cluster, cast(PodRole, role), revision),
-            )
+            self._met[role] = revision, self._has_same_inputs(cast(PodRole, role), revision)
         return self._met[role][1]
+
+    def _has_same_inputs(self, role: PodRole, revision: PoolRevision) -> bool:
+        """Return whether both specs give the role the same pods. This operator renders both, so only edits differ."""
+        if (then := self.cluster_at(revision)) is None or role not in pod_roles(then.spec):
+            return False
+        first, second = (
+            template_of(workload_in(render_role(each, role, revision.default_image, revision.key_id)))
+            for each in (then, self.cluster)
+        )
+        return first == second
 
     def has_weights_of(self, revision: PoolRevision | None) -> bool:
         then = self.cluster_at(revision)

@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 import msgspec
 from blake3 import blake3
 
+from epd_operator.controller.apply.ownership import is_owned
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Fault
-from epd_operator.controller.observe.faults import first_fault
+from epd_operator.controller.observe.pods import first_fault
 from epd_operator.kube.objects import address_of, annotations_of, condition_of, name_of, role_of, with_metadata
 from epd_operator.kube.pods import is_finished
 from epd_operator.render import Object
@@ -37,7 +38,7 @@ async def reconcile_download(
     if address not in children.owned:
         await children.apply(with_metadata(job, annotations=notes))
     live = children.owned[address]
-    pods = [pod for pod in children.pods if role_of(pod) == ROLE and _belongs_to(pod, live)]
+    pods = [pod for pod in children.pods if role_of(pod) == ROLE and is_owned(pod, live)]
     # The pod has the commit, which engines must find recorded, and its watch may be behind the Job's.
     return None if _job_condition(live, "Complete") and all(map(is_finished, pods)) else _progress(live, pods, now)
 
@@ -79,7 +80,3 @@ def _termination_message(pods: Sequence[Object]) -> str | None:
 def _job_condition(job: Object, kind: str) -> Object | None:
     condition = condition_of(job, kind)
     return condition if condition.get("status") == "True" else None
-
-
-def _belongs_to(pod: Object, job: Object) -> bool:
-    return any(owner["uid"] == job["metadata"]["uid"] for owner in pod["metadata"].get("ownerReferences", []))

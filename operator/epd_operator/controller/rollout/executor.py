@@ -85,10 +85,8 @@ class Rollout:
             download = await self._download(workloads)
         roles = [role for role in EVERY_ROLE if role in workloads or role in changes]
         states = [self._pool_state(role, changes.get(role), workloads.get(role)) for role in roles]
-        upgrade = plan_upgrade(
-            desired, workloads, {each.role: each.replicas for each in states if each.role in workloads}
-        )
-        step = upgrade or UpgradeStep(next_steps(states))
+        sizes = {each.role: each.replicas for each in states if each.role in workloads}
+        step = plan_upgrade(desired, workloads, sizes) or UpgradeStep(next_steps(states))
         going = set(step.roles & ({"router"} if download else set(EVERY_ROLE))) if self._may_update else set()
 
         for role in sorted(desired.workloads, key=lambda each: each != "router"):
@@ -173,9 +171,7 @@ class Rollout:
         revision, wanted, spec = workload.revision if workload else None, self._wanted(role), self.desired.cluster.spec
         if is_its_turn:
             last = max(revision.number if revision else 0, self.reported.get(role, {}).get("revision", 0))
-            revision = self.desired.revision(role, last + 1, self.now).stamped(
-                workload.proven_stamp if workload else None
-            )
+            revision = self.desired.revision(role, last + 1, self.now, workload.proven_stamp if workload else None)
         if revision is None or kind_for(revision.template) != wanted["kind"]:
             return
         wanted = with_revision(wanted, revision)

@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from epd_operator.controller.apply.ownership import gives_up_replicas
 from epd_operator.controller.conditions import Condition
-from epd_operator.controller.observe.new_pods import LEADERS_ANNOTATION
+from epd_operator.controller.observe.pods import LEADERS_ANNOTATION
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.kube.objects import annotations_of, name_of, with_metadata
 from epd_operator.render import Object

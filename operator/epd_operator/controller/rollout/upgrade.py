@@ -142,8 +142,9 @@ def _no_room(roles: list[str]) -> Condition:
 
 def _image_of_another_release(desired: DesiredState, outdated: list[Workload]) -> Condition | None:
     """Return a blocker if the spec names the very image that pods of another number were made from."""
-    image = desired.foreign_image
-    if not any(each.revision and each.revision.runtime_image == image for each in outdated):
+    image = desired.cluster.spec.runtime_image
+    old_images = {each.revision.runtime_image for each in outdated if each.revision}
+    if image == desired.default_image or image not in old_images:
         return None
     advice = "Remove the field, or name an image of the operator's release."
     message = f"spec.runtimeImage: {image} is of another release than the operator, so the pods stay as they are."

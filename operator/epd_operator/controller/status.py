@@ -1,18 +1,26 @@
-"""This module works out Valid, Ready, Progressing, Degraded and Stalled from what one reconcile saw."""
+"""This module builds the resource's status from what one reconcile saw. It is pure.
 
-from collections.abc import Iterator, Mapping, Sequence
+`conditions` works out Valid, Ready, Progressing, Degraded and Stalled, and `build_status` adds their times and the
+counts of pods. Nothing in the result changes unless the cluster has.
+"""
 
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Literal
+
+from epd_operator.api.cluster import topology
 from epd_operator.api.field_error import FieldError
-from epd_operator.api.status import LastValid
+from epd_operator.api.status import Condition as StatusCondition
+from epd_operator.api.status import Connectors, LastValid, Pods, Status
 from epd_operator.controller.conditions import Condition, Fault
-from epd_operator.controller.observe.new_pods import HELD
+from epd_operator.controller.observe.pods import HELD
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.download import DOWNLOADING, FAILED
 from epd_operator.controller.rollout.executor import Pending
 from epd_operator.controller.rollout.upgrade import NO_ROOM, OTHER_RELEASE
-from epd_operator.kube.objects import annotations_of
+from epd_operator.kube.objects import annotations_of, timestamp
 from epd_operator.plan.pod_layout import EVERY_ROLE
-from epd_operator.render import Object
+from epd_operator.render import Names, Object
 from epd_operator.validation.validate import Validation
 
 _PAUSE_ANNOTATION = "epd.dev/paused"
@@ -26,6 +34,9 @@ _AWAITED = {"add": "added", "update": "updated", "remove": "removed"}
 _OVERDUE = "ProgressDeadlineExceeded"
 _STALLING = {INVALID.reason, FAILED, HELD, _OVERDUE, NO_ROOM, OTHER_RELEASE}
 """Flux gives up on these at once. The other blockers often pass as the rest of a repository is applied."""
+
+_MAX_MESSAGE = 8000
+_STATES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 
 
 def is_paused(cluster: Object) -> bool:
@@ -152,3 +163,73 @@ def _summed_up(faults: Sequence[Fault]) -> Condition:
 
 def _lines(problems: Sequence[FieldError]) -> str:
     return "\n".join(map(str, problems))
+
+
+def build_status(
+    cluster: Object,
+    found: Mapping[str, Condition],
+    workloads: Mapping[str, Workload],
+    now: datetime,
+    *,
+    acted_on: int,
+    waiting: Collection[str] = (),
+    commits: dict[str, str] | None = None,
+    default_image: str = "",
+    last_valid: LastValid | None = None,
+) -> Object:
+    """Return the status. `acted_on` is a generation of the spec, and `waiting` the roles that lack it yet."""
+    metadata = cluster["metadata"]
+    pods = {role: _pods(each, role in waiting, default_image) for role, each in workloads.items()}
+    pools = {role: counts for role, counts in pods.items() if role != "router"}
+    summary = " ".join(f"{role[0].upper()}:{counts.ready_replicas}/{counts.replicas}" for role, counts in pods.items())
+    connectors = {
+        cache: (revision.spec.get(cache) or {}).get("connector") or "bundled"
+        for role, cache in (("encoder", "encoderCache"), ("prefill", "kvCache"))
+        if role in workloads and (revision := workloads[role].revision)
+    }
+    status = Status(
+        observed_generation=acted_on,
+        conditions=[_condition(cluster, name, condition, now) for name, condition in found.items()],
+        topology=topology(pools) if pools else None,
+        connectors=Connectors.model_validate(connectors) if connectors else None,
+        commits=commits or None,
+        pools=pools or None,
+        router=pods.get("router"),
+        pods=summary or None,
+        endpoint=Names(metadata["name"], metadata["namespace"]).endpoint if "router" in pods else None,
+        last_valid=last_valid,
+    )
+    return status.model_dump(by_alias=True, exclude_none=True)
+
+
+def in_any_order(status: Object) -> Object:
+    """Return the status in a form that can be compared without regard to the order of its conditions."""
+    return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}
+
+
+def _condition(cluster: Object, name: str, condition: Condition, now: datetime) -> StatusCondition:
+    state = _STATES[condition.holds]
+    earlier = cluster.get("status", {}).get("conditions", [])
+    since = [old["lastTransitionTime"] for old in earlier if (old["type"], old["status"]) == (name, state)]
+    return StatusCondition(
+        type=name,
+        status=state,
+        reason=condition.reason,
+        message=condition.message[:_MAX_MESSAGE],
+        observed_generation=cluster["metadata"]["generation"],
+        last_transition_time=since[0] if since else timestamp(now),
+    )
+
+
+def _pods(workload: Workload, is_waiting: bool, default_image: str) -> Pods:
+    revision = workload.revision
+    is_older = revision and not revision.spec.get("runtimeImage") and revision.default_image != default_image
+    return Pods(
+        replicas=workload.replicas,
+        ready_replicas=workload.ready,
+        updated_replicas=0 if is_waiting else workload.updated,
+        revision=revision.number if revision else None,
+        ready_revision=workload.ready_revision,
+        runtime_image=revision.runtime_image if revision else None,
+        older_runtime=True if is_older else None,
+    )
