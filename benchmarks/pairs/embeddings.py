@@ -13,7 +13,7 @@ from epd_connector.contracts.handoff import Offer
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.cache_index import CacheIndex, ItemRef
-from epd_connector.encoder.metadata import ProducerMetadata, Promise
+from epd_connector.encoder.metadata import ProducerMetadata
 from epd_connector.encoder.receiver import EmbeddingReceiver
 from epd_connector.encoder.sender import EmbeddingSender
 
@@ -38,7 +38,7 @@ class Producer:
         output = torch.from_numpy(self._words).view(torch.bfloat16).view(-1, ROW // 2)
         for index, name in enumerate(_names(number, self._work)):
             bytes_of.fill(self._words, number, index)
-            self._sender.begin_step(ProducerMetadata(promise=[Promise(name, name)]), {name: output})
+            self._sender.begin_step(ProducerMetadata(promise={name: name}), {name: output})
             with self._sender.store.reading(name, time.monotonic() + 60):
                 pass
 

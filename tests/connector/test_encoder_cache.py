@@ -117,7 +117,7 @@ def test_a_wait_for_room_in_a_consumers_buffer_ends(cluster):
     offers = cluster.encode(encoder, *images)
     endless = consumer.add(cluster.request(*images[:3], QUESTION, ec=offers, max_tokens=100))
     cluster.run_until(lambda: endless.num_output_tokens, "the buffer to be full")
-    cache_index = consumer.scheduler.ec_connector._admission.cache_index
+    cache_index = consumer.scheduler.ec_connector._part.cache_index
     cache_index._settings = cache_index._settings.model_copy(update={"transfer_timeout": 1e-6})
 
     response = cluster.ask(consumer, images[3], QUESTION, ec=offers)

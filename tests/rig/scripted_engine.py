@@ -176,7 +176,7 @@ class ScriptedEngine:
         """It stops stepping and renewing, and its links stay open."""
         self.alive = False
         if self.scheduler.connector and (decode := self.scheduler.connector._decode):
-            decode._keeper.close()
+            decode.keeper.close()
 
     def end_leases(self, ranks=slice(None)):
         """As if their time had run out."""
@@ -200,11 +200,11 @@ class ScriptedEngine:
         assert not any(scheduler.encoder_cache_manager.cached.values())
         assert self.ec_figures["leases"] == self.kv_figures["leases"] == 0
         if scheduler.ec_connector:
-            admission = scheduler.ec_connector._admission
-            assert not admission.requests
-            assert admission.cache_index._items.keys() == admission.cache_index._spare.keys()
+            cache_index = scheduler.ec_connector._part.cache_index
+            assert not scheduler.ec_connector._part._requests
+            assert cache_index._items.keys() == cache_index._spare.keys()
             for receiver in filter(None, (rank.ec.ec_connector._receiver for rank in self.ranks)):
-                assert sum(item.nbytes for item in receiver.items.values()) == admission.cache_index.used
+                assert sum(item.nbytes for item in receiver.items.values()) == cache_index.used
         mover = _part(scheduler.connector, "EPDKVConnector")
         if mover and mover._decode:
             assert not mover._decode._pulls

@@ -7,7 +7,6 @@ every rank has it, because vLLM cannot survive a load that fails.
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 from epd_connector.contracts.failures import Reason
@@ -44,19 +43,13 @@ class ItemRef:
 _ABOUT_THE_PEER = frozenset({Reason.PEER_LOST, Reason.TIMEOUT})
 
 
-class _State(Enum):
-    """QUEUED -> FETCHING -> READY. A failed fetch goes back to QUEUED if another offer is left."""
-
-    QUEUED = auto()
-    FETCHING = auto()
-    READY = auto()
-
-
 @dataclass(eq=False)
 class _Item:
+    """An item is queued, then fetched, then ready. After a failed fetch it is queued again if another offer is left."""
+
     rows: int
     offer: Offer | Lookup
-    state: _State = _State.QUEUED
+    ready: bool = False
     size: int = 0
     refs: list[ItemRef] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
@@ -83,7 +76,7 @@ class CacheIndex:
 
     def has(self, identifier: str) -> bool:
         item = self._items.get(identifier)
-        return item is not None and item.state is _State.READY
+        return item is not None and item.ready
 
     def conflicts(self, ref: ItemRef) -> bool:
         """Say whether the identifier already names other media."""
@@ -103,7 +96,7 @@ class CacheIndex:
                 self._settle(ref, Reason.TOO_LARGE)
             else:
                 room -= offer.size
-                self._join(ref, item or self._queue(ref.identifier, _Item(ref.rows, offer)))
+                self._join(ref, offer)
 
     def remove(self, ref: ItemRef) -> None:
         if ref.pending:
@@ -112,9 +105,9 @@ class CacheIndex:
         if item is None or ref not in item.refs:
             return
         item.refs.remove(ref)
-        if not item.refs and item.state is _State.READY:
+        if not item.refs and item.ready:
             self._spare[ref.identifier] = item
-        elif not item.refs and item.state is _State.QUEUED:
+        elif not item.refs and ref.identifier in self._queued:
             del self._items[ref.identifier], self._queued[ref.identifier]
 
     def still_waiting(self, ref: ItemRef) -> bool:
@@ -141,10 +134,11 @@ class CacheIndex:
             if not self._make_room(item.offer.size):
                 break
             del self._queued[identifier]
-            item.state, item.size = _State.FETCHING, item.offer.size
+            item.size = item.offer.size
             self.used += item.size
             self._fetching += 1
-            self._metadata.fetch.append(_fetch(identifier, item))
+            others = item.offer.peers if isinstance(item.offer, Lookup) else ()
+            self._metadata.fetch.append(Fetch(identifier, _peer_of(item.offer), item.rows, others))
             if _holds_up_a_request(item):
                 self._metadata.max_wait = max_wait
         # Room may not come until long responses end, and meanwhile these leases would fill the encoder for everyone.
@@ -166,7 +160,7 @@ class CacheIndex:
             self._fail(outcome.name, failure)
             return
         self.used += outcome.bytes - item.size  # the size was a forecast
-        item.state, item.size = _State.READY, outcome.bytes
+        item.ready, item.size = True, outcome.bytes
         for ref in item.refs:
             ref.received = Outcome(outcome.name, item.size * self._ranks, max(each.seconds for each in item.outcomes))
             self._settle(ref)
@@ -178,14 +172,12 @@ class CacheIndex:
         for identifier in list(self._spare):
             self._drop(identifier)
 
-    def _queue(self, identifier: str, item: _Item) -> _Item:
-        self._items[identifier] = self._queued[identifier] = item
-        return item
-
-    def _join(self, ref: ItemRef, item: _Item) -> None:
+    def _join(self, ref: ItemRef, offer: Offer | Lookup) -> None:
+        if (item := self._items.get(ref.identifier)) is None:
+            item = self._items[ref.identifier] = self._queued[ref.identifier] = _Item(ref.rows, offer)
         item.refs.append(ref)
         ref.pending = True
-        if item.state is _State.READY:
+        if item.ready:
             self._spare.pop(ref.identifier, None)
             self._stats.count("hits")
             self._settle(ref)
@@ -208,7 +200,7 @@ class CacheIndex:
             if not isinstance(offer, Offer) or offer == failed.offer or is_away:
                 self._settle(ref, failure)
             else:
-                self._join(ref, self._items.get(identifier) or self._queue(identifier, _Item(ref.rows, offer)))
+                self._join(ref, offer)
 
     def _make_room(self, size: int) -> bool:
         while self.used + size > self._settings.buffer_size:
@@ -227,11 +219,6 @@ class CacheIndex:
 
 def _peer_of(offer: Offer | Lookup | None) -> Peer | None:
     return offer.peer if isinstance(offer, Offer) else None
-
-
-def _fetch(identifier: str, item: _Item) -> Fetch:
-    others = item.offer.peers if isinstance(item.offer, Lookup) else ()
-    return Fetch(identifier, _peer_of(item.offer), item.rows, others)
 
 
 def _holds_up_a_request(item: _Item) -> bool:

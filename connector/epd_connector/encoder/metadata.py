@@ -6,13 +6,6 @@ from typing import NamedTuple
 from epd_connector.contracts.handoff import Peer
 
 
-class Promise(NamedTuple):
-    """An encoder will offer this item under this lease."""
-
-    identifier: str
-    lease: str
-
-
 class Fetch(NamedTuple):
     """A fetch tells a rank to bring one item into host memory."""
 
@@ -41,6 +34,7 @@ class ProducerMetadata:
 
     withdraw: list[str] = field(default_factory=list)
     """Leases of requests that will never respond."""
-    promise: list[Promise] = field(default_factory=list)
+    promise: dict[str, str] = field(default_factory=dict)
+    """By lease, the items that the encoder will offer."""
     reuse: ConsumerMetadata = field(default_factory=ConsumerMetadata)
     """An encoder is the consumer of what it need not compute again."""

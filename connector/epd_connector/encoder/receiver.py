@@ -18,7 +18,6 @@ from epd_connector.memory.copier import Copier, upload
 from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
-from epd_connector.transport.link_pool import LinkPool
 from epd_connector.transport.messages import Item, ReadItem, Welcome
 from epd_connector.transport.transfer_queue import Part, TransferQueue
 
@@ -43,8 +42,7 @@ class EmbeddingReceiver:
         """The sources are tried in order, for an item that has no offer or whose encoder fails."""
         self._settings, self._device, self._sources = settings, device, sources
         self._copier = Copier(device, budget=2 * CHUNK_SIZE)
-        self._links = LinkPool(credentials, settings.control_timeout)
-        self._transfers = TransferQueue(settings.transfer_timeout, stats)
+        self._transfers = TransferQueue(credentials, settings, stats)
         # As with transfers, the scheduler starts a lookup only once it has memory for the item.
         self._lookup_threads = ThreadPoolExecutor(MAX_LOOKUPS, thread_name_prefix="epd-lookup")
         self._pulling: dict[str, Fetch] = {}
@@ -78,17 +76,14 @@ class EmbeddingReceiver:
         return outcomes
 
     def close(self) -> None:
-        self._links.close()
         self._transfers.close()
         self._lookup_threads.shutdown(wait=False, cancel_futures=True)
 
-    def _pull(self, fetch: Fetch, deadline: float) -> int:
-        def exchange(link: Link, _: Welcome) -> EncoderOutput:
-            link.send(ReadItem(fetch.identifier))
-            return receive_output(link, link.receive(Item), fetch.rows, self._settings.buffer_size)
-
-        assert fetch.peer
-        return self._keep(fetch, self._links.call(fetch.peer, deadline, exchange))
+    def _pull(self, fetch: Fetch, link: Link, _: Welcome) -> int:
+        link.send(ReadItem(fetch.identifier))
+        output = receive_output(link, link.receive(Item), fetch.rows, self._settings.buffer_size)
+        link.end_exchange()  # the bytes of a zero-copy send are not valid before this
+        return self._keep(fetch, output)
 
     def _start_lookup(self, fetch: Fetch, otherwise: Reason) -> None:
         self._lookup_threads.submit(self._look_up, fetch, time.monotonic(), otherwise)

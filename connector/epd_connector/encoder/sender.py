@@ -59,7 +59,7 @@ class EmbeddingSender:
 
     def begin_step(self, metadata: ProducerMetadata, outputs: Mapping[str, torch.Tensor]) -> None:
         self.store.expire()
-        for identifier, lease in metadata.promise:
+        for lease, identifier in metadata.promise.items():
             self.store.promise(identifier, lease)
             if output := self.store.ready(identifier):
                 self._disk_caches.publish(identifier, output)  # it counts as used there too, or is written again

@@ -5,28 +5,19 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.metrics import Stats
 from epd_connector.encoder.output import EncoderOutput
 
 
-class _State(Enum):
-    """PROMISED -> SAVING -> READY. An entry that gets no room, or whose copy fails, becomes LOST instead."""
-
-    PROMISED = auto()
-    SAVING = auto()
-    READY = auto()
-    LOST = auto()
-
-
 @dataclass(eq=False)
 class _Entry:
-    state: _State = _State.PROMISED
+    """An entry is promised, then saved, and ends with an output. One that gets no room or no copy has a loss."""
+
     size: int = 0
     output: EncoderOutput | None = None
-    loss: Reason = Reason.EVICTED
+    loss: Reason | None = None
     leases: set[str] = field(default_factory=set)
     readers: int = 0
 
@@ -56,9 +47,10 @@ class Store:
 
     def promise(self, identifier: str, lease: str) -> None:
         with self._changed:
+            is_new = identifier not in self._entries
             entry = self._entries[identifier] = self._entries.pop(identifier, _Entry())
-            if entry.state in (_State.PROMISED, _State.LOST):
-                entry.state = _State.PROMISED
+            if is_new or entry.loss:
+                entry.loss = None
                 self._promised.add(identifier)
             entry.leases.add(lease)
             self._leases[lease] = identifier, time.monotonic() + self._lease_timeout
@@ -79,7 +71,7 @@ class Store:
             if size > self._capacity or not self._make_room(size):
                 self._lose(entry, Reason.TOO_LARGE if size > self._capacity else Reason.BUFFER_FULL)
                 return False
-            entry.state, entry.size = _State.SAVING, size
+            entry.size = size
             self.used += size
             return True
 
@@ -91,19 +83,18 @@ class Store:
                 self._lose(entry, Reason.INTERNAL)
                 self._forget_if_empty(identifier)
             else:
-                entry.state, entry.output = _State.READY, output
+                entry.output = output
                 self._changed.notify_all()
 
     @contextlib.contextmanager
     def reading(self, identifier: str, deadline: float) -> Iterator[EncoderOutput]:
         with self._changed:
-            entry = self._entries.get(identifier) or _Entry(_State.LOST)
-            if not self._changed.wait_for(
-                lambda: entry.state in (_State.READY, _State.LOST), deadline - time.monotonic()
-            ):
-                raise TransferError(Reason.TIMEOUT, "the encoder has not finished this item")
-            if entry.output is None:
+            entry = self._entries.get(identifier) or _Entry(loss=Reason.EVICTED)
+            self._changed.wait_for(lambda: entry.output or entry.loss, deadline - time.monotonic())
+            if entry.loss:
                 raise TransferError(entry.loss, "the encoder does not hold this item; see its buffer_size")
+            if entry.output is None:
+                raise TransferError(Reason.TIMEOUT, "the encoder has not finished this item")
             self._entries[identifier] = self._entries.pop(identifier)
             entry.readers += 1
         try:
@@ -137,7 +128,7 @@ class Store:
 
     def _spare(self) -> Iterator[str]:
         for identifier, entry in self._entries.items():
-            if entry.state is _State.READY and not entry.leases and not entry.readers:
+            if entry.output and not entry.leases and not entry.readers:
                 yield identifier
 
     def _make_room(self, size: int) -> bool:
@@ -154,17 +145,17 @@ class Store:
     def _evict(self, identifier: str) -> None:
         entry = self._entries.pop(identifier)
         self.used -= entry.size
-        entry.state, entry.output, entry.loss = _State.LOST, None, Reason.EVICTED
+        entry.output, entry.loss = None, Reason.EVICTED
         self._changed.notify_all()
 
     def _lose(self, entry: _Entry, reason: Reason) -> None:
         self.used -= entry.size
-        entry.state, entry.size, entry.loss = _State.LOST, 0, reason
+        entry.size, entry.loss = 0, reason
         self._stats.count("failures", reason)
         self._changed.notify_all()
 
     def _forget_if_empty(self, identifier: str) -> None:
         entry = self._entries[identifier]
-        if not entry.leases and entry.state in (_State.PROMISED, _State.LOST):
+        if not entry.leases and (entry.loss or identifier in self._promised):
             self._promised.discard(identifier)
             self._evict(identifier)

@@ -46,9 +46,3 @@ class KVMetadata:
 
 def lease_name(run: str, number: int) -> str:
     return f"{run}.{number}"
-
-
-def lease_number(run: str, lease: str) -> int | None:
-    """Return a lease's number, or None for a lease of another run."""
-    its_run, _, number = lease.partition(".")
-    return int(number) if its_run == run and number.isdecimal() else None

@@ -3,7 +3,7 @@
 import functools
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.contracts.metrics import Outcome, Stats
+from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
 from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv import sharding
@@ -13,14 +13,13 @@ from epd_connector.memory.copier import Copier
 from epd_connector.memory.streams import Event
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
-from epd_connector.transport.link_pool import LinkPool
 from epd_connector.transport.messages import Pages, ReadPages, Welcome
 from epd_connector.transport.transfer_queue import Part, TransferQueue
 
 SMALLEST_STRIPE = 16 << 20
 
 
-class PageReceiver:
+class PageReceiver(TransferQueue):
     """The receiver runs one decode rank's loads.
 
     It reports a load only once its thread has stopped writing, so late bytes never reach a reused block.
@@ -36,24 +35,16 @@ class PageReceiver:
         stats: Stats,
     ) -> None:
         self.copier = Copier(cache.device, settings.buffer_size, cache.largest_page)
+        super().__init__(credentials, settings, stats)
         self._rank, self._tp_size, self._cache = rank, tp_size, cache
-        self._run = ""
-        self._links = LinkPool(credentials, settings.control_timeout)
-        self._transfers = TransferQueue(settings.transfer_timeout, stats)
+        self._reader = ""
 
     def begin_step(self, metadata: KVMetadata) -> None:
-        self._run = metadata.run
+        self._reader = metadata.run
         for load in metadata.loads:
-            self._transfers.start(load.request_id, load.ticket.peers[0], self._parts(load, self.copier.record_event()))
+            self.start(load.request_id, load.ticket.peers[0], self._parts(load, self.copier.record_event()))
         if metadata.loads and metadata.max_wait:
-            self._transfers.wait(metadata.max_wait)
-
-    def take_outcomes(self) -> list[Outcome]:
-        return self._transfers.take_outcomes()
-
-    def close(self) -> None:
-        self._links.close()
-        self._transfers.close()
+            self.wait(metadata.max_wait)
 
     def _parts(self, load: Load, blocks_free: Event) -> list[Part]:
         """Stripe a long prompt's layers over several links, as one TCP connection gets about one core's speed."""
@@ -62,14 +53,10 @@ class PageReceiver:
         links = min(MAX_TRANSFERS_PER_ENGINE, self._cache.size_of(load.blocks) // SMALLEST_STRIPE)
         stripes = max(1, min(links // len(sources), layers))
         return [
-            Part(peers[source], functools.partial(self._pull, load, source, range(first, layers, stripes), blocks_free))
+            Part(peers[source], functools.partial(self._read, load, source, range(first, layers, stripes), blocks_free))
             for source in sources
             for first in range(stripes)
         ]
-
-    def _pull(self, load: Load, source: int, layers: range, blocks_free: Event, deadline: float) -> int:
-        read = functools.partial(self._read, load, source, layers, blocks_free)
-        return self._links.call(load.ticket.peers[source], deadline, read)
 
     def _read(self, load: Load, source: int, layers: range, blocks_free: Event, link: Link, welcome: Welcome) -> int:
         head_slices = self._head_slices(source, len(load.ticket.peers), layers, welcome)
@@ -81,7 +68,7 @@ class PageReceiver:
             return 0
         positions = tuple(tuple(group) for group in load.blocks)
         heads = tuple((piece.theirs.start, piece.theirs.stop) for piece in head_slices)
-        link.send(ReadPages(self._run, load.ticket.lease, load.ticket.prompt, positions, heads))
+        link.send(ReadPages(self._reader, load.ticket.lease, load.ticket.prompt, positions, heads))
         if (offered := link.receive(Pages).size) != size:
             raise TransferError(Reason.WRONG_LAYOUT, f"the blocks take {size} bytes here and {offered} on the producer")
         self.copier.write(regions, link.receive_into, blocks_free, link.deadline)

@@ -30,37 +30,28 @@ _LENGTH = struct.Struct("!I")
 _M = TypeVar("_M", bound=Message)
 
 
-class Link:
+class Link(Stream):
     """A link is one TCP connection, with or without TLS, on which every call ends by a deadline."""
 
     def __init__(self, connection: socket.socket, deadline: float) -> None:
-        self._tcp = Stream(connection, deadline)
-        self._stream: Stream | TlsStream = self._tcp
+        super().__init__(connection, deadline)
+        self._tls: TlsStream | None = None
         self._is_zero_copy = self.has_sent = False
-        self.connect, self.interrupt, self.close = self._tcp.connect, self._tcp.interrupt, self._tcp.close
-
-    @property
-    def deadline(self) -> float:
-        return self._tcp.deadline
-
-    @deadline.setter
-    def deadline(self, deadline: float) -> None:
-        self._tcp.deadline = deadline
 
     def encrypt(self, context: ssl.SSLContext) -> None:
         """Both ends call this at the same point, and all that follows is TLS."""
-        self._stream = TlsStream(self._tcp, context)
+        self._tls = TlsStream(super().send_bytes, self.receive_some, context)
 
     def send(self, message: Message) -> None:
         self.send_bytes([_framed(message)])
 
     def send_zero_copy(self, message: Message, payload: memoryview) -> None:
         """Send both, the payload zero-copy where that pays. The payload must not change until this returns."""
-        if self._stream is not self._tcp or len(payload) < SMALLEST_ZERO_COPY:
+        if self._tls or len(payload) < SMALLEST_ZERO_COPY:
             self.send_bytes([_framed(message), payload])
             return
         self.send_bytes([_framed(ZeroCopy()), _framed(message)])
-        self._tcp.send_zero_copy(payload)
+        self.splice(payload)
         self.receive(Received)
         self.send(Unchanged())
 
@@ -91,10 +82,16 @@ class Link:
 
     def send_bytes(self, buffers: Sequence[memoryview]) -> None:
         self.has_sent = True
-        self._stream.send(buffers)
+        if self._tls:
+            self._tls.send_bytes(buffers)
+        else:
+            super().send_bytes(buffers)
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
-        self._stream.receive_into(buffers)
+        if self._tls:
+            self._tls.receive_into(buffers)
+        else:
+            super().receive_into(buffers)
 
     def _next_message(self) -> Message:
         frame = self.receive_exactly(FRAME_UNIT)

@@ -4,15 +4,15 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from epd_connector.contracts.failures import Reason, TransferError, logger
 from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CacheSettings
-from epd_connector.transport.control import ControlServer
 from epd_connector.transport.handshake import Credentials, server_handshake
+from epd_connector.transport.leases import ControlServer
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Message, Refusal, Release, Renew, Welcome
 from epd_connector.transport.stream import family_of
@@ -97,8 +97,7 @@ class Server(Generic[_M]):
 
     def _make_room(self) -> bool:
         """Close the oldest unauthenticated link, or else an idle one, whose consumer will connect again."""
-        waiting = self._unauthenticated or self._idle
-        if waiting:
+        if waiting := self._unauthenticated or self._idle:
             oldest = next(iter(waiting))
             del waiting[oldest]
             oldest.interrupt()
@@ -109,9 +108,7 @@ class Server(Generic[_M]):
         try:
             server_handshake(link, self._credentials, self._welcome)
             while True:
-                with self._waiting(link):
-                    request = link.receive(self._request)
-                self._respond(request, link)
+                self._respond(self._next_request(link), link)
         except TransferError as error:
             if error.reason not in (Reason.PEER_LOST, Reason.TIMEOUT):  # how every idle link ends
                 self._stats.count("failures", error.reason)
@@ -125,14 +122,13 @@ class Server(Generic[_M]):
                 self._unauthenticated.pop(link, None)
                 link.close()
 
-    @contextlib.contextmanager
-    def _waiting(self, link: Link) -> Iterator[None]:
+    def _next_request(self, link: Link) -> _M:
         link.deadline = time.monotonic() + IDLE_TIMEOUT
         with self._lock:
             self._unauthenticated.pop(link, None)
             self._idle[link] = None
         try:
-            yield
+            return link.receive(self._request)
         finally:
             with self._lock:
                 self._idle.pop(link, None)

@@ -1,18 +1,26 @@
 """This module sends and receives the bytes of one TCP connection, each call before a deadline."""
 
 import contextlib
+import ctypes
+import fcntl
 import functools
+import os
+import signal
 import socket
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport.zero_copy import open_pipe
 
 _TIMEVAL = struct.Struct("ll")
 _IOV_MAX = 1024
 _LONGEST_WAIT = 1e8
+PIPE_CAPACITY = 1 << 20
+"""The largest pipe that needs no privilege."""
+_SLOW = 1e-3
+
+_vmsplice = getattr(ctypes.CDLL(None), "vmsplice", None) if hasattr(os, "splice") else None
 
 
 def family_of(host: str) -> socket.AddressFamily:
@@ -43,18 +51,18 @@ class Stream:
         except (OSError, UnicodeError) as error:
             raise TransferError(Reason.PEER_LOST, str(error)) from error
 
-    def send(self, buffers: Sequence[memoryview]) -> None:
+    def send_bytes(self, buffers: Sequence[memoryview]) -> None:
         send = functools.partial(self._call, socket.SO_SNDTIMEO, self._socket.sendmsg)
         _move(buffers, lambda some: send(some, (), socket.MSG_NOSIGNAL))
 
-    def send_zero_copy(self, rest: memoryview) -> None:
-        """Send the memory. The kernel may read it until the peer has the last byte, even after `close`."""
+    def splice(self, rest: memoryview) -> None:
+        """Send the memory zero-copy. The kernel may read it until the peer has the last byte, even after `close`."""
         with open_pipe() as pipe:
             while rest and (left := pipe.take(rest)):
                 rest = rest[left:]
                 while left:
                     left -= self._call(socket.SO_SNDTIMEO, pipe.splice_into, self._socket.fileno(), left)
-        self.send([rest])
+        self.send_bytes([rest])
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
         _move(buffers, functools.partial(self._call, socket.SO_RCVTIMEO, self._receive_all))
@@ -110,3 +118,42 @@ def _skip(buffers: Sequence[memoryview], size: int) -> list[memoryview]:
             return [buffer[size:], *buffers[index + 1 :]]
         size -= len(buffer)
     return []
+
+
+class Pipe:
+    """The pipe hands memory to a socket by reference (Linux's vmsplice and splice), which saves the sender's copy."""
+
+    def __init__(self, ends: tuple[int, int]) -> None:
+        self._outlet, self._inlet = ends
+        self._slow_calls = 0
+
+    def take(self, memory: memoryview) -> int:
+        """Put the first bytes into the pipe, and return how many. Zero means that the rest is better copied.
+
+        This call does not wait for the network, so when it is slow the engine loop has the GIL. Two calls for each
+        mebibyte then cost more than the copy, which is one call for all.
+        """
+        if not _vmsplice or self._slow_calls > 1:
+            return 0
+        vector = (ctypes.c_size_t * 2)(ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory))
+        start = time.perf_counter()
+        taken = _vmsplice(self._inlet, vector, ctypes.c_size_t(1), 0)
+        self._slow_calls += time.perf_counter() - start > _SLOW
+        return max(0, int(taken))  # some container runtimes forbid the call
+
+    def splice_into(self, descriptor: int, size: int) -> int:
+        return os.splice(self._outlet, descriptor, size)
+
+
+@contextlib.contextmanager
+def open_pipe() -> Iterator[Pipe]:
+    # Unlike sendmsg, splice has no flag against this signal, and a library may have undone Python's ignoring it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+    ends = os.pipe()
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, PIPE_CAPACITY)
+        yield Pipe(ends)
+    finally:
+        for end in ends:
+            os.close(end)

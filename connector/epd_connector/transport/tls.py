@@ -6,10 +6,9 @@ carries many records.
 
 import contextlib
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport.stream import Stream
 
 BATCH = 512 << 10
 
@@ -17,8 +16,10 @@ BATCH = 512 << 10
 class TlsStream:
     """This encrypts a stream. Its constructor runs the TLS handshake."""
 
-    def __init__(self, stream: Stream, context: ssl.SSLContext) -> None:
-        self._stream = stream
+    def __init__(
+        self, send: Callable[[list[memoryview]], None], receive: Callable[[memoryview], int], context: ssl.SSLContext
+    ) -> None:
+        self._send, self._receive = send, receive
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._arrived = memoryview(bytearray(BATCH))
         self._tls = context.wrap_bio(self._incoming, self._outgoing, context.protocol == ssl.PROTOCOL_TLS_SERVER)
@@ -28,7 +29,7 @@ class TlsStream:
                 self._fill()
         self._flush()
 
-    def send(self, buffers: Sequence[memoryview]) -> None:
+    def send_bytes(self, buffers: Sequence[memoryview]) -> None:
         with _errors_as(Reason.BAD_MESSAGE):
             for rest in buffers:
                 while rest:
@@ -59,10 +60,10 @@ class TlsStream:
         return True
 
     def _flush(self) -> None:
-        self._stream.send([memoryview(self._outgoing.read())])
+        self._send([memoryview(self._outgoing.read())])
 
     def _fill(self) -> None:
-        self._incoming.write(self._arrived[: self._stream.receive_some(self._arrived)])
+        self._incoming.write(self._arrived[: self._receive(self._arrived)])
 
 
 @contextlib.contextmanager

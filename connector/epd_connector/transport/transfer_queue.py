@@ -13,6 +13,11 @@ from epd_connector.contracts.failures import Reason, TransferError, logger
 from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.metrics import Outcome, Stats
 from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
+from epd_connector.contracts.settings import CacheSettings
+from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.link import Link
+from epd_connector.transport.link_pool import LinkPool
+from epd_connector.transport.messages import Welcome
 
 THREADS = 64
 
@@ -21,8 +26,8 @@ class Part(NamedTuple):
     """A part is the piece of a transfer that comes over one link."""
 
     source: Peer
-    transfer: Callable[[float], int]
-    """Takes a deadline, and returns the bytes received."""
+    exchange: Callable[[Link, Welcome], int]
+    """Returns the bytes received, and must be safe to repeat."""
 
 
 @dataclass
@@ -47,8 +52,9 @@ class TransferQueue:
     The queues need no bound: the scheduler starts a transfer only once it has memory for it.
     """
 
-    def __init__(self, timeout: float, stats: Stats) -> None:
-        self._timeout, self._stats = timeout, stats
+    def __init__(self, credentials: Credentials, settings: CacheSettings, stats: Stats) -> None:
+        self._timeout, self._stats = settings.transfer_timeout, stats
+        self._links = LinkPool(credentials, settings.control_timeout)
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="epd-pull")
         self._lock = threading.Condition()
         self._queues: dict[Peer, _Queue] = {}
@@ -74,7 +80,8 @@ class TransferQueue:
         return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
 
     def close(self) -> None:
-        """Wait for the transfers that are running, so interrupt their links first."""
+        """Wait for the transfers that are running, whose links are interrupted first."""
+        self._links.close()
         with self._lock:
             for queue in self._queues.values():
                 queue.waiting.clear()
@@ -103,7 +110,7 @@ class TransferQueue:
     def _transfer(self, job: _Job, part: Part) -> int:
         where = job.name, part.source.host, part.source.data
         try:
-            return part.transfer(job.start + self._timeout)
+            return self._links.call(part.source, job.start + self._timeout, part.exchange)
         except TransferError as error:
             logger.warning("Could not receive %s from %s, port %d: %s", *where, error)
             job.failure = job.failure or error.reason

@@ -1,14 +1,16 @@
 """This module keeps one replica's containers running, and its pods' readiness true to their probes."""
 
 import asyncio
+import json
+import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from epd_operator.local import console
-from epd_operator.local.objects import CannotRun
+from epd_operator.local.objects import CannotRun, Manifest
 from epd_operator.local.plan import Container, Pod
-from epd_operator.local.pod_list import PodList
 from epd_operator.local.process import running
 from epd_operator.local.reaper import Reaper
 
@@ -19,6 +21,47 @@ _MAX_BACKOFF = 30.0
 _STEADY_AFTER = 60.0
 
 _T = TypeVar("_T")
+
+
+class PodList:
+    """The list publishes the pods and their readiness in the file that the router reads in place of the API server."""
+
+    def __init__(self, pods: Sequence[Pod], file: Path) -> None:
+        self._pods = pods
+        self._file = file
+        self._ready: set[tuple[str, str]] = set()
+        self._changed = asyncio.Event()
+        self._publish()
+
+    def set_ready(self, pod: Pod, container: Container, ready: bool) -> None:
+        was_ready = self._is_ready(pod)
+        (self._ready.add if ready else self._ready.discard)((pod.name, container.name))
+        if self._is_ready(pod) != was_ready:
+            self._publish()
+            self._changed.set()
+            console.progress(f"{pod.name} is {'ready' if ready else 'not ready'}")
+
+    async def until_ready(self, pods: Sequence[Pod]) -> None:
+        while not all(map(self._is_ready, pods)):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _is_ready(self, pod: Pod) -> bool:
+        return all((pod.name, container.name) in self._ready for container in pod.containers)
+
+    def _publish(self) -> None:
+        draft = self._file.with_suffix(".new")
+        pods = {"apiVersion": "v1", "kind": "PodList", "items": list(map(self._item, self._pods))}
+        draft.write_bytes(os.fsencode(json.dumps(pods, ensure_ascii=False)))
+        draft.replace(self._file)
+
+    def _item(self, pod: Pod) -> Manifest:
+        condition = {"type": "Ready", "status": str(self._is_ready(pod))}
+        return {
+            "metadata": pod.metadata,
+            "spec": {"containers": [{"name": name, "ports": ports} for name, ports in pod.ports.items()]},
+            "status": {"phase": "Running", "podIP": pod.address, "conditions": [condition]},
+        }
 
 
 async def run_replica(pods: list[Pod], pod_list: PodList, reaper: Reaper) -> None:

@@ -18,7 +18,7 @@ from epd_connector.contracts.handoff import Offer, Peer
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
-from epd_connector.transport import control, handshake, messages, server
+from epd_connector.transport import handshake, leases, messages, server
 from epd_connector.transport.certificates import tls_context
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.leases import LeaseKeeper
@@ -191,7 +191,7 @@ def test_the_control_port_turns_away_another_key_pair(producer):
     with zmq.Context() as context, context.socket(zmq.PUSH) as stranger, stranger.get_monitor_socket() as events:
         stranger.linger, events.rcvtimeo = 0, 30_000
         stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
-        stranger.curve_serverkey = control._key_pair(KEY, "producer")[0]
+        stranger.curve_serverkey = leases._key_pair(KEY, "producer")[0]
         stranger.connect(f"tcp://127.0.0.1:{producer.peer.control}")
         stranger.send(messages.encode(Release("stolen")))
         ends = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_SUCCEEDED)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport import link, zero_copy
+from epd_connector.transport import link, stream
 from epd_connector.transport.messages import Pages
 
 PAYLOAD = random.Random(0).randbytes(link.SMALLEST_ZERO_COPY + 12_345)
@@ -32,11 +32,11 @@ def test_the_bytes_arrive_however_much_of_them_is_sent_zero_copy(ends, monkeypat
         spliced.append(real_take(pipe, memory))
         return spliced[-1]
 
-    spliced, real_take = [], zero_copy.Pipe.take
-    monkeypatch.setattr(zero_copy.Pipe, "take", take)
-    monkeypatch.setattr(zero_copy, "_SLOW", 0 if machine == "has a busy engine loop" else 60)
+    spliced, real_take = [], stream.Pipe.take
+    monkeypatch.setattr(stream.Pipe, "take", take)
+    monkeypatch.setattr(stream, "_SLOW", 0 if machine == "has a busy engine loop" else 60)
     if machine.endswith("the call"):
-        monkeypatch.setattr(zero_copy, "_vmsplice", None if machine == "lacks the call" else lambda *_: -1)
+        monkeypatch.setattr(stream, "_vmsplice", None if machine == "lacks the call" else lambda *_: -1)
     producer, consumer = ends
     with ThreadPoolExecutor(1) as thread:
         sending = thread.submit(producer.send_zero_copy, Pages(len(PAYLOAD)), memoryview(bytearray(PAYLOAD)))

@@ -75,8 +75,7 @@ class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
             self._part = self._producer = ProducerScheduler(vllm_config, self._settings, self._address(), self._stats)
         else:
             self._part = self._consumer = ConsumerScheduler(vllm_config, self._settings, self._stats)
-            self._open.callback(self._consumer.close)
-        self._admission = self._part.admission
+            self._open.callback(self._consumer.keeper.close)
         self.enable_idle_backoff(vllm_config)
 
     def _check_settings(self) -> None:
@@ -99,7 +98,7 @@ class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
 
     def reset(self) -> None:
         if part := self._producer or self._consumer:
-            part.admission.cache_index.clear()
+            part.cache_index.clear()
         if self._sender:
             self._sender.store.clear()
 
@@ -109,17 +108,17 @@ class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
         self._part.add(request)
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
-        return self._admission.can_run(request, num_computed_tokens)
+        return self._part.can_run(request, num_computed_tokens)
 
     def has_cache_item(self, identifier: str) -> bool:
-        return self._admission.cache_index.has(identifier)
+        return self._part.cache_index.has(identifier)
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         self._part.allocated(request, index)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ECConnectorMetadata:
         if self._consumer:
-            return _Metadata(self._admission.cache_index.build_metadata(self.worker_wait()))
+            return _Metadata(self._part.cache_index.build_metadata(self.worker_wait()))
         assert self._producer
         return _Metadata(self._producer.build_metadata(scheduler_output))
 
@@ -129,22 +128,22 @@ class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
         if self._producer:
             self._producer.leases_held, self._producer.writing = reported.leases, reported.writing
         for outcome in reported.outcomes:
-            self._admission.cache_index.record(outcome)
+            self._part.cache_index.record(outcome)
 
     def take_unavailable_requests(self) -> set[str]:
-        return self._admission.take_refused()
+        return self._part.take_refused()
 
     def request_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
         return False, self._part.finish(request)  # never True: only a KV connector can make vLLM free it later
 
     def has_pending_push_work(self) -> bool:
-        return self._admission.cache_index.busy or self.holds_leases()
+        return self._part.cache_index.busy or self.holds_leases()
 
     def holds_leases(self) -> bool:
         return bool(self._producer and self._producer.busy)
 
     def awaiting_transfers(self) -> set[str]:
-        return self._admission.blocked()
+        return self._part.blocked()
 
     # In a worker
 
@@ -200,7 +199,7 @@ class EPDEncoderConnector(ECConnectorBase, IdleBackoff):
         if self._producer:
             self._stats.gauge("leases", self._producer.leases_held)
         if self._consumer:
-            self._stats.gauge("buffer_bytes", self._admission.cache_index.used)
+            self._stats.gauge("buffer_bytes", self._part.cache_index.used)
         if self._sender:
             self._stats.gauge("buffer_bytes", self._sender.store.used)
             self._writing = self._disk_caches.busy  # read first, so that the last write's metrics go with this step

@@ -27,7 +27,7 @@ from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.cache_index import CacheIndex, ItemRef, Lookup
-from epd_connector.encoder.metadata import ProducerMetadata, Promise
+from epd_connector.encoder.metadata import ProducerMetadata
 from epd_connector.transport.leases import LeaseKeeper
 from epd_connector.vllm_adapter.engine import ran_to_its_end, report_on
 
@@ -44,18 +44,18 @@ class RequestItems:
     recomputed: Reason | None = None
 
 
-class Admission:
-    """This answers vLLM's questions about each request with media from the cache index."""
+class _Scheduler:
+    """This is what both roles do: it answers vLLM's questions about each request with media from the cache index."""
 
     def __init__(self, cache_index: CacheIndex) -> None:
         self.cache_index = cache_index
-        self.requests: dict[str, RequestItems] = {}
+        self._requests: dict[str, RequestItems] = {}
         self._refused: set[str] = set()
 
-    def add(self, request: Request, ref_for: Callable[[Any], ItemRef]) -> None:
+    def _track(self, request: Request, ref_for: Callable[[Any], ItemRef]) -> None:
         if not request.mm_features:
             return
-        items = self.requests[request.request_id] = RequestItems()
+        items = self._requests[request.request_id] = RequestItems()
         for feature in request.mm_features:
             ref = items.refs.setdefault(feature.identifier, ref_for(feature))
             items.pending.append((feature.mm_position.offset + feature.mm_position.length, ref))
@@ -64,7 +64,7 @@ class Admission:
 
     def can_run(self, request: Request, computed_tokens: int) -> bool:
         """Say whether a request has its items. vLLM asks in every step, and most requests are past their last item."""
-        items = self.requests.get(request.request_id)
+        items = self._requests.get(request.request_id)
         if items is None or computed_tokens >= items.end:
             return True
         if any(map(self.cache_index.conflicts, items.refs.values())):
@@ -83,7 +83,7 @@ class Admission:
         """Return the requests that `can_run` has held back for an item that has still not come."""
         return {
             request_id
-            for request_id, items in self.requests.items()
+            for request_id, items in self._requests.items()
             if any(ref.pending and ref.blocked_since is not None for _, ref in items.pending)
         }
 
@@ -91,22 +91,23 @@ class Admission:
         refused, self._refused = self._refused, set()
         return refused
 
-    def load(self, request: Request, index: int) -> bool:
-        """Load an item if we have it, and say so. vLLM does not tell us whether it will load or encode the item."""
-        identifier = request.mm_features[index].identifier
-        if present := self.cache_index.has(identifier):
-            self.cache_index.load(identifier)
-        return present
+    def allocated(self, request: Request, index: int) -> None:
+        """Load an item if we have it, on an encoder too: vLLM believes from now on that the runner's cache has it.
 
-    def finish(self, request: Request) -> RequestItems:
-        items = self.requests.pop(request.request_id, None) or RequestItems()
+        vLLM does not tell us whether it will load or encode the item.
+        """
+        if self.cache_index.has(identifier := request.mm_features[index].identifier):
+            self.cache_index.load(identifier)
+
+    def _forget(self, request: Request) -> RequestItems:
+        items = self._requests.pop(request.request_id, None) or RequestItems()
         self._refused.discard(request.request_id)
         for ref in items.refs.values():
             self.cache_index.remove(ref)
         return items
 
 
-class ProducerScheduler:
+class ProducerScheduler(_Scheduler):
     """On an encoder, this leases each item of a request and puts the offers into its response."""
 
     def __init__(self, config: VllmConfig, settings: EncoderCacheSettings, peer: Peer, stats: Stats) -> None:
@@ -115,7 +116,7 @@ class ProducerScheduler:
         self._leases: dict[str, dict[str, str]] = {}
         self._withdrawn: list[str] = []
         reading = settings.model_copy(update={"buffer_size": settings.cross_encoder_cache.read_buffer_size})
-        self.admission = Admission(CacheIndex(reading, 1, lambda _: None, stats))  # the first rank alone keeps outputs
+        super().__init__(CacheIndex(reading, 1, lambda _: None, stats))  # the first rank alone keeps outputs
         self.leases_held = 0
         self.writing = False
         """Both as the worker last said."""
@@ -134,25 +135,21 @@ class ProducerScheduler:
             lookup = Lookup(_size(self._config, feature), peers)
             return ItemRef(feature.identifier, feature.mm_position.get_num_embeds(), lookup)
 
-        self.admission.add(request, ref_for)
-
-    def allocated(self, request: Request, index: int) -> None:
-        """A stored item goes into the runner's cache too: vLLM believes from now on that it is there."""
-        self.admission.load(request, index)
+        self._track(request, ref_for)
 
     def build_metadata(self, step: SchedulerOutput) -> ProducerMetadata:
         """Items are promised in their request's first step, so the worker knows them before any consumer does."""
-        metadata = ProducerMetadata(withdraw=self._withdrawn, reuse=self.admission.cache_index.build_metadata())
+        metadata = ProducerMetadata(withdraw=self._withdrawn, reuse=self.cache_index.build_metadata())
         self._withdrawn = []
         for request in step.scheduled_new_reqs:
             if request.req_id not in self._leases:
                 leases = {feature.identifier: secrets.token_hex(12) for feature in request.mm_features}
                 self._leases[request.req_id] = leases
-                metadata.promise += map(Promise._make, leases.items())
+                metadata.promise |= {lease: identifier for identifier, lease in leases.items()}
         return metadata
 
     def finish(self, request: Request) -> dict[str, Any] | None:
-        self.admission.finish(request)
+        self._forget(request)
         leases = self._leases.pop(request.request_id, {})
         if not leases or not ran_to_its_end(request):
             self._withdrawn += leases.values()
@@ -164,16 +161,16 @@ class ProducerScheduler:
         return entries
 
 
-class ConsumerScheduler:
+class ConsumerScheduler(_Scheduler):
     """On a prefill or decode engine, this has each offered item fetched and counts those that are encoded again."""
 
     def __init__(self, config: VllmConfig, settings: EncoderCacheSettings, stats: Stats) -> None:
         parallel = config.parallel_config
         self._config, self._stats = config, stats
         self._has_shared_storage = settings.shared_storage is not None
-        self._keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
+        self.keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
         ranks = parallel.world_size // parallel.pipeline_parallel_size
-        self.admission = Admission(CacheIndex(settings, ranks, self._keeper.release, stats))
+        super().__init__(CacheIndex(settings, ranks, self.keeper.release, stats))
 
     def add(self, request: Request) -> None:
         """Fetching starts now, also on a decode engine: after a preemption it may have no media to encode."""
@@ -191,26 +188,24 @@ class ConsumerScheduler:
                 ref.offer = Lookup(_size(self._config, feature))
             return ref
 
-        self.admission.add(request, ref_for)
+        self._track(request, ref_for)
 
     def allocated(self, request: Request, index: int) -> None:
-        if self.admission.load(request, index):
+        super().allocated(request, index)
+        if self.cache_index.has(identifier := request.mm_features[index].identifier):
             return
-        items = self.admission.requests.get(request.request_id, RequestItems())
-        ref = items.refs.get(request.mm_features[index].identifier)
+        items = self._requests.get(request.request_id, RequestItems())
+        ref = items.refs.get(identifier)
         items.recomputed = (ref and ref.failure) or Reason.NOT_OFFERED
         self._stats.count("recomputations", items.recomputed)
 
     def finish(self, request: Request) -> dict[str, Any] | None:
-        items = self.admission.finish(request)
+        items = self._forget(request)
         if not wants_report(request.ec_transfer_params):
             return None
         received = [ref.received for ref in items.refs.values() if ref.received]
-        complete = not items.recomputed and all(map(self.admission.cache_index.has, items.refs))
+        complete = not items.recomputed and all(map(self.cache_index.has, items.refs))
         return report_on(received, items.recomputed, complete)
-
-    def close(self) -> None:
-        self._keeper.close()
 
 
 def _size(config: VllmConfig, feature: Any) -> int:

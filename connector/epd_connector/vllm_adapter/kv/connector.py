@@ -30,7 +30,6 @@ from epd_connector.kv.metadata import KVMetadata
 from epd_connector.kv.receiver import PageReceiver
 from epd_connector.kv.sender import PageSender
 from epd_connector.vllm_adapter import engine
-from epd_connector.vllm_adapter.engine import drop_malformed_kv_params
 from epd_connector.vllm_adapter.idle_backoff import IdleBackoff
 from epd_connector.vllm_adapter.kv import layout
 from epd_connector.vllm_adapter.kv.scheduler import DecodeScheduler, PrefillScheduler
@@ -96,14 +95,14 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA, IdleBackoff):
             self._prefill = PrefillScheduler(kv_cache_manager, self._settings)
         else:
             self._decode = DecodeScheduler(self._kv_cache_config, self._settings, self._stats)
-            self._open.callback(self._decode.close)
+            self._open.callback(self._decode.keeper.close)
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Address]) -> None:
         if self._prefill:
             self._prefill.peers = tuple(metadata[rank].peer for rank in sorted(metadata))
 
     def on_new_request(self, request: Request) -> None:
-        drop_malformed_kv_params(request)
+        engine.drop_malformed_kv_params(request)
         if part := self._prefill or self._decode:
             part.add(request)
 

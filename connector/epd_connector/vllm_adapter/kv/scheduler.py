@@ -121,7 +121,7 @@ class DecodeScheduler:
 
     def __init__(self, cache: KVCacheConfig, settings: KVCacheSettings, stats: Stats) -> None:
         self._cache, self._stats = cache, stats
-        self._keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
+        self.keeper = LeaseKeeper(ClusterKey.from_environment(), settings.control_timeout)
         self._pulls: dict[str, _Pull] = {}
         self._metadata = KVMetadata(run=secrets.token_hex(12))
 
@@ -137,7 +137,7 @@ class DecodeScheduler:
         elif (ticket.tokens, ticket.prompt) != (request.num_prompt_tokens, prompt_digest(request)):
             self._recompute(request.request_id, pull, Reason.WRONG_PROMPT)
         else:
-            self._keeper.keep(ticket)
+            self.keeper.keep(ticket)
 
     def may_load(self, request: Request) -> bool:
         pull = self._pulls.get(request.request_id)
@@ -191,9 +191,6 @@ class DecodeScheduler:
         metadata.max_wait = max_wait
         return metadata
 
-    def close(self) -> None:
-        self._keeper.close()
-
     def _recompute(self, request_id: str, pull: _Pull, reason: Reason) -> None:
         logger.warning("Request %s is prefilled again on this engine: %s", request_id, reason)
         self._stats.count("recomputations", reason)
@@ -202,5 +199,5 @@ class DecodeScheduler:
 
     def _release(self, pull: _Pull) -> None:
         if pull.ticket:
-            self._keeper.release(pull.ticket)
+            self.keeper.release(pull.ticket)
             pull.ticket = None

@@ -18,7 +18,6 @@ from vllm.v1.request import Request
 from epd_connector.contracts.keys import Identity
 from epd_connector.contracts.settings import KVOffloadSettings
 from epd_connector.vllm_adapter import engine
-from epd_connector.vllm_adapter.engine import drop_malformed_kv_params
 from epd_connector.vllm_adapter.metrics import registered
 from epd_connector.vllm_adapter.offloading.tier import EPDDiskTier
 from epd_connector.vllm_adapter.shm_cleanup import shm_cleanup
@@ -70,7 +69,7 @@ class EPDOffloadingConnector(OffloadingConnector):
         return super().build_prom_metrics(_in_vllms_terms(vllm_config), *args)
 
     def on_new_request(self, request: Request) -> None:
-        drop_malformed_kv_params(request)
+        engine.drop_malformed_kv_params(request)
         super().on_new_request(request)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata:
