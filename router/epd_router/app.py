@@ -104,15 +104,12 @@ class Router:
             if config.metrics_port is not None:
                 (app := web.Application()).router.add_get("/metrics", self._admin.metrics)
                 for_metrics = listening(app, settings.host, config.metrics_port, connections)
-                log.info("Serving /metrics alone at :%d", (await stack.enter_async_context(for_metrics)).port)
+                log.info("Serving /metrics alone at :%d", await stack.enter_async_context(for_metrics))
             app = web.Application()
             self._admin.add_to(app.router, self._api.unknown)
             self._api.add_to(app.router)
-            listener = await stack.enter_async_context(listening(app, settings.host, settings.port, connections))
-            yield listener.port
-            # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded.
-            listener.stop_accepting()
-            await self._handler.drain(listener.has_connections)
+            async with listening(app, settings.host, settings.port, connections, self._handler.drain) as port:
+                yield port
 
     def _is_ready(self) -> bool:
         return self.endpoints.is_listed and not self._handler.stopping.is_set()

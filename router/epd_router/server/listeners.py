@@ -1,9 +1,8 @@
 """This serves an application on a port, within the bounds on connections."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
@@ -16,29 +15,15 @@ _READ_BUFFER_SIZE = 8 << 10
 """A connection raises it for a body while there are few others."""
 
 
-@dataclass(frozen=True)
-class Listener:
-    """This is an open port and the connections that came to it."""
-
-    _sockets: asyncio.Server
-    _server: web.Server
-
-    @property
-    def port(self) -> int:
-        return int(self._sockets.sockets[0].getsockname()[1])
-
-    def has_connections(self) -> bool:
-        return bool(self._server.connections)
-
-    def stop_accepting(self) -> None:
-        self._sockets.close()
+Drain = Callable[[Callable[[], bool]], Awaitable[None]]
+"""This returns when the requests have ended. It is given a way to tell whether the port still has connections."""
 
 
 @asynccontextmanager
 async def listening(
-    application: web.Application, host: str | None, port: int, connections: ConnectionLimiter
-) -> AsyncIterator[Listener]:
-    """Serve the application until the context ends."""
+    application: web.Application, host: str | None, port: int, limiter: ConnectionLimiter, drain: Drain | None = None
+) -> AsyncIterator[int]:
+    """Serve the application on the yielded port. When the context ends, stop accepting and then drain."""
     runner = web.AppRunner(
         application,
         handler_cancellation=True,  # which carries a client's disconnect through to the engines
@@ -53,10 +38,12 @@ async def listening(
         assert server
         _announce_requests(server)
         sockets = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(connections, server()), host, port, backlog=BACKLOG
+            lambda: ClientConnection(limiter, server()), host, port, backlog=BACKLOG
         )
         with closing(sockets):
-            yield Listener(sockets, server)
+            yield sockets.sockets[0].getsockname()[1]
+        if drain:  # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded
+            await drain(lambda: bool(server.connections))
     finally:
         await runner.cleanup()
 
