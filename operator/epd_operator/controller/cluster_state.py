@@ -11,8 +11,8 @@ from epd_operator.controller.apply.keys import Keys
 from epd_operator.controller.apply.writer import LastApplied
 from epd_operator.controller.autoscaling.executor import Autoscaler
 from epd_operator.controller.last_valid import resource_of
-from epd_operator.controller.observe.demand import DemandWatch
 from epd_operator.controller.observe.revision import PoolRevision
+from epd_operator.controller.observe.routers import DemandWatch
 from epd_operator.controller.observe.transfers import Transfers
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.sleep.planner import Sleep

@@ -21,9 +21,8 @@ from epd_operator.controller.cache import Cache
 from epd_operator.controller.cluster_state import ClusterState
 from epd_operator.controller.conditions import Blockers, Condition
 from epd_operator.controller.last_valid import last_valid, resource_of
-from epd_operator.controller.observe.demand import DemandReport
 from epd_operator.controller.observe.revision import PoolRevision
-from epd_operator.controller.observe.routers import routers_among
+from epd_operator.controller.observe.routers import DemandReport, routers_among
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState

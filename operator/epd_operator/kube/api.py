@@ -159,15 +159,9 @@ class Api:
         text = quote(body).encode()
         return await self._patch(body, text, _APPLY, subresource, field_manager=manager, force_conflicts=True)
 
-    async def adopt(self, body: Object) -> Object:
-        """Set who manages each field, unless the object has changed since `body` was read."""
-        patch = {"metadata": {field: body["metadata"][field] for field in ("resourceVersion", "managedFields")}}
-        return await self._patch(body, patch, _MERGE)
-
-    async def annotate(self, live: Object, name: str, value: str | None) -> Object:
-        """Set an annotation of this very object, or remove it if `value` is None."""
-        patch = {"metadata": {"uid": live["metadata"]["uid"], "annotations": {name: value}}}
-        return await self._patch(live, patch, _MERGE, field_manager=MANAGER)
+    async def patch_metadata(self, live: Object, **fields: object) -> Object:
+        """Merge these fields into the object's metadata. A `uid` or a `resourceVersion` among them must match."""
+        return await self._patch(live, {"metadata": fields}, _MERGE, field_manager=MANAGER)
 
     async def delete(self, live: Object) -> None:
         """Delete this very object, and not a later one of the same name. A Job would keep its pods by default."""

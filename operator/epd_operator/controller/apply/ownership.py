@@ -52,8 +52,8 @@ def gives_up_replicas(child: Object, live: Object) -> bool:
     return "replicas" not in child.get("spec", {}) and "f:replicas" in _ours(live).get("fieldsV1", {}).get("f:spec", {})
 
 
-def with_edits_adopted(live: Object) -> Object | None:
-    """Return `live` with the operator as manager of what kubectl added to its spec, or None if it added nothing.
+def edits_adopted(live: Object) -> list[Object] | None:
+    """Return managedFields that give the operator what kubectl added to the spec, or None if it added nothing.
 
     The next apply then removes those fields. Scaling and `kubectl rollout restart` are not edits, and another
     controller would only put its own fields back.
@@ -71,7 +71,7 @@ def with_edits_adopted(live: Object) -> Object | None:
             others.append(entry)
     if not ours or others == [entry for entry in live["metadata"]["managedFields"] if entry is not ours]:
         return None
-    return live | {"metadata": live["metadata"] | {"managedFields": [ours | {"fieldsV1": fields}, *others]}}
+    return [ours | {"fieldsV1": fields}, *others]
 
 
 def _ours(live: Object) -> Object:

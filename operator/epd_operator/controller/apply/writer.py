@@ -7,14 +7,7 @@ from typing import NamedTuple
 import msgspec
 from blake3 import blake3
 
-from epd_operator.controller.apply.ownership import (
-    NameTaken,
-    gives_up_replicas,
-    in_place_of,
-    is_owned,
-    owned_by,
-    with_edits_adopted,
-)
+from epd_operator.controller.apply import ownership
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.conditions import Blocked
 from epd_operator.controller.queue import Key
@@ -45,7 +38,7 @@ class Children:
         self._taken: list[Address] = []
         found = cache.of(self._key)
         self.pods = [each for each in found if each["kind"] == "Pod"]
-        self.owned = {address_of(each): each for each in found if is_owned(each, cluster)}
+        self.owned = {address_of(each): each for each in found if ownership.is_owned(each, cluster)}
 
     def by_role(self, kinds: Collection[str]) -> dict[str, Object]:
         """Return each role's child of these kinds, and the newer one if it has two."""
@@ -59,29 +52,31 @@ class Children:
         taken = []
         for address, live in zip(asked, found, strict=True):
             self.owned.pop(address, None)
-            if live and is_owned(live, self._cluster):
+            if live and ownership.is_owned(live, self._cluster):
                 self.owned[address] = live
             elif live:
                 taken.append(address)
         if taken:
             self._taken += taken
-            raise NameTaken(taken)
+            raise ownership.NameTaken(taken)
 
     async def apply(self, child: Object) -> None:
         """Apply the child, unless neither it nor the live object has changed since the last apply."""
         address, wanted = address_of(child), _digest(child)
         if address in self._taken:
-            raise NameTaken([address])
+            raise ownership.NameTaken([address])
         if child["kind"] in self._cache.unknown_kinds:
             raise Blocked("ChildRefused", f"{' '.join(address)} cannot be made, as the CRD of its kind is missing")
         live, last = self.owned.get(address), self._last_applied.get(address)
         if live and last == LastApplied(wanted, _outcome(child, live)):
             return
-        if live and (adopted := with_edits_adopted(live)):
-            live = await self._api.adopt(adopted)
-        if live and gives_up_replicas(child, live):
+        if live and (adopted := ownership.edits_adopted(live)):
+            version = live["metadata"]["resourceVersion"]
+            live = await self._api.patch_metadata(live, resourceVersion=version, managedFields=adopted)
+        if live and ownership.gives_up_replicas(child, live):
             await self._hand_over_replicas(live)
-        applied = self.owned[address] = await self._api.apply(in_place_of(live, owned_by(child, self._cluster)))
+        body = ownership.in_place_of(live, ownership.owned_by(child, self._cluster))
+        applied = self.owned[address] = await self._api.apply(body)
         self._cache.written(applied)
         self._last_applied[address] = LastApplied(wanted, _outcome(child, applied))
         if last and last.wanted == wanted and not (live and _outcome(child, live) == _outcome(child, applied)):
@@ -90,7 +85,7 @@ class Children:
     async def annotate(self, pod: Object, name: str, value: str | None) -> None:
         """Set the annotation on the server and in `pod`, or remove it if `value` is None."""
         if annotations_of(pod).get(name) != value:
-            pod |= await self._api.annotate(pod, name, value)
+            pod |= await self._api.patch_metadata(pod, uid=pod["metadata"]["uid"], annotations={name: value})
             self._cache.written(pod)
 
     async def delete(self, address: Address) -> None:

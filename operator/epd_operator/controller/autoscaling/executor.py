@@ -10,7 +10,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Autoscaling
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.autoscaling.planner import History, decide
-from epd_operator.controller.observe.demand import DemandReport
+from epd_operator.controller.observe.routers import DemandReport
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.kube.objects import name_of, role_of
@@ -48,7 +48,10 @@ class Autoscaler:
                 count = counts[role] = self._decide(role, policy, workload, work, is_awake=spec.state == "Running")
                 if count < workload.replicas:
                     await _mark_the_idlest(role, workload, demand, children)
-                self._announce(role, workload.replicas, count, work, events)
+                if count not in (workload.replicas, self._announced.get(role)):
+                    in_flight = math.ceil(work.pools.get(role, 0))
+                    events.add("Scaled", f"{role} from {workload.replicas} to {count}, with {in_flight} in flight")
+                self._announced[role] = count
         return counts
 
     def _decide(self, role: str, policy: Autoscaling, workload: Workload, work: DemandReport, *, is_awake: bool) -> int:
@@ -61,18 +64,10 @@ class Autoscaler:
             replicas=workload.replicas,
             ready=workload.ready,
             work=work.pools.get(role, 0),
-            is_complete=work.is_complete
-            and is_proven,  # that a pool has no work means nothing while it loads a new spec
+            is_complete=work.is_complete and is_proven,  # a lack of work means nothing while it loads a new spec
         )
         # Without a pod, a bad spec would pass through it to the next pool.
         return max(1, count) if is_awake and not is_proven else count
-
-    def _announce(self, role: str, before: int, count: int, work: DemandReport, events: EventRecorder) -> None:
-        if count not in (before, self._announced.get(role)):
-            events.add(
-                "Scaled", f"{role} from {before} to {count}, with {math.ceil(work.pools.get(role, 0))} in flight"
-            )
-        self._announced[role] = count
 
 
 def _work(spec: Spec, demand: DemandReport, pods: Sequence[Object]) -> DemandReport:

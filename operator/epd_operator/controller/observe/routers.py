@@ -1,13 +1,22 @@
-"""Calls a cluster's router pods, each at its own address."""
+"""Calls a cluster's router pods, each at its own address, and polls them for their work in flight.
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+That poll runs only while autoscaling or a drain depends on it.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn, TypeVar
 
 import aiohttp
 import msgspec
 
 from epd_connector.contracts.keys import ClusterKey
-from epd_operator.kube.objects import name_of, role_of
+from epd_connector.contracts.router_api import DEMAND_PATH, Demand
+from epd_operator.controller.conditions import Fault
+from epd_operator.kube.objects import is_terminating, name_of, role_of
 from epd_operator.kube.pods import url_of
 from epd_operator.render import Object
 
@@ -16,6 +25,10 @@ _LONGEST_BODY = 1 << 20
 
 _Body = TypeVar("_Body")
 KeyOf = Callable[[Object], ClusterKey | None]
+
+_PERIOD = 2
+_STALE_AFTER = 10
+_MISSED_AFTER = 30
 
 
 class Router(NamedTuple):
@@ -50,3 +63,62 @@ def routers_among(pods: Iterable[Object], key_of: KeyOf) -> list[Router]:
         for pod in pods
         if role_of(pod) == "router" and (url := url_of(pod))
     )
+
+
+@dataclass(frozen=True)
+class DemandReport:
+    """Sums the work of the routers that responded. It is complete if all of them did."""
+
+    pools: Mapping[str, float] = field(default_factory=dict)
+    pods: Mapping[str, int] = field(default_factory=dict)
+    is_complete: bool = False
+    taken: float = 0
+
+
+class DemandWatch:
+    """Polls in the background, and calls `notify` after each new report."""
+
+    def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
+        self._session, self._notify = session, notify
+        self._routers: list[Router] = []
+        self._task: asyncio.Task[NoReturn] | None = None
+        self._report = DemandReport()
+        self._silent: dict[str, float] = {}
+        """These routers do not respond, and have not since the time given."""
+
+    def follow(self, routers: list[Router]) -> DemandReport:
+        """Poll these routers from now on, and return the latest report without waiting."""
+        self._routers = routers
+        self._task = self._task or asyncio.create_task(self._poll())
+        return self._report if time.monotonic() < self._report.taken + _STALE_AFTER else DemandReport()
+
+    def faults(self, pods: Iterable[Object]) -> list[Fault]:
+        """Return a fault for each router that has long been silent."""
+        terminating = {name_of(pod) for pod in pods if is_terminating(pod)}
+        return [
+            Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down")
+            for name, since in sorted(self._silent.items())
+            if name not in terminating and time.monotonic() > since + _MISSED_AFTER
+        ]
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._task, self._report, self._silent = None, DemandReport(), {}
+
+    async def _poll(self) -> NoReturn:
+        while True:
+            routers, start = self._routers, time.monotonic()
+            responses = await asyncio.gather(*(each.ask(self._session, "GET", DEMAND_PATH, Demand) for each in routers))
+            pools: dict[str, float] = defaultdict(float)
+            pods: dict[str, int] = defaultdict(int)
+            for response in filter(None, responses):
+                for role, work in response.pools.items():
+                    pools[role] += work
+                for name, calls in response.pods.items():
+                    pods[name] += calls
+            missing = [router.name for router, response in zip(routers, responses, strict=True) if not response]
+            self._silent = {name: self._silent.get(name, start) for name in missing}
+            self._report = DemandReport(dict(pools), dict(pods), bool(routers) and not missing, start)
+            self._notify()
+            await asyncio.sleep(_PERIOD)

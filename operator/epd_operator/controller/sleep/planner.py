@@ -18,8 +18,7 @@ from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.api.cluster import Spec
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Condition, Fault
-from epd_operator.controller.observe.demand import DemandReport
-from epd_operator.controller.observe.routers import KeyOf
+from epd_operator.controller.observe.routers import DemandReport, KeyOf
 from epd_operator.controller.sleep.executor import SleepFailed, put_to_sleep, wake
 from epd_operator.kube.objects import is_terminating, name_of, role_of
 from epd_operator.kube.pods import incarnation_of, is_finished, is_ready, sleep_level_of, url_of
