@@ -5,10 +5,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from api.test_download import end_download
 from epd_operator.local.objects import Objects
 from epd_operator.local.variables import container_variables, expand
 from rig.wait import until
+
+pytestmark = pytest.mark.full
 
 A, B = "a" * 40, "b" * 40
 BRANCH = {"name": "org/qwen", "revision": "stable"}

@@ -1,8 +1,12 @@
 import base64
 import json
 
+import pytest
+
 from epd_connector.contracts.keys import ClusterKey
 from rig.wait import until
+
+pytestmark = pytest.mark.full
 
 MINE = {"security": {"cacheKeySecretRef": {"name": "mine", "key": "k"}}}
 OLD, NEW = "the first key, in secret", "the second key, in secret"

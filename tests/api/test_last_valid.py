@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
 from rig.wait import until
+
+pytestmark = pytest.mark.full
 
 TYPO = {"args": ["--max-num-seqs=8", "--port=1"]}
 CLIENTS = [{"podSelector": {"matchLabels": {"team": "ml"}}}]

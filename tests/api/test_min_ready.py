@@ -8,6 +8,8 @@ from rig.groups import DECODE, leader_worker_sets
 from rig.tenant import running
 from rig.wait import until
 
+pytestmark = pytest.mark.full
+
 FOUR = {"decode": {"replicas": 4}}
 BAD = {"engine": {"image": "bad:1"}}
 

@@ -5,9 +5,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
 from rig.groups import leader_worker_sets
 from rig.wait import until
+
+pytestmark = pytest.mark.full
 
 # Stands in for a router, on the loopback of the control plane's own network.
 ROUTER = """

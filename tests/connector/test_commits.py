@@ -31,6 +31,8 @@ from rig.run import Run, free_port
 from rig.vllm_parser import parse
 from rig.wait import until
 
+pytestmark = pytest.mark.full
+
 # Stands in for vLLM where only its arguments matter.
 PRINTS_ITS_ARGUMENTS = '#!/bin/sh\necho "$@"\nexec sleep 600\n'
 

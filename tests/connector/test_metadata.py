@@ -29,6 +29,8 @@ from rig.engine import TINY_QWEN
 from rig.images import frame_list, noise, video
 from rig.paths import CHECKOUT
 
+pytestmark = pytest.mark.full
+
 COMPLETE_FOR = {
     # The placeholder's length and M-RoPE follow from the grid. `patch_positions` goes to LLaVA-OneVision-2's tower.
     ("image", "image_grid_thw"): """

@@ -14,6 +14,8 @@ from rig.disks import MIB, bytes_in, content_of, entries_in, offload
 from rig.paths import CHECKOUT
 from rig.wait import until
 
+pytestmark = pytest.mark.full
+
 FOR_EVER = 10**9
 PYTHONPATH = os.pathsep.join(str(CHECKOUT / folder) for folder in ("tests", "connector"))
 

@@ -13,6 +13,8 @@ from install.stranger import MODEL
 from rig.asking import Endpoint, question
 from rig.run import free_port
 
+pytestmark = pytest.mark.full
+
 
 def test_validate_render_and_ports_work(stranger):
     file = stranger.resource()

@@ -18,6 +18,8 @@ from rig.router_process import MIB, router_process
 from rig.sockets import listening
 from rig.wait import eventually
 
+pytestmark = pytest.mark.full
+
 CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 HEALTH = b"GET /health HTTP/1.1\r\nHost: router\r\n\r\n"
 FORM_START = b'--a\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\n'
