@@ -91,12 +91,10 @@ def read_peers(params: object) -> tuple[Peer, ...]:
 
 
 def is_for_decode(kv_params: object) -> bool:
-    """Say whether this engine only prefills the request, and another will continue it."""
     return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_decode"))
 
 
 def is_prefilled(kv_params: object) -> bool:
-    """Say whether another engine has prefilled the request."""
     return isinstance(kv_params, dict) and bool(kv_params.get("do_remote_prefill"))
 
 

@@ -13,7 +13,6 @@ MAX_PENDING = 4096
 
 
 def on_disk(size: int) -> int:
-    """Round a size up to whole file system blocks."""
     return -(-size // BLOCK) * BLOCK
 
 

@@ -48,7 +48,6 @@ class PagedCache:
         return blake3(repr((self._tokens_before_heads, layers)).encode()).hexdigest(8)
 
     def size_of(self, blocks: Sequence[Sized]) -> int:
-        """Return the bytes that these blocks of each group take."""
         return sum(size * len(blocks[layer.group]) for layer, size in zip(self.layers, self._page_sizes, strict=True))
 
     def regions(self, blocks: Sequence[Sequence[int]], heads: Sequence[range]) -> list[Region]:

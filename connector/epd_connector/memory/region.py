@@ -17,7 +17,6 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
-    """Return the bytes of a contiguous host tensor."""
     return as_bytes(tensor).view(-1).numpy().data
 
 

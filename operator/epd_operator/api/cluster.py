@@ -66,7 +66,6 @@ class Spec(Section):
 
     @property
     def pools(self) -> dict[Role, Pool]:
-        """Return the pools that are present, in the order that a request passes through them."""
         pools = zip(ROLES, (self.encoder, self.prefill, self.decode), strict=True)
         return {role: pool for role, pool in pools if pool}
 
@@ -84,7 +83,6 @@ class Spec(Section):
         }
 
     def pod_template_of(self, role: Role | Literal["router"]) -> Template:
-        """Return the user's templates for a role's pods, merged into one."""
         return merge(*self.pod_templates_of(role).values())
 
 

@@ -143,7 +143,6 @@ class Rollout(Section):
 
     @property
     def most_down(self) -> int:
-        """Return maxUnavailable, or its default."""
         return int(not self.max_surge) if self.max_unavailable is None else self.max_unavailable
 
 

@@ -118,6 +118,5 @@ class Status(_Reported):
 
 
 def reported_pods(cluster: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return what the status says of each role's pods."""
     status = cluster.get("status", {})
     return {**status.get("pools", {}), **({"router": status["router"]} if "router" in status else {})}

@@ -43,7 +43,6 @@ class Cache:
         return [msgspec.json.decode(text) for (kind, _), text in self._texts.get(cluster, {}).items() if kind != KIND]
 
     def version_of(self, kind: str, key: tuple[str, str]) -> int:
-        """Return the resourceVersion of the object with that namespace and name, or 0 if there is none."""
         entry = self._entries[kind].get(key)
         return entry.version if entry else 0
 
@@ -64,7 +63,6 @@ class Cache:
             self._store(live)
 
     def deleted(self, namespace: str, address: Address) -> None:
-        """Drop an object that the operator has just deleted."""
         self._remove(address[0], (namespace, address[1]))
 
     def retain(

@@ -40,7 +40,6 @@ class Controller:
         self._rests_until: dict[Key, float] = {}
 
     async def run(self) -> None:
-        """Work until cancelled, and leave nothing running."""
         async with self._session:
             try:
                 async with aclosing(self._queue):

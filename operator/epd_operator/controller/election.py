@@ -58,7 +58,6 @@ class Election(LeaderElection):  # type: ignore[misc]
         self._term: asyncio.Timeout | None = None
 
     async def run(self) -> NoReturn:
-        """Stand by and lead in turns, until cancelled."""
         try:
             while True:
                 await self.acquire()

@@ -49,7 +49,6 @@ class Informer:
                 await sweeper.synced.wait()
 
     async def run(self) -> None:
-        """Watch and sweep until cancelled."""
         async with asyncio.TaskGroup() as group:
             for sweeper in self._sweepers:
                 group.create_task(sweeper.run())

@@ -35,7 +35,6 @@ def last_valid(
 
 
 def resource_of(valid: LastValid, live: Object) -> Object:
-    """Return the live resource with its last valid spec."""
     return live | {"spec": msgspec.json.decode(valid.spec)}
 
 

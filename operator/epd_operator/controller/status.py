@@ -203,7 +203,6 @@ def build_status(
 
 
 def in_any_order(status: Object) -> Object:
-    """Return the status in a form that can be compared without regard to the order of its conditions."""
     return status | {"conditions": {each["type"]: each for each in status.get("conditions", [])}}
 
 

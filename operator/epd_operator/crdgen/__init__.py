@@ -21,7 +21,6 @@ _ORIGIN = "Made by `make crd` from the models in operator/epd_operator/api. Do n
 
 
 def files() -> dict[Path, str]:
-    """Return the text of each generated file, by its path in the checkout."""
     crd = _dump(definition())
     return {
         CRD_FILE: crd,

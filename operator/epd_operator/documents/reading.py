@@ -50,7 +50,6 @@ class Source:
 
 
 def read_source(name: str, stream: IO[bytes]) -> Source:
-    """Read the objects of a YAML or JSON file, up to the first mistake in its syntax."""
     source, content = Source(name), stream.read(MAX_SIZE + 1)
     try:
         if len(content) > MAX_SIZE:

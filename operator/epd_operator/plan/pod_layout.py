@@ -46,13 +46,11 @@ def own_container_names(role: PodRole) -> dict[str, str]:
 
 
 def container_in(pod: Template, name: str) -> Template:
-    """Return the container or init container of that name in a pod's spec, or nothing."""
     everyone = [*pod.get("containers", []), *pod.get("initContainers", [])]
     return next((each for each in everyone if each["name"] == name), {})
 
 
 def mounted_volumes(pod: Template) -> dict[str, Template]:
-    """Return the volumes of an engine's container by their paths."""
     volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
     mounts = container_in(pod, ENGINE_CONTAINER).get("volumeMounts", [])
     return {posixpath.normpath(mount["mountPath"]): volumes.get(mount["name"], {}) for mount in mounts}

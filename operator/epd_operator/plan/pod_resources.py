@@ -19,7 +19,6 @@ _ROUTER_RESOURCES = Resources(requests={"cpu": "100m", "memory": "256Mi"})
 
 
 def own_resources(spec: Spec, role: PodRole) -> FieldValue:
-    """Return the role's `resources` field, or its default."""
     resources = (spec.router.resources or _ROUTER_RESOURCES) if role == "router" else spec.pools[role].resources
     return FieldValue(f"spec.{role}.resources", resources.model_dump(exclude_defaults=True))
 
@@ -32,7 +31,6 @@ def amounts(spec: Spec, role: PodRole, container: str) -> dict[tuple[Side, str],
 
 
 def resources(spec: Spec, role: PodRole) -> Template:
-    """Return the main container's resources, before any template is merged in."""
     own: Template = own_resources(spec, role).value
     return own if role == "router" else _with_scratch_space(spec, role, _with_devices(spec, role, own))
 

@@ -10,7 +10,6 @@ _HEADROOM = 64 << 20
 
 
 def prefilling_role(spec: Spec) -> Role:
-    """Return the pool that computes prompts."""
     return "prefill" if spec.prefill else "decode"
 
 
@@ -105,5 +104,4 @@ def disks_of(spec: Spec, role: Role) -> list[Disk]:
 
 
 def tier_disks(cache: str, offload: Offload | None) -> dict[str, Disk]:
-    """Return the disk of each tier, by `ssd` and `hdd`."""
     return {label: Disk(f"{cache}-{label}", tier) for label, tier in (offload.tiers if offload else {}).items()}

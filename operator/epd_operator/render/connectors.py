@@ -62,7 +62,6 @@ def connector_variables(spec: Spec, role: Role) -> dict[str, str | Object]:
 
 
 def connector_config_maps(spec: Spec, role: Role) -> dict[str, str]:
-    """Return the name of the ConfigMap to mount at each folder."""
     name = spec.encoder_cache.mooncake.store_config_map_name
     return {_STORE_FOLDER: name} if name and topology.joins_mooncake_store(spec, role) else {}
 

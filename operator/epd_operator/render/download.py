@@ -43,7 +43,6 @@ def weights(spec: Spec) -> str | None:
 
 
 def download_values(spec: Spec, names: Names, decode: Object) -> dict[str, object]:
-    """Return the values of the Job's template, given the decode pool's finished pod template."""
     pod, users = decode["spec"], spec.pod_template_of("decode")
     engine, connector = container_in(pod, ENGINE_CONTAINER), container_in(pod, "connector")
     paths = {PATHS[name] for name in ("connector", "home", "tmp", "models")}

@@ -36,7 +36,6 @@ _ENTRYPOINT = ("python3", "-m", f"{PACKAGE}.pod.entrypoint")
 
 
 def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str, object]:
-    """Return the values for the pool's workload and for its serving pods."""
     spec, pool = cluster.spec, cluster.spec.pools[role]
     digest, volumes = fingerprint(cluster), pod_layout.volumes(spec, role)
     stopping = engine_stopping(spec)

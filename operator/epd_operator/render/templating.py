@@ -33,5 +33,4 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 def fill(template: str, /, **values: object) -> list[Object]:
-    """Return the objects that the template gives with these values."""
     return list(yaml.load_all(_ENVIRONMENT.get_template(template).render(values), yaml.CSafeLoader))

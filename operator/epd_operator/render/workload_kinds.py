@@ -48,18 +48,15 @@ def with_pod_annotations(template: Object, annotations: dict[str, str]) -> Objec
 
 
 def pace_of(workload: Object) -> Object:
-    """Return the workload's maxSurge and maxUnavailable."""
     outer, inner = _PACE[workload["kind"]]
     pace: Object = workload["spec"].get(outer, {}).get(inner, {})
     return pace
 
 
 def most_down(workload: Object) -> int:
-    """Return the workload's maxUnavailable."""
     return int(pace_of(workload)["maxUnavailable"])
 
 
 def with_pace(workload: Object, pace: Object) -> Object:
-    """Return the workload with this maxSurge and maxUnavailable."""
     outer, inner = _PACE[workload["kind"]]
     return workload | {"spec": workload["spec"] | {outer: workload["spec"][outer] | {inner: pace}}}

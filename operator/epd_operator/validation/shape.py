@@ -135,7 +135,6 @@ def _distance(parent: Location, field: Location) -> int:
 
 @functools.cache
 def _locations(section: type[BaseModel]) -> list[Location]:
-    """Return the location of every field that is outside a list."""
     found: list[Location] = []
     for name, field in fields_of(section).items():
         found.append((name,))

@@ -97,11 +97,9 @@ class InferenceRequest:
         return iter(())
 
     def call(self, body: Json) -> Call:
-        """Return the call that sends this body to the request's own path."""
         return Call(self.path, self.strings.pieces(body), self.response_format)
 
     def encoder_call(self, part: Json, transfer_fields: Json) -> Call:
-        """Return the call that has an encoder compute one media part."""
         fields = {name: self.fields[name] for name in _ENCODER_FIELDS if name in self.fields}
         body = {**fields, "messages": [{"role": "user", "content": [part]}], "max_tokens": 1, **transfer_fields}
         return Call(CHAT_PATH, self.strings.pieces(body))

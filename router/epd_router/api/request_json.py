@@ -56,7 +56,6 @@ class LongStrings:
         return pieces
 
     def start_of(self, text: str, size: int) -> bytes:
-        """Return the first bytes of a string's JSON, with its opening quote."""
         return start_of(self.pieces(text), size)
 
     def clear(self) -> None:

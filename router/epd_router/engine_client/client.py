@@ -51,7 +51,6 @@ class EngineClient:
             raise
 
     async def call(self, engine: Engine, call: Call, headers: str = "") -> JsonResponse:
-        """Make a call whose response is not streamed."""
         response = await self.open(engine, call, headers)
         response.close()
         if isinstance(response.body, EventStream):
@@ -67,7 +66,6 @@ class EngineClient:
             self._release(connection)
 
     async def get(self, engine: Engine, path: str) -> bytes:
-        """Return the body of a GET, or raise EngineFailure."""
         status, body = await self.probe(engine, path)
         if status != 200:
             raise EngineFailure(f"{path} answered HTTP {status}")
@@ -84,7 +82,6 @@ class EngineClient:
                 call.close("stalled")
 
     def close_idle(self, older_than: float = KEEP_ALIVE) -> None:
-        """Close the kept connections that have been unused for this many seconds."""
         oldest = time.monotonic() - older_than
         for connections in self._idle.values():
             while connections and connections[0].since <= oldest:

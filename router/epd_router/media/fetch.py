@@ -119,7 +119,6 @@ class Fetcher:
 
 
 def _parse(url: str) -> tuple[URL, str, int]:
-    """Return a URL with its host and port, or raise 400."""
     try:
         if len(url) <= MAX_URL_LENGTH:
             # A signature covers the exact bytes, so only what cannot stand in a request line is escaped.

@@ -15,7 +15,6 @@ _NAT64 = IPv6Network("64:ff9b::/96")
 
 
 def is_public(address: str) -> bool:
-    """Return whether this is a unicast address on the public internet."""
     try:
         parsed = ip_address(address)
     except ValueError:
@@ -35,7 +34,6 @@ def is_literal(host: str) -> bool:
 
 
 def is_listed(rules: MediaRules, host: str, port: int) -> bool:
-    """Return whether `allowedHosts` names the host, with this port or with none."""
     name = _plain(host)
     return any(
         _plain(listed_host) == name and listed_port in ("", str(port))

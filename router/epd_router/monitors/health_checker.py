@@ -30,7 +30,6 @@ class HealthChecker:
         self._checking: dict[str, asyncio.Task[None]] = {}
 
     async def watch(self) -> None:
-        """Run until cancelled."""
         try:
             while True:
                 await asyncio.sleep(min(1.0, self._half / 5))

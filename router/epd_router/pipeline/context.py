@@ -76,7 +76,6 @@ class Attempt:
 
 
 def stages_of(request: InferenceRequest) -> frozenset[Stage]:
-    """Return the stages that a request can be split into."""
     if not request.generates or request.needs_one_engine:
         return UNSPLIT
     return _WITH_MEDIA if request.parts else _WITHOUT_MEDIA

@@ -28,7 +28,6 @@ class ModelLister:
         self._last: bytes | None = None
 
     async def list_models(self, headers: str, stats: RequestStats) -> bytes:
-        """Return the response's body, or raise ApiError."""
         request = InferenceRequest(MODELS_PATH, {}, LongStrings())
         context = RequestContext(request, Media({}), headers, stats=stats, stages=UNSPLIT)
         while not (body := await self._ask_engines(context)):

@@ -102,7 +102,6 @@ class Placement:
         self._backoff.add(engine, self._endpoints.usable)
 
     def add_failure(self, context: RequestContext, engine: Engine, failure: EngineFailure) -> None:
-        """Keep this request from the engine."""
         if failure.reason != ASLEEP:  # then no call was made, and the pod has left the registry
             log.warning("%s pod %s failed a call: %s", engine.role, engine.name, failure.reason)
             self.count_failure(engine.role, failure)

@@ -70,7 +70,6 @@ class Failures(Struct, frozen=True):
         return any(engine in joined or self._used_a_try(engine, joined) for engine in self.calls)
 
     def reason(self, stage: Stage) -> str:
-        """Return why the stage has no engine left."""
         reasons = [failure.reason for engine, failure in self.calls.items() if engine.role == ROLE_OF[stage]]
         return reasons[-1] if reasons else "no_pod"
 
@@ -86,5 +85,4 @@ class Failures(Struct, frozen=True):
 
 
 def no_fallback(stage: Stage, reason: str) -> ApiError:
-    """Return the error for a stage that has no engine and may not be done by another."""
     return ApiError.of(503, f"The {stage} stage is unavailable ({reason}), and router.fallback.{stage} is false")

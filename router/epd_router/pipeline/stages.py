@@ -68,7 +68,6 @@ class Stages:
     async def prefill(
         self, payload: Payload, engine: Engine, embeddings: EmbeddingTransfer, decode: Engine
     ) -> tuple[JsonResponse, KVTransfer]:
-        """Have the prompt computed, and its pages held for a decode engine."""
 
         def release_late(response: JsonResponse) -> None:
             self._connectors.kv(response.kv_params, decode).release()

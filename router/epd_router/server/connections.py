@@ -152,7 +152,6 @@ class ClientConnection(asyncio.BufferedProtocol):
 
 
 def connection_of(request: web.BaseRequest) -> ClientConnection | None:
-    """Return the request's connection, unless it is closed already."""
     protocol = request.transport.get_protocol() if request.transport else None
     return protocol if isinstance(protocol, ClientConnection) else None
 

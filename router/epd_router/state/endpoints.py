@@ -71,7 +71,6 @@ class EndpointRegistry:
         self._refresh()
 
     def describe(self, engine: Engine, description: Description) -> None:
-        """Let the engine's pod join."""
         self._descriptions[engine] = description
         self._refresh()
 

@@ -73,7 +73,6 @@ class InFlight:
         return dict(pods)
 
     def on(self, *engines: Engine | None) -> "Usage":
-        """Return a new usage that is placed on these engines."""
         usage = Usage(self)
         for engine in filter(None, engines):
             usage.place(engine)

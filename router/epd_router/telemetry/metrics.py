@@ -42,7 +42,6 @@ class Metrics:
         self._count, self._time = cache(requests.labels), cache(seconds.labels)
 
     def record(self, path: str, status: int, stats: RequestStats) -> None:
-        """Count a request that has ended."""
         self._count(path, status).inc()
         for stage, seconds in stats.seconds.items():
             self._time(stage).observe(seconds)

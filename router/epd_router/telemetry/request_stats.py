@@ -40,7 +40,6 @@ class RequestStats:
         self._transfers: dict[str, Report] = {}
 
     def timing(self, stage: Stage) -> _Timer:
-        """Add the time of a `with` block to the stage's."""
         return _Timer(self.seconds, stage)
 
     def start_attempt(self) -> None:
@@ -58,7 +57,6 @@ class RequestStats:
             self.fallbacks.setdefault("encode" if link == "embeddings" else "prefill", report.failure)
 
     def summary(self) -> dict[str, object]:
-        """Return the fields for the request's log line."""
         return {"route": self._route(), "engines": self.engines, "fallbacks": self.fallbacks}
 
     def headers(self) -> dict[str, str]:

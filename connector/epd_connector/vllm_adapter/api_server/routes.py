@@ -24,7 +24,6 @@ def note_what_is_loaded(state: Any) -> None:
 
 
 async def respond(scope: Any, receive: Any, send: Any) -> None:
-    """Respond to one request on either route."""
     state = scope["app"].state
     reply: msgspec.Struct
     if scope["path"] == LOADED_PATH:

@@ -98,7 +98,6 @@ class Keys:
         self._known = {key_id: key for key_id, key in self._known.items() if key_id in in_use}
 
     async def store(self, live: Object) -> None:
-        """Write the known keys to the keyring, if it differs."""
         keyring = await self._secret(self._names.keyring)
         if keyring and not is_owned(keyring, live):
             raise NameTaken([("Secret", self._names.keyring)])

@@ -36,7 +36,6 @@ class Autoscaler:
         children: Children,
         events: EventRecorder,
     ) -> dict[str, int]:
-        """Return the count for each pool that the operator scales."""
         counts: dict[str, int] = {}
         work = _work(spec, demand, children.pods)
         for role, pool in spec.pools.items():

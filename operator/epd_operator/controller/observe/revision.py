@@ -55,7 +55,6 @@ def revision_of(workload: Object) -> PoolRevision | None:
 
 
 def with_revision(workload: Object, revision: PoolRevision) -> Object:
-    """Return the workload with the revision's template, and with the revision in its annotation."""
     annotations = {ANNOTATION: msgspec.json.encode(revision, order="sorted").decode()}
     template = revision.template
     if revision.stamp:

@@ -57,7 +57,6 @@ def pod_session() -> aiohttp.ClientSession:
 
 
 def routers_among(pods: Iterable[Object], key_of: KeyOf) -> list[Router]:
-    """Return the routers that run, sorted by name."""
     return sorted(
         Router(name_of(pod), url, key.operator_token() if (key := key_of(pod)) else "")
         for pod in pods
@@ -93,7 +92,6 @@ class DemandWatch:
         return self._report if time.monotonic() < self._report.taken + _STALE_AFTER else DemandReport()
 
     def faults(self, pods: Iterable[Object]) -> list[Fault]:
-        """Return a fault for each router that has long been silent."""
         terminating = {name_of(pod) for pod in pods if is_terminating(pod)}
         return [
             Fault("NoFigures", f"pod {name} does not report its work, so no pool is scaled down")

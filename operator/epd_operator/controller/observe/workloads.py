@@ -48,12 +48,10 @@ class Workload:
 
     @property
     def protocol(self) -> int:
-        """Return the protocol number of the pods that it makes."""
         return protocol_of(first_pod(self.revision.template if self.revision else template_of(self.live)))
 
     @property
     def has_outdated_pods(self) -> bool:
-        """Return whether a pod of another protocol number than the operator's still runs or drains."""
         alive = (pod for pod in self.pods if not is_finished(pod) or is_draining(pod, self.now))
         return any(role_of(pod) == role_of(self.live) and protocol_of(pod) != PROTOCOL for pod in alive)
 
@@ -120,7 +118,6 @@ class Workload:
 
     @property
     def proven_stamp(self) -> str | None:
-        """Return the stamp of the last template that was rolled out."""
         return (self.revision.stamp if self.is_proven else self.revision.proven_stamp) if self.revision else None
 
     @property

@@ -39,7 +39,6 @@ class DesiredState:
         self.others = [each for each in objects if each["kind"] not in (*WORKLOAD_KINDS, "Job", "ConfigMap")]
 
     def revision(self, role: str, number: int, now: datetime, proven_stamp: str | None = None) -> PoolRevision:
-        """Return the revision that gives the role its latest template."""
         template, since = template_of(self.workloads[role]), now.replace(microsecond=0)
         stamp = blake3(msgspec.json.encode(template, order="sorted")).hexdigest(8)
         return PoolRevision(
@@ -47,7 +46,6 @@ class DesiredState:
         )
 
     def changes(self, workloads: Mapping[str, Workload]) -> dict[str, Change]:
-        """Return what each role needs in order to match the spec."""
         changes: dict[str, Change] = {role: "remove" for role in workloads if role not in self.workloads}
         for role in self.workloads:
             if role not in workloads:

@@ -68,7 +68,6 @@ class Rollout:
     """Whether new pods would get the key that the spec asks for."""
 
     async def advance(self) -> Pending:
-        """Take the step, and return what is left."""
         desired, children, blockers = self.desired, self.children, self.blockers
         wanted = [address_of(each) for each in (*desired.others, *desired.workloads.values())]
         with blockers.caught():

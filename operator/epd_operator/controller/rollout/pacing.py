@@ -69,7 +69,6 @@ def is_suspended(workload: Workload) -> bool:
 
 
 def suspension(pods: Iterable[Object]) -> Condition:
-    """Return how far a suspension has come."""
     if running := sorted(name_of(pod) for pod in pods if pod.get("status", {}).get("phase") == "Running"):
         return Condition(False, "Suspending", f"Still running: {', '.join(running)}")
     return Condition(True, "Suspended", "No pod runs. Volumes and keys are kept.")

@@ -124,7 +124,6 @@ def _can_serve(side: Set[str], pools: Set[str], spec: Spec) -> bool:
 
 
 def _subsets(roles: list[str]) -> Iterator[set[str]]:
-    """Yield every subset, the smallest first."""
     for size in range(len(roles) + 1):
         yield from map(set, combinations(roles, size))
 
