@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.pairs.work import TUNED_UCX
 from epd_operator import render
 from epd_operator.api.cluster import EPDCluster
+from epd_operator.local.network import on_loopback
 from epd_operator.local.objects import Objects
 from epd_operator.local.plan import Planner
-from epd_operator.local.router import on_loopback
 
 _OUR_FLAGS = ("--middleware=epd_connector.", "--ec-transfer-config=", "--kv-transfer-config=", "--shutdown-timeout=")
 

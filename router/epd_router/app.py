@@ -31,9 +31,8 @@ from epd_router.pipeline.placement import Placement
 from epd_router.pipeline.stages import Stages
 from epd_router.server.admin import AdminRoutes
 from epd_router.server.api_keys import ApiKeys
-from epd_router.server.connections import ConnectionLimiter
+from epd_router.server.connections import ConnectionLimiter, listening
 from epd_router.server.handler import RequestHandler
-from epd_router.server.listeners import listening
 from epd_router.server.routes import ApiRoutes
 from epd_router.settings import Settings
 from epd_router.state.encoder_cache_index import EncoderCacheIndex

@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from epd_connector.contracts.engine_api import ABORTED_TYPE
+from epd_connector.contracts.routes import ABORTED_TYPE
 
 RETRY_LATER = frozenset({HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE})
 ASLEEP = "asleep"

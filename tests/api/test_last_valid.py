@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION
 from rig.wait import until
 
 pytestmark = pytest.mark.full

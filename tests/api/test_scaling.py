@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION
 from rig.groups import leader_worker_sets
 from rig.wait import until
 

@@ -14,8 +14,7 @@ import yaml
 
 from compatibility.pins import KEY, STORED, leaves
 from epd_connector.contracts.labels import PROTOCOL
-from epd_operator.kube.objects import name_of, role_of
-from epd_operator.kube.pods import is_ready, key_id_of, protocol_of
+from epd_operator.kube.objects import is_ready, key_id_of, name_of, protocol_of, role_of
 from rig import fake_engines
 from rig.asking import CHAT
 from rig.controller import IMAGE, SYSTEM

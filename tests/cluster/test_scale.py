@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION
 from rig.asking import Endpoint, question
 from rig.engine import count_forwards
 from rig.installed import Applied

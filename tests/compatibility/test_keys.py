@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from compatibility.pins import KEY, assert_pinned
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.transport.certificates import tls_context
+from epd_connector.transport.tls import tls_context
 
 PURPOSES = ("engine api", "operator api", "key id", "media identity", "disk store", "data link")
 

@@ -17,7 +17,7 @@ from vllm.transformers_utils import repo_utils
 
 from connector.test_download import NAME, job  # noqa: F401 (a fixture)
 from epd_connector.pod.download.__main__ import main
-from epd_connector.vllm_adapter.weights import commit_of, loaded_weights
+from epd_connector.vllm_adapter.engine import commit_of, loaded_weights
 from epd_operator.local.objects import Objects
 from epd_operator.local.plan import replica_templates
 from epd_operator.local.variables import container_variables, expand

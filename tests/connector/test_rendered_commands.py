@@ -22,7 +22,7 @@ from epd_operator.api.caches import MOONCAKE_LEASE
 from epd_operator.api.cluster import Spec
 from epd_operator.local.plan import replica_templates
 from epd_operator.local.variables import expand
-from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES
+from epd_operator.plan.flags import OWNED_ENGINE_VARIABLES
 from epd_operator.plan.ports import plan_ports
 from epd_operator.render import render
 from epd_operator.render.command import engine_args

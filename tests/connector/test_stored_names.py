@@ -11,8 +11,8 @@ from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CrossEncoderSettings
 from epd_connector.encoder import disk_cache
 from epd_connector.encoder.receiver import as_tensor
+from epd_connector.vllm_adapter.engine import digest_model_files
 from epd_connector.vllm_adapter.offloading import tier as offloading_tier
-from epd_connector.vllm_adapter.weights import digest_model_files
 from rig.disks import FORMAT_1, FORMAT_1_IDENTITY, FORMAT_1_KEY, MIB, shared
 
 

@@ -7,8 +7,7 @@ from hack.vllm_flags import FLAG_LIST, VARIABLE_LIST, flag_list, variable_list
 from vllm import envs
 
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.cache_flags import CACHE_FLAGS, CACHE_VARIABLES
-from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS
+from epd_operator.plan.flags import CACHE_FLAGS, CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_FLAGS
 from epd_operator.plan.vllm_parser import OPTIONS, flags_of, read_flags
 from epd_operator.plan.void_flags import VOID_FLAGS, VOID_VARIABLES
 from epd_operator.validation.checks.flags import owned_flags_are_left_alone

@@ -2,8 +2,8 @@
 
 import pytest
 
-from epd_connector.contracts.engine_api import LOADED_PATH
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.routes import LOADED_PATH
 from rig.asking import CHAT, MODEL, question
 from rig.images import data_url, noise
 from rig.paths import HUB_CACHE

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.contracts.router_api import VERIFY_PATH
+from epd_connector.contracts.routes import VERIFY_PATH
 from rig.stack import KEY
 from rig.wait import until
 

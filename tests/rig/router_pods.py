@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from itertools import count
 
 from epd_connector.contracts.labels import PROTOCOL
-from epd_operator.kube.pods import protocol_of
+from epd_operator.kube.objects import protocol_of
 from epd_operator.local.objects import Objects
 from epd_operator.local.plan import Planner
 from rig.asking import Endpoint

@@ -11,8 +11,7 @@ from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import Disks
 from epd_connector.disk.entry import Namespace, file_size
 from epd_connector.disk.faults import DiskError, Fault, fault_of
-from epd_connector.disk.tier import Tier
-from epd_connector.disk.tiering import Tiering
+from epd_connector.disk.tier import Tier, Tiering
 from epd_connector.disk.workers import Task
 
 Done = Callable[[bool], object]

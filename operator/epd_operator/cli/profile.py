@@ -20,8 +20,7 @@ from epd_connector.pod.profiler.traces import NAME_START
 from epd_operator.cli import traces
 from epd_operator.cli.inputs import Context, Name, Namespace
 from epd_operator.cli.output import BAD_CALL, BAD_RESOURCE, fail, file_name, say
-from epd_operator.kube.objects import is_terminating, name_of
-from epd_operator.kube.pods import is_ready, protocol_of, sleep_level_of
+from epd_operator.kube.objects import is_ready, is_terminating, name_of, protocol_of, sleep_level_of
 from epd_operator.plan.pod_layout import TRACES_FOLDER
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object

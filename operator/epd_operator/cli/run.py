@@ -17,7 +17,7 @@ def run(
 ) -> None:
     """Run the file's EPDCluster as local processes, with the vllm on PATH."""
     from epd_operator import local
-    from epd_operator.local.router import on_loopback
+    from epd_operator.local.network import on_loopback
 
     inputs = load([file])
     cluster = on_loopback(inputs.only_cluster(file, "epd run serves one"))

@@ -18,8 +18,7 @@ from epd_operator.controller.observe.routers import pod_session
 from epd_operator.controller.queue import Key, Retry, WorkQueue
 from epd_operator.controller.reconcile import Installation, Reconciliation
 from epd_operator.kube.api import FAILURES, Api, describe
-from epd_operator.kube.objects import condition_of, is_terminating
-from epd_operator.kube.pods import url_of
+from epd_operator.kube.objects import condition_of, is_terminating, url_of
 from epd_operator.render import Object
 
 _QUIET_BEFORE_REST = 20

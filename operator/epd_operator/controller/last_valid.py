@@ -12,8 +12,7 @@ import msgspec
 from epd_operator.api.status import LastValid
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.pacing import is_suspended
-from epd_operator.kube.objects import condition_of, role_of
-from epd_operator.kube.pods import sleep_level_of
+from epd_operator.kube.objects import condition_of, role_of, sleep_level_of
 from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 from epd_operator.render.workload_kinds import WORKLOAD_KINDS, pace_of

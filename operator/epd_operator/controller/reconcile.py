@@ -15,7 +15,7 @@ from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.api.field_error import FieldError
 from epd_operator.api.status import UNSEEN, reported_pods
 from epd_operator.controller import status
-from epd_operator.controller.apply.commits import keep_commits
+from epd_operator.controller.apply.commits import MixedWeights, keep_commits
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.cluster_state import ClusterState
@@ -27,11 +27,9 @@ from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.executor import Pending, Rollout
-from epd_operator.controller.rollout.mixed_weights import MixedWeights
 from epd_operator.controller.rollout.pacing import suspension
 from epd_operator.kube.api import Api
-from epd_operator.kube.objects import is_terminating, reference_to, role_of
-from epd_operator.kube.pods import is_draining, key_id_of, protocol_of
+from epd_operator.kube.objects import is_draining, is_terminating, key_id_of, protocol_of, reference_to, role_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
 from epd_operator.render.key import key_ref

@@ -19,7 +19,7 @@ from epd_operator.api.containers import EnvSource
 from epd_operator.api.metadata import NAME_PATTERN, NAME_RULE
 from epd_operator.api.storage import ModelVolume, SharedStorage
 from epd_operator.api.units import format_size
-from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.plan.flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.plan.ports import DP_RPC_PORT, HTTP_PORT
 
 _DEFAULTS = Spec.model_validate({"model": {"name": "any"}, "encoder": {}, "prefill": {}, "decode": {}})

@@ -5,6 +5,7 @@ Nothing that `epd run` starts may be reached from another machine, as vLLM's inn
 
 import errno
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -13,6 +14,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from epd_connector.contracts.router_config import CONFIG_VARIABLE
+from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.pod_merge import Template
 from epd_operator.local import loopback_only
 from epd_operator.local.objects import CannotRun
 
@@ -78,3 +82,27 @@ def _outer_interfaces() -> list[str]:
         asked = {name: _INTERFACE.pack(os.fsencode(name), 0) for _, name in socket.if_nameindex()}
         flags = {name: _INTERFACE.unpack(fcntl.ioctl(any_socket, _GET_FLAGS, one))[1] for name, one in asked.items()}
     return [name for name, bits in flags.items() if bits & (_UP | _LOOPBACK) == _UP]
+
+
+def on_loopback(cluster: EPDCluster) -> EPDCluster:
+    """Return the cluster without a generated API key, as no other machine can reach its router."""
+    if not cluster.spec.router.generates_api_key:
+        return cluster
+    template = _without_api_keys(cluster.spec.router.pod_template)
+    router = cluster.spec.router.model_copy(update={"auth": "none", "pod_template": template})
+    return cluster.model_copy(update={"spec": cluster.spec.model_copy(update={"router": router})})
+
+
+def _without_api_keys(template: Template) -> Template:
+    """Empty the volume `api-keys` in a template that tunes it, which would otherwise be left with half of it."""
+    if not (volumes := (template.get("spec") or {}).get("volumes")):
+        return template
+    emptied = [{"name": "api-keys", "emptyDir": {}} if each["name"] == "api-keys" else each for each in volumes]
+    return template | {"spec": template["spec"] | {"volumes": emptied}}
+
+
+def without_metrics_port(variables: dict[str, str]) -> dict[str, str]:
+    """Remove the router's second port, which the routers of all runs would want on one address. /metrics stays."""
+    if CONFIG_VARIABLE not in variables:
+        return variables
+    return variables | {CONFIG_VARIABLE: json.dumps(json.loads(variables[CONFIG_VARIABLE]) | {"metrics_port": None})}

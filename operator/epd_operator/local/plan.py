@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epd_connector.contracts.labels import ROLE_LABEL
-from epd_operator.local.devices import Devices
-from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address
+from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address, without_metrics_port
 from epd_operator.local.objects import CannotRun, Manifest, Objects
 from epd_operator.local.probes import Probe, read_probe
-from epd_operator.local.router import without_metrics_port
-from epd_operator.local.variables import container_variables, expand, process_environment
+from epd_operator.local.variables import Devices, container_variables, expand, process_environment
 from epd_operator.local.volumes import Mounts, make_folder
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
-from epd_operator.plan.owned_flags import OWNED_FLAGS
+from epd_operator.plan.flags import OWNED_FLAGS
 from epd_operator.plan.ports import MASTER_PORT
 from epd_operator.plan.revision import REVISION_VARIABLE, model_ref, other_repository
 from epd_operator.plan.vllm_parser import flags_of, read_flags, without

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from epd_operator.api.cluster import EPDCluster
-from epd_operator.plan.cache_flags import cache_settings, drafter
+from epd_operator.plan.flags import cache_settings, drafter
 from epd_operator.plan.topology import uses_mooncake
 from epd_operator.plan.vllm_parser import flags_of
 from epd_operator.render.key import key_ref

@@ -5,7 +5,7 @@ import logging
 
 import msgspec
 
-from epd_connector.contracts.engine_api import LOADED_PATH, Loaded
+from epd_connector.contracts.routes import LOADED_PATH, Loaded
 from epd_router.engine_client.client import MODELS_PATH, EngineClient
 from epd_router.engine_client.engine import Description, Engine
 from epd_router.errors import EngineFailure

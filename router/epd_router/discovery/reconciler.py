@@ -5,8 +5,8 @@ import logging
 
 import msgspec
 
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
 from epd_connector.contracts.router_config import Config
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION, DRAINING
 from epd_router.discovery.pods import Pod, PodList, engines_of
 from epd_router.engine_client.keyring import HeldKey, Keyring
 from epd_router.state.endpoints import EndpointRegistry

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from epd_connector.contracts.engine_api import Loaded
 from epd_connector.contracts.handoff import Peer
 from epd_connector.contracts.labels import Role
 from epd_connector.contracts.router_config import Stage
+from epd_connector.contracts.routes import Loaded
 from epd_router.engine_client.keyring import HeldKey
 
 

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 
 from epd_connector.contracts.labels import ROLES
-from epd_connector.contracts.router_api import Verification, VerificationState
 from epd_connector.contracts.router_config import Config
+from epd_connector.contracts.routes import Verification, VerificationState
 from epd_router.engine_client.engine import Engine
 from epd_router.monitors.canaries import CanarySender
 from epd_router.scheduling.filters import by_fingerprint

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from epd_connector.contracts.engine_api import DRY_RUN_PATH, DryRun, DryRunResult
 from epd_connector.contracts.handoff import Report, read_report
+from epd_connector.contracts.routes import DRY_RUN_PATH, DryRun, DryRunResult
 from epd_router.api.parts import Part
 from epd_router.api.request import Call, InferenceRequest
 from epd_router.api.request_json import Json

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.router_api import DEMAND_PATH, VERIFY_PATH, Demand
+from epd_connector.contracts.routes import DEMAND_PATH, VERIFY_PATH, Demand
 from epd_router.engine_client.keyring import Keyring
 from epd_router.monitors.verifier import Verifier
 from epd_router.state.in_flight import InFlight

@@ -3,8 +3,10 @@
 import asyncio
 import re
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing
 from http import HTTPStatus
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import StreamReader, web
 from aiohttp.streams import EMPTY_PAYLOAD
@@ -21,6 +23,14 @@ _CLOSE_TIMEOUT = 0.1
 _LARGEST_READ = 256 << 10
 _ALL_READS = 16 << 20
 _WHOLE_HEAD = re.compile(rb"(?:[^\r\n]++\r\n)++\r\n")
+BACKLOG = 2048
+FLUSH_TIMEOUT = 5.0
+_READ_BUFFER_SIZE = 8 << 10
+"""A connection raises it for a body while there are few others."""
+
+
+Drain = Callable[[Callable[[], bool]], Awaitable[None]]
+"""This returns when the requests have ended. It is given a way to tell whether the port still has connections."""
 
 
 class ConnectionLimiter:
@@ -159,3 +169,47 @@ def connection_of(request: web.BaseRequest) -> ClientConnection | None:
 def _last_response(error: ApiError) -> bytes:
     head = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nConnection: close\r\n"
     return f"{head}Content-Type: application/json\r\nContent-Length: {len(error.body)}\r\n\r\n".encode() + error.body
+
+
+@asynccontextmanager
+async def listening(
+    application: web.Application, host: str | None, port: int, limiter: ConnectionLimiter, drain: Drain | None = None
+) -> AsyncIterator[int]:
+    """Serve the application on the yielded port. When the context ends, stop accepting and then drain."""
+    runner = web.AppRunner(
+        application,
+        handler_cancellation=True,  # which carries a client's disconnect through to the engines
+        auto_decompress=False,  # or aiohttp would inflate even the body of a request that was refused
+        read_bufsize=_READ_BUFFER_SIZE,
+        access_log=None,
+        shutdown_timeout=FLUSH_TIMEOUT,
+    )
+    await runner.setup()
+    try:
+        server = runner.server
+        assert server
+        _announce_requests(server)
+        sockets = await asyncio.get_running_loop().create_server(
+            lambda: ClientConnection(limiter, server()), host, port, backlog=BACKLOG
+        )
+        with closing(sockets):
+            yield sockets.sockets[0].getsockname()[1]
+        if drain:  # aiohttp's own shutdown stops reading, which would strand a request that is still being uploaded
+            await drain(lambda: bool(server.connections))
+    finally:
+        await runner.cleanup()
+
+
+def _announce_requests(server: web.Server) -> None:
+    """Tell each connection when a request of its begins.
+
+    A middleware would run a turn of the event loop later, when more of the body may have been taken for a head.
+    """
+    make = server.request_factory
+
+    def make_and_announce(*arguments: Any) -> web.BaseRequest:
+        if connection := connection_of(request := make(*arguments)):
+            connection.begin(request)
+        return request
+
+    server.request_factory = make_and_announce

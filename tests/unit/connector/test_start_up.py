@@ -9,7 +9,7 @@ import pytest
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.pod.install import install
 from epd_connector.vllm_adapter.api_server.middleware import RequireClusterKey
-from epd_connector.vllm_adapter.weights import digest_model_files
+from epd_connector.vllm_adapter.engine import digest_model_files
 
 SECRET = "the key of the cluster under test"
 

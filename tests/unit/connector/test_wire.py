@@ -19,7 +19,6 @@ from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.transport import handshake, leases, messages, server
-from epd_connector.transport.certificates import tls_context
 from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.leases import LeaseKeeper
 from epd_connector.transport.link import FRAME_UNIT
@@ -27,6 +26,7 @@ from epd_connector.transport.link_pool import LinkPool
 from epd_connector.transport.messages import Pages, ReadItem, Release, Welcome
 from epd_connector.transport.server import Server
 from epd_connector.transport.stream import family_of
+from epd_connector.transport.tls import tls_context
 from rig.wait import until
 
 KEY = ClusterKey("the key of the cluster under test")

@@ -13,7 +13,7 @@ import typer
 
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.labels import PROTOCOL, PROTOCOL_LABEL
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION
 from epd_connector.pod.profiler import traces
 from epd_operator.cli import profile
 from epd_operator.cli import traces as saving

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.controller.observe.routers import DemandReport
 from epd_operator.controller.sleep import planner as sleeping
 from epd_operator.validation.validate import validate

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from epd_connector.contracts.router_api import Verification
+from epd_connector.contracts.routes import Verification
 from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.pods import first_fault
 from epd_operator.controller.observe.revision import PoolRevision, revision_of, with_revision
@@ -11,7 +11,7 @@ from epd_operator.controller.observe.transfers import condition_from
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.executor import Pending
 from epd_operator.controller.status import build_status, conditions, is_paused
-from epd_operator.kube.pods import is_draining
+from epd_operator.kube.objects import is_draining
 from epd_operator.validation.validate import Validation
 
 DONE = {"observedGeneration": 2, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2}

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from epd_connector.contracts.engine_api import ABORTED_TYPE
+from epd_connector.contracts.routes import ABORTED_TYPE
 from epd_connector.vllm_adapter.api_server.asgi import App, Error, Message, Receive, Send
 from epd_connector.vllm_adapter.api_server.drain import Drain
 

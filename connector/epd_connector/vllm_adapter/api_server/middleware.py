@@ -6,8 +6,8 @@ vLLM's API key leaves `/invocations` and other routes open.
 import hmac
 from types import ModuleType
 
-from epd_connector.contracts.engine_api import DRY_RUN_PATH, LOADED_PATH
 from epd_connector.contracts.keys import ClusterKey
+from epd_connector.contracts.routes import DRY_RUN_PATH, LOADED_PATH
 from epd_connector.vllm_adapter.api_server.aborts import ReportAborts
 from epd_connector.vllm_adapter.api_server.asgi import App, Error, Message, Receive, Send
 

@@ -11,8 +11,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMClientError
 from vllm.renderers.chat_utils import MultiModalItemTracker
 
-from epd_connector.contracts.engine_api import LOADED_PATH, DryRun, DryRunResult, Loaded
-from epd_connector.vllm_adapter.weights import commit_of, loaded_weights
+from epd_connector.contracts.routes import LOADED_PATH, DryRun, DryRunResult, Loaded
+from epd_connector.vllm_adapter.engine import commit_of, loaded_weights
 
 
 def note_what_is_loaded(state: Any) -> None:

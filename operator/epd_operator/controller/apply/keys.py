@@ -10,8 +10,7 @@ from epd_operator.api.cluster import EPDCluster
 from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
 from epd_operator.controller.conditions import Blocked
 from epd_operator.kube.api import Api
-from epd_operator.kube.objects import with_metadata
-from epd_operator.kube.pods import key_id_of
+from epd_operator.kube.objects import key_id_of, with_metadata
 from epd_operator.plan.pod_layout import API_KEYS_FIELD
 from epd_operator.render import Names, Object, key_secret
 from epd_operator.render.key import api_key_secret, key_ref, keyring_secret

@@ -13,8 +13,7 @@ from epd_operator.controller.autoscaling.planner import History, decide
 from epd_operator.controller.observe.routers import DemandReport
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.recorder import EventRecorder
-from epd_operator.kube.objects import name_of, role_of
-from epd_operator.kube.pods import is_ready, sleep_level_of
+from epd_operator.kube.objects import is_ready, name_of, role_of, sleep_level_of
 from epd_operator.render import Object
 from epd_operator.render.workload_kinds import GROUPS
 

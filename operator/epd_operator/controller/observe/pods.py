@@ -14,8 +14,15 @@ import msgspec
 
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.revision import STAMP_ANNOTATION
-from epd_operator.kube.objects import annotations_of, condition_of, is_terminating, name_of, role_of
-from epd_operator.kube.pods import is_finished, is_ready
+from epd_operator.kube.objects import (
+    annotations_of,
+    condition_of,
+    is_finished,
+    is_ready,
+    is_terminating,
+    name_of,
+    role_of,
+)
 from epd_operator.render import Object
 from epd_operator.render.workload_kinds import GROUP_INDEX_LABEL, GROUPS, pace_of
 

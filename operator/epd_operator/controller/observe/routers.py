@@ -14,10 +14,9 @@ import aiohttp
 import msgspec
 
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.contracts.router_api import DEMAND_PATH, Demand
+from epd_connector.contracts.routes import DEMAND_PATH, Demand
 from epd_operator.controller.conditions import Fault
-from epd_operator.kube.objects import is_terminating, name_of, role_of
-from epd_operator.kube.pods import url_of
+from epd_operator.kube.objects import is_terminating, name_of, role_of, url_of
 from epd_operator.render import Object
 
 _TIMEOUT = aiohttp.ClientTimeout(5)

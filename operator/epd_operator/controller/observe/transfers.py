@@ -11,11 +11,10 @@ import aiohttp
 from msgspec.structs import replace
 
 from epd_connector.contracts.labels import ROLES
-from epd_connector.contracts.router_api import VERIFY_PATH, Verification
+from epd_connector.contracts.routes import VERIFY_PATH, Verification
 from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.routers import KeyOf, Router, routers_among
-from epd_operator.kube.objects import name_of, role_of
-from epd_operator.kube.pods import incarnation_of, is_ready, sleep_level_of
+from epd_operator.kube.objects import incarnation_of, is_ready, name_of, role_of, sleep_level_of
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.render import Object
 from epd_operator.render.commits import model_ref_of

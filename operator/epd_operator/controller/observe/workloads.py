@@ -12,8 +12,7 @@ from epd_operator.api.units import format_duration, parse_quantity
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.pods import NewPods, first_fault
 from epd_operator.controller.observe.revision import PoolRevision, revision_of
-from epd_operator.kube.objects import condition_of, is_terminating, role_of
-from epd_operator.kube.pods import is_draining, is_finished, protocol_of
+from epd_operator.kube.objects import condition_of, is_draining, is_finished, is_terminating, protocol_of, role_of
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.render import Object
 from epd_operator.render.pool import IMAGE_PULL_ALLOWANCE

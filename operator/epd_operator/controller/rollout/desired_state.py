@@ -12,8 +12,7 @@ from epd_operator.api.cluster import EPDCluster
 from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.planner import Change
-from epd_operator.kube.objects import role_of
-from epd_operator.kube.pods import protocol_of
+from epd_operator.kube.objects import protocol_of, role_of
 from epd_operator.plan.pod_layout import PodRole, pod_roles
 from epd_operator.render import Object, render
 from epd_operator.render.children import render_role

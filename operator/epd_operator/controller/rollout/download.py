@@ -10,8 +10,15 @@ from epd_operator.controller.apply.ownership import is_owned
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Fault
 from epd_operator.controller.observe.pods import first_fault
-from epd_operator.kube.objects import address_of, annotations_of, condition_of, name_of, role_of, with_metadata
-from epd_operator.kube.pods import is_finished
+from epd_operator.kube.objects import (
+    address_of,
+    annotations_of,
+    condition_of,
+    is_finished,
+    name_of,
+    role_of,
+    with_metadata,
+)
 from epd_operator.render import Object
 from epd_operator.render.download import ROLE
 

@@ -22,8 +22,7 @@ from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.download import reconcile_download
 from epd_operator.controller.rollout.planner import Change, PoolState, is_making_room, next_steps
 from epd_operator.controller.rollout.upgrade import UpgradeStep, plan_upgrade
-from epd_operator.kube.objects import Address, address_of, is_terminating, role_of
-from epd_operator.kube.pods import sleep_level_of
+from epd_operator.kube.objects import Address, address_of, is_terminating, role_of, sleep_level_of
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
 from epd_operator.render.names import follower_role

@@ -14,14 +14,22 @@ from typing import Literal
 import aiohttp
 
 from epd_connector.contracts.labels import ENGINE_CONTAINER, ROLES
-from epd_connector.contracts.router_api import ASLEEP_ANNOTATION, DRAINING
+from epd_connector.contracts.routes import ASLEEP_ANNOTATION, DRAINING
 from epd_operator.api.cluster import Spec
 from epd_operator.controller.apply.writer import Children
 from epd_operator.controller.conditions import Condition, Fault
 from epd_operator.controller.observe.routers import DemandReport, KeyOf
 from epd_operator.controller.sleep.executor import SleepFailed, put_to_sleep, wake
-from epd_operator.kube.objects import is_terminating, name_of, role_of
-from epd_operator.kube.pods import incarnation_of, is_finished, is_ready, sleep_level_of, url_of
+from epd_operator.kube.objects import (
+    incarnation_of,
+    is_finished,
+    is_ready,
+    is_terminating,
+    name_of,
+    role_of,
+    sleep_level_of,
+    url_of,
+)
 from epd_operator.plan.pod_layout import container_in
 from epd_operator.plan.stopping import engine_stopping
 from epd_operator.render import Object

@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.cache_flags import drafter
+from epd_operator.plan.flags import drafter
 from epd_operator.plan.topology import kv_offload, moves_kv_cache, uses_mooncake, uses_nixl
 from epd_operator.plan.user_pods import env_value
 from epd_operator.plan.vllm_parser import flags_of

@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.cache_flags import CACHE_VARIABLES, PAGE_FLAGS, PAGE_VARIABLES, cache_setting, cache_settings
-from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_FLAGS, OWNED_ROUTER_VARIABLES
+from epd_operator.plan.flags import (
+    CACHE_VARIABLES,
+    OWNED_ENGINE_VARIABLES,
+    OWNED_FLAGS,
+    OWNED_ROUTER_VARIABLES,
+    PAGE_FLAGS,
+    PAGE_VARIABLES,
+    cache_setting,
+    cache_settings,
+)
 from epd_operator.plan.pod_layout import PodRole
 from epd_operator.plan.topology import moves_embeddings, moves_kv_cache
 from epd_operator.plan.user_pods import env_entries

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.cache_flags import drafter
+from epd_operator.plan.flags import drafter
 from epd_operator.plan.pod_layout import PodRole
 from epd_operator.plan.stopping import engine_stopping, router_stopping
 from epd_operator.plan.user_pods import env_value, templates

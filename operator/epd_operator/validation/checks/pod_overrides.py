@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from epd_connector.contracts.labels import ENGINE_CONTAINER, Role
 from epd_operator.api.cluster import GROUP, Spec
 from epd_operator.api.field_error import FieldError, warning
-from epd_operator.plan.cache_flags import CACHE_VARIABLES
-from epd_operator.plan.owned_flags import OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
+from epd_operator.plan.flags import CACHE_VARIABLES, OWNED_ENGINE_VARIABLES, OWNED_ROUTER_VARIABLES
 from epd_operator.plan.pod_layout import PATHS, PodRole, main_container, own_container_names
 from epd_operator.plan.ports import plan_ports
 from epd_operator.plan.user_pods import FieldValue, containers, declared_volumes, templates

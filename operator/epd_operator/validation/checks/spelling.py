@@ -8,7 +8,7 @@ from epd_connector.contracts.labels import Role
 from epd_operator.api.accelerators import VLLM_VERSION
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError, did_you_mean, warning
-from epd_operator.plan.owned_flags import OWNED_FLAGS
+from epd_operator.plan.flags import OWNED_FLAGS
 from epd_operator.plan.user_pods import env_entries
 from epd_operator.plan.vllm_parser import (
     OPTIONS,

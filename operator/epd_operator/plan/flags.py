@@ -1,10 +1,11 @@
-"""This module lists the vLLM flags and variables that the operator owns, for rendering to set and checks to refuse."""
+"""This module lists the vLLM flags and variables that the operator owns, and those on which all pools must agree."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from epd_connector.contracts.keys import KEY_VARIABLE
+from epd_connector.contracts.labels import Role
 from epd_connector.contracts.router_config import CONFIG_VARIABLE
 from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Pool
@@ -12,7 +13,43 @@ from epd_operator.plan.pod_layout import TRACES_FOLDER
 from epd_operator.plan.ports import HTTP_PORT
 from epd_operator.plan.revision import REVISION_VARIABLE
 from epd_operator.plan.stopping import engine_stopping
+from epd_operator.plan.vllm_parser import Flag, Flags, flags_of
 from epd_operator.plan.void_flags import AT_A_GATEWAY
+
+_SELF_DRAFTING = ("ngram", "ngram_gpu", "suffix")
+
+PAGE_FLAGS = frozenset(
+    {
+        *("--kv-cache-dtype", "--kv-cache-dtype-skip-layers", "--block-size", "--attention-backend"),
+        *("--disable-sliding-window", "--disable-hybrid-kv-cache-manager"),
+        *("--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--mamba-block-size"),
+    }
+)
+"""Flags that change only the bytes of a KV page, of which encoders have none."""
+
+PAGE_VARIABLES = frozenset(
+    {"VLLM_MLA_DISABLE", "VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"}
+)
+
+CACHE_FLAGS = PAGE_FLAGS | frozenset(
+    {
+        # The weights, and how they are run.
+        *("--quantization", "--quantization-config", "--hf-overrides", "--hf-config-path", "--load-format"),
+        *("--trust-remote-code", "--code-revision", "--model-impl", "--model-class-overrides"),
+        *("--lora-modules", "--default-mm-loras", "--enable-tower-connector-lora", "--lora-target-modules"),
+        # The tokens of a prompt.
+        *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision", "--interleave-mm-strings"),
+        *("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs"),
+        "--exclude-tools-when-tool-choice-none",
+        # The embeddings of an item, and its name.
+        *("--mm-processor-kwargs", "--media-io-kwargs", "--mm-hasher-algorithm"),
+        *("--video-pruning-rate", "--video-pruning-method", "--mm-encoder-attn-dtype"),
+    }
+)
+"""Flags that change what a cache holds. They are part of the fingerprint."""
+
+CACHE_VARIABLES = PAGE_VARIABLES | {"VLLM_USE_MODELSCOPE", "VLLM_VIDEO_LOADER_BACKEND"}
+"""Variables that do the same."""
 
 
 @dataclass(frozen=True)
@@ -96,3 +133,33 @@ OWNED_ROUTER_VARIABLES: dict[str, Owned] = {
     **dict.fromkeys(["EPD_NAMESPACE", "EPD_PODS_FILE"], Owned("the router serves its own cluster's pods; remove it")),
     "EPD_LISTEN": Owned(f"the Service expects the router on port {HTTP_PORT}; remove it"),
 }
+
+
+def cache_setting(flag: Flag) -> str | None:
+    """Return which of `CACHE_FLAGS` this sets. The attention backend can also be a key of another flag."""
+    if flag.name == "--attention-config" and "backend" in Flags([flag]).mapping(flag.name):
+        return "--attention-backend"
+    return flag.name if flag.name in CACHE_FLAGS else None
+
+
+def cache_settings(spec: Spec, role: Role) -> dict[str, object]:
+    """Return the value that each cache flag and variable ends up with in a pool, however it was spelt."""
+    flags = flags_of(spec, role)
+    settings = {name: value for name in sorted(CACHE_FLAGS) if (value := flags.value(name)) is not None}
+    if backend := flags.mapping("--attention-config").get("backend"):
+        settings["--attention-backend"] = backend
+    for variable in (*spec.engine.env, *spec.pools[role].env):
+        if variable.name in CACHE_VARIABLES:
+            source = variable.value_from and variable.value_from.model_dump(by_alias=True, exclude_none=True)
+            settings[variable.name] = source or variable.value or ""
+    return settings
+
+
+def drafter(flags: Flags) -> dict[str, object]:
+    """Return the draft model, whose layers have pages in the KV cache, or nothing if there is none."""
+    config = flags.mapping("--speculative-config")
+    method, model = (config.get(key) or flags.value(f"--spec-{key}") for key in ("method", "model"))
+    if (method or model) in (None, *_SELF_DRAFTING):
+        return {}
+    # With a model and no method, vLLM works the method out from the model's files.
+    return {"model": model or method, "revision": config.get("revision"), "quantization": config.get("quantization")}
