@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import os
 import resource
@@ -74,6 +75,7 @@ def main() -> None:
     configure_logging()
     _allow_many_connections()
     _keep_freed_memory()
+    gc.freeze()  # or each full collection walks through every module
     try:
         uvloop.run(_run(settings))
     except OSError as error:

@@ -20,7 +20,7 @@ CLIENT_TIMEOUT = 60.0
 """A head must arrive in this time, and a body must not pause for longer."""
 _CHECKS_A_TIMEOUT = 20
 _CLOSE_TIMEOUT = 0.1
-_LARGEST_READ = 256 << 10
+_LARGEST_READ = 1 << 20
 _ALL_READS = 16 << 20
 _WHOLE_HEAD = re.compile(rb"(?:[^\r\n]++\r\n)++\r\n")
 BACKLOG = 2048
