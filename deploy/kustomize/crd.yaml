@@ -1919,7 +1919,8 @@ spec:
                     type: boolean
                 nullable: true
               runtimeImage:
-                description: 'The image of the router and the connectors. Left out: the operator''s own.'
+                description: 'The image of the router and the connectors, which must be of the operator''s release. Left out:
+                  the operator''s own.'
                 pattern: ^(?:\w[-\w.:/@\[\]]*)$
                 type: string
               imagePullSecrets:

@@ -49,7 +49,7 @@ class Spec(Section):
     """Who may reach the pods, how they recognise each other, and how they protect what they exchange."""
 
     runtime_image: Image | None = None
-    """The image of the router and the connectors. Left out: the operator's own."""
+    """The image of the router and the connectors, which must be of the operator's release. Left out: the operator's own."""
 
     image_pull_secrets: list[NameRef] = Field(default=[])
     """Credentials for pulling the engine and runtime images."""
