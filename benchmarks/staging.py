@@ -26,7 +26,7 @@ def run() -> list[Row]:
     device = torch.empty(0, device=torch.accelerator.current_accelerator(check_available=True) or "cpu").device
     cache = torch.randint(256, (LAYERS, 2 * BLOCKS, PAGE), dtype=torch.uint8, device=device)
     blocks = random.Random(0).sample(range(2 * BLOCKS), BLOCKS)
-    regions, copier = [Region(layer, blocks) for layer in cache], Copier(device, budget=1 << 30)
+    regions, copier = [Region(layer, blocks) for layer in cache], Copier(device, memory_limit=1 << 30)
     whole, host = cache.view(-1)[:SIZE], torch.zeros(SIZE, dtype=torch.uint8, pin_memory=device.type != "cpu")
 
     def staged(move: Callable[..., None], mover: Callable[[Sequence[memoryview]], object] = len) -> None:

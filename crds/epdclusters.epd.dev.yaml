@@ -210,7 +210,7 @@ spec:
                     - float
                     type: string
                   maxModelLen:
-                    description: 'The most tokens in a prompt and its answer together. Left out: the model''s own limit.'
+                    description: 'The most tokens in a prompt and its response together. Left out: the model''s own limit.'
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -838,7 +838,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
               decode:
-                description: The pool that writes answers; {} gives the defaults.
+                description: The pool that writes responses; {} gives the defaults.
                 type: object
                 x-kubernetes-validations:
                 - rule: '!has(self.env) || [{''EPD_CACHE_KEY'': 0, ''HF_TOKEN'': 0, ''HUGGING_FACE_HUB_TOKEN'': 0, ''EPD_MODEL_REVISION'':
@@ -1605,7 +1605,7 @@ spec:
                         description: 'Whether decode computes the prompt itself when no prefill engine can. Default: true.'
                         type: boolean
                       decode:
-                        description: 'Whether a prefill engine writes the answer when no decode engine can. Default: true.'
+                        description: 'Whether a prefill engine writes the response when no decode engine can. Default: true.'
                         type: boolean
                     nullable: true
                   limits:
@@ -1919,8 +1919,8 @@ spec:
                     type: boolean
                 nullable: true
               runtimeImage:
-                description: 'The image of the router and the connectors, which must be of the operator''s release. Left out:
-                  the operator''s own.'
+                description: 'The image of the router and the connectors, of the operator''s release only. Left out: the operator''s
+                  own.'
                 pattern: ^(?:\w[-\w.:/@\[\]]*)$
                 type: string
               imagePullSecrets:

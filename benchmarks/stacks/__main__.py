@@ -67,7 +67,7 @@ class Comparison:
                 rate = await client.requests_a_second(stack, questions, options.clients)
                 self.results.requests_a_second[workload.name][stack.name].append(rate)
 
-    def check_answers(self) -> None:
+    def check_responses(self) -> None:
         for (workload, stack), answers in self._answers.items():
             pairs = list(zip(answers, self._answers[workload, PLAIN], strict=True))
             if any(own[0] != plain[0] for own, plain in pairs):
@@ -106,7 +106,7 @@ def main() -> None:
     comparison = asyncio.run(compare(servers, options))
     (options.output / "results.json").write_text(json.dumps(vars(comparison.results)))
     comparison.results.show(servers.cluster.spec.model.name.rpartition("/")[2])
-    comparison.check_answers()
+    comparison.check_responses()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hack.soak.clients import Clients
 from hack.soak.faults import ROLES, TRANSFER_TIMEOUT, Faults
-from hack.soak.questions import with_answers
+from hack.soak.questions import with_responses
 
 from epd_connector.contracts.failures import Reason
 from rig.stack import TINY_QWEN, Recipe, running_plain, running_stack
@@ -106,7 +106,7 @@ def main(requests):
         sys.exit(f"REQUESTS must be at least {FEWEST}, for a fault to strike every pool")
     print("Asking a plain server for the right answers", flush=True)
     with running_plain(TINY_QWEN) as plain:
-        questions = with_answers(plain, int(requests * DISTINCT))
+        questions = with_responses(plain, int(requests * DISTINCT))
     folder = Path(tempfile.mkdtemp(prefix="epd-soak-"))
     print(f"Starting six engines; their log will be {folder / 'run.log'}", flush=True)
     with running_stack(RECIPE, folder) as stack:

@@ -13,10 +13,10 @@ SIZES = [(112, 112), (224, 224), (336, 112), (448, 448)]
 FRAME_RATES = [1, 24, 25, 29.97, 30]
 
 
-def with_answers(plain, count):
+def with_responses(plain, count):
     asked = [_question(random.Random(number)) for number in range(count)]
     with ThreadPoolExecutor(4) as clients:
-        return [pair for pair in clients.map(lambda one: _with_answer(plain, one), asked) if pair]
+        return [pair for pair in clients.map(lambda one: _with_response(plain, one), asked) if pair]
 
 
 def _question(chance):
@@ -33,7 +33,7 @@ def _question(chance):
     return question(opening, *(make() for make in media), ending, max_tokens=chance.choice([1, 8, 24]))
 
 
-def _with_answer(plain, asked):
+def _with_response(plain, asked):
     [choice] = plain.request(CHAT, asked | {"top_logprobs": 2}).json()["choices"]
     gaps = [token["logprob"] - token["top_logprobs"][1]["logprob"] for token in choice["logprobs"]["content"]]
     return (asked, plain.ask(asked)) if min(gaps) > NEAR_TIE else None

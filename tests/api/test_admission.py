@@ -73,6 +73,6 @@ def test_the_operators_own_pod_is_restricted(plane):
     assert plane.kubectl("label", "--dry-run=server", "namespace/epd-system", strict).stderr == ""
 
 
-def test_the_controller_answers_the_charts_probe(plane, controller):
+def test_the_controller_responds_to_the_charts_probe(plane, controller):
     probe = "import urllib.request as web; web.urlopen('http://127.0.0.1:8080/healthz', timeout=5)"
     until(lambda: plane.run(sys.executable, "-c", probe, check=False).returncode == 0, "a 200 from /healthz")

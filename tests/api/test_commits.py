@@ -139,7 +139,7 @@ def test_first_pods_that_raced_are_replaced_one_at_a_time(plane, namespace, tmp_
     assert revisions(namespace, "encoder") + revisions(namespace, "decode") == [A] * 4
 
 
-def test_the_last_pod_that_can_answer_stays_and_is_named(plane, namespace, tmp_path):
+def test_the_last_pod_that_can_respond_stays_and_is_named(plane, namespace, tmp_path):
     namespace.applied(model=BRANCH | {"volume": {"claimName": "models"}})
     end_download(namespace, message=A)
     until(lambda: pods(namespace, "decode"), "an engine")

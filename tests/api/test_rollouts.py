@@ -171,11 +171,11 @@ def test_one_pod_stays_however_far_something_else_has_scaled_the_only_pool(names
     namespace.kubectl("scale", "deploy/qwen-decode", "--replicas=3")
     namespace.kubectl("rollout", "pause", "deploy/qwen-decode")
 
-    def pace():
+    def limits():
         spec = namespace.get("deploy/qwen-decode")["spec"]
         return spec["strategy"]["rollingUpdate"]["maxUnavailable"], spec.get("paused")
 
-    until(lambda: pace() == (2, None), "the limit to follow, and the pause to be undone")
+    until(lambda: limits() == (2, None), "the limit to follow, and the pause to be undone")
 
 
 def test_fewer_replicas_in_a_stuck_rollout_do_not_cost_the_good_pod(namespace):

@@ -65,7 +65,7 @@ def clients(service, count, expected):
             run.result()
 
 
-def test_a_request_to_a_cluster_at_zero_is_answered_and_load_takes_the_pool_to_two_and_back(cluster, elastic):
+def test_a_request_to_a_cluster_at_zero_is_served_and_load_takes_the_pool_to_two_and_back(cluster, elastic):
     until(lambda: not elastic.pods("decode"), "the idle pool to go to zero", 120)
     assert elastic.condition("Ready")["status"] == "True"
     service = elastic.endpoint()

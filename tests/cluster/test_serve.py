@@ -55,7 +55,7 @@ def test_only_the_generated_key_opens_the_api_and_the_metrics_port_has_none(clus
 
 
 @pytest.mark.parametrize("way", ["ask", "stream"])
-def test_each_engine_does_only_its_own_stage_of_an_answer_through_the_service(qwen, way):
+def test_each_engine_does_only_its_own_stage_of_a_response_through_the_service(qwen, way):
     before = forwards(qwen)
     with qwen.service() as service:
         answer = getattr(service, way)(question(noise(way), "What is this?"))
@@ -68,7 +68,7 @@ def test_each_engine_does_only_its_own_stage_of_an_answer_through_the_service(qw
     }
 
 
-def test_the_answer_depends_on_the_image(qwen):
+def test_the_response_depends_on_the_image(qwen):
     with qwen.service() as service:
         first, second = (service.ask(question(noise(seed), "What is this?")) for seed in (1, 2))
     assert first.logprobs != pytest.approx(second.logprobs, abs=1e-3)
@@ -85,7 +85,7 @@ def test_engines_run_the_stock_image_as_its_non_root_user_with_a_read_only_root(
     assert router["read_only_root"]
 
 
-def test_a_blocked_cache_port_leaves_answers_right_and_shows_in_the_status_until_it_is_opened(cluster, qwen):
+def test_a_blocked_cache_port_leaves_responses_right_and_shows_in_the_status_until_it_is_opened(cluster, qwen):
     (prefill,), (decode,) = qwen.pods("prefill"), qwen.pods("decode")
     asked = question(noise("blocked"), "What is this?")
     with qwen.service() as service:

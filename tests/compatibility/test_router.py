@@ -65,7 +65,7 @@ def test_the_other_errors_have_their_types(status, kind):
     assert json.loads(ApiError.of(status, "why").body)["error"]["type"] == kind
 
 
-def test_an_answer_says_who_did_the_work(stack):
+def test_a_response_says_who_did_the_work(stack):
     first, again = stack.ask(b"twice"), stack.ask(b"twice")
     whole = stack.ask(b"whole", n=2)
     text = stack.request("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": "hello"}]})

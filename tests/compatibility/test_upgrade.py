@@ -17,12 +17,12 @@ from epd_connector.contracts.router_config import Config
 from epd_operator.controller.observe.revision import with_revision
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.desired_state import DesiredState
-from epd_operator.controller.rollout.pacing import halved, resumed
+from epd_operator.controller.rollout.strategy import halved, resumed
 from epd_operator.controller.rollout.upgrade import UpgradeStep, plan_upgrade
 from epd_operator.controller.sleep.executor import wake
 from epd_operator.render import Names
 from epd_operator.render.key import keyring_secret
-from epd_operator.render.workload_kinds import pace_of
+from epd_operator.render.workload_kinds import rolling_update_of
 from epd_operator.validation.validate import validate_stored
 
 KEY_ID = ClusterKey(KEY).id()
@@ -154,7 +154,11 @@ def test_a_split_pool_keeps_the_room_that_an_edit_takes_away(desired, workloads,
     wanted = desired(state="Running", decode={"replicas": 1})
     assert next_step(wanted, sized(workloads, (1, 0, 1)) | {"decode": decode}, decode=1).split == {"decode"}
     limited = halved(wanted.workloads["decode"], decode, is_its_turn=False)
-    assert (limited["spec"]["replicas"], pace_of(limited)["maxSurge"], pace_of(limited)["maxUnavailable"]) == kept
+    assert (
+        limited["spec"]["replicas"],
+        rolling_update_of(limited)["maxSurge"],
+        rolling_update_of(limited)["maxUnavailable"],
+    ) == kept
 
 
 def test_naming_the_old_image_in_mid_upgrade_leaves_the_old_routers_their_half(desired, workloads):
@@ -201,7 +205,7 @@ def test_a_router_refuses_the_settings_of_another_protocol():
 def test_groups_keep_their_older_half_through_a_partition(desired, workloads, replicas, partition):
     wanted = desired(state="Running", decode={"replicas": replicas, "parallelism": {"tensor": 2, "nodes": 2}})
     limited = halved(wanted.workloads["decode"], workloads["decode"], is_its_turn=True)
-    assert pace_of(limited)["partition"] == partition
+    assert rolling_update_of(limited)["partition"] == partition
 
 
 def test_a_suspended_pool_comes_back_with_the_pods_that_it_had(desired, workloads):

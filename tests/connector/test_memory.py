@@ -79,7 +79,7 @@ def on_another_thread(call, *args):
 def test_scattered_pages_arrive_and_their_neighbours_stay(device, heads):
     source = pages(device)
     target = torch.zeros_like(source)
-    copier, wire = Copier(device, budget=MIB), io.BytesIO()
+    copier, wire = Copier(device, memory_limit=MIB), io.BytesIO()
 
     copier.read(
         [Region(layer[:, heads], ROWS_FROM) for layer in source], wire.writelines, copier.record_event(), soon()
@@ -97,7 +97,7 @@ def test_scattered_pages_arrive_and_their_neighbours_stay(device, heads):
 @pytest.mark.parametrize("width", [1, 511, None])
 def test_embeddings_go_to_the_host_and_back(device, dtype, width):
     output = noise(700, 4096, device=device).view(dtype)[100:, :width]
-    copier = Copier(device, budget=MIB)
+    copier = Copier(device, memory_limit=MIB)
     download(output, memory := HostMemory().take(output.nbytes), copier, copier.record_event(), soon())
     host = torch.frombuffer(memory, dtype=dtype).view(output.shape)
     assert torch.equal(as_bytes(upload(host, device, copier, soon())), as_bytes(output))
@@ -106,7 +106,7 @@ def test_embeddings_go_to_the_host_and_back(device, dtype, width):
 @WITH_STREAMS
 def test_pages_are_not_read_before_they_are_computed(device):
     cache, computed = pages(device), pages(device, seed=1)
-    copier, wire = Copier(device, budget=MIB), io.BytesIO()
+    copier, wire = Copier(device, memory_limit=MIB), io.BytesIO()
     with queued_behind_slow_work(device):
         cache.copy_(computed)
     on_another_thread(
@@ -118,7 +118,7 @@ def test_pages_are_not_read_before_they_are_computed(device):
 @WITH_STREAMS
 def test_pages_are_not_written_before_their_last_owner_is_done(device):
     cache, earlier, arriving = (pages(device, seed) for seed in range(3))
-    copier, source = Copier(device, budget=MIB), reader_of(bytes_of(arriving[:, ROWS_TO]))
+    copier, source = Copier(device, memory_limit=MIB), reader_of(bytes_of(arriving[:, ROWS_TO]))
     with queued_behind_slow_work(device):
         cache.copy_(earlier)
     on_another_thread(copier.write, [Region(layer, ROWS_TO) for layer in cache], source, copier.record_event(), soon())
@@ -131,7 +131,7 @@ def test_a_write_that_fails_leaves_no_copy_on_its_way(device):
     def breaks_at_the_second_chunk(buffers):
         next(chunks)(buffers)
 
-    cache, copier = pages(device), Copier(device, budget=MIB)
+    cache, copier = pages(device), Copier(device, memory_limit=MIB)
     chunks = iter([reader_of(bytes(MIB))])
     with pytest.raises(StopIteration):
         copier.write([Region(cache[0], range(64))], breaks_at_the_second_chunk, copier.record_event(), soon())
@@ -142,7 +142,7 @@ def test_a_write_that_fails_leaves_no_copy_on_its_way(device):
 def test_an_upload_takes_its_turn_in_the_compute_stream_without_waiting_for_it(device):
     before, arriving = (noise(64, 8192, device=device, seed=seed) for seed in range(2))
     target, seen_earlier, seen_later = before.clone(), torch.zeros_like(before), torch.zeros_like(before)
-    copier, source = Copier(device, budget=MIB), reader_of(bytes_of(arriving))
+    copier, source = Copier(device, memory_limit=MIB), reader_of(bytes_of(arriving))
 
     with queued_behind_slow_work(device):
         seen_earlier.copy_(target)
@@ -163,20 +163,20 @@ def test_the_device_copies_one_chunk_while_the_network_has_the_other(monkeypatch
     side, still_queued = LazyStream(), []
     monkeypatch.setattr(region, "SHORTEST_RUN", 1 << 60)
     monkeypatch.setattr(streams, "side_stream", lambda _: side)
-    Copier(torch.device("cpu"), budget=MIB).read([Region(pages("cpu")[0], range(24))], sink, None, soon())
+    Copier(torch.device("cpu"), memory_limit=MIB).read([Region(pages("cpu")[0], range(24))], sink, None, soon())
     assert still_queued == [1, 1, 0]
 
 
 def test_a_wait_for_staging_buffers_ends(monkeypatch):
     monkeypatch.setattr(region, "SHORTEST_RUN", 1 << 60)
-    copier, regions = Copier(torch.device("cpu"), budget=MIB), [Region(noise(4, 8, device="cpu"), [1])]
+    copier, regions = Copier(torch.device("cpu"), memory_limit=MIB), [Region(noise(4, 8, device="cpu"), [1])]
     with pytest.raises(TransferError, match="buffer_full"):
         copier.read(regions, lambda _: copier.read(regions, print, None, time.monotonic()), None, soon())
 
 
 def test_a_buffer_smaller_than_two_pages_is_refused():
     with pytest.raises(ValueError, match=f"buffer_size must be at least {2 * MIB}"):
-        Copier(torch.device("cpu"), budget=MIB, largest_row=MIB)
+        Copier(torch.device("cpu"), memory_limit=MIB, largest_row=MIB)
 
 
 @pytest.mark.parametrize("holder", [lambda memory: torch.frombuffer(memory, dtype=torch.float32), memoryview])

@@ -40,7 +40,7 @@ def test_an_adapter_is_listed_and_responds_as_on_a_plain_server(stack, plain):
 
 
 @pytest.mark.parametrize("role", ["encoder", "prefill"])
-def test_an_engine_whose_loop_hangs_is_left_out_until_it_runs_again(stack, plain, role):
+def test_an_engine_whose_loop_hangs_is_ejected_until_it_runs_again(stack, plain, role):
     pod = stack.engines[role]
     asked = [question(noise(f"hung {role} {number}", SMALL)) for number in range(4)]
     with pod.loop_frozen(), ThreadPoolExecutor(len(asked)) as clients:

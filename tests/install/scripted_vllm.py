@@ -22,14 +22,14 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        self.answer({"data": [{"id": "/models/un modèle"}]} if self.path == "/v1/models" else {})
+        self.respond({"data": [{"id": "/models/un modèle"}]} if self.path == "/v1/models" else {})
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
         message = {"role": "assistant", "content": json.dumps(surroundings())}
-        self.answer({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}], "usage": {}})
+        self.respond({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}], "usage": {}})
 
-    def answer(self, document):
+    def respond(self, document):
         body = json.dumps(document).encode()
         self.send_response(200)
         self.send_header("Content-Type", "application/json")

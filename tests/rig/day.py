@@ -43,7 +43,7 @@ def arrivals(time: float) -> float:
     return usual * math.prod(times for start, minutes, times in BURSTS if 0 <= hour - start < minutes / 60)
 
 
-def seconds_to_answer(batch: float) -> float:
+def seconds_to_respond(batch: float) -> float:
     return 8 + batch / 8
 
 
@@ -55,7 +55,7 @@ def simulate(seed: int) -> list[Moment]:
         time += (step := chance.uniform(1, 2))
         ready = sum(at <= time for at in ready_at)
         if running := min(work, BATCH * ready):
-            work -= chance.binomial(running, step / seconds_to_answer(running / ready))
+            work -= chance.binomial(running, step / seconds_to_respond(running / ready))
         work += chance.poisson((rate := arrivals(time)) * step)
         is_complete = chance.random() > 1e-4
         figures = {"replicas": len(ready_at), "ready": ready, "work": work if is_complete else work / 2}

@@ -82,13 +82,13 @@ class _Handler(BaseHTTPRequestHandler):
         routes = ((kind, route.fullmatch(urlsplit(self.path).path)) for kind, route in _ROUTES.items())
         kind, match = next(((kind, match) for kind, match in routes if match), (None, None))
         if hub.outage or not match:
-            return self._answer(hub.outage or 404)
+            return self._respond(hub.outage or 404)
         parts = {key: unquote(value) for key, value in match.groupdict().items() if value}
         if (name := parts.get("name", hub.name)) not in (hub.name, *hub.copies):
-            return self._answer(404 if "Authorization" in self.headers else 401, {"X-Error-Code": "RepoNotFound"})
+            return self._respond(404 if "Authorization" in self.headers else 401, {"X-Error-Code": "RepoNotFound"})
         self.commit = hub.commit if parts.get("revision", "main") == "main" else parts["revision"]
         if self.commit not in (hub._commits if name == hub.name else [hub.commit]):
-            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+            return self._respond(404, {"X-Error-Code": "RevisionNotFound"})
         self.files, self.hashes = hub._commits[self.commit]
         try:
             return getattr(self, f"_{kind}")(parts.get("path", ""))
@@ -114,29 +114,29 @@ class _Handler(BaseHTTPRequestHandler):
             if Path(folder) in (Path(name).parents if recursive else [Path(name).parent])
         ]
         if folder and not listed:
-            return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+            return self._respond(404, {"X-Error-Code": "EntryNotFound"})
         return self._json(listed)
 
     def _resolve(self, name):
         hub = self.hub
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
-            return self._answer(403 if "Authorization" in self.headers else 401, {"X-Error-Code": "GatedRepo"})
+            return self._respond(403 if "Authorization" in self.headers else 401, {"X-Error-Code": "GatedRepo"})
         if name not in self.files:
-            return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
+            return self._respond(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
         headers = {
             "X-Repo-Commit": self.commit,
             "X-Linked-ETag": f'"{self.hashes[name]}"',
             "X-Linked-Size": self.files[name].stat().st_size,
         }
-        return self._answer(302, {**headers, "Location": f"/store/{self.commit}/{quote(name)}?signature={SIGNATURE}"})
+        return self._respond(302, {**headers, "Location": f"/store/{self.commit}/{quote(name)}?signature={SIGNATURE}"})
 
     def _store(self, name):
         hub = self.hub
         if name not in self.files or SIGNATURE not in self.path:
-            self._answer(403)
+            self._respond(403)
             return
         if self.command == "GET" and name in hub.refused:
-            self._answer(hub.refused[name])
+            self._respond(hub.refused[name])
             return
         size = self.files[name].stat().st_size
         start, end = 0, size
@@ -144,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
         if part := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             start, end = int(part[1]), min(size, int(part[2] or size) + 1)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
-        self._answer(206 if part else 200, headers, end - start)
+        self._respond(206 if part else 200, headers, end - start)
         if self.command == "HEAD":
             return
         if not part:  # vLLM reads the headers of weights by range, whatever is cached
@@ -158,11 +158,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _json(self, value):
         body = json.dumps(value).encode()
-        self._answer(200, {"Content-Type": "application/json"}, len(body))
+        self._respond(200, {"Content-Type": "application/json"}, len(body))
         if self.command == "GET":
             self.wfile.write(body)
 
-    def _answer(self, status, headers=None, length=0):
+    def _respond(self, status, headers=None, length=0):
         self.send_response(status)
         for name, value in {**(headers or {}), "Content-Length": length}.items():
             self.send_header(name, str(value))

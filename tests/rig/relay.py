@@ -52,7 +52,7 @@ class Relay:
                 self.spare_links -= 1
                 ends = consumer, producer
                 threading.Thread(target=self._carry_requests, args=ends, daemon=True).start()
-                threading.Thread(target=self._carry_answers, args=(*ends, self.spare_links < 0), daemon=True).start()
+                threading.Thread(target=self._carry_responses, args=(*ends, self.spare_links < 0), daemon=True).start()
 
     def _carry_requests(self, consumer, producer):
         with contextlib.suppress(OSError):
@@ -61,7 +61,7 @@ class Relay:
         with contextlib.suppress(OSError):
             producer.shutdown(socket.SHUT_RDWR)
 
-    def _carry_answers(self, consumer, producer, faulty):
+    def _carry_responses(self, consumer, producer, faulty):
         passed = 0
         with contextlib.suppress(OSError):
             while data := bytearray(producer.recv(1 << 16)):

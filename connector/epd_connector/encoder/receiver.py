@@ -41,7 +41,7 @@ class EmbeddingReceiver:
     ) -> None:
         """The sources are tried in order, for an item that has no offer or whose encoder fails."""
         self._settings, self._device, self._sources = settings, device, sources
-        self._copier = Copier(device, budget=2 * CHUNK_SIZE)
+        self._copier = Copier(device, memory_limit=2 * CHUNK_SIZE)
         self._transfers = TransferQueue(credentials, settings, stats)
         # As with transfers, the scheduler starts a lookup only once it has memory for the item.
         self._lookup_threads = ThreadPoolExecutor(MAX_LOOKUPS, thread_name_prefix="epd-lookup")

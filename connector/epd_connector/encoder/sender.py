@@ -44,7 +44,7 @@ class EmbeddingSender:
         self._reading_for_a_peer = threading.Lock()
         self.store = Store(settings.buffer_size, settings.lease_timeout, stats)
         self._timeout = settings.transfer_timeout
-        self._copier = Copier(device, budget=2 * CHUNK_SIZE)
+        self._copier = Copier(device, memory_limit=2 * CHUNK_SIZE)
         self._saver = ThreadPoolExecutor(1, thread_name_prefix="epd-save")  # its queue has room reserved in the store
         self._server = Server(
             peer,

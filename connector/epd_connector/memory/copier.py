@@ -19,14 +19,14 @@ from epd_connector.memory.streams import Event
 class Copier:
     """A copier streams regions to a sink or from a source, and owns one rank's staging buffers."""
 
-    def __init__(self, device: torch.device, budget: int, largest_row: int = 1) -> None:
-        """Staging never takes more than `budget` bytes, and takes none until it is needed."""
+    def __init__(self, device: torch.device, memory_limit: int, largest_row: int = 1) -> None:
+        """Staging never takes more than `memory_limit` bytes, and takes none until it is needed."""
         self._device = device
-        self._chunk_size = max(min(CHUNK_SIZE, budget // 2), largest_row)
-        if 2 * self._chunk_size > budget:
+        self._chunk_size = max(min(CHUNK_SIZE, memory_limit // 2), largest_row)
+        if 2 * self._chunk_size > memory_limit:
             raise ValueError(f"buffer_size must be at least {2 * largest_row} bytes, to hold two pages of this model")
         self._free: queue.LifoQueue[StagingBuffer | None] = queue.LifoQueue()
-        for _ in range(min(MAX_STAGING_BUFFERS, budget // (2 * self._chunk_size))):
+        for _ in range(min(MAX_STAGING_BUFFERS, memory_limit // (2 * self._chunk_size))):
             self._free.put(None)
         self._made: list[StagingBuffer] = []
 

@@ -34,7 +34,7 @@ class Spec(Section):
     """The pool that computes prompts; {} gives the defaults. Left out: the decode pool does it."""
 
     decode: Pool
-    """The pool that writes answers; {} gives the defaults."""
+    """The pool that writes responses; {} gives the defaults."""
 
     encoder_cache: EncoderCache = EncoderCache()
     """How embeddings move from encoders to the other pools."""
@@ -49,7 +49,7 @@ class Spec(Section):
     """Who may reach the pods, how they recognise each other, and how they protect what they exchange."""
 
     runtime_image: Image | None = None
-    """The image of the router and the connectors, which must be of the operator's release. Left out: the operator's own."""
+    """The image of the router and the connectors, of the operator's release only. Left out: the operator's own."""
 
     image_pull_secrets: list[NameRef] = Field(default=[])
     """Credentials for pulling the engine and runtime images."""

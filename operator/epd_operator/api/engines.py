@@ -31,7 +31,7 @@ class Model(Section):
     """The type of weights and activations."""
 
     max_model_len: Count | None = None
-    """The most tokens in a prompt and its answer together. Left out: the model's own limit."""
+    """The most tokens in a prompt and its response together. Left out: the model's own limit."""
 
     token_secret_ref: KeyRef | None = None
     """The Secret that holds a Hugging Face token, for gated and private models."""

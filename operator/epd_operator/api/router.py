@@ -29,7 +29,7 @@ class Fallback(Section):
     """Whether decode computes the prompt itself when no prefill engine can."""
 
     decode: bool = _FALLBACK.decode
-    """Whether a prefill engine writes the answer when no decode engine can."""
+    """Whether a prefill engine writes the response when no decode engine can."""
 
 
 class Limits(Section):

@@ -11,11 +11,11 @@ import msgspec
 
 from epd_operator.api.status import LastValid
 from epd_operator.controller.observe.workloads import Workload
-from epd_operator.controller.rollout.pacing import is_suspended
+from epd_operator.controller.rollout.strategy import is_suspended
 from epd_operator.kube.objects import condition_of, role_of, sleep_level_of
 from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
-from epd_operator.render.workload_kinds import WORKLOAD_KINDS, pace_of
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS, rolling_update_of
 from epd_operator.validation.validate import validate_stored
 
 
@@ -68,7 +68,7 @@ def _sized(role: str, recorded: Object, workload: Workload, latest: Object) -> O
     if latest.get("replicas") is not None:
         section["replicas"] = workload.replicas
     if role != "router":
-        section["rollout"] = _section(recorded, "rollout") | _without(pace_of(workload.live), "partition")
+        section["rollout"] = _section(recorded, "rollout") | _without(rolling_update_of(workload.live), "partition")
     return section
 
 

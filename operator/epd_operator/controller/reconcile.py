@@ -27,7 +27,7 @@ from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.executor import Pending, Rollout
-from epd_operator.controller.rollout.pacing import suspension
+from epd_operator.controller.rollout.strategy import suspension
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import is_draining, is_terminating, key_id_of, protocol_of, reference_to, role_of
 from epd_operator.plan.pod_layout import EVERY_ROLE

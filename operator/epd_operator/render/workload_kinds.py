@@ -10,7 +10,10 @@ WORKLOAD_KINDS = ("Deployment", GROUPS)
 GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 
 _TEMPLATE = {"Deployment": "template", GROUPS: "leaderWorkerTemplate"}
-_PACE = {"Deployment": ("strategy", "rollingUpdate"), GROUPS: ("rolloutStrategy", "rollingUpdateConfiguration")}
+_STRATEGY = {
+    "Deployment": ("strategy", "rollingUpdate"),
+    GROUPS: ("rolloutStrategy", "rollingUpdateConfiguration"),
+}
 
 
 def workload_in(objects: list[Object]) -> Object:
@@ -47,16 +50,16 @@ def with_pod_annotations(template: Object, annotations: dict[str, str]) -> Objec
     return template | {"metadata": metadata | {"annotations": metadata.get("annotations", {}) | annotations}}
 
 
-def pace_of(workload: Object) -> Object:
-    outer, inner = _PACE[workload["kind"]]
-    pace: Object = workload["spec"].get(outer, {}).get(inner, {})
-    return pace
+def rolling_update_of(workload: Object) -> Object:
+    outer, inner = _STRATEGY[workload["kind"]]
+    update: Object = workload["spec"].get(outer, {}).get(inner, {})
+    return update
 
 
 def most_down(workload: Object) -> int:
-    return int(pace_of(workload)["maxUnavailable"])
+    return int(rolling_update_of(workload)["maxUnavailable"])
 
 
-def with_pace(workload: Object, pace: Object) -> Object:
-    outer, inner = _PACE[workload["kind"]]
-    return workload | {"spec": workload["spec"] | {outer: workload["spec"][outer] | {inner: pace}}}
+def with_rolling_update(workload: Object, update: Object) -> Object:
+    outer, inner = _STRATEGY[workload["kind"]]
+    return workload | {"spec": workload["spec"] | {outer: workload["spec"][outer] | {inner: update}}}

@@ -71,7 +71,7 @@ def test_each_pod_asks_for_its_own_share(children, errors):
     assert "2 in each pod" in message
 
 
-def test_only_leaders_are_listed_and_guarded_against_eviction(children):
+def test_only_leaders_are_listed_and_under_a_pdb(children):
     objects = children(decode=HALVES)
     budget = objects["PodDisruptionBudget/qwen-decode"]["spec"]["selector"]["matchLabels"]
     for selector in budget, objects["Service/qwen-decode"]["spec"]["selector"]:

@@ -82,11 +82,11 @@ class Api:
         assert query["labelSelector"] == "epd.dev/cluster=qwen"
         return query["resourceVersion"] if query.get("watch", "").lower() == "true" else None
 
-    def answer(self, body, status=200):
+    def respond(self, body, status=200):
         self._answer.set_result(web.Response(body=body, status=status))
 
     def send(self, *events):
-        self.answer("".join(json.dumps({"type": kind, "object": what}) + "\n" for kind, what in events).encode())
+        self.respond("".join(json.dumps({"type": kind, "object": what}) + "\n" for kind, what in events).encode())
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def watch(serve, exits, reconciler, pod):
         in_background(exits, PodWatch(connection, "ns", "qwen", reconciler).run())
         assert await api.called() is None
         assert not reconciler.endpoints.is_listed
-        api.answer(pod_list(pod("a"), pod("b"), version="5"))
+        api.respond(pod_list(pod("a"), pod("b"), version="5"))
         assert await api.called() == "5"
         return api
 
@@ -123,16 +123,16 @@ async def test_an_expired_watch_is_followed_by_a_new_list(watch, reconciler, pod
     api.send(("ERROR", {"kind": "Status", "code": 410, "reason": "Expired", "message": "too old"}))
     assert await api.called() is None
     assert "Cannot follow" not in caplog.text
-    api.answer(pod_list(pod("c"), version="20"))
+    api.respond(pod_list(pod("c"), version="20"))
     assert await api.called() == "20"
     assert names(reconciler) == ["c"]
 
 
 async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, reconciler):
     api = await watch()
-    api.answer(b"unavailable", 503)
+    api.respond(b"unavailable", 503)
     assert await api.called() is None
-    api.answer(b"not JSON")
+    api.respond(b"not JSON")
     assert await api.called() is None
     assert names(reconciler) == ["a", "b"]
 
@@ -140,7 +140,7 @@ async def test_the_last_pods_stay_in_use_while_the_api_is_away(watch, reconciler
 @pytest.mark.parametrize("line", [b"not JSON", b"{}", b'{"type": "ADDED", "object": {"metadata": 1}}'])
 async def test_a_malformed_event_is_followed_by_a_new_list(watch, reconciler, line):
     api = await watch()
-    api.answer(line + b"\n")
+    api.respond(line + b"\n")
     assert await api.called() is None
     assert names(reconciler) == ["a", "b"]
 

@@ -24,7 +24,7 @@ from epd_operator.kube.objects import (
     role_of,
 )
 from epd_operator.render import Object
-from epd_operator.render.workload_kinds import GROUP_INDEX_LABEL, GROUPS, pace_of
+from epd_operator.render.workload_kinds import GROUP_INDEX_LABEL, GROUPS, rolling_update_of
 
 _NO_IMAGE = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError"}
 _NO_CONTAINER = {"CreateContainerConfigError", "CreateContainerError"}
@@ -130,7 +130,7 @@ class NewPods:
         except msgspec.DecodeError:
             noted = {}
         replicas = self.live["spec"].get("replicas", 1)
-        most = replicas + min(replicas, pace_of(self.live).get("maxSurge", 0))
+        most = replicas + min(replicas, rolling_update_of(self.live).get("maxSurge", 0))
         kept = {index: uid for index, uid in noted.items() if index < most}
         return {index: pod["metadata"]["uid"] for index, pod in self.leaders.items() if is_ready(pod)} | kept
 

@@ -17,7 +17,7 @@ from epd_operator.controller.conditions import Blockers, Condition, Fault
 from epd_operator.controller.observe.revision import PoolRevision, with_revision
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
-from epd_operator.controller.rollout import pacing
+from epd_operator.controller.rollout import strategy
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.download import reconcile_download
 from epd_operator.controller.rollout.planner import Change, PoolState, is_making_room, next_steps
@@ -28,7 +28,7 @@ from epd_operator.render import Names, Object
 from epd_operator.render.names import follower_role
 from epd_operator.render.network_policy import own_pods
 from epd_operator.render.pool import rolling_update
-from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_down, template_of, with_pace
+from epd_operator.render.workload_kinds import WORKLOAD_KINDS, kind_for, most_down, template_of, with_rolling_update
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ class Rollout:
     def _wanted(self, role: str) -> Object:
         wanted = self.desired.workloads[role]
         if role == "router":
-            wanted = pacing.with_min_ready(wanted, min_ready_of(self.desired.cluster.spec, role))
-        return pacing.with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
+            wanted = strategy.with_min_ready(wanted, min_ready_of(self.desired.cluster.spec, role))
+        return strategy.with_replicas(wanted, self.scaled[role]) if role in self.scaled else wanted
 
     async def _download(self, workloads: Mapping[str, Workload]) -> Fault | None:
         desired = self.desired
@@ -147,7 +147,7 @@ class Rollout:
         if workload is None:
             return PoolState(role, change, has_served="readyRevision" in self.reported.get(role, {}))
         wanted = self._wanted(role) if role in self.desired.workloads else None
-        replicas = pacing.size_of(wanted, workload) if wanted else workload.replicas
+        replicas = strategy.size_of(wanted, workload) if wanted else workload.replicas
         is_same_kind = wanted is not None and wanted["kind"] == workload.live["kind"]
         return PoolState(
             role,
@@ -174,16 +174,18 @@ class Rollout:
             return
         wanted = with_revision(wanted, revision)
         if spec.state == "Suspended":
-            wanted = pacing.suspended(wanted, workload)
+            wanted = strategy.suspended(wanted, workload)
         elif workload:
-            wanted = pacing.resumed(wanted, workload)
-            wanted = pacing.paced(wanted, workload, is_its_turn=is_its_turn, may_grow=may_grow)
+            wanted = strategy.resumed(wanted, workload)
+            wanted = strategy.with_safe_size(wanted, workload, is_its_turn=is_its_turn, may_grow=may_grow)
         if workload and role != "router":
-            wanted = with_pace(wanted, rolling_update(spec, cast(Role, role), pacing.size_of(wanted, workload)))
+            wanted = with_rolling_update(
+                wanted, rolling_update(spec, cast(Role, role), strategy.size_of(wanted, workload))
+            )
         if workload:
-            wanted = pacing.held_back(wanted, workload, is_its_turn=is_its_turn)
+            wanted = strategy.held_back(wanted, workload, is_its_turn=is_its_turn)
             if is_split and (is_its_turn or workload.protocol == PROTOCOL):
-                wanted = pacing.halved(wanted, workload, is_its_turn=is_its_turn)
+                wanted = strategy.halved(wanted, workload, is_its_turn=is_its_turn)
         await self.children.apply(wanted)
         self.revisions[role] = revision
         if is_its_turn and workload:

@@ -22,7 +22,7 @@ from epd_operator.api.cluster import Spec
 from epd_operator.controller.conditions import Condition
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.rollout.desired_state import DesiredState
-from epd_operator.render.workload_kinds import GROUPS, pace_of
+from epd_operator.render.workload_kinds import GROUPS, rolling_update_of
 
 NO_ROOM, OTHER_RELEASE = "UpgradeNeedsRoom", "RuntimeImageMismatch"
 
@@ -112,8 +112,10 @@ def _can_split(desired: DesiredState, role: str, workload: Workload) -> bool:
     wanted = desired.workloads.get(role)
     if wanted is None or wanted["kind"] != workload.live["kind"]:
         return False
-    is_surging = workload.protocol == PROTOCOL and pace_of(workload.live).get("maxSurge")
-    return workload.replicas > 1 or bool(wanted["kind"] != GROUPS and (is_surging or pace_of(wanted)["maxSurge"]))
+    is_surging = workload.protocol == PROTOCOL and rolling_update_of(workload.live).get("maxSurge")
+    return workload.replicas > 1 or bool(
+        wanted["kind"] != GROUPS and (is_surging or rolling_update_of(wanted)["maxSurge"])
+    )
 
 
 def _can_serve(side: Set[str], pools: Set[str], spec: Spec) -> bool:

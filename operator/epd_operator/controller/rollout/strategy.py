@@ -16,7 +16,7 @@ from epd_operator.controller.observe.pods import LEADERS_ANNOTATION
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.kube.objects import annotations_of, name_of, with_metadata
 from epd_operator.render import Object
-from epd_operator.render.workload_kinds import GROUPS, most_down, pace_of, template_of, with_pace
+from epd_operator.render.workload_kinds import GROUPS, most_down, rolling_update_of, template_of, with_rolling_update
 
 _FOR_EVER = 10 * 365 * 24 * 3600
 _DEFAULT_DEADLINE = 600
@@ -37,7 +37,7 @@ def with_replicas(wanted: Object, replicas: int) -> Object:
     return wanted | {"spec": wanted["spec"] | {"replicas": replicas}}
 
 
-def paced(wanted: Object, workload: Workload, *, is_its_turn: bool, may_grow: bool) -> Object:
+def with_safe_size(wanted: Object, workload: Workload, *, is_its_turn: bool, may_grow: bool) -> Object:
     """Return `wanted` without a change of size that the rollout cannot afford yet."""
     if wanted["kind"] != workload.live["kind"]:
         return with_replicas(wanted, size_of(wanted, workload))  # a workload of the other kind takes over the size
@@ -100,18 +100,20 @@ def held_back(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Objec
 
 def halved(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
     """Return `wanted`, unable to stop more than half of its old pods, whether or not the operator is running."""
-    pace, replicas = pace_of(wanted), size_of(wanted, workload)
+    update, replicas = rolling_update_of(wanted), size_of(wanted, workload)
     # The second replica or the surge stays even if the spec drops it, because the two halves need that room.
     if replicas < 2 <= workload.replicas:
         wanted, replicas = with_replicas(wanted, 2), 2
     elif replicas < 2:
-        pace = pace | {"maxSurge": max(1, pace["maxSurge"])}
+        update = update | {"maxSurge": max(1, update["maxSurge"])}
     if wanted["kind"] == GROUPS:
-        return with_pace(wanted, pace | {"partition": max(pace.get("partition", 0), replicas - replicas // 2)})
+        return with_rolling_update(
+            wanted, update | {"partition": max(update.get("partition", 0), replicas - replicas // 2)}
+        )
     # While no new pod counts as available, a Deployment stops maxUnavailable old pods in all.
     earned = 0 if is_its_turn or workload.hold else workload.steady
     stopped = min(replicas // 2, most_down(wanted) + earned)
-    return with_min_ready(with_pace(wanted, pace | {"maxUnavailable": stopped}), _FOR_EVER)
+    return with_min_ready(with_rolling_update(wanted, update | {"maxUnavailable": stopped}), _FOR_EVER)
 
 
 def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Object:
@@ -122,13 +124,17 @@ def _partitioned(wanted: Object, workload: Workload, *, is_its_turn: bool) -> Ob
     elif new_pods := workload.new_pods:
         leaders = json.dumps(new_pods.first_leaders, sort_keys=True)
         wanted = with_metadata(wanted, annotations=annotations_of(wanted) | {LEADERS_ANNOTATION: leaders})
-        partition = min(pace_of(workload.live).get("partition", 0), replicas)
+        partition = min(rolling_update_of(workload.live).get("partition", 0), replicas)
         if not workload.hold:
             # It never rises, since a group below it would come back on the old template.
             partition = min(partition, _earned(workload, replicas, most_down(wanted)))
     else:
         return wanted
-    return with_pace(wanted, pace_of(wanted) | {"partition": partition}) if partition > 0 and workload.ready else wanted
+    return (
+        with_rolling_update(wanted, rolling_update_of(wanted) | {"partition": partition})
+        if partition > 0 and workload.ready
+        else wanted
+    )
 
 
 def _earned(workload: Workload, replicas: int, may_be_down: int) -> int:
