@@ -23,7 +23,7 @@ _PASTED = {
     r"^[ \t]*/[/*]": "JSON has no comments, so remove the one",
 }
 _HINTS = {
-    "'\\t' that cannot start": "indent with spaces, not tabs, and quote text that holds a tab",
+    "'\\t' that cannot start": "indent with spaces, not tabs",
     "cannot start any token": "quote text that starts with @, ` or %",
     "mapping values are not allowed": "check the indentation, and quote text that holds ': '",
     "expected <block end>": "check the indentation",
@@ -84,7 +84,7 @@ def _bad_character(error: ReaderError, content: bytes, encoding: str) -> Malform
     else:
         before = content[: error.position].decode(encoding)
         message = f"holds bytes that are not {encoding.upper()}; save the file as UTF-8"
-    return Malformed(before.count("\n") + 1, message)
+    return Malformed(len(f"{before}.".splitlines()), message)
 
 
 def _bad_syntax(error: MarkedYAMLError) -> Malformed:
@@ -98,5 +98,7 @@ def _bad_syntax(error: MarkedYAMLError) -> Malformed:
         for sign, fix in _PASTED.items()
         if number >= since - _LINES_BACK and re.search(sign, written)
     ]
+    if re.search(r"\S *\t[ \t]*(\Z|.\Z)", text[: error.problem_mark.pointer + 1]):
+        hints.append("; remove the tab, or quote the text that holds it")
     hints += [f"; {hint}" for sign, hint in _HINTS.items() if sign in error.problem]
     return Malformed(line, f"not valid YAML or JSON: {error.problem}{context}{hints[0] if hints else ''}")

@@ -124,6 +124,12 @@ def test_an_error_has_its_line_and_field(old, new, error, before):
     assert found.startswith(f"{int(line) + before.count(chr(10))}:{rest}")
 
 
+@pytest.mark.parametrize("value", ["1\tGi", ">-\t\n      1Gi"])
+def test_a_tab_that_cannot_be_read_is_named(value):
+    (found,) = errors(GOOD.replace("1000000000", value))
+    assert found.startswith("13: ") and "remove the tab" in found
+
+
 def test_json_errors_have_lines_too():
     listed = json.dumps({"kind": "List", "items": [BODY]}, indent=1).replace('"replicas": 2', '"replicas": 0', 1)
     assert errors(listed) == ["18: qwen: spec.prefill.replicas: must be at least 1"]

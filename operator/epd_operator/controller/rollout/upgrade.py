@@ -136,8 +136,8 @@ def _no_room(roles: list[str]) -> Condition:
         NO_ROOM,
         f"The upgrade must restart every engine, and would stop the last {' and '.join(roles)} pod that clients depend "
         f"on, so the old pods go on serving and no edit of them is applied. Give spec.{' and spec.'.join(roles)} "
-        "a second replica or rollout.maxSurge: 1. Or accept the downtime: set spec.state to Suspended, and back to "
-        "Running once Ready says Suspended.",
+        "a second replica or, unless it spans nodes, rollout.maxSurge: 1. Or accept the downtime: set spec.state to "
+        "Suspended, and back to Running once Ready says Suspended.",
     )
 
 

@@ -74,7 +74,7 @@ def the_stock_image_has_the_connectors(spec: Spec) -> Iterator[FieldError]:
         ("spec.encoderCache.connector", uses_mooncake(spec), "Mooncake"),
         ("spec.kvCache.connector", uses_nixl(spec), "NIXL"),
     ):
-        if used and spec.engine.has_stock_image and package not in profile.packages:
+        if used and profile.image and spec.engine.has_stock_image and package not in profile.packages:
             yield warning(
                 path,
                 f"{profile.image} lacks {package}, without which engines do not start; "
