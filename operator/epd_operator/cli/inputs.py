@@ -3,7 +3,6 @@
 import errno
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,37 +20,14 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Left o
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig. Left out: the current one.")]
 
 
-@dataclass
 class Inputs:
-    """Inputs holds the valid objects of a command's files."""
+    """Inputs reads a command's files, reports what is wrong in them, and holds their valid objects."""
 
-    clusters: list[EPDCluster] = field(default_factory=list)
-
-    others: list[dict[str, Any]] = field(default_factory=list)
-    """Objects of other kinds."""
-
-    def only_cluster(self, file: str, reason: str) -> EPDCluster:
-        """Return the file's one EPDCluster, or end the command if it has several."""
-        if len(self.clusters) > 1:
-            fail(BAD_RESOURCE, f"{file_name(file)}: holds {len(self.clusters)} {KIND}s, and {reason}")
-        return self.clusters[0]
-
-
-def load(files: Sequence[str], *, announce: bool = False) -> Inputs:
-    """Read the files and report all that is wrong in them, and end the command if there is an error."""
-    loader, files = _Loader(announce), list(dict.fromkeys(files))
-    for file in files:
-        loader.add(file)
-    if loader.status:
-        raise typer.Exit(loader.status)
-    if not loader.inputs.clusters:
-        fail(BAD_RESOURCE, f"no {KIND} in {', '.join(map(file_name, files))}")
-    return loader.inputs
-
-
-class _Loader:
     def __init__(self, announce: bool) -> None:
-        self.inputs, self.status, self._announce = Inputs(), 0, announce
+        self.clusters: list[EPDCluster] = []
+        self.others: list[dict[str, Any]] = []
+        """Objects of other kinds."""
+        self.status, self._announce = 0, announce
         self._seen: dict[tuple[str, str], tuple[str, int]] = {}
 
     def add(self, file: str) -> None:
@@ -67,7 +43,13 @@ class _Loader:
                 self._validate(source, document)
             else:
                 self._report(source, document.metadata("name"), document.errors)
-                self.inputs.others.append(document.body)
+                self.others.append(document.body)
+
+    def only_cluster(self, file: str, reason: str) -> EPDCluster:
+        """Return the file's one EPDCluster, or end the command if it has several."""
+        if len(self.clusters) > 1:
+            fail(BAD_RESOURCE, f"{file_name(file)}: holds {len(self.clusters)} {KIND}s, and {reason}")
+        return self.clusters[0]
 
     def _validate(self, source: Source, document: Document) -> None:
         name, result = document.metadata("name"), validate(document.body)
@@ -76,7 +58,7 @@ class _Loader:
         errors = [*document.errors, *(error for error in found if (error.line, error.path) not in reported)]
         self._report(source, name, errors)
         if result.cluster and all(error.severity is Severity.WARNING for error in errors):
-            self.inputs.clusters.append(result.cluster)
+            self.clusters.append(result.cluster)
             if self._announce:
                 say(f"{source.name}: {name}: valid", err=False)
 
@@ -96,6 +78,18 @@ class _Loader:
         file, line = earlier
         message = f"is also the name of the {KIND} at {file}:{line}, which this one would replace; rename one"
         return [(FieldError if file == source.name else warning)("metadata.name", message)]
+
+
+def load(files: Sequence[str], *, announce: bool = False) -> Inputs:
+    """Read the files and report all that is wrong in them, and end the command if there is an error."""
+    inputs, files = Inputs(announce), list(dict.fromkeys(files))
+    for file in files:
+        inputs.add(file)
+    if inputs.status:
+        raise typer.Exit(inputs.status)
+    if not inputs.clusters:
+        fail(BAD_RESOURCE, f"no {KIND} in {', '.join(map(file_name, files))}")
+    return inputs
 
 
 def _read(file: str) -> Source:

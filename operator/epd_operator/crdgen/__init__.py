@@ -21,7 +21,8 @@ _ORIGIN = "Made by `make crd` from the models in operator/epd_operator/api. Do n
 
 
 def files() -> dict[Path, str]:
-    crd = _dump(definition())
+    # By way of JSON, so that lists which the models share are not written as YAML aliases.
+    crd = f"# {_ORIGIN}\n" + yaml.safe_dump(json.loads(json.dumps(definition())), sort_keys=False, width=120)
     return {
         CRD_FILE: crd,
         # A template, since Helm never upgrades what is in a chart's crds/.
@@ -29,8 +30,3 @@ def files() -> dict[Path, str]:
         SCHEMA_FILE: json.dumps({"$comment": _ORIGIN, **json_schema()}, indent=2) + "\n",
         REFERENCE_FILE: f"<!-- {_ORIGIN} -->\n\n{reference()}",
     }
-
-
-def _dump(crd: Schema) -> str:
-    # By way of JSON, so that lists which the models share are not written as YAML aliases.
-    return f"# {_ORIGIN}\n" + yaml.safe_dump(json.loads(json.dumps(crd)), sort_keys=False, width=120)

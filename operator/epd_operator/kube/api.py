@@ -8,7 +8,7 @@ import os
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -23,31 +23,23 @@ from epd_operator.render import Object
 from epd_operator.render.names import MANAGER
 from epd_operator.render.templating import quote
 
-
-class Resource(NamedTuple):
-    """Says where the API server keeps one kind."""
-
-    group: str
-    version: str
-    plural: str
-
-
 RESOURCES = {
-    KIND: Resource(GROUP, VERSION, PLURAL),
-    "Deployment": Resource("apps", "v1", "deployments"),
-    "Service": Resource("", "v1", "services"),
-    "ServiceAccount": Resource("", "v1", "serviceaccounts"),
-    "Secret": Resource("", "v1", "secrets"),
-    "ConfigMap": Resource("", "v1", "configmaps"),
-    "Role": Resource("rbac.authorization.k8s.io", "v1", "roles"),
-    "RoleBinding": Resource("rbac.authorization.k8s.io", "v1", "rolebindings"),
-    "LeaderWorkerSet": Resource("leaderworkerset.x-k8s.io", "v1", "leaderworkersets"),
-    "Job": Resource("batch", "v1", "jobs"),
-    "NetworkPolicy": Resource("networking.k8s.io", "v1", "networkpolicies"),
-    "PodDisruptionBudget": Resource("policy", "v1", "poddisruptionbudgets"),
-    "Pod": Resource("", "v1", "pods"),
-    "Event": Resource("", "v1", "events"),
+    KIND: (GROUP, VERSION, PLURAL),
+    "Deployment": ("apps", "v1", "deployments"),
+    "Service": ("", "v1", "services"),
+    "ServiceAccount": ("", "v1", "serviceaccounts"),
+    "Secret": ("", "v1", "secrets"),
+    "ConfigMap": ("", "v1", "configmaps"),
+    "Role": ("rbac.authorization.k8s.io", "v1", "roles"),
+    "RoleBinding": ("rbac.authorization.k8s.io", "v1", "rolebindings"),
+    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "v1", "leaderworkersets"),
+    "Job": ("batch", "v1", "jobs"),
+    "NetworkPolicy": ("networking.k8s.io", "v1", "networkpolicies"),
+    "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Pod": ("", "v1", "pods"),
+    "Event": ("", "v1", "events"),
 }
+"""The group, the version and the plural under which the API server keeps each kind."""
 _DYNAMIC = {
     kind: dynamic.Resource("apis" if group else "api", group, version, kind, namespaced=True, name=plural)
     for kind, (group, version, plural) in RESOURCES.items()

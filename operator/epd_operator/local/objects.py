@@ -1,7 +1,6 @@
 """This module looks up the rendered objects, as a kubelet would in the API server."""
 
 import base64
-import binascii
 import json
 import os
 from collections.abc import Iterable
@@ -60,5 +59,5 @@ def _texts(item: Manifest, field: str) -> dict[str, str]:
 def _decode(value: str, owner: str, key: str) -> bytes:
     try:
         return base64.b64decode("".join(value.split()), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise CannotRun(f"the key {key!r} of the {owner} is not base64") from None

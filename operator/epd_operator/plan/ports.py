@@ -9,6 +9,7 @@ from epd_connector.contracts.labels import Role
 from epd_connector.contracts.ranks import RankPorts, encoder_ports, prefill_ports
 from epd_connector.contracts.router_config import DEFAULT_PORT
 from epd_operator.api.cluster import Spec
+from epd_operator.api.pod_merge import Template
 from epd_operator.plan.pod_layout import PodRole, main_container
 from epd_operator.plan.topology import moves_kv_cache, receives_embeddings
 from epd_operator.plan.user_pods import containers
@@ -44,13 +45,19 @@ class EventSocket:
 
 
 @dataclass(frozen=True)
-class DeclaredPort:
-    """A DeclaredPort is a container port in one of the user's pod templates."""
+class PlannedPort:
+    """A PlannedPort is one port of a pod, with the rank that listens on it."""
 
-    container: str
-    name: str | None
+    name: str
+    """In `plan_ports`, unique and short enough to name a container port. The router reads `ec-ctl-DP-TP`."""
+
     port: int
-    field: str
+
+    field: str | None = None
+    """The field that moves this port, unless it is fixed."""
+
+    dp_rank: int | None = None
+    tp_rank: int | None = None
 
 
 def event_sockets(flags: Flags) -> Iterator[EventSocket]:
@@ -69,15 +76,14 @@ def event_sockets(flags: Flags) -> Iterator[EventSocket]:
             yield EventSocket(f"{cache}-replay", flag.path, replay)
 
 
-def declared_ports(spec: Spec, role: PodRole) -> Iterator[DeclaredPort]:
-    """Yield the TCP ports that the user declares for the containers that run while the pod serves."""
+def declared_ports(spec: Spec, role: PodRole) -> Iterator[tuple[str, Template]]:
+    """Yield each TCP port that the user declares for a container that runs while the pod serves, by container."""
     pod = spec.pod_template_of(role).get("spec", {})
     sidecars = [each for each in pod.get("initContainers", []) if each.get("restartPolicy") == "Always"]
     for container in (*pod.get("containers", []), *sidecars):
         for port in container.get("ports", []):
-            if port.get("protocol", "TCP") == "TCP" and (number := port.get("containerPort")):
-                field = _field_of(spec, role, container["name"], number)
-                yield DeclaredPort(container["name"], port.get("name"), number, field)
+            if port.get("protocol", "TCP") == "TCP" and port.get("containerPort"):
+                yield container["name"], port
 
 
 def _field_of(spec: Spec, role: PodRole, name: str, number: int) -> str:
@@ -85,35 +91,20 @@ def _field_of(spec: Spec, role: PodRole, name: str, number: int) -> str:
     return [port.path for port in ports if port.value == number][-1]
 
 
-@dataclass(frozen=True)
-class PlannedPort:
-    """A PlannedPort is one port of a pod, with the rank that listens on it."""
-
-    name: str
-    """In `plan_ports`, unique and short enough to name a container port. The router reads `ec-ctl-DP-TP`."""
-
-    port: int
-
-    field: str | None = None
-    """The field that moves this port, unless it is fixed."""
-
-    dp_rank: int | None = None
-    tp_rank: int | None = None
-
-
 def pod_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
     """Return the operator's ports, and then the others that the user's containers declare."""
-    main, ours = main_container(role), plan_ports(spec, role)
-    return ours + [
-        PlannedPort(theirs.name or f"{theirs.container}-{theirs.port}", theirs.port, theirs.field)
-        for theirs in declared_ports(spec, role)
-        if theirs.container != main or not any(_restates(theirs, planned) for planned in ours)
-    ]
+    ours, theirs = plan_ports(spec, role), []
+    for container, port in declared_ports(spec, role):
+        name, number = port.get("name"), port["containerPort"]
+        if container != main_container(role) or not any(_restates(name, number, planned) for planned in ours):
+            field = _field_of(spec, role, container, number)
+            theirs.append(PlannedPort(name or f"{container}-{number}", number, field))
+    return ours + theirs
 
 
-def _restates(theirs: DeclaredPort, ours: PlannedPort) -> bool:
+def _restates(name: str | None, number: int, ours: PlannedPort) -> bool:
     """Say whether the user's port is one of ours. Only a publisher's may be renamed, as the rest are found by name."""
-    return theirs.port == ours.port and (theirs.name in (None, ours.name) or ".args[" in (ours.field or ""))
+    return number == ours.port and (name in (None, ours.name) or ".args[" in (ours.field or ""))
 
 
 def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
@@ -130,7 +121,7 @@ def plan_ports(spec: Spec, role: PodRole) -> list[PlannedPort]:
 
 def router_metrics_port(spec: Spec) -> int:
     """Return the first port from 9090 that no sidecar has. No field moves it, and scrapers find it by name."""
-    taken = {each.port for each in declared_ports(spec, "router") if each.container != main_container("router")}
+    taken = {port["containerPort"] for name, port in declared_ports(spec, "router") if name != main_container("router")}
     return next(port for port in count(METRICS_PORT) if port not in taken)
 
 

@@ -175,13 +175,7 @@ def _encoder_disk_settings(spec: Spec, role: Role) -> dict[str, object]:
             timeout=shared.timeout,
         )
     if role == "encoder" and (settings or topology.reuses_embeddings(spec)):
-        sharing = spec.encoder_cache.cross_encoder_cache
-        settings["cross_encoder_cache"] = CrossEncoderSettings(
-            enabled=sharing.enabled,
-            max_pending_items=sharing.max_pending_items,
-            max_pending_size=sharing.max_pending_size,
-            read_buffer_size=sharing.read_buffer_size,
-        )
+        settings["cross_encoder_cache"] = CrossEncoderSettings(**dict(spec.encoder_cache.cross_encoder_cache))
     return settings
 
 

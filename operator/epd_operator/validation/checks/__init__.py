@@ -9,36 +9,21 @@ Every public function of these modules is a check, and its parameters say what i
 
 import inspect
 from collections.abc import Iterator
+from importlib import import_module
 
 from epd_operator.api.cluster import Spec
 from epd_operator.api.field_error import FieldError
 from epd_operator.plan.pod_layout import PodRole, Pods, pod_roles
-from epd_operator.validation.checks import (
-    connectors,
-    flags,
-    lifecycle,
-    media,
-    model,
-    mooncake,
-    parallelism,
-    pod_overrides,
-    pods,
-    ports,
-    resources,
-    router,
-    spelling,
-    storage,
-)
 
 _MODULES = (
-    *(model, connectors, mooncake, storage, parallelism, ports, resources),
-    *(pod_overrides, pods, spelling, flags, media, router, lifecycle),
+    *("model", "connectors", "mooncake", "storage", "parallelism", "ports", "resources"),
+    *("pod_overrides", "pods", "spelling", "flags", "media", "router", "lifecycle"),
 )
 """In the order in which their errors are reported."""
 
 _CHECKS = [
     function
-    for module in _MODULES
+    for module in (import_module(f"{__name__}.{subject}") for subject in _MODULES)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 ]
