@@ -42,7 +42,8 @@ class Tier:
         """Without a size it is only read."""
         self.label, self._stats = label, stats
         self.index = Index(prefix, pinned)
-        self.folder = Folder(path, self.index) if size is None else CappedFolder(path, self.index, size, self._evicted)
+        evicted = functools.partial(self.count, "evictions")
+        self.folder = Folder(path, self.index) if size is None else CappedFolder(path, self.index, size, evicted)
         self.workers = Workers(timeout)
         self.opened, self._closed = threading.Event(), threading.Event()
         self._timeout, self._maintained, self._writable = timeout, time.monotonic(), False
@@ -91,9 +92,6 @@ class Tier:
         self._closed.set()
         self.workers.close()
         self._keeper.join(max(0, deadline - time.monotonic()))
-
-    def _evicted(self, entries: int) -> None:
-        self.count("evictions", entries)
 
     def _should_log(self, fault: Fault) -> bool:
         now = time.monotonic()

@@ -61,7 +61,7 @@ class Stream:
             while rest and (left := pipe.take(rest)):
                 rest = rest[left:]
                 while left:
-                    left -= self._call(socket.SO_SNDTIMEO, pipe.splice_into, self._socket.fileno(), left)
+                    left -= self._call(socket.SO_SNDTIMEO, os.splice, pipe.outlet, self._socket.fileno(), left)
         self.send_bytes([rest])
 
     def receive_into(self, buffers: Sequence[memoryview]) -> None:
@@ -124,7 +124,7 @@ class Pipe:
     """The pipe hands memory to a socket by reference (Linux's vmsplice and splice), which saves the sender's copy."""
 
     def __init__(self, ends: tuple[int, int]) -> None:
-        self._outlet, self._inlet = ends
+        self.outlet, self._inlet = ends
         self._slow_calls = 0
 
     def take(self, memory: memoryview) -> int:
@@ -140,9 +140,6 @@ class Pipe:
         taken = _vmsplice(self._inlet, vector, ctypes.c_size_t(1), 0)
         self._slow_calls += time.perf_counter() - start > _SLOW
         return max(0, int(taken))  # some container runtimes forbid the call
-
-    def splice_into(self, descriptor: int, size: int) -> int:
-        return os.splice(self._outlet, descriptor, size)
 
 
 @contextlib.contextmanager

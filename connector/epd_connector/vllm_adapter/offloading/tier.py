@@ -31,8 +31,6 @@ _PREFIX = "epd_kv_cache_"
 
 @dataclass
 class _Lookups:
-    """This records one request's lookups."""
-
     pinned: set[bytes] = field(default_factory=set)
     missed: set[bytes] = field(default_factory=set)
     loaded: set[bytes] = field(default_factory=set)
