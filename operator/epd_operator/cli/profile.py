@@ -16,7 +16,6 @@ import typer
 
 from epd_connector.contracts.labels import ENGINE_CONTAINER, PROTOCOL, ROLE_LABEL, ROLES
 from epd_connector.pod import profiler
-from epd_connector.pod.profiler.traces import NAME_START
 from epd_operator.cli import traces
 from epd_operator.cli.inputs import Context, Name, Namespace
 from epd_operator.cli.output import BAD_CALL, BAD_RESOURCE, fail, file_name, say
@@ -96,7 +95,7 @@ def _label(pod: Object, label: str) -> object:
 
 def record(kubectl: list[str], pods: list[str], seconds: int, folder: Path) -> list[Path]:
     """Profile the pods, and return the files saved in `folder`, which stays only if the profile is whole."""
-    name, leader, saved = f"{NAME_START}{secrets.token_hex(4)}", pods[0], []
+    name, leader, saved = f"{profiler.NAME_START}{secrets.token_hex(4)}", pods[0], []
     program = ["python3", "-m", profiler.__name__, TRACES_FOLDER, name]
     with ExitStack() as undoing:
         try:

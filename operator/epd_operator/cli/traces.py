@@ -8,7 +8,7 @@ from typing import IO
 
 import msgspec
 
-from epd_connector.pod.profiler import traces
+from epd_connector.pod import profiler
 
 _LONGEST_LINE = 1 << 14
 _CHUNK = 1 << 20
@@ -28,14 +28,14 @@ def save(stream: IO[bytes], folder: Path, on_start: Callable[[], None]) -> list[
     saved = []
     while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
         try:
-            message = msgspec.json.decode(line, type=traces.Message)
+            message = msgspec.json.decode(line, type=profiler.Message)
         except msgspec.DecodeError:
             continue  # an image may print a banner whenever Python starts
-        if isinstance(message, traces.Started):
+        if isinstance(message, profiler.Started):
             on_start()
-        elif isinstance(message, traces.File):
+        elif isinstance(message, profiler.File):
             saved.append(_save_file(stream, folder, message))
-        elif isinstance(message, traces.Failed):
+        elif isinstance(message, profiler.Failed):
             raise Refused(message.reason)
         else:
             return saved
@@ -48,7 +48,7 @@ def are_empty(paths: Sequence[Path]) -> bool:
     return not any(not path.name.endswith(".pt.trace.json.gz") or _has_operators(path) for path in of_ranks)
 
 
-def _save_file(stream: IO[bytes], folder: Path, file: traces.File) -> Path:
+def _save_file(stream: IO[bytes], folder: Path, file: profiler.File) -> Path:
     path = folder / file.path
     if "\0" in file.path or folder.resolve() not in path.resolve().parents:
         raise Refused(f"it sent a file that would lie outside {folder}")

@@ -9,6 +9,7 @@ import http.client
 import json
 import os
 import select
+import shutil
 import signal
 import sys
 from collections.abc import Iterator
@@ -17,8 +18,10 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.pod.profiler import SENDING, STARTING, STOPPING, traces
+from epd_connector.pod.profiler import NAME_START, SENDING, STARTING, STOPPING, Done, Failed, File, Message, Started
 
 # A worker spins in Python between steps. With stacks, three seconds of that took minutes and gigabytes to write.
 _WITHOUT_STACKS = {"with_stack": False}
@@ -46,10 +49,10 @@ def main(folder: Path, name: str, port: int = 0, seconds: int = 0) -> int:
         with _turn(folder) as unstopped:
             if seconds:
                 _record(name, port, seconds, unstopped, out)
-            traces.send(folder, name, out)
+            send(folder, name, out)
     except (_Failure, OSError) as failure:
         with suppress(OSError):
-            traces.tell(out, traces.Failed(str(failure)))
+            tell(out, Failed(str(failure)))
         return 1
     return 0
 
@@ -70,7 +73,7 @@ def _turn(folder: Path) -> Iterator[Path]:
         try:
             yield folder / "unstopped"
         finally:
-            traces.remove(folder)
+            remove(folder)
 
 
 def _record(name: str, port: int, seconds: int, unstopped: Path, out: IO[bytes]) -> None:
@@ -79,7 +82,7 @@ def _record(name: str, port: int, seconds: int, unstopped: Path, out: IO[bytes])
     unstopped.touch()
     try:
         _post(port, "/start_profile", {"profile_prefix": name, "profiler_kwargs": _WITHOUT_STACKS}, STARTING)
-        traces.tell(out, traces.Started())
+        tell(out, Started())
         if select.select([sys.stdin], [], [], seconds)[0]:
             raise _Failure("the caller has gone")
     except _Refusal:
@@ -106,6 +109,30 @@ def _post(port: int, path: str, body: object, timeout: float) -> None:
         raise _Refusal(_REFUSALS[HTTPStatus(status)])
     if status != HTTPStatus.OK:
         raise _Failure(f"the engine answered {path} with {status}; see its log")
+
+
+def tell(out: IO[bytes], message: Message) -> None:
+    out.write(msgspec.json.encode(message) + b"\n")
+    out.flush()
+
+
+def send(folder: Path, name: str, out: IO[bytes]) -> None:
+    """Send a profile's files. Ascend's profiler writes a folder for each rank, and the others write files."""
+    for entry in sorted(folder.glob(f"{name}*")):
+        for path in filter(Path.is_file, [entry, *sorted(entry.rglob("*"))]):
+            tell(out, File(path.relative_to(folder).as_posix(), path.stat().st_size))
+            with path.open("rb") as content:
+                shutil.copyfileobj(content, out)
+    tell(out, Done())
+
+
+def remove(folder: Path) -> None:
+    """Remove the traces of every profile, as nobody will come for those of earlier ones."""
+    for entry in list(folder.glob(f"{NAME_START}*")):
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
 
 
 if __name__ == "__main__":
