@@ -1,1 +1,1 @@
-"""This package is the `epd` command, with one file for each subcommand."""
+"""This package is the `epd` command."""

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from epd_operator.cli import ports, profile, render, run, status, validate
+from epd_operator.cli import offline, profile, status
 from epd_operator.cli.output import say
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in validate.validate, render.render, ports.ports, run.run, status.status, profile.profile:
+for command in offline.validate, offline.render, offline.ports, offline.run, status.status, profile.profile:
     app.command()(command)
 
 

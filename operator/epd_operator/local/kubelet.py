@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from epd_operator.local import console
+from epd_operator.local.container import Container, running
 from epd_operator.local.objects import CannotRun, Manifest
-from epd_operator.local.plan import Container, Pod
-from epd_operator.local.process import running
+from epd_operator.local.plan import Pod
 from epd_operator.local.reaper import Reaper
 
 _FIRST_STARTS = 2

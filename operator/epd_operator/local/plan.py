@@ -10,23 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epd_connector.contracts.labels import ROLE_LABEL
+from epd_operator.local.container import Container, read_probe
 from epd_operator.local.network import SERVICE_HOST, is_taken, pod_address, without_metrics_port
 from epd_operator.local.objects import CannotRun, Manifest, Objects
-from epd_operator.local.probes import Probe, read_probe
 from epd_operator.local.variables import Devices, container_variables, expand, process_environment
 from epd_operator.local.volumes import Mounts, make_folder
-
-
-@dataclass(frozen=True)
-class Container:
-    """A container is a command line, its environment and its probes."""
-
-    name: str
-    argv: list[str]
-    environment: dict[str, str]
-    startup: Probe | None
-    readiness: Probe | None
-    liveness: Probe | None
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from itertools import groupby
 from pathlib import Path
 
 from epd_operator.local import console
+from epd_operator.local.container import Container, running
 from epd_operator.local.kubelet import PodList, run_replica
 from epd_operator.local.network import SERVICE_HOST, reserve
 from epd_operator.local.objects import CannotRun, Manifest, Objects
-from epd_operator.local.plan import Container, Planner, Pod, command_line
-from epd_operator.local.process import running
+from epd_operator.local.plan import Planner, Pod, command_line
 from epd_operator.local.reaper import Reaper
 from epd_operator.plan.revision import REVISION_VARIABLE, is_commit, is_true
 from epd_operator.render.commits import model_ref_of

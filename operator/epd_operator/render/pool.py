@@ -1,5 +1,7 @@
-"""This module works out the values for a pool's templates."""
+"""This module works out the values for a pool's templates, and the fingerprint that keeps unlike caches apart."""
 
+import hashlib
+import json
 import math
 
 from epd_connector.contracts.keys import KEY_VARIABLE
@@ -16,16 +18,18 @@ from epd_connector.contracts.labels import (
 )
 from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.plan import pod_layout
+from epd_operator.plan.flags import cache_settings, drafter
 from epd_operator.plan.pod_layout import PATHS
 from epd_operator.plan.pod_resources import resources
 from epd_operator.plan.ports import plan_ports
 from epd_operator.plan.revision import REVISION_VARIABLE, model_ref
 from epd_operator.plan.stopping import engine_stopping, follower_stopping
+from epd_operator.plan.topology import uses_mooncake
+from epd_operator.plan.vllm_parser import flags_of
 from epd_operator.render.command import LEADER_ADDRESS, engine_args
 from epd_operator.render.commits import from_commits
 from epd_operator.render.connectors import PACKAGE, connector_config_maps, connector_variables
 from epd_operator.render.environment import environment, from_pod, from_secret
-from epd_operator.render.fingerprint import fingerprint
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import Names, follower_role
 from epd_operator.render.templating import Object
@@ -134,3 +138,29 @@ def _variables(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str,
         variables["HF_HOME"] = f"{PATHS['models']}/huggingface"
         variables["VLLM_CACHE_ROOT"] = f"{PATHS['models']}/vllm"
     return variables
+
+
+def fingerprint(cluster: EPDCluster) -> str:
+    """Return a digest of all that decides what the caches hold.
+
+    It names entries on users' disks, so it omits this project's version and all that concerns only scale or speed.
+    """
+    spec = cluster.spec
+    key = key_ref(cluster)
+    parts = {
+        "model": spec.model.name,
+        "revision": spec.model.revision,
+        "dtype": spec.model.dtype,
+        "accelerator": spec.engine.accelerator,
+        "image": spec.engine.effective_image,
+        "flags": cache_settings(spec, "decode"),  # the checks have made sure that all pools agree
+        "drafter": drafter(flags_of(spec, "decode")) if spec.prefill else {},
+        # One connector's transfer parameters can kill an engine that runs another.
+        "connectors": [spec.encoder_cache.connector, spec.kv_cache.connector],
+        "encoders": spec.encoder is not None,  # without them, engines have no connector for embeddings
+        "prefill": spec.prefill is not None,  # nor, without it, for KV cache
+        "protocol": spec.encoder_cache.mooncake.protocol if uses_mooncake(spec) else None,
+        "encrypted": spec.security.encrypt_transfers,
+        "key": [key.name, key.key],
+    }
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -6,7 +6,7 @@ import pytest
 
 from epd_operator.plan.pod_resources import host_buffers
 from epd_operator.plan.ports import pod_ports
-from epd_operator.render.fingerprint import fingerprint
+from epd_operator.render.pool import fingerprint
 from epd_operator.validation.validate import validate
 
 MOONCAKE = {"connector": "mooncake", "mooncake": {"protocol": "tcp"}}

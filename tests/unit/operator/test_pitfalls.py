@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd_operator.render.fingerprint import fingerprint
+from epd_operator.render.pool import fingerprint
 from epd_operator.validation.validate import validate
 
 NIXL = {"connector": "nixl"}

@@ -1,18 +1,80 @@
-"""This module runs a container once, as a process group whose output is read by line and which ends as a whole."""
+"""This module probes a container, and runs it once as a process group that is read by line and ends as a whole."""
 
 import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
-from epd_operator.local.objects import CannotRun
-from epd_operator.local.plan import Container
+import aiohttp
+
+from epd_operator.local.objects import CannotRun, Manifest
 from epd_operator.local.reaper import Reaper
 
+_EAGER_PERIOD = 0.1
 GRACE = 10.0
 _GRACE_FOR_CHILDREN = 2.0
 _LONGEST_LINE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A probe is an `httpGet` with its period, timeout and failure threshold."""
+
+    url: str
+    period: float
+    timeout: float
+    failures: int
+
+    async def passes(self) -> bool:
+        try:
+            async with aiohttp.request(
+                "GET", self.url, allow_redirects=False, timeout=aiohttp.ClientTimeout(total=self.timeout)
+            ) as response:
+                return 200 <= response.status < 400
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    async def until_passing(self) -> None:
+        """Wait until the probe passes. It asks more often than the period, because someone is watching a terminal."""
+        while not await self.passes():  # noqa: ASYNC110 (another process has no event to wait on)
+            await asyncio.sleep(_EAGER_PERIOD)
+
+    async def until_failing(self) -> None:
+        in_a_row = 0
+        while in_a_row < self.failures:
+            await asyncio.sleep(self.period)
+            in_a_row = 0 if await self.passes() else in_a_row + 1
+
+
+def read_probe(container: Manifest, kind: str, host: str, port: int | None) -> Probe | None:
+    """Return a container's probe. `port` replaces its own, for the container that listens in the Service's place."""
+    probe = container.get(kind)
+    if probe is None:
+        return None
+    if "httpGet" not in probe:
+        raise CannotRun(f"the {kind} of the container {container['name']} must be an httpGet outside a cluster")
+    request = probe["httpGet"]
+    named = {entry.get("name"): entry["containerPort"] for entry in container.get("ports", [])}
+    return Probe(
+        url=f"http://{host}:{port or named.get(request['port'], request['port'])}{request.get('path', '/')}",
+        period=probe.get("periodSeconds", 10),
+        timeout=probe.get("timeoutSeconds", 1),
+        failures=probe.get("failureThreshold", 3),
+    )
+
+
+@dataclass(frozen=True)
+class Container:
+    """A container is a command line, its environment and its probes."""
+
+    name: str
+    argv: list[str]
+    environment: dict[str, str]
+    startup: Probe | None
+    readiness: Probe | None
+    liveness: Probe | None
 
 
 class _Lines(asyncio.Protocol):
