@@ -22,9 +22,8 @@ from epd_connector.contracts.ranks import encoder_rank_ports
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.disk_cache import NO_DISK_CACHES, open_disk_caches
 from epd_connector.encoder.metadata import ConsumerMetadata, ProducerMetadata
-from epd_connector.encoder.receiver import EmbeddingReceiver
+from epd_connector.encoder.receiver import EmbeddingReceiver, Peers, for_a_consumer, for_an_encoder
 from epd_connector.encoder.sender import EmbeddingSender
-from epd_connector.encoder.sources import Peers, for_a_consumer, for_an_encoder
 from epd_connector.vllm_adapter import engine
 from epd_connector.vllm_adapter.encoder.scheduler import ConsumerScheduler, ProducerScheduler
 from epd_connector.vllm_adapter.idle_backoff import IdleBackoff
