@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from epd_connector.encoder import disk_cache, sources
+from epd_connector.encoder import disk_cache
 from epd_connector.encoder.output import _CODES, EncoderOutput, as_safetensors, from_safetensors
 from epd_connector.encoder.receiver import as_tensor
 from epd_connector.memory.region import memory_of
@@ -144,7 +144,7 @@ def test_a_peer_serves_from_its_own_disk(cluster, tmp_path):
 
 
 def test_a_silent_peer_delays_one_item_and_is_then_passed_over(cluster, monkeypatch):
-    monkeypatch.setattr(sources, "PEER_TIMEOUT", 0.2)
+    monkeypatch.setattr("epd_connector.encoder.receiver.PEER_TIMEOUT", 0.2)
     silent, asker = cluster.start("encoder"), cluster.start("encoder", ec=ACROSS)
     silent.kill()
     with socket.create_server((os.environ["VLLM_HOST_IP"], silent.port + 1)):

@@ -1,5 +1,6 @@
-"""`epd profile` chooses an engine's pods, and runs the profiler's other half in them with kubectl."""
+"""`epd profile` chooses an engine's pods, runs the profiler in them with kubectl, and saves the traces."""
 
+import gzip
 import secrets
 import shutil
 import subprocess
@@ -9,14 +10,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated
 
+import msgspec
 import typer
 
 from epd_connector.contracts.labels import ENGINE_CONTAINER, PROTOCOL, ROLE_LABEL, ROLES
 from epd_connector.pod import profiler
-from epd_operator.cli import traces
 from epd_operator.cli.inputs import Context, Name, Namespace
 from epd_operator.cli.output import BAD_CALL, BAD_RESOURCE, fail, file_name, say
 from epd_operator.kube.objects import is_ready, is_terminating, name_of, protocol_of, sleep_level_of
@@ -31,10 +33,21 @@ _EXIT_TIMEOUT = 10
 
 
 Pool = StrEnum("Pool", ROLES)  # type: ignore[misc]
+_LONGEST_LINE = 1 << 14
+_CHUNK = 1 << 20
+_OPERATOR = b'"cpu_op"'
 
 
 class NoPod(Exception):
     """This is raised, with the reason, when no pod of the pool can be profiled."""
+
+
+class Refused(Exception):
+    """This is raised when the pod has said why it has no trace, or has sent something else."""
+
+
+class CutShort(Exception):
+    """This is raised when the stream ends before the trace does."""
 
 
 def profile(
@@ -105,9 +118,9 @@ def record(kubectl: list[str], pods: list[str], seconds: int, folder: Path) -> l
                 argv = [*kubectl, "exec", "--stdin", f"--container={ENGINE_CONTAINER}", pod, "--", *program]
                 argv += [str(HTTP_PORT), str(seconds)] if pod == leader else []
                 saved += _run(argv, folder, seconds, lambda: say(f"note: recording {leader} for {seconds} s"))
-            if traces.are_empty(saved):
-                raise traces.Refused("it ran no operator; send it requests meanwhile, and an encoder new media")
-        except traces.Refused as refusal:
+            if are_empty(saved):
+                raise Refused("it ran no operator; send it requests meanwhile, and an encoder new media")
+        except Refused as refusal:
             fail(BAD_RESOURCE, f"no trace from {leader}: {refusal}")
         except OSError as error:
             fail(BAD_CALL, f"cannot write {error.filename or folder}: {error.strerror}")
@@ -125,8 +138,8 @@ def _run(argv: list[str], folder: Path, seconds: int, on_start: Callable[[], Non
         deadline = threading.Timer(seconds + _TIMEOUT_MARGIN, kubectl.kill)
         deadline.start()
         try:
-            return traces.save(kubectl.stdout, folder, on_start)
-        except traces.CutShort:
+            return save(kubectl.stdout, folder, on_start)
+        except CutShort:
             _end(kubectl)
             errors.seek(0)
             cause = " ".join(errors.read().decode(errors="replace").split())[-500:]
@@ -143,3 +156,53 @@ def _end(kubectl: subprocess.Popen[bytes]) -> None:
         kubectl.wait(_EXIT_TIMEOUT)
     except subprocess.TimeoutExpired:
         kubectl.kill()
+
+
+def save(stream: IO[bytes], folder: Path, on_start: Callable[[], None]) -> list[Path]:
+    """Save the stream's files in `folder`, and return their paths."""
+    saved = []
+    while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
+        try:
+            message = msgspec.json.decode(line, type=profiler.Message)
+        except msgspec.DecodeError:
+            continue  # an image may print a banner whenever Python starts
+        if isinstance(message, profiler.Started):
+            on_start()
+        elif isinstance(message, profiler.File):
+            saved.append(_save_file(stream, folder, message))
+        elif isinstance(message, profiler.Failed):
+            raise Refused(message.reason)
+        else:
+            return saved
+    raise CutShort
+
+
+def are_empty(paths: Sequence[Path]) -> bool:
+    """Say whether no rank ran an operator. A trace in another format than torch's counts as showing work."""
+    of_ranks = [path for path in paths if ".async_llm." not in path.name and not path.name.endswith("_out.txt")]
+    return not any(not path.name.endswith(".pt.trace.json.gz") or _has_operators(path) for path in of_ranks)
+
+
+def _save_file(stream: IO[bytes], folder: Path, file: profiler.File) -> Path:
+    path = folder / file.path
+    if "\0" in file.path or folder.resolve() not in path.resolve().parents:
+        raise Refused(f"it sent a file that would lie outside {folder}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as out:
+        while (left := file.size - out.tell()) > 0:
+            if not out.write(stream.read(min(left, _CHUNK))):
+                raise CutShort
+    return path
+
+
+def _has_operators(path: Path) -> bool:
+    tail = b""
+    try:
+        with gzip.open(path) as trace:
+            for chunk in iter(partial(trace.read, _CHUNK), b""):
+                if _OPERATOR in tail + chunk:
+                    return True
+                tail = chunk[-len(_OPERATOR) :]
+    except (EOFError, gzip.BadGzipFile):
+        raise Refused("vLLM did not finish writing the trace; see the pod's log") from None
+    return False

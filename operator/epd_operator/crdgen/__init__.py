@@ -8,7 +8,7 @@ import yaml
 from epd_operator.api.cluster import GROUP, KIND, PLURAL, VERSION
 from epd_operator.crdgen.crd import definition
 from epd_operator.crdgen.reference import reference
-from epd_operator.crdgen.schema import Schema, json_schema
+from epd_operator.crdgen.schema import json_schema
 
 __all__ = ["definition", "files"]
 

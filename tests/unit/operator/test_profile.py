@@ -14,9 +14,8 @@ import typer
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.labels import PROTOCOL, PROTOCOL_LABEL
 from epd_connector.contracts.routes import ASLEEP_ANNOTATION
-from epd_connector.pod.profiler import traces
+from epd_connector.pod import profiler
 from epd_operator.cli import profile
-from epd_operator.cli import traces as saving
 from epd_operator.cli.profile import NoPod, choose
 from epd_operator.plan.pod_layout import TRACES_FOLDER
 from rig.kubectl_exec import kubectl_for
@@ -168,19 +167,19 @@ def test_kubectls_own_error_is_passed_on(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("path", "size", "error"),
     [
-        ("../beside", 3, saving.Refused),
-        ("{}/beside", 3, saving.Refused),
+        ("../beside", 3, profile.Refused),
+        ("{}/beside", 3, profile.Refused),
         ("mine", 3, FileExistsError),
-        ("short", 999, saving.CutShort),
+        ("short", 999, profile.CutShort),
     ],
 )
 def test_a_file_is_saved_only_whole_inside_the_folder_and_under_a_new_name(tmp_path, path, size, error):
     (folder := tmp_path / "out").mkdir()
     (folder / "mine").write_text("kept")
-    traces.tell(stream := io.BytesIO(), traces.File(path.format(tmp_path), size))
+    profiler.tell(stream := io.BytesIO(), profiler.File(path.format(tmp_path), size))
     stream.write(b"new")
-    traces.tell(stream, traces.Done())
+    profiler.tell(stream, profiler.Done())
     stream.seek(0)
     with pytest.raises(error):
-        saving.save(stream, folder, print)
+        profile.save(stream, folder, print)
     assert (left_in(tmp_path), (folder / "mine").read_text()) == ({"out"}, "kept")

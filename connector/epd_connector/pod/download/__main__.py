@@ -17,8 +17,7 @@ from collections.abc import Iterable, Sequence
 from glob import escape
 from pathlib import Path
 
-from epd_connector.pod.download import MAY_PASS, Failure, Model
-from epd_connector.pod.download.causes import TOKEN_FIELD, explain
+from epd_connector.pod.download import MAY_PASS, TOKEN_FIELD, Failure, Model, explain
 from epd_connector.pod.download.files import INDEX, besides_weights, matching, weights_of
 
 

@@ -3,8 +3,6 @@
 Trace files travel between the two as lines of JSON, and after each `File` its bytes.
 """
 
-import shutil
-from pathlib import Path
 from typing import IO
 
 import msgspec
@@ -37,3 +35,8 @@ class Failed(msgspec.Struct, tag=True):
 
 
 Message = Started | File | Done | Failed
+
+
+def tell(out: IO[bytes], message: Message) -> None:
+    out.write(msgspec.json.encode(message) + b"\n")
+    out.flush()

@@ -18,10 +18,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO
 
-import msgspec
-
 from epd_connector.contracts.keys import ClusterKey
-from epd_connector.pod.profiler import NAME_START, SENDING, STARTING, STOPPING, Done, Failed, File, Message, Started
+from epd_connector.pod.profiler import NAME_START, SENDING, STARTING, STOPPING, Done, Failed, File, Started, tell
 
 # A worker spins in Python between steps. With stacks, three seconds of that took minutes and gigabytes to write.
 _WITHOUT_STACKS = {"with_stack": False}
@@ -109,11 +107,6 @@ def _post(port: int, path: str, body: object, timeout: float) -> None:
         raise _Refusal(_REFUSALS[HTTPStatus(status)])
     if status != HTTPStatus.OK:
         raise _Failure(f"the engine answered {path} with {status}; see its log")
-
-
-def tell(out: IO[bytes], message: Message) -> None:
-    out.write(msgspec.json.encode(message) + b"\n")
-    out.flush()
 
 
 def send(folder: Path, name: str, out: IO[bytes]) -> None:
