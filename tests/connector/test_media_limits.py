@@ -9,7 +9,7 @@ from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
 from vllm.usage.usage_lib import UsageContext
 
 from epd_operator.render import render
-from epd_operator.render.command import engine_args
+from epd_operator.render.pool import engine_args
 from epd_operator.validation.validate import validate
 from epd_router.media.pillow_worker import IMAGE_FORMATS
 from rig.engine import TINY_QWEN

@@ -25,7 +25,7 @@ from epd_operator.local.variables import expand
 from epd_operator.plan.flags import OWNED_ENGINE_VARIABLES
 from epd_operator.plan.ports import plan_ports
 from epd_operator.render import render
-from epd_operator.render.command import engine_args
+from epd_operator.render.pool import engine_args
 from epd_operator.validation.validate import validate
 from rig.paths import CHECKOUT
 from rig.resources import resources

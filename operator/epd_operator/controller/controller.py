@@ -12,11 +12,10 @@ from functools import partial
 
 from epd_operator.api.cluster import KIND
 from epd_operator.controller.cache import Cache
-from epd_operator.controller.cluster_state import ClusterState
 from epd_operator.controller.informer import Informer
 from epd_operator.controller.observe.routers import pod_session
 from epd_operator.controller.queue import Key, Retry, WorkQueue
-from epd_operator.controller.reconcile import Installation, Reconciliation
+from epd_operator.controller.reconcile import ClusterState, Installation, Reconciliation
 from epd_operator.kube.api import FAILURES, Api, describe
 from epd_operator.kube.objects import condition_of, is_terminating, url_of
 from epd_operator.render import Object

@@ -5,37 +5,52 @@ the keys and the model's commit, drives sleep and scaling, takes the rollout one
 if that has changed.
 """
 
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import cast
 
+import aiohttp
+
 from epd_connector.contracts.labels import PROTOCOL, Role
 from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.api.field_error import FieldError
-from epd_operator.api.status import UNSEEN, reported_pods
+from epd_operator.api.status import UNSEEN, LastValid, reported_pods
 from epd_operator.controller import status
 from epd_operator.controller.apply.commits import MixedWeights, keep_commits
-from epd_operator.controller.apply.writer import Children
+from epd_operator.controller.apply.keys import Keys
+from epd_operator.controller.apply.writer import Children, LastApplied
+from epd_operator.controller.autoscaling.executor import Autoscaler
 from epd_operator.controller.cache import Cache
-from epd_operator.controller.cluster_state import ClusterState
 from epd_operator.controller.conditions import Blockers, Condition
 from epd_operator.controller.last_valid import last_valid, resource_of
 from epd_operator.controller.observe.revision import PoolRevision
-from epd_operator.controller.observe.routers import DemandReport, routers_among
+from epd_operator.controller.observe.routers import DemandReport, DemandWatch, routers_among
+from epd_operator.controller.observe.transfers import Transfers
 from epd_operator.controller.observe.workloads import Workload, min_ready_of
 from epd_operator.controller.recorder import EventRecorder
 from epd_operator.controller.rollout.desired_state import DesiredState
 from epd_operator.controller.rollout.executor import Pending, Rollout
 from epd_operator.controller.rollout.strategy import suspension
+from epd_operator.controller.sleep.planner import Sleep
 from epd_operator.kube.api import Api
-from epd_operator.kube.objects import is_draining, is_terminating, key_id_of, protocol_of, reference_to, role_of
+from epd_operator.kube.objects import (
+    Address,
+    is_draining,
+    is_terminating,
+    key_id_of,
+    protocol_of,
+    reference_to,
+    role_of,
+)
 from epd_operator.plan.pod_layout import EVERY_ROLE
 from epd_operator.render import Names, Object
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import follower_role
 from epd_operator.render.workload_kinds import GROUPS, WORKLOAD_KINDS, template_of
-from epd_operator.validation.validate import Validation
+from epd_operator.validation.validate import Validation, parse_stored, validate_stored
 
 _SCHEDULER_BACKOFF = 15
 """Seconds after a pod has gone, in which the scheduler gives its place to one that waits."""
@@ -49,6 +64,43 @@ class Installation:
 
     runtime_image: str
     namespace: str | None
+
+
+class ClusterState:
+    """This holds one cluster's cached results and background tasks. A new leader can do without them."""
+
+    def __init__(self, live: Object, api: Api, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
+        """`notify` asks for another reconcile."""
+        metadata = live["metadata"]
+        self.uid: str = metadata["uid"]
+        self.generation: int = metadata["generation"]
+        self.validation = validate_stored(live)
+        self._parsed: tuple[LastValid, EPDCluster | None] | None = None
+        self.desired: DesiredState | None = None
+        self.keys = Keys(api, Names(metadata["name"], metadata["namespace"]))
+        self.settled: dict[Address, LastApplied] = {}
+        self.revisions: dict[str, PoolRevision] = {}
+        self.saw_a_pod_end = -math.inf
+        self.autoscaler = Autoscaler()
+        self.transfers = Transfers(session, notify)
+        self.demand = DemandWatch(session, notify)
+        self.sleep = Sleep(session, notify)
+
+    def catch_up(self, live: Object) -> None:
+        """Drop what was worked out from an earlier generation of the spec."""
+        if self.generation != live["metadata"]["generation"]:
+            self.generation, self.validation, self.desired = live["metadata"]["generation"], validate_stored(live), None
+            self.keys.invalidate()
+
+    def cluster_of(self, valid: LastValid, live: Object) -> EPDCluster | None:
+        """Return the resource with that spec. It is not validated again, as this release may have more checks."""
+        if self._parsed is None or self._parsed[0] != valid:
+            self._parsed, self.desired = (valid, parse_stored(resource_of(valid, live))), None
+        return self._parsed[1]
+
+    def close(self) -> None:
+        for busy in self.transfers, self.demand, self.sleep:
+            busy.stop()
 
 
 class Reconciliation:

@@ -14,9 +14,9 @@ from epd_operator.api.cluster import Spec
 from epd_operator.plan.pod_layout import PATHS, container_in
 from epd_operator.plan.revision import is_switched_on, model_ref
 from epd_operator.plan.vllm_parser import flags_of
-from epd_operator.render.command import RECORDED_REVISION
 from epd_operator.render.environment import literal
 from epd_operator.render.names import Names
+from epd_operator.render.pool import RECORDED_REVISION
 from epd_operator.render.templating import Object
 
 ROLE = "download"
