@@ -8,7 +8,8 @@ import tempfile
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.disk.entry import Namespace
 from epd_connector.disk.faults import DiskError, Fault
-from epd_connector.encoder.output import EncoderOutput, as_safetensors, from_safetensors
+from epd_connector.encoder.disk_cache import as_safetensors, from_safetensors
+from epd_connector.encoder.store import EncoderOutput
 from epd_connector.transport.messages import Item
 
 NAMESPACE = Namespace(ClusterKey("the key of the fuzzed store"), {"weights": "a"})

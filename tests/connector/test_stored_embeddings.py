@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 
 from epd_connector.encoder import disk_cache
-from epd_connector.encoder.output import _CODES, EncoderOutput, as_safetensors, from_safetensors
+from epd_connector.encoder.disk_cache import _CODES, as_safetensors, from_safetensors
 from epd_connector.encoder.receiver import as_tensor
+from epd_connector.encoder.store import EncoderOutput
 from epd_connector.memory.region import memory_of
 from epd_connector.transport.messages import Item
 from rig.disks import MIB, bytes_in, entries_in

@@ -10,7 +10,8 @@ from hack.fuzz.disk_journal import CHANGE, NEW, OLD, OTHER, survive, with_change
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from epd_connector.encoder.output import EncoderOutput, as_safetensors
+from epd_connector.encoder.disk_cache import as_safetensors
+from epd_connector.encoder.store import EncoderOutput
 from epd_connector.transport.messages import Item
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)

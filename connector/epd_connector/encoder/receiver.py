@@ -19,8 +19,7 @@ from epd_connector.contracts.ranks import CHUNK_SIZE
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.disk_cache import DiskCache, DiskCaches
 from epd_connector.encoder.metadata import ConsumerMetadata, Fetch
-from epd_connector.encoder.output import EncoderOutput
-from epd_connector.encoder.store import Store
+from epd_connector.encoder.store import EncoderOutput, Store
 from epd_connector.memory.copier import Copier, upload
 from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.transport.handshake import Credentials

@@ -15,9 +15,8 @@ from epd_connector.contracts.ranks import CHUNK_SIZE
 from epd_connector.contracts.settings import EncoderCacheSettings
 from epd_connector.encoder.disk_cache import NO_DISK_CACHES, DiskCaches
 from epd_connector.encoder.metadata import ProducerMetadata
-from epd_connector.encoder.output import EncoderOutput
 from epd_connector.encoder.receiver import PEER_TIMEOUT
-from epd_connector.encoder.store import Store
+from epd_connector.encoder.store import EncoderOutput, Store
 from epd_connector.memory.copier import Copier, download
 from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.memory.streams import Event

@@ -5,10 +5,21 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.metrics import Stats
-from epd_connector.encoder.output import EncoderOutput
+from epd_connector.transport.messages import Item
+
+
+class EncoderOutput(NamedTuple):
+    """An output is one item's embeddings in host memory.
+
+    It is no tensor, because each call into torch would give up the GIL and wait for the engine loop to give it back.
+    """
+
+    shape: Item
+    memory: memoryview
 
 
 @dataclass(eq=False)
