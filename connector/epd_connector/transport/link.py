@@ -7,16 +7,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from epd_connector.contracts.failures import Reason, TransferError
-from epd_connector.transport.messages import (
-    MAX_MESSAGE,
-    Message,
-    Received,
-    Refusal,
-    Unchanged,
-    ZeroCopy,
-    decode,
-    encode,
-)
+from epd_connector.transport import messages
+from epd_connector.transport.messages import Message, Received, Refusal, Unchanged, ZeroCopy
 from epd_connector.transport.stream import Stream
 from epd_connector.transport.tls import TlsStream
 
@@ -96,13 +88,15 @@ class Link(Stream):
     def _next_message(self) -> Message:
         frame = self.receive_exactly(FRAME_UNIT)
         (size,) = _LENGTH.unpack_from(frame)
-        if size > MAX_MESSAGE:
-            raise TransferError(Reason.BAD_MESSAGE, f"a message of {size} bytes is over the limit of {MAX_MESSAGE}")
+        if size > messages.MAX_MESSAGE:
+            raise TransferError(
+                Reason.BAD_MESSAGE, f"a message of {size} bytes is over the limit of {messages.MAX_MESSAGE}"
+            )
         if (end := _LENGTH.size + size) > FRAME_UNIT:
             frame += self.receive_exactly(end + -end % FRAME_UNIT - FRAME_UNIT)
-        return decode(frame[_LENGTH.size : end])
+        return messages.decode(frame[_LENGTH.size : end])
 
 
 def _framed(message: Message) -> memoryview:
-    body = encode(message)
+    body = messages.encode(message)
     return memoryview(_LENGTH.pack(len(body)) + body + bytes(-(_LENGTH.size + len(body)) % FRAME_UNIT))

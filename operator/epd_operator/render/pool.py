@@ -27,14 +27,8 @@ from epd_operator.plan.revision import REVISION_VARIABLE, model_ref, other_repos
 from epd_operator.plan.stopping import engine_stopping, follower_stopping
 from epd_operator.plan.topology import uses_mooncake
 from epd_operator.plan.vllm_parser import flags_of, read_flags, without
+from epd_operator.render import connectors
 from epd_operator.render.commits import from_commits
-from epd_operator.render.connectors import (
-    PACKAGE,
-    POD_ADDRESS,
-    connector_args,
-    connector_config_maps,
-    connector_variables,
-)
 from epd_operator.render.environment import environment, from_pod, from_secret, literal
 from epd_operator.render.key import key_ref
 from epd_operator.render.names import Names, follower_role
@@ -42,7 +36,7 @@ from epd_operator.render.templating import Object
 
 _STARTUP_PROBE_PERIOD = 2
 IMAGE_PULL_ALLOWANCE = 600
-_ENTRYPOINT = ("python3", "-m", f"{PACKAGE}.pod.entrypoint")
+_ENTRYPOINT = ("python3", "-m", f"{connectors.PACKAGE}.pod.entrypoint")
 # An encoder has no language model, and vLLM stops when an adapter names a module that is not there.
 _NOT_FOR_ENCODERS = ("--enable-lora", "--lora-modules", "--default-mm-loras")
 _NOT_FOR_FOLLOWERS = ("--api-server-count",)
@@ -83,7 +77,7 @@ def pool_values(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str
         "mounts": pod_layout.mounts(spec, role),
         "config_maps": [
             {"volume": f"connector-settings-{index}", "folder": folder, "name": name}
-            for index, (folder, name) in enumerate(connector_config_maps(spec, role).items())
+            for index, (folder, name) in enumerate(connectors.connector_config_maps(spec, role).items())
         ],
         "startup_period": _STARTUP_PROBE_PERIOD,
         "startup_failures": math.ceil(spec.engine.startup_timeout / _STARTUP_PROBE_PERIOD),
@@ -137,7 +131,7 @@ def _variables(cluster: EPDCluster, role: Role, key_id: str | None) -> dict[str,
         # Only an engine can measure the frames of a video file.
         "VLLM_MAX_IMAGE_PIXELS": str(cluster.spec.router.limits.max_image_pixels),
         **profile.environment,
-        **connector_variables(cluster.spec, role),
+        **connectors.connector_variables(cluster.spec, role),
     }
     if role == "encoder" and cluster.spec.pools[role].parallelism.tensor > 1:
         # At start-up each rank encodes one item of each modality, in the order of a set. Spawned ranks that hash
@@ -188,11 +182,11 @@ def engine_args(spec: Spec, role: Role, fingerprint: str, follower: bool = False
     defaults = [arg for arg in _defaults(spec, role) if not users.last(read_flags([arg], role)[0].name)]
     return [
         literal(spec.model.name),
-        f"--host={POD_ADDRESS}",
+        f"--host={connectors.POD_ADDRESS}",
         *_from_fields(spec, role),
         *_among_nodes(spec.pools[role].parallelism.nodes, follower),
-        f"--middleware={PACKAGE}.RequireClusterKey",
-        *connector_args(spec, role, fingerprint),
+        f"--middleware={connectors.PACKAGE}.RequireClusterKey",
+        *connectors.connector_args(spec, role, fingerprint),
         *map(literal, [*defaults, *without(omitted, spec.args_of(role))]),
     ]
 
@@ -205,7 +199,7 @@ def _among_nodes(nodes: int, follower: bool) -> Iterator[str]:
         yield from (f"--node-rank={_NODE_RANK}", f"--master-addr={LEADER_ADDRESS}", "--headless")
     else:
         # The leader binds sockets to this, and its name may not be in DNS yet.
-        yield from ("--node-rank=0", f"--master-addr={POD_ADDRESS}")
+        yield from ("--node-rank=0", f"--master-addr={connectors.POD_ADDRESS}")
 
 
 def _from_fields(spec: Spec, role: Role) -> Iterator[str]:

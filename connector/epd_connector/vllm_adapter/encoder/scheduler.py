@@ -12,17 +12,9 @@ from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataR
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from epd_connector.contracts import handoff
 from epd_connector.contracts.failures import Reason, logger
-from epd_connector.contracts.handoff import (
-    HANDLE_KEY,
-    Offer,
-    Peer,
-    is_for_decode,
-    is_prefilled,
-    read_offer,
-    read_peers,
-    wants_report,
-)
+from epd_connector.contracts.handoff import Offer, Peer
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import EncoderCacheSettings
@@ -129,7 +121,7 @@ class ProducerScheduler(_Scheduler):
     def add(self, request: Request) -> None:
         if not self._settings.reuses:
             return
-        peers = read_peers(request.ec_transfer_params)
+        peers = handoff.read_peers(request.ec_transfer_params)
 
         def ref_for(feature: Any) -> ItemRef:
             lookup = Lookup(_size(self._config, feature), peers)
@@ -157,7 +149,7 @@ class ProducerScheduler(_Scheduler):
         entries: dict[str, Any] = collect_ec_item_metadata(request.mm_features, self._resolver)
         for feature in request.mm_features:
             offer = Offer(leases[feature.identifier], self._peer, _size(self._config, feature))
-            entries[feature.identifier][HANDLE_KEY] = msgspec.to_builtins(offer)
+            entries[feature.identifier][handoff.HANDLE_KEY] = msgspec.to_builtins(offer)
         return entries
 
 
@@ -175,12 +167,15 @@ class ConsumerScheduler(_Scheduler):
     def add(self, request: Request) -> None:
         """Fetching starts now, also on a decode engine: after a preemption it may have no media to encode."""
         params = request.ec_transfer_params if isinstance(request.ec_transfer_params, dict) else {}
-        is_last, has_pages = not is_for_decode(request.kv_transfer_params), is_prefilled(request.kv_transfer_params)
+        is_last, has_pages = (
+            not handoff.is_for_decode(request.kv_transfer_params),
+            handoff.is_prefilled(request.kv_transfer_params),
+        )
 
         def ref_for(feature: Any) -> ItemRef:
             entry = params.get(feature.identifier)
             ref = ItemRef(
-                feature.identifier, feature.mm_position.get_num_embeds(), read_offer(entry), is_last, has_pages
+                feature.identifier, feature.mm_position.get_num_embeds(), handoff.read_offer(entry), is_last, has_pages
             )
             if entry is not None and ref.offer is None:
                 ref.failure = Reason.BAD_PARAMETERS
@@ -201,7 +196,7 @@ class ConsumerScheduler(_Scheduler):
 
     def finish(self, request: Request) -> dict[str, Any] | None:
         items = self._forget(request)
-        if not wants_report(request.ec_transfer_params):
+        if not handoff.wants_report(request.ec_transfer_params):
             return None
         received = [ref.received for ref in items.refs.values() if ref.received]
         complete = not items.recomputed and all(map(self.cache_index.has, items.refs))

@@ -14,16 +14,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
+from epd_connector.contracts import handoff
 from epd_connector.contracts.failures import Reason, logger
-from epd_connector.contracts.handoff import (
-    HANDLE_KEY,
-    Peer,
-    Ticket,
-    is_for_decode,
-    is_prefilled,
-    read_ticket,
-    wants_report,
-)
+from epd_connector.contracts.handoff import Peer, Ticket
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Outcome, Stats, first_failure
 from epd_connector.contracts.settings import KVCacheSettings
@@ -116,7 +109,7 @@ class PrefillScheduler:
 
     def add(self, request: Request) -> None:
         # Not with prompt embeddings, which the prompt's digest does not cover.
-        if is_for_decode(request.kv_transfer_params) and request.prompt_embeds is None:
+        if handoff.is_for_decode(request.kv_transfer_params) and request.prompt_embeds is None:
             self._edges.watch(request)
             self._last_steps[request.request_id] = 0
 
@@ -133,7 +126,7 @@ class PrefillScheduler:
         last_step = self._last_steps.pop(request.request_id, None)
         ticket = self._keep(request, block_ids, last_step) if last_step and ran_to_its_end(request) else None
         self._edges.forget(request.request_id)
-        return {"do_remote_prefill": True, HANDLE_KEY: msgspec.to_builtins(ticket)} if ticket else None
+        return {"do_remote_prefill": True, handoff.HANDLE_KEY: msgspec.to_builtins(ticket)} if ticket else None
 
     def end_leases(self) -> None:
         self._metadata.last_ended = self._issued
@@ -173,9 +166,9 @@ class DecodeScheduler:
         self._metadata = KVMetadata(run=secrets.token_hex(12))
 
     def add(self, request: Request) -> None:
-        if not is_prefilled(request.kv_transfer_params):
+        if not handoff.is_prefilled(request.kv_transfer_params):
             return
-        ticket = read_ticket(request.kv_transfer_params)
+        ticket = handoff.read_ticket(request.kv_transfer_params)
         pull = self._pulls[request.request_id] = _Pull(ticket)
         if request.abort_immediately:  # vLLM's stand-in for a request that it refused, sent only to free the lease
             return
@@ -231,7 +224,7 @@ class DecodeScheduler:
         if pull is None:
             return None
         self._release(pull)
-        return report_on(pull.outcomes, pull.failure) if wants_report(request.kv_transfer_params) else None
+        return report_on(pull.outcomes, pull.failure) if handoff.wants_report(request.kv_transfer_params) else None
 
     def build_metadata(self, max_wait: float) -> KVMetadata:
         metadata, self._metadata = self._metadata, KVMetadata(self._metadata.run)
