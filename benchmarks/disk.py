@@ -18,7 +18,6 @@ from benchmarks.table import Cost, Row
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import OffloadSettings, TierSettings
-from epd_connector.disk import open_store
 from epd_connector.disk.store import DiskStore
 
 MIB = 1 << 20
@@ -34,7 +33,7 @@ def run() -> list[Row | Cost]:
 
 def _open(folder: Path) -> DiskStore:
     disks = OffloadSettings(ssd=TierSettings(folder=str(folder), size=1 << 40), timeout=600.0)
-    return open_store(disks, ClusterKey("the benchmark's key"), {}, Stats())
+    return DiskStore(disks, ClusterKey("the benchmark's key"), {}, Stats())
 
 
 def _wait(call: Callable[..., None], *args: object) -> None:

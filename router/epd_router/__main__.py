@@ -15,8 +15,7 @@ import uvloop
 
 from epd_router.app import Router
 from epd_router.connectors.bundled import Leases
-from epd_router.discovery.file import follow_file
-from epd_router.discovery.reconciler import PodReconciler
+from epd_router.discovery.reconciler import PodReconciler, follow_file
 from epd_router.settings import Settings
 from epd_router.telemetry.logs import configure_logging
 

@@ -5,10 +5,10 @@ import shutil
 
 import vllm
 
-from epd_connector import disk
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CrossEncoderSettings
+from epd_connector.disk.store import DiskStore
 from epd_connector.encoder import disk_cache
 from epd_connector.encoder.receiver import as_tensor
 from epd_connector.vllm_adapter.engine import digest_model_files
@@ -28,10 +28,10 @@ def test_the_identities_are_those_of_format_1(synchronous_cluster, tmp_path, mon
 
     def open_store(disks, key, identity, stats):
         identities.append(dict(identity))
-        return disk.open_store(disks, key, identity, stats)
+        return DiskStore(disks, key, identity, stats)
 
     for module in disk_cache, offloading_tier:
-        monkeypatch.setattr(module, "open_store", open_store)
+        monkeypatch.setattr(module, "DiskStore", open_store)
     tiers = {"ssd": {"folder": str(tmp_path), "size": MIB}}
     synchronous_cluster.start("encoder", ec={"offload": tiers, "fingerprint": "f"})
     engine = synchronous_cluster.start("pd", tp=2, offload={"memory": MIB, "fingerprint": "f", **tiers})

@@ -9,7 +9,7 @@ from pathlib import Path
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.metrics import Stats, merge
 from epd_connector.contracts.settings import OffloadSettings, SharedStorageSettings, TierSettings
-from epd_connector.disk import open_store
+from epd_connector.disk.store import DiskStore
 from rig.paths import CHECKOUT
 
 KEY = "the key of the store under test"
@@ -60,7 +60,7 @@ def shared(folder, size=None, timeout=30.0):
 class Stored:
     def __init__(self, disks, key=KEY, identity=IDENTITY):
         self._stats, self._figures = Stats(), {}
-        self.store = open_store(disks, ClusterKey(key), identity, self._stats)
+        self.store = DiskStore(disks, ClusterKey(key), identity, self._stats)
         self.close = self.store.close
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from epd_connector.contracts.failures import logger
+from epd_connector.contracts.keys import ClusterKey, Identity
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import Disks
 from epd_connector.disk.entry import Namespace, file_size
@@ -21,14 +22,14 @@ Done = Callable[[bool], object]
 class DiskStore:
     """The store reads and writes entries by key in the background, on a fast disk over a slow one."""
 
-    def __init__(self, disks: Disks, namespace: Namespace, stats: Stats) -> None:
-        self._namespace, self._timeout = namespace, disks.timeout
+    def __init__(self, disks: Disks, key: ClusterKey, identity: Identity, stats: Stats) -> None:
+        self._namespace, self._timeout = Namespace(key, identity), disks.timeout
         self._changed = threading.Condition()
         self._pins: Counter[str] = Counter()
         self._writing: set[str] = set()
         self._calls = 0
         self._tiers = [
-            Tier(label, Path(tier.folder), tier.size, namespace.prefix, self._pins, disks.timeout, stats)
+            Tier(label, Path(tier.folder), tier.size, self._namespace.prefix, self._pins, disks.timeout, stats)
             for label, tier in disks.tiers().items()
         ]
         self._tiering = Tiering(self._tiers, self._timeout)

@@ -16,8 +16,8 @@ from epd_connector.contracts.handoff import Count
 from epd_connector.contracts.keys import ClusterKey, Identity
 from epd_connector.contracts.metrics import Stats
 from epd_connector.contracts.settings import CrossEncoderSettings, Disks, EncoderCacheSettings
-from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
+from epd_connector.disk.store import DiskStore
 from epd_connector.encoder.store import EncoderOutput
 from epd_connector.memory.host import HOST_MEMORY
 from epd_connector.transport.messages import Item
@@ -47,7 +47,7 @@ class DiskCache:
     def __init__(
         self, disks: Disks, key: ClusterKey, identity: Identity, bounds: CrossEncoderSettings, stats: Stats
     ) -> None:
-        self.store = open_store(disks, key, identity, stats)
+        self.store = DiskStore(disks, key, identity, stats)
         self._bounds = bounds
         self._lock = threading.Lock()
         self._pending_items = self._pending_size = 0

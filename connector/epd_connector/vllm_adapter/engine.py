@@ -2,7 +2,6 @@
 
 import os
 import re
-import ssl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +22,7 @@ from epd_connector.contracts.metrics import Outcome
 from epd_connector.contracts.ranks import RankPorts
 from epd_connector.contracts.settings import CacheSettings, Settings
 from epd_connector.transport.handshake import Credentials
+from epd_connector.transport.tls import tls_context
 
 _SAMPLE = 1 << 16
 _SAMPLES = 16
@@ -88,13 +88,13 @@ def identity(config: VllmConfig, fingerprint: str) -> Identity:
 
 def credentials(config: VllmConfig, settings: CacheSettings, more: Identity, *, producer: bool) -> Credentials:
     key = ClusterKey.from_environment()
-    tls = _tls(key, producer=producer) if settings.encrypt else None
+    tls = tls_context(key, producer=producer) if settings.encrypt else None
     return Credentials(key, {**identity(config, settings.fingerprint), **more}, tls)
 
 
 def as_a_consumer(own: Credentials) -> Credentials:
     """Return the credentials with which an encoder calls another."""
-    return Credentials(own.key, own.identity, own.tls and _tls(own.key, producer=False))
+    return Credentials(own.key, own.identity, own.tls and tls_context(own.key, producer=False))
 
 
 def require_stable_identifiers(config: VllmConfig) -> None:
@@ -129,14 +129,6 @@ def is_first_stage() -> bool:
 def worker_device(config: VllmConfig) -> torch.device:
     kind = config.device_config.device_type
     return torch.device("cpu") if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
-
-
-def _tls(key: ClusterKey, *, producer: bool) -> ssl.SSLContext:
-    try:
-        from epd_connector.transport.tls import tls_context
-    except ImportError as error:  # vLLM's images have it, but only through another package
-        raise ValueError(f"Encrypted transfers need the package cryptography in the engine's image: {error}") from None
-    return tls_context(key, producer=producer)
 
 
 def drop_malformed_kv_params(request: Request) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pathlib import Path
 
 import msgspec
 
@@ -12,6 +13,7 @@ from epd_router.engine_client.keyring import HeldKey, Keyring
 from epd_router.state.endpoints import EndpointRegistry
 
 KEYS_REREAD_AFTER = 1.0
+POLL_INTERVAL = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -66,3 +68,19 @@ class PodReconciler:
     def _key_of(self, pod: Pod) -> HeldKey | None:
         key_id, before = pod.key_id or self._keyring.current.id, self._keys.get(pod.metadata.name)
         return before if before and before.id == key_id else self._keyring.get(key_id)
+
+
+async def follow_file(path: Path, reconciler: PodReconciler) -> None:
+    """Follow a file that holds a PodList, without Kubernetes. While it cannot be read, the last pods stay in use."""
+    loaded, complaint = None, None
+    while True:
+        try:
+            content = await asyncio.to_thread(path.read_bytes)
+            if content != loaded:
+                reconciler.replace(content)
+            loaded, complaint = content, None
+        except (OSError, ValueError) as error:
+            if str(error) != complaint:
+                complaint = str(error)
+                log.warning("Cannot read the pods in %s, keeping the last known ones: %s", path, complaint)
+        await asyncio.sleep(POLL_INTERVAL)

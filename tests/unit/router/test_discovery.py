@@ -8,8 +8,7 @@ from kubernetes.aio import client
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.router_config import Config
 from epd_router.discovery.api import PodWatch
-from epd_router.discovery.file import follow_file
-from epd_router.discovery.reconciler import PodReconciler
+from epd_router.discovery.reconciler import PodReconciler, follow_file
 from epd_router.engine_client.keyring import Keyring
 from epd_router.state.endpoints import EndpointRegistry
 from rig.wait import eventually

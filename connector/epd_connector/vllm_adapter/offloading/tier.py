@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.v1.kv_offload.base import (
@@ -20,11 +20,8 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 from epd_connector.contracts.keys import ClusterKey, Identity
 from epd_connector.contracts.metrics import DISK_METRICS, Stats
 from epd_connector.contracts.settings import KVOffloadSettings
-from epd_connector.disk import open_store
 from epd_connector.disk.faults import DiskError, Fault
-
-if TYPE_CHECKING:
-    from epd_connector.disk.store import DiskStore
+from epd_connector.disk.store import DiskStore
 
 _PREFIX = "epd_kv_cache_"
 
@@ -48,7 +45,7 @@ class EPDDiskTier(SecondaryTierManager):
     """This tier lives in the scheduler, so no call but `drain_jobs` waits for a disk."""
 
     medium = Medium.STORAGE
-    store: "DiskStore"
+    store: DiskStore
 
     def __init__(self, offloading_spec: Any, primary_kv_view: memoryview, tier_type: str, **options: Any) -> None:
         super().__init__(offloading_spec, primary_kv_view, tier_type, **options)
@@ -64,7 +61,7 @@ class EPDDiskTier(SecondaryTierManager):
         if hasattr(self, "store"):
             return
         identity = {**identity, "chunk size": str(self.block_size_bytes)}
-        self.store = open_store(settings, ClusterKey.from_environment(), identity, self._stats)
+        self.store = DiskStore(settings, ClusterKey.from_environment(), identity, self._stats)
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         lookups = self._requests[req_context.req_id]
