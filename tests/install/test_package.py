@@ -70,4 +70,4 @@ def test_the_dependencies_are_those_that_the_code_imports():
     providers = packages_distributions()
     used = {providers[module][0].lower().replace("_", "-") for module in modules}
     declared = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert used == {re.match(r"[\w-]+", requirement)[0] for requirement in declared}
+    assert used == {re.match(r"[\w.-]+", requirement)[0] for requirement in declared}

@@ -72,8 +72,9 @@ async def test_a_canary_under_way_calls_no_pod_that_has_fallen_asleep(stack):
     await stack.verification()
     await eventually(lambda: stack.encoder.calls, "a canary")
     stack.annotate(*ROLES, asleep="1")
+    stack.prefill.visits.clear()  # the other link's canary may have come first
     stack.encoder.resume.set()
-    await eventually(lambda: stack.released, "the canary to end")
+    await eventually(lambda: stack.released_by("encoder"), "the canary to end")
     assert not stack.prefill.visits
 
 
