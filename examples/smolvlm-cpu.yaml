@@ -19,4 +19,4 @@ spec:
   encoder: {replicas: 1}
   prefill: {replicas: 1}
   decode: {replicas: 1}
-  router: {replicas: 1}
+  router: {replicas: 1, split: always} # the default, auto, would serve a lone request on one engine

@@ -21,7 +21,8 @@ from benchmarks.routers.backends import HOSTS, PORT, TOKENS
 from benchmarks.routers.entrants import EXAMPLE, OURS, RUST, Entrant
 
 AT_ONCE, TURNS = 8, 7
-STREAMS = 1000
+STREAMS = CHOICES = 1000
+ENGINES_IN_A_POOL = 32
 LARGE_BODIES, LARGE_AT_ONCE = 24, 4
 _numbers = itertools.count()
 
@@ -73,6 +74,22 @@ async def _cpu(session: aiohttp.ClientSession, routers: dict[str, Entrant]) -> d
         turns = [[await _turn(session, one, make, count) for one in routers.values()] for _ in range(1 + TURNS)][1:]
         figures[work] = dict(zip(routers, map(statistics.median, zip(*turns, strict=True)), strict=True))
     return figures
+
+
+async def _choosing(session: aiohttp.ClientSession, router: Entrant) -> float:
+    """Return the CPU time for a text of 2 KB, half of which all requests share, while the router picks each path."""
+
+    async def client() -> None:
+        for _ in range(CHOICES // AT_ONCE):
+            texts = ({"type": "text", "text": text} for text in ("x" * 1000, os.urandom(500).hex()))
+            await _ask(session, router, _body(*texts))
+
+    turns = []
+    for _ in range(1 + TURNS):
+        start = router.cpu_seconds()
+        await asyncio.gather(*(client() for _ in range(AT_ONCE)))
+        turns.append((router.cpu_seconds() - start) / CHOICES * 1000)
+    return statistics.median(turns[1:])
 
 
 async def _streams(session: aiohttp.ClientSession, router: Entrant) -> float:
@@ -127,7 +144,11 @@ async def _measure() -> dict[str, object]:
             cpu = await _cpu(session, routers)
             idle_memory = routers[OURS].process.memory_info().rss / (1 << 20)
             memory = idle_memory, await _streams(session, routers[OURS])
-            return {"cpu": cpu, "memory": memory, "health": await _health(session, routers[OURS])}
+            choosing = []
+            for port, each in (9010, 1), (9011, ENGINES_IN_A_POOL):
+                with entrants.ours(port, each, "auto") as router:
+                    choosing.append(await _choosing(session, router))
+            return {"cpu": cpu, "choosing": choosing, "memory": memory, "health": await _health(session, routers[OURS])}
 
 
 if __name__ == "__main__":

@@ -61,22 +61,24 @@ def backends() -> contextlib.AbstractContextManager[Entrant]:
 
 
 @contextlib.contextmanager
-def ours(port: int) -> Iterator[Entrant]:
+def ours(port: int, each: int = 1, split: str = "always") -> Iterator[Entrant]:
+    """Start our router with so many engines in each pool, which are all the same backend."""
     pods = [
         {
             "metadata": {
-                "name": role,
+                "name": f"{role}-{index}",
                 "labels": {CLUSTER_LABEL: "bench", ROLE_LABEL: role, PROTOCOL_LABEL: str(PROTOCOL)},
                 "annotations": {POOLS_ANNOTATION: ",".join(HOSTS)},
             },
             "status": {"podIP": host, "conditions": [{"type": "Ready", "status": "True"}]},
         }
         for role, host in HOSTS.items()
+        for index in range(each)
     ]
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "pods.json")).write_text(json.dumps({"items": pods}))
         variables = {
-            "EPD_ROUTER_CONFIG": json.dumps({"cluster": "bench", "roles": list(HOSTS)}),
+            "EPD_ROUTER_CONFIG": json.dumps({"cluster": "bench", "roles": list(HOSTS), "split": split}),
             "EPD_CACHE_KEY": "the benchmark's key",
             "EPD_PODS_FILE": str(file),
             "EPD_LISTEN": f"127.0.0.1:{port}",

@@ -1593,6 +1593,13 @@ spec:
                         description: The key within it.
                         pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                         type: string
+                  split:
+                    description: 'With auto, each request takes the path that is predicted to cost least. With always, it
+                      uses every pool. Default: auto.'
+                    enum:
+                    - auto
+                    - always
+                    type: string
                   fallback:
                     description: Whether another engine does the work of a stage that is missing. If not, the request fails.
                     type: object
@@ -1685,6 +1692,30 @@ spec:
                           type: string
                         type: array
                     nullable: true
+                nullable: true
+              slo:
+                description: 'Latency targets, which the router meets for as many requests as it can. Left out: it seeks the
+                  least delay.'
+                type: object
+                properties:
+                  ttft:
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'The time to the first token. Left out: no target.'
+                    exclusiveMinimum: true
+                    maximum: 1800000
+                    minimum: 0
+                    pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                    x-kubernetes-preserve-unknown-fields: true
+                  tpot:
+                    allOf:
+                    - pattern: '[1-9]'
+                    description: 'A response''s mean time for each further token. Left out: no target.'
+                    exclusiveMinimum: true
+                    maximum: 1800000
+                    minimum: 0
+                    pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
+                    x-kubernetes-preserve-unknown-fields: true
                 nullable: true
               security:
                 description: Who may reach the pods, how they recognise each other, and how they protect what they exchange.

@@ -23,11 +23,13 @@ from epd_router.media.fetch import Fetcher
 from epd_router.media.items import MediaLoader
 from epd_router.monitors.canaries import CanarySender
 from epd_router.monitors.health_checker import HealthChecker
+from epd_router.monitors.peers import PeerNotifier
 from epd_router.monitors.verifier import Verifier
 from epd_router.pipeline.director import Director
 from epd_router.pipeline.encoding import ItemEncoder
 from epd_router.pipeline.models import ModelLister
 from epd_router.pipeline.placement import Placement
+from epd_router.pipeline.predictor import Predictor
 from epd_router.pipeline.stages import Stages
 from epd_router.server.admin import AdminRoutes
 from epd_router.server.api_keys import ApiKeys
@@ -38,7 +40,7 @@ from epd_router.settings import Settings
 from epd_router.state.encoder_cache_index import EncoderCacheIndex
 from epd_router.state.endpoints import EndpointRegistry
 from epd_router.state.in_flight import InFlight
-from epd_router.state.prefix_index import PrefixIndex
+from epd_router.state.ledgers import Ledgers
 from epd_router.state.transfer_stats import TransferStats
 from epd_router.telemetry.metrics import Metrics
 
@@ -62,10 +64,12 @@ class Router:
         memory = MemoryLimiter(limits.max_total_size)
 
         stages = Stages(client, ConnectorFactory(config, endpoints, client, self._tasks, release))
-        placement = Placement(config, endpoints, in_flight, PrefixIndex(), metrics)
         encoder_cache = EncoderCacheIndex(endpoints, config.encoder_buffer_size)
+        self.ledgers = ledgers = Ledgers(endpoints)
+        predictor, self._peers = Predictor(endpoints, ledgers), PeerNotifier(endpoints, ledgers, keyring)
+        placement = Placement(config, endpoints, in_flight, predictor, encoder_cache, metrics)
         encoder = ItemEncoder(stages, placement, encoder_cache, in_flight, metrics)
-        director = Director(config.fallback, queue, placement, encoder, stages, in_flight, transfers)
+        director = Director(queue, placement, predictor, encoder, stages, in_flight, transfers)
         models = ModelLister(endpoints, queue, placement, client, in_flight)
         canaries = CanarySender(stages, client, in_flight, config.shared_storage)
         self._verifier = Verifier(config, endpoints, transfers, canaries)
@@ -73,12 +77,13 @@ class Router:
         keys = ApiKeys(Path(config.api_keys_file)) if config.api_keys_file else None
         self._handler = RequestHandler(limits, keys, admission, memory, metrics)
         self._api = ApiRoutes(self._handler, MediaLoader(settings.key, self._fetcher, limits), director, models)
-        self._admin = AdminRoutes(self._is_ready, metrics, keyring, self._verifier, in_flight, config.roles)
+        self._admin = AdminRoutes(self._is_ready, metrics, keyring, self._verifier, in_flight, ledgers, config.roles)
 
         metrics.in_flight.set_function(lambda: len(admission.admitted))
         metrics.waiting.set_function(lambda: queue.waiting)
         metrics.held_bytes.set_function(lambda: memory.held)
         metrics.ejected.set_function(lambda: len(endpoints.ejected))
+        metrics.peers.set_function(lambda: ledgers.peers)
         for role in ROLES:
             metrics.pool_in_flight.labels(role).set_function(partial(in_flight.of_pool, role))
 
@@ -96,6 +101,7 @@ class Router:
             run(HealthChecker(self._client, self.endpoints, config.limits.stall_timeout).watch())
             run(describe_pods(self.endpoints, self._client))
             run(connections.watch())
+            run(self._peers.run())
             if config.keyring_folder:
                 run(self.pods.follow_keys())
             for part in self._fetcher, self._tasks, self._verifier:

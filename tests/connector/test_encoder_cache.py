@@ -245,6 +245,12 @@ def test_parameters_of_the_wrong_type_mean_encoding_here(cluster, params, reason
     assert consumer.ec_figures[f"recomputations:{reason}"] == 1
 
 
+def test_encoding_in_place_at_the_routers_word_is_no_recomputation(cluster):
+    consumer = cluster.start("consumer")
+    assert cluster.ask(consumer, CAT, QUESTION, ec={"epd_in_place": True}).finish_reason == FinishReason.LENGTH
+    assert (consumer.encoded, consumer.ec_figures["recomputations:not_offered"]) == (["cat"], 0)
+
+
 @pytest.mark.parametrize("steps", range(5))
 def test_an_abort_at_any_step_leaves_nothing(cluster, steps):
     encoder, consumer = cluster.start("encoder", step_tokens=24), cluster.start("consumer", step_tokens=24)

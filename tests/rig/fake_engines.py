@@ -131,7 +131,7 @@ def serving(children, key, folder):
     config = json.loads(next(each["value"] for each in container["env"] if each["name"] == "EPD_ROUTER_CONFIG"))
     with ExitStack() as exits:
         config |= {"engine_port": listen(stack, exits), "api_keys_file": str(folder / "keys")}
-        config |= {"metrics_port": None}
+        config |= {"metrics_port": None, "split": "always"}
         variables = {"EPD_ROUTER_CONFIG": json.dumps(config), "EPD_CACHE_KEY": key, "EPD_PODS_FILE": str(pods)}
         variables = os.environ | variables | {"EPD_LISTEN": "127.0.0.1:0"}
         output = exits.enter_context(log.open("w"))

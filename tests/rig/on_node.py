@@ -19,7 +19,7 @@ def resource(name, **changes):
     spec = {
         "model": {"name": TINY_QWEN, "servedNames": [MODEL], "dtype": "float32", "maxModelLen": 2048},
         "engine": {"accelerator": "cpu", "args": [*ENGINE_FLAGS, *TINY_QWEN_FLAGS]},
-        "router": {"replicas": 1},
+        "router": {"replicas": 1, "split": "always"},
         **{pool: {} for pool in POOLS},
     }
     return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": name}, "spec": spec | changes}

@@ -83,6 +83,7 @@ class Stack:
             self.engines.append(engine)
             setattr(self, name, engine)
         config = {"cluster": "qwen", "roles": [one.role for one in self.engines], "engine_port": port, **config}
+        config.setdefault("split", "always")
         told = {"pools": ",".join(config["roles"]), "encoder-connector": config.pop("encoder_connector", "bundled")}
         for each in self._pods.values():
             each["metadata"]["annotations"] = {f"epd.dev/{name}": value for name, value in told.items()}
@@ -189,6 +190,10 @@ class Stack:
         other = copy.copy(self)
         await other._start_router()
         return other
+
+    def list_router(self, name, address):
+        self._pods[name] = pod(name, "router", ports={"http": int(address.rpartition(":")[2])})
+        self._list()
 
     async def unplug(self, name):
         """The pod stays listed, but refuses connections."""

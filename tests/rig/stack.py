@@ -70,6 +70,7 @@ class Recipe:
             "security": {"cacheKeySecretRef": {"name": "cache", "key": "key"}, "encryptTransfers": self.encrypted},
             **{field: value for field, value in self.spec.items() if field != "engine"},
         }
+        spec["router"] = {"split": "always"} | spec["router"]
         return [
             {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": "test"}, "spec": spec},
             {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "cache"}, "stringData": {"key": KEY}},
@@ -207,11 +208,14 @@ class Stack(Endpoint):
         ran.update({role: count - before[role] for role, count in self._forwards().items()})
 
     @contextmanager
-    def another_router(self):
-        """A second replica. `epd run` starts one, as only one can have the port."""
+    def another_router(self, **config):
+        """A second replica, with these settings. `epd run` starts one, as only one can have the port."""
         first, port = psutil.Process(self.run.starts("test-router-0")[-1][1]), free_port()
-        with Logged(first.cmdline(), first.environ() | {"EPD_LISTEN": f"127.0.0.1:{port}"}) as router:
-            router.until(lambda: "Listening" in router.errors and "joined" in router.errors, "a second router", 60)
+        pods = sum(map(len, self.pools.values()))
+        config = json.dumps(json.loads(first.environ()["EPD_ROUTER_CONFIG"]) | config)
+        variables = {"EPD_LISTEN": f"127.0.0.1:{port}", "EPD_ROUTER_CONFIG": config}
+        with Logged(first.cmdline(), first.environ() | variables) as router:
+            router.until(lambda: "Listening" in router.errors and router.errors.count("joined") >= pods, "a router", 60)
             yield Endpoint(f"http://127.0.0.1:{port}")
 
     def _forwards(self):

@@ -3,7 +3,8 @@
 An encoder responds with one entry for each item, `{identifier: {"metadata": ..., "epd": Offer}}`. A prefill engine that
 was sent `{"do_remote_decode": true}` returns `{"do_remote_prefill": true, "epd": Ticket}`. The router forwards both
 as they are. A consumer that is sent `"epd_report": true` in either dictionary returns a Report under that key.
-An encoder may be sent `"epd_peers"`, the other encoders that it can ask for an item.
+An encoder may be sent `"epd_peers"`, the other encoders that it can ask for an item. A consumer that is sent
+`"epd_in_place": true` is meant to encode the items itself, and does not count that as a recomputation.
 """
 
 from typing import Annotated, TypeVar
@@ -14,6 +15,7 @@ from msgspec import Meta
 HANDLE_KEY = "epd"
 REPORT_KEY = "epd_report"
 PEERS_KEY = "epd_peers"
+IN_PLACE_KEY = "epd_in_place"
 MAX_RANKS = 256
 MAX_PEERS_ASKED = 8
 

@@ -15,6 +15,8 @@ MAX_STAGING_BUFFERS = 8
 """A rank has at most this many staging buffers, of two chunks each, however large `buffer_size` is."""
 MAX_TRANSFERS_PER_ENGINE = MAX_STAGING_BUFFERS // 2
 """A rank runs at most this many transfers with one other engine, so that a frozen one holds up only its own."""
+SMALLEST_STRIPE = 16 << 20
+"""KV cache is striped over as many of those as get this much each."""
 MAX_SPARE_BYTES = 128 << 20
 BEYOND_THE_BUFFER = MAX_SPARE_BYTES + (32 << 20)
 """What a rank of the encoder connector may take besides its buffer: pages kept for reuse, staging, and threads."""

@@ -19,6 +19,9 @@ FETCH_RETRY_PAUSES = (0.5, 1.5)
 """The seconds that it waits before each further try."""
 
 Stage = Literal["encode", "prefill", "decode"]
+Split = Literal["auto", "always"]
+SkipReason = Literal["cached", "busy", "cheaper"]
+"""Why a pool is passed over: another engine has the work cached, or all of the pool has work, or neither."""
 Count = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 
@@ -34,6 +37,13 @@ class Fallback(Struct, frozen=True, forbid_unknown_fields=True):
 
     def allows(self, stage: Stage) -> bool:
         return {"encode": self.encode, "prefill": self.prefill, "decode": self.decode}[stage]
+
+
+class Slo(Struct, frozen=True, forbid_unknown_fields=True):
+    """An Slo has the latency targets: for the first token, and for the mean time per output token."""
+
+    ttft: Seconds | None = None
+    tpot: Seconds | None = None
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -73,6 +83,8 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     keyring_folder: str | None = None
     held_for: frozenset[Role] = frozenset()
     """The pools that are started on demand."""
+    split: Split = "auto"
+    slo: Slo = field(default_factory=Slo)
     fallback: Fallback = field(default_factory=Fallback)
     limits: Limits = field(default_factory=Limits)
     media: MediaRules = field(default_factory=MediaRules)

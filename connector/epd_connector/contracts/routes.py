@@ -1,4 +1,4 @@
-"""This module defines our private routes: those of an engine for the router, and of a router for the operator."""
+"""This module defines our private routes: an engine's for the router, and a router's for the operator and its peers."""
 
 from typing import Literal
 
@@ -11,6 +11,7 @@ ABORTED_TYPE = "RequestAbortedError"
 """The `type` of the error, in a body or a stream's last event, that tells the router that a request was aborted."""
 DEMAND_PATH = "/epd/demand"
 VERIFY_PATH = "/epd/verify"
+CALLS_PATH = "/epd/calls"
 
 ASLEEP_ANNOTATION = "epd.dev/asleep"
 """On an engine's pod from before it is put to sleep until it is wholly awake. Its value is the level."""
@@ -30,6 +31,16 @@ class Loaded(msgspec.Struct, frozen=True):
     commit: str | None = None
     takes_any_name: bool = False
     """Whether it may serve a model name that it does not list."""
+    settings: str = ""
+    """A digest of the flags that can change a response. Engines that share it can take each other's place."""
+    without_tower: frozenset[str] = frozenset()
+    """The modalities that it takes only as embeddings."""
+    kv_tokens: int = 1 << 18
+    max_requests: int = 256
+    """These two bound what one data rank runs at once."""
+    prefix_tokens: int = 1 << 18
+    item_tokens: int = 1 << 13
+    """These two are the sizes of its prefix cache, with what it offloads, and of its cache of embeddings."""
 
 
 class DryRun(msgspec.Struct):

@@ -4,7 +4,7 @@ import functools
 
 from epd_connector.contracts.failures import Reason, TransferError
 from epd_connector.contracts.metrics import Stats
-from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE
+from epd_connector.contracts.ranks import MAX_TRANSFERS_PER_ENGINE, SMALLEST_STRIPE
 from epd_connector.contracts.settings import KVCacheSettings
 from epd_connector.kv import sharding
 from epd_connector.kv.metadata import KVMetadata, Load
@@ -15,8 +15,6 @@ from epd_connector.transport.handshake import Credentials
 from epd_connector.transport.link import Link
 from epd_connector.transport.messages import Pages, ReadPages, Welcome
 from epd_connector.transport.transfer_queue import Part, TransferQueue
-
-SMALLEST_STRIPE = 16 << 20
 
 
 class PageReceiver(TransferQueue):

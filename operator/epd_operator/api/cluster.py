@@ -12,7 +12,7 @@ from epd_operator.api.containers import NameRef
 from epd_operator.api.engines import Engine, Model, Pool
 from epd_operator.api.metadata import Metadata
 from epd_operator.api.pod_merge import Template, merge
-from epd_operator.api.router import Router
+from epd_operator.api.router import Router, Slo
 from epd_operator.api.security import Security
 
 GROUP, VERSION, KIND, PLURAL = "epd.dev", "v1alpha1", "EPDCluster", "epdclusters"
@@ -44,6 +44,9 @@ class Spec(Section):
 
     router: Router = Router()
     """The OpenAI endpoint."""
+
+    slo: Slo = Slo()
+    """Latency targets, which the router meets for as many requests as it can. Left out: it seeks the least delay."""
 
     security: Security = Security()
     """Who may reach the pods, how they recognise each other, and how they protect what they exchange."""

@@ -1,4 +1,4 @@
-"""This module defines `spec.router`. The defaults of its limits and rules are those of the router's own Config."""
+"""This module defines `spec.router` and `spec.slo`. The defaults are those of the router's own Config."""
 
 from typing import Annotated, Literal
 
@@ -70,6 +70,16 @@ class Media(Section):
     """Hosts that media URLs may always name, as host or host:port. These may be private."""
 
 
+class Slo(Section):
+    """This section has the latency targets that 90% of requests should meet."""
+
+    ttft: Duration | None = None
+    """The time to the first token. Left out: no target."""
+
+    tpot: Duration | None = None
+    """A response's mean time for each further token. Left out: no target."""
+
+
 class Router(Section):
     """This section describes the OpenAI endpoint in front of the pools."""
 
@@ -90,6 +100,9 @@ class Router(Section):
 
     api_key_secret_ref: KeyRef | None = None
     """The Secret with the clients' keys, one a line, reread live. Left out: the operator makes NAME-api-key."""
+
+    split: Literal["auto", "always"] = "auto"
+    """With auto, each request takes the path that is predicted to cost least. With always, it uses every pool."""
 
     fallback: Fallback = Fallback()
     """Whether another engine does the work of a stage that is missing. If not, the request fails."""

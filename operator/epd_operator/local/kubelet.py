@@ -27,7 +27,7 @@ class PodList:
     """The list publishes the pods and their readiness in the file that the router reads in place of the API server."""
 
     def __init__(self, pods: Sequence[Pod], file: Path) -> None:
-        self._pods = pods
+        self._pods = [pod for pod in pods if not pod.is_router]  # a lone router has no peer, and not its pod's port
         self._file = file
         self._ready: set[tuple[str, str]] = set()
         self._changed = asyncio.Event()

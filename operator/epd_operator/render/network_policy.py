@@ -17,7 +17,7 @@ def ingress(spec: Spec, role: PodRole, names: Names, operator_namespace: str | N
     if not spec.security.network_policy.enabled:
         return []
     operator = _operator(operator_namespace) if operator_namespace else []
-    return list(_for_router(spec, operator) if role == "router" else _for_engines(spec, role, names, operator))
+    return list(_for_router(spec, names, operator) if role == "router" else _for_engines(spec, role, names, operator))
 
 
 def follower_ingress(spec: Spec, role: PodRole, names: Names) -> list[Object]:
@@ -37,8 +37,8 @@ def _operator(namespace: str) -> list[Object]:
     return [{"namespaceSelector": {"matchLabels": there}, "podSelector": {"matchLabels": named}}]
 
 
-def _for_router(spec: Spec, operator: list[Object]) -> Iterator[Object]:
-    """Yield the routers' rules. Scrapers get the metrics port alone, and clients get both ports."""
+def _for_router(spec: Spec, names: Names, operator: list[Object]) -> Iterator[Object]:
+    """Yield the routers' rules. Scrapers get the metrics port alone, clients both ports, and peers the API's."""
     policy, metrics_port = spec.security.network_policy, router_metrics_port(spec)
     if not policy.clients_from:
         yield {"ports": _tcp([HTTP_PORT, metrics_port])}
@@ -46,6 +46,7 @@ def _for_router(spec: Spec, operator: list[Object]) -> Iterator[Object]:
     yield {"from": [*_as_given(policy.clients_from), *operator], "ports": _tcp([HTTP_PORT, metrics_port])}
     if policy.metrics_from:
         yield {"from": _as_given(policy.metrics_from), "ports": _tcp([metrics_port])}
+    yield {"from": [{"podSelector": {"matchLabels": names.selector("router")}}], "ports": _tcp([HTTP_PORT])}
 
 
 def _for_engines(spec: Spec, role: Role, names: Names, operator: list[Object]) -> Iterator[Object]:

@@ -4,7 +4,7 @@ import msgspec
 
 from epd_connector.contracts.keys import KEY_VARIABLE
 from epd_connector.contracts.labels import KEY_ID_ANNOTATION, PROTOCOL, PROTOCOL_LABEL
-from epd_connector.contracts.router_config import CONFIG_VARIABLE, Config, Fallback, Limits, MediaRules
+from epd_connector.contracts.router_config import CONFIG_VARIABLE, Config, Fallback, Limits, MediaRules, Slo
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.plan import pod_layout
 from epd_operator.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
@@ -62,6 +62,8 @@ def _config(cluster: EPDCluster, key_id: str | None) -> Config:
         api_keys_file=None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
         keyring_folder=_KEYRING_FOLDER if key_id else None,
         held_for=frozenset(on_demand if spec.state == "Running" else ()),  # otherwise no pool would start for a request
+        split=spec.router.split,
+        slo=Slo(ttft=spec.slo.ttft, tpot=spec.slo.tpot),
         fallback=Fallback(encode=fallback.encode, prefill=fallback.prefill, decode=fallback.decode),
         limits=Limits(
             max_body_size=limits.max_body_size,

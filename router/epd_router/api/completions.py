@@ -25,7 +25,10 @@ class ChatRequest(InferenceRequest):
         return super().needs_one_engine or self._has_options_by_video()
 
     def contents(self) -> Iterator[object]:
-        return (each for message in self.fields["messages"] for each in contents_of(message.get("content")))
+        yield from map(self.fields.get, ("tools", "documents", "chat_template_kwargs"))
+        for message in self.fields["messages"]:
+            yield from contents_of(message.get("content"))
+            yield from map(message.get, ("reasoning", "tool_calls"))
 
     def for_decode(self, write: Write) -> Json:
         if not self.parts:
@@ -62,10 +65,6 @@ def refuse_embedded_reasoning(message: Json) -> None:
         raise embeddings_refused()
 
 
-_TOKENS_A_STEP = 64
-_TOKENS_COMPARED = 4096
-
-
 class CompletionRequest(InferenceRequest):
     """This is a request to /v1/completions, whose prompt is a text or tokens, or several of either."""
 
@@ -81,10 +80,4 @@ class CompletionRequest(InferenceRequest):
         return is_several or super().needs_one_engine
 
     def contents(self) -> Iterator[object]:
-        prompt = self.fields.get("prompt")
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            prompt = prompt[0]
-        if not isinstance(prompt, list):
-            return iter([prompt])
-        starts = range(0, min(len(prompt), _TOKENS_COMPARED), _TOKENS_A_STEP)
-        return (str(prompt[start : start + _TOKENS_A_STEP]) for start in starts)
+        yield self.fields.get("prompt")

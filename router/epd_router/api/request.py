@@ -79,6 +79,12 @@ class InferenceRequest:
         return model if isinstance(model := self.fields.get("model"), str) else None
 
     @property
+    def shows_each_token(self) -> bool:
+        """Return whether its tokens are streamed as they come. A parser holds back hidden reasoning and tool calls."""
+        get = self.fields.get
+        return get("stream") is True and get("include_reasoning") is not False and not get("tools")
+
+    @property
     def output_limit(self) -> int | None:
         for name in self.output_limits:
             if (limit := self.fields.get(name)) is not None:
@@ -93,7 +99,7 @@ class InferenceRequest:
         return [self.fields.get(name) or None for name in (*_MEDIA_OPTIONS, "cache_salt")]
 
     def contents(self) -> Iterator[object]:
-        """Yield the prompt's texts and Parts in order, exactly enough to tell which prompts start alike."""
+        """Yield the prompt's Parts and other values in order, which tell its length and how it starts."""
         return iter(())
 
     def call(self, body: Json) -> Call:

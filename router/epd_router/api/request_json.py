@@ -55,9 +55,6 @@ class LongStrings:
             pieces[index] = self._held[int(pieces[index])]
         return pieces
 
-    def start_of(self, text: str, size: int) -> bytes:
-        return start_of(self.pieces(text), size)
-
     def clear(self) -> None:
         self._held.clear()
 

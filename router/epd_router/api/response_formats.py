@@ -24,6 +24,18 @@ _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _PARAMS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict | None)
 
 
+class Usage(Struct):
+    """These are a response's counts of tokens, under the names of either API."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+_USAGE: msgspec.json.Decoder[Usage | None] = msgspec.json.Decoder(Usage | None)
+
+
 class JsonResponse(Struct):
     """This is a response that was not streamed, or a stream's summary. Only its transfer fields are decoded."""
 
@@ -36,6 +48,14 @@ class JsonResponse(Struct):
         fields = _FIELDS.decode(body)
         ec, kv = _PARAMS.decode(fields.get(EC_PARAMS, _NULL)), _PARAMS.decode(fields.get(KV_PARAMS, _NULL))
         return cls(fields, ec or {}, kv or {})
+
+    def tokens(self) -> tuple[int, int]:
+        """Return the lengths of the prompt and the output, or zeros if the response does not say."""
+        try:
+            usage = _USAGE.decode(self.fields.get("usage", _NULL)) or Usage()
+        except ValueError:
+            return 0, 0
+        return usage.prompt_tokens or usage.input_tokens, usage.completion_tokens or usage.output_tokens
 
     def take_cache_writes_of(self, prefill: Self) -> None:
         """Report prefill's count of cached tokens, as a decode engine counts only those that it computed itself."""
@@ -113,7 +133,9 @@ class _Chunk(Struct):
 class _Choices(ResponseFormat):
     """This is the format of chat, completions and transcriptions."""
 
-    special_events = re.compile(rb'"(?:error": ?\{|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens")')
+    special_events = re.compile(
+        rb'"(?:error": ?\{|(?:kv|ec)_transfer_params": ?\{|created_cache_tokens"|choices": ?\[\])'
+    )
 
     def begins(self, data: bytes) -> bool:
         chunk = msgspec.json.decode(data, type=_Chunk)

@@ -46,10 +46,12 @@ class ResponsesRequest(InferenceRequest):
         )
 
     def contents(self) -> Iterator[object]:
+        yield self.fields.get("tools")
         yield self.fields.get("instructions")
         items = self.fields["input"]
         for item in [{"content": items}] if isinstance(items, str) else items:
-            yield from contents_of(item.get("content", item.get("output")))
+            for key in (*_LISTS_OF_PARTS, "arguments"):
+                yield from contents_of(item.get(key))
 
     def for_decode(self, write: Write) -> Json:
         if not self.parts:

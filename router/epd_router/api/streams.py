@@ -17,7 +17,8 @@ class EventStream:
         self._read_some, self._format = read, response_format
         self._partial = bytearray()
         self._opening = b""
-        self._sent = 0
+        self.sent = 0
+        """How many events the client has been given."""
         self.on_response: Callable[[JsonResponse], None] = lambda _: None
         """This is told what an event says of the whole response, before the client gets it."""
 
@@ -45,10 +46,10 @@ class EventStream:
             if response_format.special_events.search(events):
                 for event in events.split(END)[:-1]:
                     yield self._inspected(event) + END
-                    self._sent += 1
+                    self.sent += 1
             else:
                 yield events
-                self._sent += events.count(END)
+                self.sent += events.count(END)
             if response_format.ends(events):
                 break
             events = await self._read()
@@ -56,7 +57,7 @@ class EventStream:
             await self._read_some()  # the end of the body, after which the connection can be used again
 
     def error_events(self, error: ApiError) -> bytes:
-        return self._format.error_events(error, self._sent)
+        return self._format.error_events(error, self.sent)
 
     async def _read(self) -> bytes:
         """Return one or more whole events."""

@@ -20,6 +20,8 @@ class EmbeddingTransfer(ABC):
     """Whether the consumer can receive embeddings."""
     is_shareable = False
     """Whether other requests can use what an encoder returned."""
+    is_in_place = False
+    """Whether the consumer is meant to encode the items itself."""
 
     def __init__(self, media: Media) -> None:
         self._media = media

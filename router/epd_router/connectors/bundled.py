@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from epd_connector.contracts.handoff import MAX_PEERS_ASKED, PEERS_KEY, REPORT_KEY, Offer, Ticket, read_offer
+from epd_connector.contracts.handoff import (
+    IN_PLACE_KEY,
+    MAX_PEERS_ASKED,
+    PEERS_KEY,
+    REPORT_KEY,
+    Offer,
+    Ticket,
+    read_offer,
+)
 from epd_connector.contracts.router_config import Config
 from epd_connector.transport.leases import LeaseKeeper
 from epd_router.api.parts import Part
@@ -43,6 +51,8 @@ class BundledEmbeddings(EmbeddingTransfer):
 
     def for_consumer(self, engine: Engine) -> Json:
         entries = self._media.entries()
+        if self.is_in_place and not entries:
+            return {IN_PLACE_KEY: True} if "encode" in engine.stages and self._media.unencoded() else {}
         may_receive = entries or (self._config.shared_storage and "encode" in engine.stages and self._media.unencoded())
         return {**entries, REPORT_KEY: True} if may_receive else entries
 

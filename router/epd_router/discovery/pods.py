@@ -98,6 +98,14 @@ class Pod(Struct):
         is_ours = labels.get(CLUSTER_LABEL) == cluster and labels.get(PROTOCOL_LABEL) == str(PROTOCOL)
         return is_ours and labels.get(ROLE_LABEL) in ROLES
 
+    def router_address(self, cluster: str) -> str | None:
+        """Return the host and port of a router that can be told of this one's calls."""
+        found = (self.metadata.labels.get(name) for name in (CLUSTER_LABEL, ROLE_LABEL, PROTOCOL_LABEL))
+        if tuple(found) != (cluster, "router", str(PROTOCOL)) or not self.can_serve:
+            return None
+        ports = (port for container in self.spec.containers for port in container.ports if port.name == "http")
+        return next((host_and_port(self.status.address, port.container_port) for port in ports), None)
+
     @property
     def key_id(self) -> str:
         return key_id_in(self.metadata.annotations)

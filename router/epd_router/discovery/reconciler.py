@@ -58,6 +58,7 @@ class PodReconciler:
         keyless = serving.keys() - self._keys.keys()
         for name in keyless - self.endpoints.keyless:
             log.warning("Pod %s is not used until the router can read its cache key", name)
+        self.endpoints.routers = {at for pod in self._pods.values() if (at := pod.router_address(self._config.cluster))}
         self.endpoints.set_pods(
             {name: engines_of(pods[name], key, self._config) for name, key in self._keys.items()},
             keyless=keyless,

@@ -47,6 +47,11 @@ class Engine(Struct, frozen=True, cache_hash=True):
     description: Description = Description()
 
     @property
+    def target(self) -> str:
+        """Return the name by which every router knows it."""
+        return f"{self.name} {self.rank}" if self.rank else self.name
+
+    @property
     def authority(self) -> str:
         return host_and_port(self.host, self.port)
 

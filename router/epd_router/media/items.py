@@ -31,6 +31,8 @@ class Item(msgspec.Struct, frozen=True):
 
     id: str
     data_url: str
+    size: int = 1
+    """The pixels of an image, or else the bytes."""
 
 
 class MediaLoader:
@@ -63,8 +65,10 @@ class MediaLoader:
             # Entries on users' disks are found by the id, so what it covers may change only to drop wrong ones.
             version = [_VIDEO_ID_VERSION] if part.modality == "video" else []
             context = strings.pieces([part.modality, is_frame_list, scope, *version], "sorted")
-            items[part] = Item(await self._hash(context + data), fetched.get(part.url, part.url))
-            await pixels.add(part.modality, is_frame_list, urls[part.url])
+            item_id = await self._hash(context + data)
+            area = await pixels.add(part.modality, is_frame_list, urls[part.url])
+            size = area if area and part.modality == "image" else sum(map(len, data))
+            items[part] = Item(item_id, fetched.get(part.url, part.url), size)
         return items
 
     async def _download(self, written: Sequence[Piece], times: int, strings: LongStrings, quota: DownloadQuota) -> str:

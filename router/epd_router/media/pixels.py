@@ -96,10 +96,10 @@ class PixelCounter:
         self._limits = limits
         self._total = 0
 
-    async def add(self, modality: Modality, is_frame_list: bool, data_url: Sequence[Piece]) -> None:
-        """Count an item once more, as an engine decodes it for each part that shows it."""
+    async def add(self, modality: Modality, is_frame_list: bool, data_url: Sequence[Piece]) -> int:
+        """Return an item's pixels, and count them once more, as an engine decodes it for each part that shows it."""
         if modality == "audio":
-            return
+            return 0
         kind: Kind = "frames" if modality == "video" and is_frame_list else modality
         what = "A video frame" if modality == "video" else "An image"
         if kind == "frames":
@@ -121,6 +121,7 @@ class PixelCounter:
                 f"The request's images have {self._total} pixels or more; "
                 f"the most is {most} (router.limits.maxRequestPixels)"
             )
+        return pixels
 
 
 async def _scan_frames(pieces: Sequence[Piece]) -> int | None:

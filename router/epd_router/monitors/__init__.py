@@ -1,1 +1,1 @@
-"""Monitors check the engines in the background: that they run, and that bytes cross between them."""
+"""Monitors work in the background: they check that engines run and bytes cross, and inform the other routers."""

@@ -1,5 +1,6 @@
 """A request's context is all that the pipeline remembers of it. Its other parts are shared by all requests."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,6 +11,7 @@ from epd_router.api.response_formats import JsonResponse
 from epd_router.api.streams import EventStream
 from epd_router.connectors.base import EmbeddingTransfer, KVTransfer
 from epd_router.engine_client.engine import Engine
+from epd_router.pipeline.prompts import Reading
 from epd_router.pipeline.retry import Failures
 from epd_router.pipeline.stages import Payload
 from epd_router.scheduling.types import UNSPLIT, SchedulingResult
@@ -40,7 +42,8 @@ class RequestContext(Payload):
     stages: frozenset[Stage] = field(kw_only=True)
     """Those that the request can be split into."""
     failures: Failures = field(default_factory=Failures)
-    prefix_hashes: list[int] | None = None
+    arrival: float = field(default_factory=time.monotonic)
+    reading: Reading | None = None
     embeddings: EmbeddingTransfer | None = None
     """It outlives an attempt if the next can use what has been encoded."""
     had_dry_run: bool = False
@@ -69,6 +72,10 @@ class Attempt:
     """Those that hold the items, if all are encoded."""
     consumer: Engine | None = None
     """The prefill or decode engine that was called last."""
+    call: int = 0
+    """That call's number in the ledger, until it has ended."""
+    output: int = 0
+    """The tokens of the response, once `usage` has told them."""
     prefilled: JsonResponse | None = None
     kv: KVTransfer | None = None
     reported: set[str] = field(default_factory=set)

@@ -1,21 +1,21 @@
 """The director takes a request from its first attempt to the last byte of its response, in one loop:
 
 1. Admit: the request waits in the queue while no engines can serve it.
-2. Schedule: all the engines of an attempt are chosen at once.
-3. Run: encode, prefill and decode are called in turn, up to the first token.
+2. Schedule: the attempt's path and engines are chosen.
+3. Run: encode, prefill and decode are called in turn, up to the first token. Each one's end chooses the next again.
 4. Classify: a failure rules something out, and the loop begins again with what is left.
 5. Respond: the engine's response is relayed to the client.
 
 An attempt also ends, with no failure, if a pod that it has yet to call leaves the endpoint registry.
 """
 
-from contextlib import closing
+import asyncio
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
-from epd_connector.contracts.router_config import Fallback
 from epd_router.api.response_formats import JsonResponse
 from epd_router.engine_client.client import OpenResponse
 from epd_router.engine_client.engine import Engine
@@ -24,7 +24,8 @@ from epd_router.flowcontrol.queue import Queue, Wait
 from epd_router.pipeline.context import Attempt, RequestContext, ResponseWriter
 from epd_router.pipeline.encoding import ItemEncoder
 from epd_router.pipeline.placement import Placement
-from epd_router.pipeline.retry import ITEM_LOST, PAGES_LOST, lost_transfer, no_fallback
+from epd_router.pipeline.predictor import Predictor
+from epd_router.pipeline.retry import ITEM_LOST, PAGES_LOST, lost_transfer
 from epd_router.pipeline.stages import Stages, report_in
 from epd_router.scheduling.types import UNSPLIT, SchedulingResult
 from epd_router.state.in_flight import InFlight
@@ -35,9 +36,9 @@ from epd_router.state.transfer_stats import Transfer, TransferStats
 class Director:
     """This serves every request that goes through the stages."""
 
-    _fallback: Fallback
     _queue: Queue
     _placement: Placement
+    _predictor: Predictor
     _encoder: ItemEncoder
     _stages: Stages
     _in_flight: InFlight
@@ -52,7 +53,8 @@ class Director:
                     context.release_embeddings()
                     await self._queue.wait(result, len(context.media.unencoded()), context.stats)
                 attempt = self._begin(context, result)
-                with attempt.usage:
+                with attempt.usage, ExitStack() as at_the_end:
+                    at_the_end.callback(self._predictor.end, attempt)
                     try:
                         response = await self._run(context, attempt)
                     except EngineFailure as failure:
@@ -68,20 +70,20 @@ class Director:
             context.release_embeddings()
 
     def _begin(self, context: RequestContext, result: SchedulingResult) -> Attempt:
-        if context.request.generates:
-            context.stats.prefill = "none" if "prefill" in result.stages else "local"
-            if context.request.parts:
-                context.stats.encode = "none" if "encode" in result.stages else "local"
+        if context.request.generates and context.request.parts:
+            context.stats.encode = "none" if "encode" in result.stages else "local"
+        _note_path(context, result)
         if not (context.embeddings and context.embeddings.suits(result.prompt_engine)):
             context.release_embeddings()
             context.embeddings = self._stages.begin_transfer(context, result.encoders, result.prompt_engine)
+        context.embeddings.is_in_place = "encode" not in result.stages
         return Attempt(result, context.embeddings, self._in_flight.on(result.prefill, result.decode))
 
     async def _run(self, context: RequestContext, attempt: Attempt) -> OpenResponse | None:
         """Return the response once it has begun, or None if the request must be scheduled again."""
-        result = attempt.result
-        if "encode" in result.stages and not await self._encode(context, attempt):
+        if "encode" in attempt.result.stages and not await self._encode(context, attempt):
             return None
+        result = attempt.result
         for stage in result.missing:
             if stage != "encode":
                 context.stats.fallbacks[stage] = context.failures.reason(stage)
@@ -92,30 +94,36 @@ class Director:
     async def _encode(self, context: RequestContext, attempt: Attempt) -> bool:
         """Get the items encoded, or leave them to the next engine. Return whether the attempt goes on."""
         result, media, placement = attempt.result, context.media, self._placement
-        if context.has_lost_items and self._fallback.encode:
+        if context.has_lost_items and placement.may_encode_in_place(context, result):
             return self._leave_items(context, attempt, ITEM_LOST)
         if attempt.embeddings.is_possible and result.encoders and media.unencoded():
-            with context.stats.timing("encode"):
-                if not context.had_dry_run and self._encoder.is_worth_a_dry_run(context, attempt):
-                    context.had_dry_run = True
-                    if await self._stages.fails_dry_run(context, result.prompt_engine):
-                        context.stages = UNSPLIT  # one engine then refuses it in its own words
-                        return False
-                await self._encoder.encode_all(context, attempt)
+            with context.stats.timing("encode"), self._predictor.encoding(context, attempt) as calls:
+                if await self._fails_dry_run(context, attempt):
+                    context.stages = UNSPLIT  # one engine then refuses it in its own words
+                    return False
+                await self._encoder.encode_all(context, attempt, calls)
         if placement.must_replace(context, result.prefill, result.decode):
             return False
         if media.is_encoded:
             attempt.encoders = media.encoders()
             context.stats.encode = "cached" if context.index_hits == len(media.encodings) else "remote"
+            if attempt.embeddings.is_shareable and context.stats.encode == "remote":
+                _move(context, attempt, placement.after_encoding(context, result))
             return True
         if placement.must_replace(context, *result.encoders):
             return False
         reason = context.failures.reason("encode") if attempt.embeddings.is_possible else "no_consumer"
-        if self._fallback.encode:
+        if placement.may_encode_in_place(context, result):
             return self._leave_items(context, attempt, reason)
         if any(map(placement.has_left, result.encoders)):
             return False
-        raise no_fallback("encode", reason)
+        raise placement.unavailable("encode", reason)
+
+    async def _fails_dry_run(self, context: RequestContext, attempt: Attempt) -> bool:
+        if context.had_dry_run or not self._encoder.is_worth_a_dry_run(context, attempt):
+            return False
+        context.had_dry_run = True
+        return await self._stages.fails_dry_run(context, attempt.result.prompt_engine)
 
     def _leave_items(self, context: RequestContext, attempt: Attempt, reason: str) -> bool:
         context.stats.fallbacks["encode"] = reason
@@ -127,16 +135,19 @@ class Director:
         decode = attempt.result.decode
         attempt.consumer, context.stats.engines["prefill"] = engine, engine.name
         attempt.usage.need("prefill", 1)
+        self._book(context, attempt, engine, responds=False)
         with context.stats.timing("prefill"):
             attempt.prefilled, attempt.kv = await self._stages.prefill(context, engine, attempt.embeddings, decode)
+        self._predictor.first_token(attempt)
+        self._predictor.read_usage(context, attempt, attempt.prefilled)
         context.stats.prefill = "remote"
         attempt.usage.leave(engine)
         self._end_prompt(attempt, engine)
         self._read_embeddings_report(context, attempt, engine, attempt.prefilled)
-        if self._placement.must_replace(context, decode):
-            if not (other := self._placement.replacement(context, decode)):
-                attempt.kv.release()
-                return False
+        if not (other := self._placement.after_prefill(context, attempt.result)):
+            attempt.kv.release()
+            return False
+        if other != decode:
             attempt.result = replace(attempt.result, decode=other)
             attempt.usage.leave(decode)
             attempt.usage.place(other)
@@ -146,18 +157,30 @@ class Director:
         result, engine = attempt.result, attempt.result.decode
         attempt.consumer, context.stats.engines["decode"] = engine, engine.name
         attempt.usage.need("decode", 1)
-        if not attempt.kv and ("prefill" in result.stages or engine.role == "prefill"):
+        if not attempt.kv and ("prefill" in result.stages or "prefill" in result.skipped or engine.role == "prefill"):
             attempt.usage.need("prefill", 1)
-        with context.stats.timing("decode"):
-            response = await self._stages.decode(context, engine, attempt.embeddings, attempt.kv)
+        due_in, timer = self._book(context, attempt, engine, responds=True), None
+        if result.skipped and due_in is not None:  # or skipped pools would be scaled for the whole response's time
+            timer = asyncio.get_running_loop().call_later(due_in, _end_needs, attempt)
+        try:
+            with context.stats.timing("decode"):
+                response = await self._stages.decode(context, engine, attempt.embeddings, attempt.kv)
+        finally:
+            if timer:
+                timer.cancel()
+        self._predictor.first_token(attempt)
         self._end_prompt(attempt, engine)
         if attempt.kv and attempt.kv.is_needed:
             self._transfers.add(Transfer("kv", [result.prompt_engine], engine))
         return response
 
+    def _book(self, context: RequestContext, attempt: Attempt, engine: Engine, *, responds: bool) -> float | None:
+        if "encode" in attempt.result.skipped and not attempt.kv:
+            attempt.usage.need("encoder", len(context.media.unencoded()))
+        return self._predictor.call(context, attempt, engine, responds=responds)
+
     def _end_prompt(self, attempt: Attempt, engine: Engine) -> None:
-        attempt.usage.need("encoder", 0)
-        attempt.usage.need("prefill", 0)
+        _end_needs(attempt)
         if attempt.embeddings.is_pushed_to(engine):
             self._transfers.add(Transfer("embeddings", attempt.encoders, engine))
 
@@ -179,8 +202,8 @@ class Director:
                 if engine == result.prompt_engine:
                     self._suspect(context, Transfer("embeddings", attempt.encoders, engine), lost)
                 if context.has_lost_items:  # twice, so it may be the engine
-                    if not placement.replacement(context, engine):
-                        raise no_fallback("encode", lost)
+                    if not placement.has_replacement(context, engine):
+                        raise placement.unavailable("encode", lost)
                     placement.add_failure(context, engine, failure)
                 context.has_lost_items = True
             context.release_embeddings()
@@ -200,11 +223,13 @@ class Director:
             context.media.forget_items()
             if isinstance(body := response.body, JsonResponse):
                 self._read_response(context, attempt, body)
+                self._predictor.complete(context, attempt)
                 await writer.send(200, body.for_client())
                 return
             body.on_response = partial(self._read_response, context, attempt)
             try:
                 await writer.send_stream(body)
+                self._predictor.complete(context, attempt, body.sent)
             except EngineFailure as failure:
                 self._placement.count_failure("decode", failure)
                 message = f"The engine stopped before the answer was complete ({failure.reason})"
@@ -213,6 +238,7 @@ class Director:
     def _read_response(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
         """Take decode's reports on its transfers from the response, and give it prefill's count of cache writes."""
         result = attempt.result
+        self._predictor.read_usage(context, attempt, response)
         self._read_embeddings_report(context, attempt, result.decode, response)
         if not (attempt.kv and attempt.prefilled):
             return
@@ -235,3 +261,24 @@ class Director:
         attempt.reported.add("embeddings")
         if report.failure:
             self._encoder.distrust_index(context)
+
+
+def _note_path(context: RequestContext, result: SchedulingResult) -> None:
+    context.stats.skipped = result.skipped
+    if context.request.generates:
+        context.stats.prefill = "none" if "prefill" in result.stages else "local"
+
+
+def _move(context: RequestContext, attempt: Attempt, result: SchedulingResult) -> None:
+    """Go on with other prefill and decode engines."""
+    for engine in filter(None, (attempt.result.prefill, attempt.result.decode)):
+        attempt.usage.leave(engine)
+    for engine in filter(None, (result.prefill, result.decode)):
+        attempt.usage.place(engine)
+    attempt.result = result
+    _note_path(context, result)
+
+
+def _end_needs(attempt: Attempt) -> None:
+    attempt.usage.need("encoder", 0)
+    attempt.usage.need("prefill", 0)

@@ -9,10 +9,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from epd_router.api.parts import Part
+from epd_router.api.response_formats import JsonResponse
 from epd_router.errors import ApiError, EngineFailure
 from epd_router.media.tasks import together
 from epd_router.pipeline.context import Attempt, RequestContext
 from epd_router.pipeline.placement import Placement
+from epd_router.pipeline.predictor import EncoderCalls
 from epd_router.pipeline.stages import Stages
 from epd_router.state.encoder_cache_index import EncoderCacheIndex, Key
 from epd_router.state.in_flight import InFlight
@@ -34,14 +36,15 @@ class ItemEncoder:
     _in_flight: InFlight
     _metrics: Metrics
 
-    async def encode_all(self, context: RequestContext, attempt: Attempt) -> None:
+    async def encode_all(self, context: RequestContext, attempt: Attempt, calls: EncoderCalls) -> None:
         if not context.media.encodings:
             context.index_hits = 0
         files = asyncio.Semaphore(FILES_PER_ENCODER * len(attempt.result.encoders))
 
         async def encode(item_id: str, part: Part) -> None:
             async with nullcontext() if part.modality == "image" else files:
-                await self._encode(context, attempt, item_id, part)
+                response = await self._encode(context, attempt, item_id, part)
+            calls.done(item_id, response)
 
         await together(encode(item_id, part) for item_id, part in context.media.unencoded().items())
 
@@ -58,22 +61,24 @@ class ItemEncoder:
             self._index.forget(key)
         context.trusts_index = False
 
-    async def _encode(self, context: RequestContext, attempt: Attempt, item_id: str, part: Part) -> None:
+    async def _encode(self, context: RequestContext, attempt: Attempt, item_id: str, part: Part) -> JsonResponse | None:
+        """Return the encoder's response, if one was called and has encoded the item."""
         if not attempt.embeddings.is_shareable:
-            await self._call_encoders(context, attempt, item_id, part)
-            return
+            return await self._call_encoders(context, attempt, item_id, part)
         context.index_keys.append(key := Key(attempt.result.decode.fingerprint, item_id))
         if context.trusts_index and (encoding := await self._index.find(key)):
             context.media.encodings[item_id] = encoding
             context.index_hits += 1
             self._metrics.hits["encode"].inc()
-            return
+            return None
         with self._index.encoding(key):
-            if await self._call_encoders(context, attempt, item_id, part):
+            if response := await self._call_encoders(context, attempt, item_id, part):
                 self._index.add(key, context.media.encodings[item_id])
+            return response
 
-    async def _call_encoders(self, context: RequestContext, attempt: Attempt, item_id: str, part: Part) -> bool:
-        """Return whether one of them has encoded the item."""
+    async def _call_encoders(
+        self, context: RequestContext, attempt: Attempt, item_id: str, part: Part
+    ) -> JsonResponse | None:
         placement = self._placement
         for encoder in (in_order := placement.encoders(item_id, attempt.result)):
             if not placement.may_call(context, encoder):
@@ -82,14 +87,12 @@ class ItemEncoder:
             try:
                 with self._in_flight.on(encoder) as usage:
                     usage.need("encoder", 1)
-                    await self._stages.encode(context, encoder, attempt.embeddings, part, others)
+                    return await self._stages.encode(context, encoder, attempt.embeddings, part, others)
             except EngineFailure as failure:
                 placement.add_failure(context, encoder, failure)
                 placement.back_off(encoder)
             except ApiError as refusal:
                 if _PAST_THE_ENCODERS_BUDGET not in refusal.body:
                     raise
-                return False  # another pool's budget may be larger, and otherwise that pool refuses it too
-            else:
-                return True
-        return False
+                break  # another pool's budget may be larger, and otherwise that pool refuses it too
+        return None

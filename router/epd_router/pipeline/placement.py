@@ -5,6 +5,7 @@ It gives them that state as plain values, and records what they decide.
 
 import logging
 import random
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -15,12 +16,14 @@ from epd_router.engine_client.engine import Engine
 from epd_router.errors import ASLEEP, ApiError, EngineFailure
 from epd_router.flowcontrol.queue import FOR_A_DESCRIPTION, Wait, wait_for_pools
 from epd_router.pipeline.context import RequestContext
+from epd_router.pipeline.predictor import Predictor
 from epd_router.pipeline.retry import PAGES_LOST, no_fallback
 from epd_router.scheduling import filters, scheduler
-from epd_router.scheduling.types import Load, SchedulingRequest, SchedulingResult
+from epd_router.scheduling.types import Group, Load, SchedulingRequest, SchedulingResult
+from epd_router.state.encoder_cache_index import EncoderCacheIndex, Key
 from epd_router.state.endpoints import EndpointRegistry
 from epd_router.state.in_flight import Backoff, InFlight
-from epd_router.state.prefix_index import PrefixIndex, prefix_hashes
+from epd_router.state.ledgers import now
 from epd_router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -30,27 +33,59 @@ class Placement:
     """This says which engines a request calls next, given what has failed for it."""
 
     def __init__(
-        self, config: Config, endpoints: EndpointRegistry, in_flight: InFlight, prefixes: PrefixIndex, metrics: Metrics
+        self,
+        config: Config,
+        endpoints: EndpointRegistry,
+        in_flight: InFlight,
+        predictor: Predictor,
+        index: EncoderCacheIndex,
+        metrics: Metrics,
     ) -> None:
         self._config, self._endpoints, self._in_flight = config, endpoints, in_flight
-        self._prefixes, self._metrics = prefixes, metrics
+        self._predictor, self._index, self._metrics = predictor, index, metrics
         self._backoff = Backoff()
 
     def schedule(self, context: RequestContext) -> SchedulingResult | Wait:
         """Choose the engines of the next attempt, or have the request wait, or raise the error that ends it."""
-        request, result = self._consult_scheduler(context)
+        result = self._consult_scheduler(context)
         if self._endpoints.is_joining and not (
-            result and not result.missing and result.decode.description.serves(request.model)
+            result and not result.missing and result.decode.description.serves(context.request.model)
         ):
             return FOR_A_DESCRIPTION
         if not result or result.forbidden:
-            return self.wait_or_refuse(context, request.fallback, result.forbidden if result else None)
+            forbidden, fallback = result.forbidden if result else None, self._config.fallback
+            return self.wait_or_refuse(
+                context, replace(fallback, **{forbidden: False}) if forbidden else fallback, forbidden
+            )
         self._backoff.next_turn()
-        if context.prefix_hashes:
-            self._prefixes.add(context.prefix_hashes, result.prompt_engine)
-            if result.prompt_engine in request.prefix_engines:
-                self._metrics.hits["prefill"].inc()
+        if result.cached:
+            self._metrics.hits["prefill"].inc()
         return result
+
+    def after_encoding(self, context: RequestContext, result: SchedulingResult) -> SchedulingResult:
+        """Choose the other engines again, now that the items are encoded, among those that can fetch them."""
+        fingerprint = result.decode.fingerprint
+        groups = filters.by_fingerprint(one for one in self.remaining(context) if one.fingerprint == fingerprint)
+        later = scheduler.schedule(self._request(context), groups, self._load())
+        return later if later and later.encoders and later.missing == result.missing else result
+
+    def after_prefill(self, context: RequestContext, result: SchedulingResult) -> Engine | None:
+        """Choose the decode engine again, now that the prompt is computed. Return None if none can read its pages."""
+        kind = result.decode.role, result.decode.fingerprint
+        if not (engines := [one for one in self.remaining(context) if (one.role, one.fingerprint) == kind]):
+            return None if self.must_replace(context, result.decode) else result.decode
+        if len(engines) == 1:
+            return engines[0]
+        has_bytes = bool(context.request.parts) and not context.media.by_metadata
+        return scheduler.after_prefill(
+            self._request(context), result.prefill, engines, self._load(), has_bytes=has_bytes
+        )
+
+    def may_encode_in_place(self, context: RequestContext, result: SchedulingResult) -> bool:
+        return scheduler.may_fall_back("encode", self._request(context), result.prefill, result.decode)
+
+    def unavailable(self, stage: Stage, reason: str) -> ApiError:
+        return no_fallback(stage, reason, self._config.fallback)
 
     def wait_or_refuse(self, context: RequestContext, fallback: Fallback, forbidden: Stage | None = None) -> Wait:
         """Have a request that cannot be served wait for the pools that would change that, or raise its error."""
@@ -62,7 +97,7 @@ class Placement:
             if wait := wait_for_pools(self._config, context.stages, fallback, running, usable):
                 return wait
         if stage := forbidden or (None if fallback.decode else "decode"):
-            raise no_fallback(stage, failures.reason(stage))
+            raise self.unavailable(stage, failures.reason(stage))
         raise failures.last_error()
 
     def remaining(self, context: RequestContext) -> Sequence[Engine]:
@@ -78,17 +113,16 @@ class Placement:
             return False
         if any(map(self._endpoints.is_asleep, gone)):
             return True
-        _, result = self._consult_scheduler(context)
+        result = self._consult_scheduler(context)
         return result is not None and not result.forbidden
 
-    def replacement(self, context: RequestContext, engine: Engine) -> Engine | None:
-        """Choose an engine of another pod that could take this one's place."""
-        others = context.failures.replacements(engine, self._serving(context), self._endpoints.joined)
-        return scheduler.pick_lightest(others, self._load(), random.getrandbits(32)) if others else None
+    def has_replacement(self, context: RequestContext, engine: Engine) -> bool:
+        """Return whether an engine of another pod could take this one's place."""
+        return bool(context.failures.replacements(engine, self._serving(context), self._endpoints.joined))
 
     def encoders(self, item_id: str, result: SchedulingResult) -> Sequence[Engine]:
         """Return the encoders in the order in which they are tried for an item."""
-        return scheduler.order_encoders(item_id, result.encoders, self._load())
+        return scheduler.order_encoders(item_id, result, self._load())
 
     def has_left(self, engine: Engine) -> bool:
         return engine not in self._endpoints.joined
@@ -112,31 +146,40 @@ class Placement:
 
     def add_lost_pages(self, context: RequestContext, prefill: Engine, decode: Engine) -> None:
         """Blame prefill, after a second decode pod has had a turn: a failed read looks like decode's own fault."""
-        if context.failures.suspect is None and self.replacement(context, decode):
+        if context.failures.suspect is None and self.has_replacement(context, decode):
             log.warning("decode pod %s failed a call, or could not read from %s", decode.name, prefill.name)
             context.failures = replace(context.failures, suspect=decode)
         else:
             self.add_failure(context, prefill, EngineFailure(PAGES_LOST))
 
-    def _consult_scheduler(self, context: RequestContext) -> tuple[SchedulingRequest, SchedulingResult | None]:
-        body, stages, groups = context.request, context.stages, filters.by_fingerprint(self.remaining(context))
-        has_choice = any(len(scheduler.prompt_pool(group, stages)) > 1 for group in groups)
-        if has_choice and context.prefix_hashes is None and body.generates:
-            context.prefix_hashes = prefix_hashes(body, context.media)
-        hashes = context.prefix_hashes
-        request = SchedulingRequest(
-            stages,
-            self._config.fallback,
-            body.model,
-            body.output_limit,
-            prefix_hash=hashes[0] if hashes else None,
-            prefix_engines=self._prefixes.match(hashes) if hashes else (),
+    def _consult_scheduler(self, context: RequestContext) -> SchedulingResult | None:
+        groups = filters.by_fingerprint(self.remaining(context))
+        return scheduler.schedule(self._request(context, groups), groups, self._load())
+
+    def _request(self, context: RequestContext, groups: Sequence[Group] = ()) -> SchedulingRequest:
+        config, media, prompt = self._config, context.media, self._predictor.prompt_of(context)
+        encoded = set(media.encodings)
+        for encoder in (group["encoder"][0] for group in groups if prompt.items and group["encoder"]):
+            encoded |= {item.id for item in prompt.items if self._index.has(Key(encoder.fingerprint, item.id))}
+        # After a failure, work that another engine does must show as a fallback and not as a choice.
+        has_failed = context.failures.calls or context.failures.suspect or context.has_lost_items
+        return SchedulingRequest(
+            context.stages,
+            prompt,
+            config.fallback,
+            "always" if has_failed else config.split,
+            config.slo,
+            context.request.model,
+            encoded,
+            keeps_encoders=bool(media.encodings),
+            by_metadata=media.by_metadata if media.is_encoded else self._predictor.expects_metadata(prompt),
+            buffer_tokens=self._predictor.tokens_in(config.encoder_buffer_size),
+            elapsed=1000 * (time.monotonic() - context.arrival),
             seed=random.getrandbits(32),
         )
-        return request, scheduler.schedule(request, groups, self._load())
 
     def _serving(self, context: RequestContext) -> Sequence[Engine]:
         return filters.serving(context.request.model, self._endpoints.usable, self._endpoints.joined)
 
     def _load(self) -> Load:
-        return Load(self._in_flight.by_engine, self._backoff.until)
+        return Load(self._predictor.ledgers.tracker, now(), self._in_flight.by_engine, self._backoff.until)

@@ -10,7 +10,7 @@ from typing import Final, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from epd_connector.contracts.router_config import ROLE_OF, Stage
+from epd_connector.contracts.router_config import ROLE_OF, Fallback, Stage
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ApiError, EngineFailure
 
@@ -84,5 +84,6 @@ class Failures(Struct, frozen=True):
         return reason != "unreachable" and (reason != "aborted" or engine in joined)
 
 
-def no_fallback(stage: Stage, reason: str) -> ApiError:
-    return ApiError.of(503, f"The {stage} stage is unavailable ({reason}), and router.fallback.{stage} is false")
+def no_fallback(stage: Stage, reason: str, fallback: Fallback) -> ApiError:
+    why = "no other engine can do its work" if fallback.allows(stage) else f"router.fallback.{stage} is false"
+    return ApiError.of(503, f"The {stage} stage is unavailable ({reason}), and {why}")

@@ -59,11 +59,13 @@ class Stages:
 
     async def encode(
         self, payload: Payload, engine: Engine, embeddings: EmbeddingTransfer, part: Part, others: Sequence[Engine] = ()
-    ) -> None:
+    ) -> JsonResponse:
         """Have one item encoded, and add its encoding to the payload's media. The `others` may have it already."""
         fields = _transfer_fields(embeddings.for_encoder(part, others), {})
         call = embeddings.with_late_release(payload.request.encoder_call(payload.media.with_bytes(part), fields))
-        embeddings.accept(engine, part, (await self._client.call(engine, call, payload.headers)).ec_params)
+        response = await self._client.call(engine, call, payload.headers)
+        embeddings.accept(engine, part, response.ec_params)
+        return response
 
     async def prefill(
         self, payload: Payload, engine: Engine, embeddings: EmbeddingTransfer, decode: Engine

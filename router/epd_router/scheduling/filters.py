@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from epd_router.engine_client.engine import Engine
+from epd_router.prediction.prompt import PromptItem
 from epd_router.scheduling.types import Group, Load
 
 
@@ -27,9 +28,23 @@ def by_fingerprint(engines: Iterable[Engine]) -> list[Group]:
     return list(groups.values())
 
 
-def least_loaded(engines: Sequence[Engine], load: Load, margin: int = 0) -> list[Engine]:
-    """Keep those with at most `margin` more in flight than the lightest. One that sits out is kept only if all do."""
-    engines = [engine for engine in engines if engine not in load.backed_off] or engines
-    counts = [load.in_flight.get(engine, 0) for engine in engines]
-    most = min(counts) + margin
-    return [engine for engine, count in zip(engines, counts, strict=True) if count <= most]
+def available(engines: Sequence[Engine], load: Load) -> Sequence[Engine]:
+    """Keep those that do not sit out, or all if all do."""
+    return ([engine for engine in engines if engine not in load.backed_off] or engines) if load.backed_off else engines
+
+
+def has_tower(engine: Engine, items: Sequence[PromptItem]) -> bool:
+    """Return whether the engine can encode these items itself."""
+    lacking = engine.description.loaded.without_tower
+    return not (lacking and any(item.modality in lacking for item in items))
+
+
+def takes_embeddings(engine: Engine) -> bool:
+    """Return whether encoders can reach the engine. With Mooncake, only one pool is made to receive."""
+    return bool(engine.inbox) or not engine.has_mooncake
+
+
+def responds_alike(engine: Engine, other: Engine) -> bool:
+    """Return whether a client could not tell which responded. A flag on one pool alone, such as a parser, would."""
+    one, two = engine.description, other.description
+    return (one.loaded.settings, one.max_model_len) == (two.loaded.settings, two.max_model_len)

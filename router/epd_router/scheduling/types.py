@@ -1,12 +1,15 @@
 """These plain values go into the scheduler and come out of it."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 
 from msgspec import Struct
 
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.router_config import Fallback, Stage
+from epd_connector.contracts.router_config import Fallback, SkipReason, Slo, Split, Stage
 from epd_router.engine_client.engine import Engine
+from epd_router.prediction.load import LoadTracker
+from epd_router.prediction.prompt import Prompt
 
 Group = dict[Role, list[Engine]]
 """The engines of one fingerprint, by pool. Caches move only within a group."""
@@ -20,38 +23,56 @@ class SchedulingRequest(Struct, frozen=True):
 
     stages: frozenset[Stage]
     """Those that it can be split into."""
-    fallback: Fallback
+    prompt: Prompt = Prompt()
+    fallback: Fallback = Fallback()
+    split: Split = "auto"
+    slo: Slo = Slo()
     model: str | None = None
-    output_limit: int | None = None
-    prefix_hash: int | None = None
-    """Of the prompt's shortest start, if it is long enough to have one."""
-    prefix_engines: Sequence[Engine] = ()
-    """Those that were sent a start of the prompt, the one with the longest first."""
+    encoded: Container[str] = ()
+    """The ids of the items that need no call to an encoder."""
+    keeps_encoders: bool = False
+    """Whether encoders have already worked for it, so that their stage is not skipped."""
+    by_metadata: bool = True
+    """Whether engines are expected to get no bytes of the items that encoders have."""
+    buffer_tokens: float = math.inf
+    """How many tokens of embeddings `encoderCache.bufferSize` holds."""
+    elapsed: float = 0.0
+    """How many milliseconds it has already waited."""
     seed: int = 0
     """32 random bits, which break ties. Without them idle routers would all pick the same pod."""
 
 
 class Load(Struct, frozen=True):
-    """This says how busy the engines are."""
+    """This says how busy the engines are at one moment. The scheduler only reads it."""
 
-    in_flight: Mapping[Engine, int]
+    tracker: LoadTracker
+    now: float
+    in_flight: Mapping[Engine, int] = {}
     backed_off: Container[Engine] = ()
     """Those that sit out this turn, because they have just failed."""
 
 
 class SchedulingResult(Struct, frozen=True):
-    """These engines of one group serve an attempt. All are chosen first, so a producer can be told its consumer."""
+    """These engines of one group serve an attempt. A later stage's engine can still change when its turn comes."""
 
     encoders: Sequence[Engine]
+    """All that may be called."""
+    encoder_of: Mapping[str, Engine]
+    """The one that each item goes to first, by its id."""
     prefill: Engine | None
     decode: Engine
     """It writes the response. It is of the prefill pool if that stands in for the decode pool."""
     stages: frozenset[Stage]
     """Those that should each have an engine of their own."""
+    skipped: Mapping[Stage, SkipReason]
+    """Those whose pool is passed over, because that costs less."""
     missing: tuple[Stage, ...]
-    """Those of them that have no engine here, and so fall back to another."""
+    """Those that have no engine here, and so fall back to another."""
     forbidden: Stage | None
     """A missing stage that may not fall back. If there is one, the result cannot be run."""
+    cached: int
+    """The tokens that the engine which computes the prompt probably has."""
+    cost: float
 
     @property
     def prompt_engine(self) -> Engine:

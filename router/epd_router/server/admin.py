@@ -1,4 +1,4 @@
-"""The admin routes are for the kubelet, Prometheus and the operator. They need no API key and count for no limit."""
+"""The admin routes are for the kubelet, Prometheus, the operator and other routers. They count for no limit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,22 +10,24 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.routes import DEMAND_PATH, VERIFY_PATH, Demand
+from epd_connector.contracts.routes import CALLS_PATH, DEMAND_PATH, VERIFY_PATH, Demand
 from epd_router.engine_client.keyring import Keyring
 from epd_router.monitors.verifier import Verifier
 from epd_router.state.in_flight import InFlight
+from epd_router.state.ledgers import Batch, Ledgers
 from epd_router.telemetry.metrics import Metrics
 
 
 @dataclass(frozen=True)
 class AdminRoutes:
-    """This serves the probes, the metrics and the operator's two questions."""
+    """This serves the probes, the metrics the operator's two questions and what peers tell."""
 
     _is_ready: Callable[[], bool]
     _metrics: Metrics
     _keyring: Keyring
     _verifier: Verifier
     _in_flight: InFlight
+    _ledgers: Ledgers
     _roles: frozenset[Role]
 
     def add_to(self, router: web.UrlDispatcher, unknown: Handler) -> None:
@@ -35,6 +37,7 @@ class AdminRoutes:
         router.add_get("/metrics", self.metrics)
         router.add_post(VERIFY_PATH, partial(self._tell_operator, self._verifier.verify, unknown))
         router.add_get(DEMAND_PATH, partial(self._tell_operator, self._demand, unknown))
+        router.add_post(CALLS_PATH, partial(self._hear_peer, unknown))
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -51,6 +54,18 @@ class AdminRoutes:
         if not self._keyring.admits_operator(request.headers.get("Authorization", "")):
             return await unknown(request)
         return web.Response(body=msgspec.json.encode(tell()), content_type="application/json")
+
+    async def _hear_peer(self, unknown: Handler, request: web.Request) -> web.StreamResponse:
+        if not self._keyring.admits_operator(request.headers.get("Authorization", "")):
+            return await unknown(request)
+        try:
+            batch = msgspec.msgpack.decode(await request.read(), type=Batch)
+        except ValueError as error:
+            return web.Response(status=400, text=str(error))
+        if batch.router == self._ledgers.id:
+            return web.Response(status=409)
+        self._ledgers.replay(batch)
+        return web.Response()
 
     def _demand(self) -> Demand:
         return Demand({role: self._in_flight.of_pool(role) for role in sorted(self._roles)}, self._in_flight.by_pod())

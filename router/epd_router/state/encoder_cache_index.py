@@ -17,7 +17,7 @@ from epd_router.state.endpoints import EndpointRegistry
 
 TRUSTED_FOR = 30.0
 MAX_ITEMS = 4096
-_SHARE_OF_THE_BUFFER = 4
+SHARE_OF_THE_BUFFER = 4
 _MOST_WAITS = 2
 
 
@@ -38,7 +38,7 @@ class EncoderCacheIndex:
     """This holds the recent encodings, and lets requests for one item share one call."""
 
     def __init__(self, endpoints: EndpointRegistry, buffer_size: int) -> None:
-        self._endpoints, self._window = endpoints, buffer_size // _SHARE_OF_THE_BUFFER
+        self._endpoints, self._window = endpoints, buffer_size // SHARE_OF_THE_BUFFER
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()
         self._written: dict[str, int] = {}
         self._coming: dict[Key, asyncio.Event] = {}

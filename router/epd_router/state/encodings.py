@@ -102,6 +102,12 @@ class Media:
     def id_of(self, part: Part) -> str:
         return self._items[part].id
 
+    def item_of(self, part: Part) -> Item:
+        return self._items[part]
+
+    def part_of(self, item_id: str) -> Part:
+        return self._distinct[item_id]
+
     def unencoded(self) -> dict[str, Part]:
         return {item_id: part for item_id, part in self._distinct.items() if item_id not in self.encodings}
 

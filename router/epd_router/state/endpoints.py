@@ -27,6 +27,12 @@ class EndpointRegistry:
         self._first_weights: dict[str, str] = {}
         self.joined: Set[Engine] = frozenset()
         """The engines of the pods that have joined, ejected or not."""
+        self.targets: Mapping[str, Engine] = {}
+        """The same, by the names that all routers use."""
+        self.max_model_len = 0
+        """The longest that any of them takes, or 0 if none says."""
+        self.routers: Set[str] = frozenset()
+        """The host and port of each ready router pod, this one too."""
         self.usable: Sequence[Engine] = ()
         """Those of them that are not ejected."""
         self.ejected: set[str] = set()
@@ -106,6 +112,8 @@ class EndpointRegistry:
         self.encoder_changes += any(engine.role == "encoder" for engine in set(usable) ^ set(self.usable))
         self._joined, self.usable = pods, usable
         self.joined = {engine for engines in pods.values() for engine in engines}
+        self.targets = {engine.target: engine for engine in self.joined}
+        self.max_model_len = max((engine.description.max_model_len or 0 for engine in self.joined), default=0)
         self.changed.set()
         self.changed.clear()
 

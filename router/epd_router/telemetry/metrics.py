@@ -1,9 +1,12 @@
 """These are the router's Prometheus metrics."""
 
+import itertools
 from functools import cache, partial
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from epd_connector.contracts.router_config import ROLE_OF, SkipReason
 from epd_router.telemetry.request_stats import RequestStats
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -20,6 +23,7 @@ class Metrics:
         self.waiting = gauge("epd_router_requests_waiting", "Requests waiting for a pool to start")
         self.held_bytes = gauge("epd_router_held_bytes", "Bodies and downloads held for requests")
         self.ejected = gauge("epd_router_pods_left_out", "Ready pods that have stalled")
+        self.peers = gauge("epd_router_peers", "Other routers whose calls this one hears of")
         self.pool_in_flight = gauge("epd_router_pool_in_flight", "A pool's work, over the last seconds", ["role"])
         hits = counter(
             "epd_router_hits",
@@ -32,6 +36,13 @@ class Metrics:
         self._fallbacks = counter(
             "epd_router_fallbacks", "Requests in which another engine did a stage's work", ["stage", "reason"]
         )
+        skips = counter(
+            "epd_router_skips",
+            "Requests for which a stage's pool was passed over, as that cost less",
+            ["stage", "reason"],
+        )
+        for labels in itertools.product(ROLE_OF, get_args(SkipReason)):
+            skips.labels(*labels)
         seconds = Histogram(
             "epd_router_stage_seconds",
             "A request's time in a stage; for a stream, decode ends at the first token",
@@ -39,7 +50,7 @@ class Metrics:
             buckets=_BUCKETS,
             registry=self.registry,
         )
-        self._count, self._time = cache(requests.labels), cache(seconds.labels)
+        self._count, self._time, self._skip = cache(requests.labels), cache(seconds.labels), cache(skips.labels)
 
     def record(self, path: str, status: int, stats: RequestStats) -> None:
         self._count(path, status).inc()
@@ -47,3 +58,5 @@ class Metrics:
             self._time(stage).observe(seconds)
         for stage, reason in stats.fallbacks.items():
             self._fallbacks.labels(stage, reason).inc()
+        for stage, reason in stats.skipped.items():
+            self._skip(stage, reason).inc()

@@ -1,6 +1,7 @@
 """Request stats record what became of one request, for its response's headers, its log line and the metrics."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,6 +37,8 @@ class RequestStats:
         self.seconds: dict[Stage, float] = {}
         self.fallbacks: dict[Stage, str] = {}
         """Why another engine did a stage's work."""
+        self.skipped: Mapping[Stage, str] = {}
+        """Why the scheduler passed over a stage's pool."""
         self.engines: dict[Stage, str] = {}
         self._transfers: dict[str, Report] = {}
 
@@ -44,6 +47,7 @@ class RequestStats:
 
     def start_attempt(self) -> None:
         """Forget the last attempt's route. Only the times add up over all attempts."""
+        self.skipped = {}
         self.fallbacks.clear()
         self._transfers.clear()
         self.engines.clear()
@@ -57,7 +61,7 @@ class RequestStats:
             self.fallbacks.setdefault("encode" if link == "embeddings" else "prefill", report.failure)
 
     def summary(self) -> dict[str, object]:
-        return {"route": self._route(), "engines": self.engines, "fallbacks": self.fallbacks}
+        return {"route": self._route(), "engines": self.engines, "fallbacks": self.fallbacks, "skipped": self.skipped}
 
     def headers(self) -> dict[str, str]:
         headers = {"x-epd-route": self._route()}

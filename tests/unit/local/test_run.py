@@ -59,8 +59,7 @@ def ready_engines(url):
     return {
         pod["metadata"]["name"]: pod["status"]["podIP"]
         for pod in pods
-        if pod["metadata"]["labels"]["epd.dev/role"] != "router"
-        and {"type": "Ready", "status": "True"} in pod["status"]["conditions"]
+        if {"type": "Ready", "status": "True"} in pod["status"]["conditions"]
     }
 
 

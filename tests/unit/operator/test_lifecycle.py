@@ -117,7 +117,8 @@ def test_with_nixl_its_pools_admit_their_peers_on_any_port(children):
 
 def test_named_clients_close_the_router_to_others_and_policies_can_be_turned_off(children):
     office = {"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.1.0.0/16"]}}
-    assert rules(children(**peers(office)), "router") == [([office], [8000, 9090])]
+    routers = {"podSelector": {"matchLabels": {"epd.dev/cluster": "qwen", "epd.dev/role": "router"}}}
+    assert rules(children(**peers(office)), "router") == [([office], [8000, 9090]), ([routers], [8000])]
     assert not [name for name in children(security={"networkPolicy": {"enabled": False}}) if "NetworkPolicy" in name]
 
 

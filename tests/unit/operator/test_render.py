@@ -106,6 +106,8 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "cross_encoder_cache": False,
         "shared_storage": False,
         "control_timeout": 5,
+        "split": "auto",
+        "slo": {"ttft": None, "tpot": None},
         "fallback": {"encode": True, "prefill": False, "decode": True},
         "limits": {
             "max_body_size": 1 << 20,

@@ -83,8 +83,8 @@ async def test_a_pod_that_fails_at_once_gets_no_more_than_an_equal_share(start, 
 async def test_a_pod_that_failed_once_gets_its_share_again(start):
     stack = await start("decode", "decode2")
     stack.decode.refuse(400)
-    for _ in range(60):
-        await stack.ask()
+    for number in range(60):
+        await stack.ask(f"question {number}")
     assert len(stack.decode.calls) > 1
 
 

@@ -107,9 +107,12 @@ async def test_a_failed_read_without_fallback_is_503(nixl):
 async def test_a_second_decode_pod_is_tried_before_prefill_is_blamed(nixl):
     stack = await nixl("prefill", "decode", "decode2", fallback={"prefill": False})
     stack.decode.refuse(500)
-    while not stack.decode.calls:  # idle pods are picked by chance
-        response = await stack.ask()
+    for number in range(200):  # a new prompt goes to any idle pod
+        response = await stack.ask(f"question {number}")
         assert (response.text, response.route) == ("decode2", "encode=none,prefill=remote")
+        if stack.decode.calls:
+            break
+    assert stack.decode.calls
 
 
 async def test_prefill_stands_in_when_the_fault_was_decodes_after_all(nixl):

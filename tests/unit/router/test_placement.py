@@ -5,7 +5,6 @@ import collections
 
 import pytest
 
-from epd_router.scheduling import scheduler
 from epd_router.state import encoder_cache_index
 from rig.wait import eventually
 
@@ -83,8 +82,7 @@ async def test_two_routers_agree_on_an_items_encoder_and_a_new_prompts_engine(st
     assert len(chosen) == 4
 
 
-async def test_an_encoder_that_is_far_busier_is_passed_over(start, monkeypatch):
-    monkeypatch.setattr(scheduler, "ENCODER_LOAD_MARGIN", 0)
+async def test_a_requests_items_are_spread_over_the_encoders(start):
     stack = await start("encoder", "encoder2", "decode")
     for engine in stack.engines[:2] * 10:
         engine.pause()
@@ -97,22 +95,11 @@ async def test_an_encoder_that_is_far_busier_is_passed_over(start, monkeypatch):
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-async def test_a_prompt_follows_its_start_until_that_engine_is_much_busier(start, role):
+async def test_a_prompt_follows_its_start(start, role):
     stack = await start(*dict.fromkeys([role, f"{role}2", f"{role}3", "decode"]))
     home = await who(stack, role, text("document", 9000), "First question")
     assert {await who(stack, role, text("document", 9000), f"Question {n}") for n in range(5)} == {home}
     assert await stack.metric("epd_router_hits_total", stage="prefill") == 5
-
-    for _ in range(3):
-        getattr(stack, home).pause()
-    busy = asyncio.gather(*(stack.ask(text("document", 9000)) for _ in range(3)))
-    await eventually(lambda: calls_by_name(stack, role)[home] == 9, "three to be in flight there")
-    turn = [text("document", 9000), text("a conversation")]
-    spilled = await who(stack, role, *turn)
-    getattr(stack, home).resume.set()
-    await busy
-    assert await who(stack, role, text("document", 9000), text("another")) in (home, spilled)
-    assert await who(stack, role, *turn, text("goes on")) == spilled != home
 
 
 async def test_data_ranks_are_targets_and_fail_with_their_pod(start):

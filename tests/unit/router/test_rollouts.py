@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from epd_router.scheduling import scorers
+from epd_router.scheduling import scheduler
 from epd_router.server import handler
 from rig.wait import eventually
 
@@ -76,7 +76,7 @@ async def test_pods_that_abort_as_they_leave_use_up_no_tries(start):
 async def test_the_first_new_decode_pod_shares_the_load_with_the_old_ones(start, fallback, spills):
     new = {"prefill": "new", "decode": "new"}
     stack = await start("prefill", "decode", "decode2", "decode3", fingerprints=new, fallback=fallback)
-    decoders, margin = stack.engines[1:], scorers.FALLBACK_COSTS["prefill"]
+    decoders, margin = stack.engines[1:], scheduler.FALLBACK_MARGINS["prefill"]
     for engine in decoders * 20:
         engine.pause()
     asking = asyncio.gather(*(stack.ask() for _ in range(margin + 9)))

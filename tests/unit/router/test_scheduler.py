@@ -1,34 +1,153 @@
-"""The scheduler and the retry rules are pure, so these tests give them plain values."""
+"""The scheduler is pure, so these tests give it plain values. Its speeds are those that it starts with."""
+
+import random
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
 
-from epd_connector.contracts.router_config import Fallback
-from epd_router.engine_client.engine import Description, Engine
-from epd_router.errors import ApiError, EngineFailure
-from epd_router.pipeline.retry import PAGES_LOST, Failures, lost_transfer
+from epd_connector.contracts.router_config import Fallback, Slo
 from epd_router.scheduling.filters import by_fingerprint, serving
-from epd_router.scheduling.scheduler import ENCODER_LOAD_MARGIN, PREFIX_LOAD_MARGIN, order_encoders, schedule
-from epd_router.scheduling.scorers import FALLBACK_COSTS
+from epd_router.scheduling.scheduler import FALLBACK_MARGINS, after_prefill, order_encoders, schedule
 from epd_router.scheduling.types import UNSPLIT, Load, SchedulingRequest
+from rig.scheduling import D2, D3, E2, NEW, P2, STAGES, D, E, P, Tracker, engine, prompt
 
-STAGES = frozenset({"encode", "prefill", "decode"})
-REQUEST = SchedulingRequest(STAGES, Fallback(), "qwen")
-IDLE = Load({})
-
-
-def engine(name, fingerprint="old", model="qwen"):
-    description = Description(frozenset({model}), max_model_len=100)
-    role = name.rstrip("0123456789")
-    return Engine(name, role, fingerprint, "::1", 1, None, STAGES, False, 0, None, description=description)
+PAGES = [2040] * 8
 
 
-E, E2, P, P2, D, D2, D3 = map(engine, ["encoder", "encoder2", "prefill", "prefill2", "decode", "decode2", "decode3"])
-NEW = engine("decode4", "new")
+def scheduled(*engines, asked=None, tracker=None, in_flight=None, backed_off=(), **fields):
+    asked = asked or prompt(50, 256)
+    request = SchedulingRequest(STAGES if asked.items else STAGES - {"encode"}, asked, model="qwen")
+    load = Load(tracker or Tracker(), 0, in_flight or {}, backed_off)
+    return schedule(replace(request, **fields), by_fingerprint(engines), load)
 
 
-def scheduled(*engines, load=IDLE, **request):
-    return schedule(replace(REQUEST, **request), by_fingerprint(engines), load)
+def path(result):
+    return "/".join(one.name for one in (*result.encoders[:1], result.prefill, result.decode) if one)
+
+
+@pytest.mark.parametrize("asked", [prompt(50), prompt(8000), prompt(50, 880)], ids=["chat", "long", "image"])
+def test_an_idle_cluster_serves_a_request_on_one_engine(asked):
+    result = scheduled(E, E2, P, D, asked=asked)
+    assert (path(result), result.missing) == ("decode", ())
+    assert result.skipped == {"prefill": "cheaper"} | ({"encode": "cheaper"} if asked.items else {})
+
+
+def test_several_images_are_spread_over_encoders_and_stay_in_place_with_only_one():
+    result = scheduled(E, E2, P, D, asked=prompt(50, *PAGES))
+    assert (path(result), Counter(result.encoder_of.values())) == ("encoder/decode", {E: 4, E2: 4})
+    assert path(scheduled(E, P, D, asked=prompt(50, *PAGES))) == "decode"
+
+
+def test_items_that_the_buffers_have_no_room_for_are_encoded_in_place():
+    asked, tracker = prompt(50, *PAGES), Tracker()
+
+    def encoders(buffer_tokens):
+        return scheduled(E, E2, D, asked=asked, tracker=tracker, buffer_tokens=buffer_tokens).encoders
+
+    assert (encoders(20_000), encoders(16_000)) == ([E, E2], ())
+    (stream := tracker.book(D, prompt(50, *PAGES), -1e6, encoders=[E, E2])).first_token(-1e6)
+    assert (encoders(40_000), encoders(20_000)) == ([E, E2], ())
+    stream.end(0)
+    assert encoders(20_000) == [E, E2]
+
+
+def test_always_uses_every_pool():
+    result = scheduled(E, P, D, split="always")
+    assert (path(result), result.skipped) == ("encoder/prefill/decode", {})
+
+
+@pytest.mark.parametrize("slo", [Slo(), Slo(2, 0.03)])
+def test_a_long_prompt_stalls_no_stream_although_prefill_has_a_queue(slo):
+    tracker = Tracker().with_streams(D, 1).with_prompts(P, 8000)
+    assert scheduled(P, D, asked=prompt(16_000), tracker=tracker, slo=Slo(tpot=slo.tpot)).prompt_engine == P
+
+
+def test_a_short_prompt_passes_prefills_queue():
+    result = scheduled(P, D, asked=prompt(50), tracker=Tracker().with_streams(D, 5).with_prompts(P, 8000))
+    assert (path(result), result.skipped) == ("decode", {"prefill": "busy"})
+
+
+def test_a_target_for_the_first_token_is_met_at_the_cost_of_streams_that_have_slack():
+    def chosen(slo):
+        tracker = Tracker().with_streams(D, 20).with_prompts(P, 30_000)
+        return scheduled(P, D, asked=prompt(8000), tracker=tracker, slo=slo).prompt_engine
+
+    assert [chosen(Slo()), chosen(Slo(1, 0.1)), chosen(Slo(10, 0.008))] == [P, D, P]
+
+
+def test_the_last_prefill_engine_without_streams_takes_one_only_when_decode_is_far_behind():
+    def responder(streams, *prefills):
+        return scheduled(*prefills, D, asked=prompt(500), tracker=Tracker().with_streams(D, streams)).decode.role
+
+    assert [responder(20, P), responder(20, P, P2), responder(250, P)] == ["decode", "prefill", "prefill"]
+
+
+def test_a_prefill_engine_with_other_flags_responds_for_no_decode_engine():
+    other = engine("prefill", settings="without a reasoning parser")
+    assert path(scheduled(other, D, asked=prompt(500), tracker=Tracker().with_streams(D, 250))) == "prefill/decode"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stage_that_may_not_fall_back_stays_on_its_pool_under_any_load(seed):
+    dice, tracker = random.Random(seed), Tracker()
+    for one in P, P2, D, D2:
+        tracker.with_streams(one, dice.choice([0, 3, 250])).with_prompts(one, *[9000] * dice.choice([0, 0, 9]))
+    asked = prompt(dice.choice([20, 9000]), *PAGES[: dice.randint(1, 8)])
+    results = {
+        stage: scheduled(E, P, P2, D, D2, asked=asked, tracker=tracker, fallback=Fallback(**{stage: False}))
+        for stage in STAGES
+    }
+    assert results["encode"].encoders == [E]
+    assert (results["prefill"].prompt_engine.role, results["decode"].decode.role) == ("prefill", "decode")
+
+
+def test_an_engine_without_a_tower_is_sent_no_media():
+    blind = engine("decode", without_tower=frozenset({"image"}))
+    assert path(scheduled(E, blind)) == "encoder/decode"
+    assert scheduled(blind).forbidden == "encode"
+    assert path(scheduled(E, P, blind, by_metadata=False)) == "prefill"
+    busy = Tracker().with_streams(P, 3)
+    assert scheduled(E, P, blind, tracker=busy, fallback=Fallback(decode=False)).encoders == [E]
+
+
+def test_with_mooncake_embeddings_go_only_to_an_engine_that_has_an_inbox():
+    prefill, decode = replace(P, has_mooncake=True, inbox=("tcp://p",)), replace(D, has_mooncake=True)
+    assert path(scheduled(E, prefill, decode)) == "encoder/prefill/decode"
+
+
+def test_load_is_counted_in_tokens_and_not_in_requests():
+    tracker = Tracker().with_prompts(P, 16_000).with_prompts(P2, 50, 50, 50, 50)
+    assert scheduled(P, P2, D, asked=prompt(), tracker=tracker, split="always").prefill == P2
+    tracker = Tracker().with_streams(D, 2, tokens=50_000).with_streams(D2, 6, tokens=100)
+    assert after_prefill(SchedulingRequest(STAGES, prompt()), P, [D, D2], Load(tracker, 0), has_bytes=False) == D2
+
+
+def test_a_full_kv_cache_is_avoided():
+    small = engine("decode", kv_tokens=10_000)
+    tracker = Tracker().with_streams(small, 1, tokens=9000).with_streams(D2, 1, tokens=30_000)
+    assert scheduled(small, D2, asked=prompt(5000), tracker=tracker).decode == D2
+
+
+@pytest.mark.parametrize(("queue", "chosen"), [(2000, P2), (60_000, P)])
+def test_a_prompt_follows_its_start_while_that_saves_more_than_the_wait(queue, chosen):
+    document = prompt(8000)
+    tracker = Tracker().having_served(P2, document).with_prompts(P2, queue)
+    assert scheduled(P, P2, D, asked=prompt(50, after=document), tracker=tracker, split="always").prefill == chosen
+
+
+def test_a_conversation_goes_on_where_its_last_response_was_written():
+    first = prompt(40)
+    tracker = Tracker().having_served(P, first, output=0).having_served(D2, first, output=600)
+    result = scheduled(P, D, D2, D3, asked=prompt(620, after=first), tracker=tracker)
+    assert (path(result), result.cached, result.skipped) == ("decode2", 640, {"prefill": "cached"})
+
+
+def test_of_many_engines_the_one_with_the_start_is_always_compared():
+    engines, document = [engine(f"decode{number}") for number in range(64)], prompt(8000)
+    tracker = Tracker().having_served(engines[37], document)
+    asked = prompt(50, after=document)
+    assert {scheduled(*engines, asked=asked, tracker=tracker, seed=seed).decode for seed in range(64)} == {engines[37]}
 
 
 @pytest.mark.parametrize(
@@ -41,8 +160,9 @@ def scheduled(*engines, load=IDLE, **request):
     ],
 )
 def test_a_missing_stage_falls_to_another_engine_unless_that_is_forbidden(engines, prefill, decode, missing):
-    result = scheduled(*engines)
+    result = scheduled(*engines, split="always")
     assert (result.prefill, result.decode, result.missing, result.forbidden) == (prefill, decode, missing, None)
+    assert scheduled(*engines).missing == missing
     assert scheduled(*engines, fallback=Fallback(False, False, False)).forbidden == next(iter(missing), None)
 
 
@@ -50,36 +170,25 @@ def test_encoders_alone_cannot_respond():
     assert scheduled(E, E2) is None
 
 
-def test_only_the_seed_breaks_ties_and_the_inputs_stay_as_they_were():
-    load = Load({D: 1})
-    seeds = [low | high << 16 for low in range(2) for high in range(2)]
-    pairs = [
-        (one.prefill, one.decode) for seed in seeds * 2 if (one := scheduled(P, P2, D, D2, D3, load=load, seed=seed))
-    ]
-    assert pairs == [(P, D2), (P, D3), (P2, D2), (P2, D3)] * 2
-    assert load == Load({D: 1})
+def test_idle_engines_share_new_prompts():
+    assert {scheduled(D, D2, D3, asked=prompt()).decode for _ in range(50)} == {D, D2, D3}
 
 
 def test_an_engine_that_sits_out_is_chosen_only_if_all_do():
-    assert scheduled(D, D2, load=Load({D2: 50}, {D})).decode == D2
-    assert scheduled(D, D2, load=Load({D2: 50}, {D, D2})).decode == D
-
-
-@pytest.mark.parametrize(("busy", "chosen"), [(PREFIX_LOAD_MARGIN, P2), (PREFIX_LOAD_MARGIN + 1, P)])
-def test_a_prompt_follows_its_start_up_to_a_margin(busy, chosen):
-    assert scheduled(P, P2, D, load=Load({P2: busy}), prefix_hash=7, prefix_engines=[P2]).prefill == chosen
+    tracker = Tracker().with_streams(D2, 50)
+    assert [scheduled(D, D2, tracker=tracker, backed_off=out).decode for out in ({D}, {D, D2})] == [D2, D]
 
 
 def test_an_incomplete_group_gets_a_request_only_if_it_may_and_is_much_less_busy():
-    margin = FALLBACK_COSTS["encode"] + FALLBACK_COSTS["prefill"]
-    assert scheduled(NEW, E, P, D, load=Load({D: margin})).decode == D
-    assert scheduled(NEW, E, P, D, load=Load({D: margin + 1})).decode == NEW
-    assert scheduled(NEW, E, P, D, load=Load({D: 1000}), fallback=Fallback(prefill=False)).decode == D
+    margin = FALLBACK_MARGINS["encode"] + FALLBACK_MARGINS["prefill"]
+    assert scheduled(NEW, E, P, D, in_flight={D: margin}).decode == D
+    assert scheduled(NEW, E, P, D, in_flight={D: margin + 1}).decode == NEW
+    assert scheduled(NEW, E, P, D, in_flight={D: 1000}, fallback=Fallback(prefill=False)).decode == D
 
 
-@pytest.mark.parametrize("fields", [{"model": "other"}, {"output_limit": 101}])
+@pytest.mark.parametrize("fields", [{"model": "other"}, {"asked": prompt(50, 256, output_limit=100_001)}])
 def test_a_request_that_will_be_refused_is_not_split(fields):
-    result = scheduled(E, P, D, **fields)
+    result = scheduled(E, P, D, split="always", **fields)
     assert (result.encoders, result.prefill, result.stages) == ((), None, UNSPLIT)
 
 
@@ -90,62 +199,14 @@ def test_a_model_goes_to_its_own_engines_and_an_unknown_one_to_any():
     assert serving("other", [E, D], [E, D]) == [E, D]
 
 
-def test_an_item_keeps_its_encoder_in_any_order_unless_that_is_far_busier():
-    owner, second = order_encoders("item", [E, E2], IDLE)
-    assert order_encoders("item", [E2, E], Load({owner: ENCODER_LOAD_MARGIN})) == [owner, second]
-    assert order_encoders("item", [E, E2], Load({owner: ENCODER_LOAD_MARGIN + 1})) == [second, owner]
+def test_an_item_keeps_its_encoder_in_any_order_unless_that_is_busier():
+    asked = prompt(50, 880)
 
+    def order(*encoders, tracker):
+        result = scheduled(*encoders, D, asked=asked, tracker=tracker, split="always")
+        return order_encoders(asked.items[0].id, result, Load(tracker, 0))
 
-def failed(reason, *engines):
-    failures = Failures()
-    for one in engines:
-        failures = failures.add(one, EngineFailure(reason))
-    return failures
-
-
-@pytest.mark.parametrize(
-    ("reason", "joined", "left"),
-    [
-        ("engine_error", {D, D2}, [P]),
-        ("aborted", {D, D2}, [P]),
-        ("aborted", {}, [P, D3]),
-        ("unreachable", {D}, [P, D3]),
-    ],
-)
-def test_a_pool_has_two_tries_which_a_pod_that_is_going_does_not_use(reason, joined, left):
-    assert failed(reason, D, D2).remaining([P, D, D2, D3], joined) == left
-
-
-def test_a_failure_takes_every_rank_of_its_pod_and_leaves_the_earlier_record_alone():
-    before, rank = Failures(), replace(D, rank=1)
-    assert before.add(D, EngineFailure("stalled")).remaining([D, rank, D2], {D}) == [D2]
-    assert before == Failures()
-
-
-def test_prefill_is_forgiven_its_lost_pages_when_decode_fails_without_them():
-    failures = failed(PAGES_LOST, P)
-    assert failures.remaining([P, D], {P, D}) == [D]
-    assert failures.add(D, EngineFailure("engine_error")).remaining([P, D], {P, D}) == [P]
-
-
-def test_a_suspect_is_spared_only_while_another_can_take_its_place():
-    assert [Failures(suspect=D).remaining(each, each) for each in ([D, D2], [D, NEW])] == [[D2], [D, NEW]]
-
-
-def test_the_last_error_is_an_engines_own_but_never_an_encoders():
-    own = ApiError.of(500, "out of memory")
-    assert Failures().add(D, EngineFailure("engine_error", own)).last_error() is own
-    assert Failures().add(E, EngineFailure("engine_error", own)).last_error().status == 503
-
-
-@pytest.mark.parametrize(
-    ("reason", "pages", "items", "lost"),
-    [
-        ("engine_error", True, True, "pages_lost"),
-        ("engine_error", False, True, "item_lost"),
-        ("engine_error", False, False, None),
-        ("overloaded", True, True, None),
-    ],
-)
-def test_only_an_internal_error_can_stand_for_a_transfer_that_was_needed(reason, pages, items, lost):
-    assert lost_transfer(EngineFailure(reason), needs_pages=pages, needs_items=items) == lost
+    owner, second = order(E, E2, tracker=(tracker := Tracker()))
+    assert order(E2, E, tracker=tracker) == [owner, second]
+    tracker.book_encoder(owner, prompt(1, 880).items, 0)
+    assert order(E, E2, tracker=tracker) == [second, owner]

@@ -1,8 +1,10 @@
-"""This module serves the routes of `contracts.engine_api` inside vLLM's API server."""
+"""This module serves the routes of `contracts.routes` inside vLLM's API server."""
 
+import re
 from typing import Any
 
 import msgspec
+from blake3 import blake3
 from starlette.requests import Request
 from starlette.responses import Response
 from vllm import envs
@@ -14,13 +16,44 @@ from vllm.renderers.chat_utils import MultiModalItemTracker
 from epd_connector.contracts.routes import LOADED_PATH, DryRun, DryRunResult, Loaded
 from epd_connector.vllm_adapter.engine import commit_of, loaded_weights
 
+_ONLY_SPEED = re.compile(
+    r"host|port|revision|node_rank|nnodes|master_\w+|_api_\w+|api_server_count|\w*parallel\w*|distributed_\w+|numa_\w+"
+    r"|(kv|ec)_(transfer|events)_config|max_num_\w+|\w*cudagraph\w*|compilation_config|enforce_eager|async_scheduling\w*"
+    r"|gpu_memory_utilization|kv_cache_memory_bytes|num_gpu_blocks_override|encoder_cache_size|enable_prefix_caching"
+    r"|enable_chunked_prefill|long_prefill_\w+|optimization_level|performance_mode|all2all_backend|enable_dbo"
+    r"|mm_processor_cache_\w+|renderer_num_workers|speculative_config|spec_\w+|log_level|\w*uvicorn\w*|disable_log_stats"
+    r"|mm_shm_\w+|\w*offload\w*|device_ids|\w*eplb\w*|dbo_\w+|ubatch_size|disable_custom_all_reduce|profiler_config"
+)
+"""These arguments change how fast an engine responds, and not what. Any other is taken to change responses."""
+_OFFLOADED = 1 << 40
+
 
 def note_what_is_loaded(state: Any) -> None:
     """Run as each API server starts, because a model's folder can change under a running engine."""
-    model = state.vllm_config.model_config
+    config, model = state.vllm_config, state.vllm_config.model_config
     weights = loaded_weights(model)
     takes_any_name = envs.VLLM_SKIP_MODEL_NAME_VALIDATION or envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
-    state.epd_loaded = Loaded(weights, commit_of(state.args.model, model.model, weights), takes_any_name)
+    cache, scheduler, media = config.cache_config, config.scheduler_config, model.multimodal_config
+    settings = sorted((name, repr(value)) for name, value in vars(state.args).items() if _shapes_responses(name, value))
+    kv_tokens = cache.kv_cache_size_tokens or Loaded().kv_tokens  # an encoder has none
+    offloads = "EPDOffloadingConnector" in repr(config.kv_transfer_config)
+    state.epd_loaded = Loaded(
+        weights,
+        commit_of(state.args.model, model.model, weights),
+        takes_any_name,
+        settings=blake3(repr(settings).encode()).hexdigest(8),
+        without_tower=frozenset(
+            modality for modality in ("image", "video", "audio") if media and not media.get_limit_per_prompt(modality)
+        ),
+        kv_tokens=kv_tokens,
+        max_requests=scheduler.max_num_seqs,
+        prefix_tokens=_OFFLOADED if offloads else kv_tokens if cache.enable_prefix_caching else 0,
+        item_tokens=scheduler.encoder_cache_size,
+    )
+
+
+def _shapes_responses(name: str, value: object) -> bool:
+    return not (callable(value) or _ONLY_SPEED.fullmatch(name))
 
 
 async def respond(scope: Any, receive: Any, send: Any) -> None:

@@ -189,6 +189,8 @@ class ConsumerScheduler(_Scheduler):
         super().allocated(request, index)
         if self.cache_index.has(identifier := request.mm_features[index].identifier):
             return
+        if isinstance(params := request.ec_transfer_params, dict) and params.get(handoff.IN_PLACE_KEY):
+            return
         items = self._requests.get(request.request_id, RequestItems())
         ref = items.refs.get(identifier)
         items.recomputed = (ref and ref.failure) or Reason.NOT_OFFERED

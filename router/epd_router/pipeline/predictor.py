@@ -1,0 +1,133 @@
+"""The predictor records each call that the pipeline makes in the ledger, and learns from the responses' `usage`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from epd_router.api.response_formats import JsonResponse
+from epd_router.engine_client.engine import Engine
+from epd_router.pipeline.context import Attempt, RequestContext
+from epd_router.pipeline.prompts import read_prompt
+from epd_router.prediction.ledger import Called, EncoderCalled, Ended, FirstToken, Reserved
+from epd_router.prediction.prompt import Prompt
+from epd_router.prediction.token_counts import TokenCounter
+from epd_router.scheduling.types import UNSPLIT, SchedulingResult
+from epd_router.state.endpoints import EndpointRegistry
+from epd_router.state.ledgers import Ledgers, now
+
+_EVENTS_WITHOUT_A_TOKEN = 2
+
+
+class EncoderCalls:
+    """These are the calls for one request's items, counted as one for each encoder that was chosen."""
+
+    def __init__(self, predictor: "Predictor", context: RequestContext, result: SchedulingResult) -> None:
+        self._predictor, self._context, self._encoder_of = predictor, context, result.encoder_of
+        self._left = Counter(result.encoder_of.values())
+        self.numbers = {encoder: predictor.ledgers.next_call() for encoder in self._left}
+        for encoder, number in self.numbers.items():
+            items = [item for item in predictor.prompt_of(context).items if result.encoder_of.get(item.id) == encoder]
+            predictor.ledgers.record(EncoderCalled(number, encoder.target, items))
+
+    def done(self, item_id: str, response: JsonResponse | None) -> None:
+        """Take note of an item's end. An encoder's time counts only if it has encoded all that it was chosen for."""
+        if response:
+            self._predictor.learn_item(self._context, item_id, response)
+        if not (encoder := self._encoder_of.get(item_id)):
+            return
+        self._left[encoder] -= 1
+        if not response or self._context.media.encodings[item_id].encoder != encoder:
+            self._predictor.ledgers.record(Ended(self.numbers[encoder]))
+        elif not self._left[encoder]:
+            self._predictor.ledgers.record(FirstToken(self.numbers[encoder]))
+
+
+class Predictor:
+    """This turns requests, attempts and responses into the plain values of `prediction/`."""
+
+    def __init__(self, endpoints: EndpointRegistry, ledgers: Ledgers) -> None:
+        self._endpoints, self.ledgers, self._counter = endpoints, ledgers, TokenCounter()
+        self._sent_as_bytes: set[str] = set()
+        """The modalities whose last encoding had no metadata that could replace the item."""
+        self._bytes_a_token = 0.0
+        """Of the last embeddings that were offered."""
+
+    def tokens_in(self, size: int) -> float:
+        """Return how many tokens of embeddings take so many bytes."""
+        return size / self._bytes_a_token if self._bytes_a_token else math.inf
+
+    def prompt_of(self, context: RequestContext) -> Prompt:
+        if not context.reading:
+            context.reading = read_prompt(context.request, context.media, self._counter, self._endpoints.max_model_len)
+        return context.reading.prompt
+
+    def expects_metadata(self, prompt: Prompt) -> bool:
+        return not any(item.modality in self._sent_as_bytes for item in prompt.items)
+
+    @contextmanager
+    def encoding(self, context: RequestContext, attempt: Attempt) -> Iterator[EncoderCalls]:
+        calls = EncoderCalls(self, context, attempt.result)
+        numbers = list(calls.numbers.values())
+        if not attempt.embeddings.is_shareable:  # the items are pushed, so their consumer cannot be chosen again
+            numbers.append(self.ledgers.next_call())
+            engine, responds = attempt.result.prompt_engine, not attempt.result.prefill
+            self.ledgers.record(Reserved(numbers[-1], engine.target, self.prompt_of(context), responds))
+        try:
+            yield calls
+        finally:
+            for number in numbers:
+                self.ledgers.record(Ended(number))
+
+    def learn_item(self, context: RequestContext, item_id: str, response: JsonResponse) -> None:
+        """Read an encoder's response, whose prompt was the item alone."""
+        part = context.media.part_of(item_id)
+        item, encoding = (part.modality, context.media.item_of(part).size), context.media.encodings[item_id]
+        if tokens := response.tokens()[0]:
+            self._counter.learn(0, [item], tokens)
+            self._bytes_a_token = encoding.size / tokens
+        if encoding.metadata:
+            self._sent_as_bytes.discard(part.modality)
+        else:
+            self._sent_as_bytes.add(part.modality)
+
+    def call(self, context: RequestContext, attempt: Attempt, engine: Engine, *, responds: bool) -> float | None:
+        """Record a call to prefill or decode. If its first token will not be seen, return in how long it is due."""
+        self.end(attempt)
+        attempt.call, attempt.output = self.ledgers.next_call(), 0
+        is_watched = not responds or context.request.shows_each_token
+        prefill = attempt.result.prefill if attempt.kv else None
+        self.ledgers.record(
+            Called(
+                attempt.call,
+                engine.target,
+                self.prompt_of(context),
+                [encoder.target for encoder in attempt.encoders],
+                has_bytes=not context.media.by_metadata,
+                prefill=prefill.target if prefill else "",
+                responds=responds,
+                is_watched=is_watched,
+            )
+        )
+        booking = None if is_watched else self.ledgers.own.bookings.get(attempt.call)
+        return (booking.due - now()) / 1000 if booking else None
+
+    def first_token(self, attempt: Attempt) -> None:
+        if (booking := self.ledgers.own.bookings.get(attempt.call)) and booking.is_watched:
+            self.ledgers.record(FirstToken(attempt.call))
+
+    def read_usage(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
+        prompt_tokens, attempt.output = response.tokens()
+        if prompt_tokens and context.reading and context.stages != UNSPLIT:
+            self._counter.learn(context.reading.text_bytes, context.reading.items, prompt_tokens)
+
+    def complete(self, context: RequestContext, attempt: Attempt, events: int = 0) -> None:
+        """Take note of a response that is whole. One that could not be split may have several sequences, or none."""
+        if context.stages != UNSPLIT and (booking := self.ledgers.own.bookings.get(attempt.call)):
+            self.end(attempt, attempt.output or max(0, events - _EVENTS_WITHOUT_A_TOKEN) * booking.is_watched)
+
+    def end(self, attempt: Attempt, output: int = 0) -> None:
+        """Take the attempt's last call off its engine."""
+        if attempt.call:
+            self.ledgers.record(Ended(attempt.call, output))
+            attempt.call = 0

@@ -1,0 +1,282 @@
+"""The load tracker follows each engine's work in tokens, and gives the speed estimator the times that it takes.
+
+Each call is booked on its engine, and passes through two phases:
+
+1. Until its first token it is *pending*. An engine computes prompts in the order of their arrival, so a new one waits
+   for the work of those. A response that is not streamed shows no first token, and is taken to have it when predicted.
+2. If it writes the response it is also a *stream*, until its end. A stream makes each of the engine's steps longer by
+   its context, and is stalled by every prompt that the engine computes meanwhile.
+
+A call's time includes work for others. So each engine counts the work that it has finished, and the estimator is told
+all that was finished between two moments.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from blake3 import blake3
+
+from epd_router.engine_client.engine import Engine
+from epd_router.prediction.cache_index import CacheIndex, PrefixIndex
+from epd_router.prediction.prompt import Prompt, PromptItem, media_work
+from epd_router.prediction.speeds import SpeedEstimator, Work
+
+CONTEXT_OF_A_STREAM = 256
+"""A stream costs each step as much as this many tokens of context, however short its own is."""
+_FIRST_OUTPUT = 200.0
+_OUTPUT_MEMORY = 50
+_STEPS_REMEMBERED = 800
+MOST_PROMPT_SHARE = 0.9
+_SAME_STEP = 0.02
+"""Calls whose first tokens are closer than this share of their time were computed together."""
+
+
+class EngineLoad:
+    """This is what one engine is doing for this router, and what it has probably cached."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.loaded = engine, engine.description.loaded
+        self.salt = int.from_bytes(blake3(engine.target.encode()).digest(8))
+        self.prefixes, self.items = PrefixIndex(self.loaded.prefix_tokens), CacheIndex(self.loaded.item_tokens)
+        self.pending: dict[Booking, None] = {}
+        self.streams = self.context = self.kv_tokens = 0
+        self.sending = self.receiving = 0
+        """The tokens of pending calls that cross its link."""
+        self.buffered = 0
+        """The tokens of embeddings that its calls, or those of its consumers, keep in its buffer."""
+        self.shared: Counter[int] = Counter()
+        """How many streams have found each start in the cache. They share its blocks."""
+        self.queued = self.busy_until = self.worked_since = 0.0
+        self.encoded = self.prefilled = 0.0
+        """All the work that was finished by `worked_since`, when that of the first pending call began."""
+        self.unlearned: tuple[Work, float, float] | None = None
+        self._recent = self._recent_at = 0.0
+
+    def wait(self, now: float) -> float:
+        """Return how long a new prompt would wait. An engine that is late is taken to need as long again."""
+        while self.pending:
+            first = next(iter(self.pending))
+            if first.is_watched or first.due > now:
+                return max(self.busy_until - now, now - first.due, 0.0)
+            first.end_pending(first.due)
+        return 0.0
+
+    def prompt_share(self, now: float, speeds: Work) -> float:
+        """Return the share of its recent time that went to prompts, and not to streams."""
+        window = _STEPS_REMEMBERED * speeds.step
+        return min(MOST_PROMPT_SHARE, self._recent * math.exp((self._recent_at - now) / window) / window)
+
+    def uncached(self, items: Sequence[PromptItem], cached: int) -> list[PromptItem]:
+        """Return the items whose embeddings it would need, with so many of the prompt's tokens in its cache."""
+        return [item for item in items if item.end > cached and item.id not in self.items.sizes]
+
+    def add_prompt(self, duration: float, start: float, speeds: Work) -> None:
+        self._recent = duration + self._recent * math.exp((self._recent_at - start) / (_STEPS_REMEMBERED * speeds.step))
+        if not self.queued:
+            self.worked_since = self.busy_until = start
+        self._recent_at, self.busy_until = start, max(self.busy_until, start) + duration
+        self.queued += duration
+
+    def take_back(self, duration: float) -> None:
+        """Forget so much of the recent prompts' time, which a call that has ended early did not use."""
+        self._recent = max(0.0, self._recent - duration)
+
+
+class Booking:
+    """A booking is one call's part of its engine's load. The caller must `end` it."""
+
+    def __init__(self, tracker: "LoadTracker", load: EngineLoad, work: Work, now: float, *, is_watched: bool) -> None:
+        self._tracker, self.load, self._work, self.is_watched = tracker, load, work, is_watched
+        speeds = tracker.speeds.of[load.engine.role]
+        wait = load.wait(now)
+        self._duration = work.encode * speeds.encode + work.prefill * speeds.prefill
+        self.due = now + wait + sum(map(float.__mul__, map(float, work), speeds))
+        if self._duration:
+            load.add_prompt(self._duration, now, speeds)
+        load.pending[self] = None
+        self._since, self._before = load.worked_since if self._duration else now, (load.encoded, load.prefilled)
+        self._context_before = load.context
+        self._is_typical = load.kv_tokens < load.loaded.kv_tokens and load.streams < load.loaded.max_requests
+        """A wait for room says nothing about speed."""
+        self._sources: Sequence[tuple[EngineLoad, int]] = ()
+        self._received = self._context = self._kv_tokens = self._shared = 0
+        self._prompt: Prompt | None = None
+        self._buffers: Sequence[tuple[EngineLoad, int]] = ()
+        self._buffered = 0
+
+    def pull(self, sources: Sequence[tuple[EngineLoad, int]], kv_tokens: int = 0) -> None:
+        """Count the tokens that the call fetches from each of these engines."""
+        self._sources, self._received = sources, kv_tokens
+        self.load.receiving += kv_tokens
+        for source, tokens in sources:
+            source.sending += tokens
+
+    def buffer(self, tokens: int, encoders: Sequence[EngineLoad] = ()) -> None:
+        """Count embeddings that the engine keeps until the call's end, and these encoders until its first token."""
+        self._buffered, self._buffers = tokens, [(encoder, tokens // len(encoders)) for encoder in encoders]
+        for load, share in (self.load, tokens), *self._buffers:
+            load.buffered += share
+
+    def respond(self, prompt: Prompt, depth: int) -> None:
+        """Count the call as a stream."""
+        load, self._prompt = self.load, prompt
+        self._kv_tokens = self._tracker.context_of(prompt)
+        self._context, self._shared = self._kv_tokens + CONTEXT_OF_A_STREAM, prompt.hashes[depth - 1] if depth else 0
+        if depth and load.shared[self._shared]:
+            self._kv_tokens -= prompt.ends[depth - 1]
+        load.shared[self._shared] += 1
+        load.streams += 1
+        load.context += self._context
+        load.kv_tokens += self._kv_tokens
+
+    def first_token(self, now: float) -> None:
+        """Take note that the prompt is computed, or the items are encoded."""
+        load = self.load
+        if self not in load.pending:
+            return
+        self.end_pending(now)
+        # Only the last call of a step knows all of that step's work.
+        if load.unlearned and now - load.unlearned[2] > _SAME_STEP * load.unlearned[1]:
+            self._tracker.speeds.learn(load.engine.role, *load.unlearned)
+        load.unlearned = (self._with_finished(self._work), now - self._since, now) if self._is_typical else None
+        if load.unlearned and not load.pending:
+            self._tracker.speeds.learn(load.engine.role, *load.unlearned)
+            load.unlearned = None
+        self._work, self._since, self._before = Work(), now, (load.encoded, load.prefilled)
+        self._context_before = load.context
+
+    def end(self, now: float, output: int = 0) -> None:
+        """Take the call off its engine. `output` counts the tokens of a response that is whole."""
+        load, prompt, self._prompt = self.load, self._prompt, None
+        self.end_pending(now, is_done=output > 0)
+        load.buffered, self._buffered = load.buffered - self._buffered, 0
+        if prompt is None:
+            return
+        if output > self.is_watched and self._is_typical:
+            steps, context = output - 1, (self._context_before + load.context) / 2
+            work = self._work._replace(step=self._work.step + steps, context=self._work.context + steps * context)
+            self._tracker.speeds.learn(load.engine.role, self._with_finished(work), now - self._since, now)
+        if output:
+            self._tracker.add_output(output)
+            load.prefixes.add_prompt(prompt, output)
+        load.streams -= 1
+        load.context -= self._context
+        load.kv_tokens -= self._kv_tokens
+        if left := load.shared.pop(self._shared) - 1:
+            load.shared[self._shared] = left
+
+    def end_pending(self, now: float, *, is_done: bool = True) -> None:
+        load = self.load
+        if self not in load.pending:
+            return
+        del load.pending[self]
+        load.receiving -= self._received
+        for source, tokens in self._sources:
+            source.sending -= tokens
+        for encoder, tokens in self._buffers:
+            encoder.buffered -= tokens
+        if self._duration:
+            load.queued = max(0.0, load.queued - self._duration) if load.pending else 0.0
+            load.busy_until = now + load.queued
+        if self._duration and is_done:
+            load.worked_since = now
+            load.encoded += self._work.encode
+            load.prefilled += self._work.prefill
+        elif self._duration:
+            load.take_back(min(self._duration, max(0.0, self.due - now)))
+
+    def _with_finished(self, work: Work) -> Work:
+        load, (encoded, prefilled) = self.load, self._before
+        return Work(work.call, work.media, load.encoded - encoded, load.prefilled - prefilled, *work[4:])
+
+
+class LoadTracker:
+    """This has every engine's load, and books calls on them."""
+
+    def __init__(self) -> None:
+        self.speeds = SpeedEstimator()
+        self.output = _FIRST_OUTPUT
+        """The mean number of tokens in recent responses."""
+        self.reuse = 0.0
+        """The share of recent prompts' tokens that were found in a cache."""
+        self._outputs = 0
+        self._loads: dict[Engine, EngineLoad] = {}
+
+    def of(self, engine: Engine) -> EngineLoad:
+        return self._loads.get(engine) or self._loads.setdefault(engine, EngineLoad(engine))
+
+    def keep(self, is_kept: Callable[[Engine], bool]) -> None:
+        """Forget the engines that have left, whose caches went with them."""
+        self._loads = {engine: load for engine, load in self._loads.items() if is_kept(engine)}
+
+    def output_of(self, prompt: Prompt) -> float:
+        return min(self.output, max(1, prompt.output_limit)) if prompt.output_limit else self.output
+
+    def context_of(self, prompt: Prompt) -> int:
+        """Return the tokens of KV cache that a stream has halfway through its response."""
+        return prompt.tokens + int(self.output_of(prompt) / 2)
+
+    def add_output(self, tokens: int) -> None:
+        self._outputs = min(_OUTPUT_MEMORY, self._outputs + 1)
+        self.output += (tokens - self.output) / (self._outputs + 1)
+
+    def reserve(self, engine: Engine, prompt: Prompt, now: float, *, responds: bool) -> Booking:
+        """Hold a place for a prompt that is certain to come."""
+        booking = Booking(self, self.of(engine), Work(prefill=prompt.prefill_work(0)), now, is_watched=True)
+        if responds:
+            booking.respond(prompt, 0)
+        return booking
+
+    def book_encoder(self, engine: Engine, items: Sequence[PromptItem], now: float) -> Booking:
+        """Book the calls for all of a request's items that go to one encoder."""
+        load = self.of(engine)
+        work = Work(1, media_work(items), sum(item.encode_work for item in load.uncached(items, 0)))
+        for item in items:
+            load.items.add(item.id, item.tokens)
+        booking = Booking(self, load, work, now, is_watched=True)
+        booking.buffer(sum(item.tokens for item in items))
+        return booking
+
+    def book(
+        self,
+        engine: Engine,
+        prompt: Prompt,
+        now: float,
+        *,
+        encoders: Collection[Engine] = (),
+        has_bytes: bool = True,
+        prefill: Engine | None = None,
+        responds: bool = True,
+        is_watched: bool = True,
+    ) -> Booking:
+        """Book a call to a prefill or decode engine, which gets its embeddings and KV cache from those that are named.
+
+        `is_watched` says whether the caller will see the first token.
+        """
+        load = self.of(engine)
+        cached = load.prefixes.tokens(prompt, depth := load.prefixes.depth(prompt))
+        items = () if prefill else load.uncached(prompt.items, cached)
+        media, kv_tokens = media_work(prompt.items) if has_bytes else 0, 0
+        if prefill:
+            kv_tokens = prompt.tokens - cached
+            sources = [(self.of(prefill), kv_tokens)]
+            crossing = kv_tokens + max(sources[0][0].sending, load.receiving)
+            work = Work(1, media, step=1, context=load.context, kv=crossing)
+        else:
+            self.reuse += (cached / prompt.tokens - self.reuse) / _OUTPUT_MEMORY
+            fetched = sum(item.tokens for item in items) if encoders else 0
+            sources = [(self.of(encoder), fetched // len(encoders)) for encoder in encoders]
+            crossing = fetched + max(source.sending for source, _ in sources) if fetched else 0
+            encode = 0 if encoders else sum(item.encode_work for item in items)
+            work = Work(1, media, encode, prompt.prefill_work(cached), 1, load.context, embeddings=crossing)
+        booking = Booking(self, load, work, now, is_watched=is_watched)
+        booking.pull(sources, kv_tokens)
+        if encoders:
+            booking.buffer(sum(item.tokens for item in prompt.items), [self.of(encoder) for encoder in encoders])
+        if responds:
+            booking.respond(prompt, depth)
+        load.prefixes.add_prompt(prompt)
+        for item in items:
+            load.items.add(item.id, item.tokens)
+        return booking
