@@ -10,6 +10,7 @@ COPY connector connector
 COPY crds crds
 COPY operator operator
 COPY router router
+COPY simulator simulator
 # The first venv's pip fills the second, so the image carries neither pip nor the build backend.
 RUN python3 -m venv /tools \
     && /tools/bin/pip install --constraint constraints.txt hatchling \

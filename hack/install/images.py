@@ -23,7 +23,7 @@ BASE_PACKAGES = "python3,python3-venv,ca-certificates,libstdc++6,libgomp1,libnum
 BASE_LAYER = IMAGES / "python.layer"
 IMAGE_SOURCES = [
     *("Containerfile", ".dockerignore", "hack/kube/build-image.sh"),
-    *("constraints.txt", "pyproject.toml", "connector", "crds", "operator", "router"),
+    *("constraints.txt", "pyproject.toml", "connector", "crds", "operator", "router", "simulator"),
 ]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rig.paths import CHECKOUT
 
-PACKAGES = ["operator/epd_operator", "router/epd_router", "connector/epd_connector"]
+PACKAGES = ["operator/epd_operator", "simulator/epd_simulator", "router/epd_router", "connector/epd_connector"]
 CRD = "crds/epdclusters.epd.dev.yaml"
 IN_VLLMS_IMAGE = {"cryptography", "huggingface_hub", "numpy", "starlette", "torch", "vllm"}
 """Only engines run the parts of the connector that import these."""

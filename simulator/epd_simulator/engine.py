@@ -1,0 +1,316 @@
+"""These are models of a vLLM engine and of an encoder, which follow vLLM's scheduler.
+
+In each step an engine gives one token to every request that decodes, and spends the rest of its budget on prompts, in
+the order of their arrival. It admits a prompt only if all of it fits the KV cache. When the cache runs out, the request
+that was admitted last is preempted and later computed again. Items are encoded in the step that first needs them.
+
+As on a GPU, scheduling is asynchronous: a step is planned when the one before it begins, unless the engine is idle. A
+transfer starts when a step is planned. The scheduler learns of pages at the end of the step during which they came, but
+of embeddings only at the end of the next step that is planned after they came.
+
+Steps in which requests only decode differ only in their context, so a run of them is one event.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import simpy
+
+from epd_router.prediction.cache_index import CacheIndex
+from epd_router.prediction.prompt import PromptItem
+from epd_simulator.hardware import Hardware
+from epd_simulator.kv_cache import KVCache
+from epd_simulator.network import Link, Network
+from epd_simulator.workloads import Request
+
+
+class Server:
+    """This is what both kinds of engine have: a link, an API server that prepares media, and a cache of embeddings."""
+
+    def __init__(self, environment: simpy.Environment, hardware: Hardware, gpus: int, cached_tokens: int) -> None:
+        self._environment, self._hardware, self._model = environment, hardware, hardware.model
+        self.link = Link(gpus * hardware.gigabits * 1e6 / 8)
+        self._threads = [0.0] * hardware.media_threads
+        self._embeddings = CacheIndex(cached_tokens)
+
+    def _after_api_server(self, media: Sequence[PromptItem], then: Callable[[], None]) -> None:
+        now = self._environment.now
+        ready = arrival = now + self._hardware.call_time
+        for item in media:
+            done = max(arrival, self._threads[0]) + item.tokens * self._hardware.media_time
+            heapq.heapreplace(self._threads, done)
+            ready = max(ready, done)
+        self._environment.timeout(ready - now).callbacks.append(lambda _: then())
+
+    def _encode(self, item: PromptItem) -> float:
+        is_cached = item.id in self._embeddings.sizes
+        self._embeddings.add(item.id, item.tokens)
+        return 0.0 if is_cached else self._model.encode_time(item.tokens, on_encoder=isinstance(self, Encoder))
+
+
+class Encoder(Server):
+    """An encoder computes the items that wait, up to its budget, in one step."""
+
+    def __init__(self, environment: simpy.Environment, hardware: Hardware) -> None:
+        super().__init__(environment, hardware, 1, hardware.encoder_step_tokens)
+        self._waiting: deque[tuple[PromptItem, simpy.Event]] = deque()
+        self._is_busy = False
+
+    def encode(self, item: PromptItem) -> simpy.Event:
+        done = self._environment.event()
+        self._after_api_server([item], partial(self._add, item, done))
+        return done
+
+    def _add(self, item: PromptItem, done: simpy.Event) -> None:
+        self._waiting.append((item, done))
+        if not self._is_busy:
+            self._step([])
+
+    def _step(self, finished: list[simpy.Event], _: object = None) -> None:
+        for done in finished:
+            done.succeed()
+        batch, budget, time = list[simpy.Event](), self._hardware.encoder_step_tokens, 0.0
+        while self._waiting and (not batch or self._waiting[0][0].tokens <= budget):
+            item, done = self._waiting.popleft()
+            budget, time = budget - item.tokens, time + self._encode(item)
+            batch.append(done)
+        self._is_busy = bool(batch)
+        if batch:
+            self._environment.timeout(time).callbacks.append(partial(self._step, batch))
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """This is one request on one engine."""
+
+    request: Request
+    first_token: simpy.Event
+    end: simpy.Event | None
+    """Without one, the engine keeps the prompt's pages until a decode engine has read them."""
+    encoders: Mapping[str, Encoder]
+    prefill: "tuple[Engine, Call] | None"
+    cached: int = 0
+    computed: int = 0
+    generated: int = 0
+    """As of `joined`, the step at which it last began to decode."""
+    joined: int = 0
+    to_encode: deque[PromptItem] = field(default_factory=deque)
+    fetching: int = 0
+
+
+class _Plan(NamedTuple):
+    """This is what a step does besides giving a token to each request that decodes."""
+
+    prompts: Sequence[Call] = ()
+    """Those that it completes."""
+    tokens: int = 0
+    attention: float = 0.0
+    encoding: float = 0.0
+    """The tower's time."""
+    fetched: Sequence[Call] = ()
+    """Those whose embeddings it reports."""
+
+
+_NOTHING = _Plan()
+
+
+class Engine(Server):
+    """This is a prefill or a decode engine. Each can do the other's work."""
+
+    def __init__(self, environment: simpy.Environment, hardware: Hardware, network: Network) -> None:
+        super().__init__(environment, hardware, hardware.model.gpus, hardware.step_tokens)
+        self._network, self.cache = network, KVCache(hardware.kv_tokens or hardware.model.kv_tokens)
+        self._fetched = CacheIndex(hardware.buffer_bytes // hardware.model.embedding_bytes)
+        self._arrived: list[Call] = []
+        self._unreported: list[Call] = []
+        self._waiting: deque[Call] = deque()
+        self._prefilling: deque[Call] = deque()
+        """These have their blocks."""
+        self._admitted = 0
+        self._next = _NOTHING
+        self._decoding: dict[Call, None] = {}
+        self._ends: list[tuple[int, int, int, Call]] = []
+        self._order = itertools.count()
+        self._steps = self._context = self._version = 0
+        self._is_busy = False
+        self._run: tuple[float, float, float, int] | None = None
+        """While it only decodes: the start, the first step's time, how much longer each is, and their number."""
+        self.preemptions = 0
+
+    def call(
+        self,
+        request: Request,
+        encoders: Mapping[str, Encoder],
+        prefill: "tuple[Engine, Call] | None" = None,
+        *,
+        responds: bool = True,
+    ) -> Call:
+        """Take a request. Its items come from these encoders, or else as bytes."""
+        if request.prompt.tokens + request.output > self.cache.capacity:
+            raise ValueError(f"A prompt of {request.prompt.tokens} tokens does not fit an engine's KV cache")
+        event = self._environment.event
+        call = Call(request, event(), event() if responds else None, encoders, prefill)
+        self._after_api_server(() if encoders else request.prompt.items, partial(self._arrive, call))
+        return call
+
+    def _arrive(self, call: Call) -> None:
+        self._arrived.append(call)
+        self._wake()
+
+    def _fetch(self, call: Call) -> None:
+        """Pull the embeddings. An engine that gets the pages does so too, in case it preempts, but does not wait."""
+        for item in call.request.prompt.items if call.encoders else ():
+            if item.id not in self._fetched.sizes:
+                call.fetching += not call.prefill
+                on_done = (lambda: None) if call.prefill else partial(self._item_fetched, call)
+                size = item.tokens * self._model.embedding_bytes
+                self._network.transfer(call.encoders[item.id].link, self.link, size, on_done)
+            self._fetched.add(item.id, item.tokens)
+        if not call.fetching:
+            self._waiting.append(call)
+
+    def _item_fetched(self, call: Call) -> None:
+        call.fetching -= 1
+        if not call.fetching:
+            self._unreported.append(call)
+            self._wake()
+
+    def _loaded(self, call: Call) -> None:
+        assert call.prefill
+        (producer, held), call.prefill = call.prefill, None
+        producer.cache.release(held.request.prompt, 0)
+        if producer._waiting:
+            producer._wake()
+        call.computed = call.request.prompt.tokens - 1
+        self._prefilling.append(call)
+        self._wake()
+
+    def _wake(self) -> None:
+        """Step now if idle, or cut a run of steps short after the one that is under way."""
+        if not self._is_busy:
+            self._step()
+        elif self._run:
+            (start, first, growth, steps), self._run = self._run, None
+            passed, middle = self._environment.now - start, first - growth / 2
+            begun = int(2 * passed / (middle + math.sqrt(middle**2 + 2 * growth * passed))) + 1
+            if begun < steps:
+                self._finish_after(max(0.0, begun * (middle + begun * growth / 2) - passed), begun, _NOTHING)
+
+    def _step(self) -> None:
+        while self._decoding and self.cache.free < len(self._decoding):
+            self._preempt()
+        plan, self._next, streams = self._next, _NOTHING, len(self._decoding)
+        while not (streams or plan.tokens):  # an empty step takes no time
+            self._waiting += plan.fetched
+            if (plan := self._plan()) is _NOTHING:
+                self._is_busy = False
+                return
+        self._is_busy, self._next = True, self._plan()
+        time = plan.encoding + self._model.step_time(streams + plan.tokens, plan.attention, self._context)
+        steps = 1
+        if plan is self._next is _NOTHING:
+            while self._ends[0][3] not in self._decoding or self._ends[0][3].joined != self._ends[0][2]:
+                heapq.heappop(self._ends)
+            steps = max(1, min(self._ends[0][0] - self._steps, self.cache.free // streams))
+            growth = streams * self._model.decode_terms[1]
+            self._run = self._environment.now, time, growth, steps
+            time = steps * (time + (steps - 1) * growth / 2)
+        self._finish_after(time, steps, plan)
+
+    def _plan(self) -> _Plan:
+        """Take in the requests that have arrived, and spend one step's budget on prompts."""
+        if not (self._arrived or self._unreported or self._waiting or self._prefilling):
+            return _NOTHING
+        arrived, fetched, self._arrived, self._unreported = self._arrived, self._unreported, [], []
+        for call in arrived:
+            self._fetch(call)
+        budget, items_budget = self._hardware.step_tokens - len(self._decoding), self._hardware.step_tokens
+        prompts, unfinished, tokens, attention, encoding = list[Call](), list[Call](), 0, 0.0, 0.0
+        while tokens < budget and (self._prefilling or self._admit()):
+            call = self._prefilling.popleft()
+            end = min(length := call.request.prompt.tokens + call.generated, call.computed + budget - tokens)
+            while call.to_encode and (item := call.to_encode[0]).end - item.tokens < end:
+                if item.tokens > items_budget and encoding:
+                    end = max(call.computed, item.end - item.tokens)
+                    break
+                items_budget, encoding = items_budget - item.tokens, encoding + self._encode(call.to_encode.popleft())
+            tokens += end - call.computed
+            attention += end**2 - call.computed**2
+            call.computed = end
+            (prompts if end == length else unfinished).append(call)
+        self._prefilling.extendleft(reversed(unfinished))
+        return _Plan(prompts, tokens, attention, encoding, fetched) if tokens or fetched else _NOTHING
+
+    def _admit(self) -> bool:
+        """Give blocks to the requests that wait, until one of them can be computed."""
+        while self._waiting and self._admitted < self._hardware.max_requests:
+            prompt = (call := self._waiting[0]).request.prompt
+            self.cache.free -= (streams := len(self._decoding))  # their next tokens come first
+            cached = self.cache.allocate(prompt, call.generated)
+            self.cache.free += streams
+            if cached is None:
+                break
+            self._waiting.popleft()
+            self._admitted += 1
+            call.computed = cached
+            if call.prefill:
+                size = (prompt.tokens - cached) * self._model.kv_bytes
+                self._network.transfer(call.prefill[0].link, self.link, size, partial(self._loaded, call), striped=True)
+                continue
+            call.cached = call.cached if call.generated else cached
+            call.to_encode = deque(() if call.encoders else (item for item in prompt.items if item.end > cached))
+            self._prefilling.append(call)
+            return True
+        return False
+
+    def _finish_after(self, time: float, steps: int, plan: _Plan) -> None:
+        self._version += 1
+        self._environment.timeout(time).callbacks.append(partial(self._finish, self._version, steps, plan))
+
+    def _finish(self, version: int, steps: int, plan: _Plan, _: object) -> None:
+        if version != self._version:
+            return
+        self._run = None
+        self._steps += steps
+        self._context += steps * len(self._decoding)
+        self.cache.grow(steps * len(self._decoding))
+        self._waiting += plan.fetched
+        for call in plan.prompts:
+            self._begin_to_decode(call)
+        while self._ends and self._ends[0][0] <= self._steps:
+            *_, joined, call = heapq.heappop(self._ends)
+            if call in self._decoding and call.joined == joined and call.end:
+                self._leave(call, call.request.response_hash)
+                call.end.succeed()
+        self._step()
+
+    def _begin_to_decode(self, call: Call) -> None:
+        if not call.generated:
+            call.first_token.succeed()
+        if call.end:
+            call.generated += 1
+            call.joined, self._decoding[call] = self._steps, None
+            self.cache.grow(1)
+            self._context += call.request.prompt.tokens + call.generated
+            last = self._steps + call.request.output - call.generated
+            heapq.heappush(self._ends, (last, next(self._order), call.joined, call))
+        else:
+            self._admitted -= 1
+
+    def _leave(self, call: Call, response_hash: int = 0) -> None:
+        del self._decoding[call]
+        self._admitted -= 1
+        call.generated += self._steps - call.joined
+        self._context -= call.request.prompt.tokens + call.generated
+        self.cache.release(call.request.prompt, call.generated, response_hash)
+
+    def _preempt(self) -> None:
+        self.preemptions += 1
+        self._leave(call := next(reversed(self._decoding)))
+        self._waiting.appendleft(call)

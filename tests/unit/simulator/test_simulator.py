@@ -1,0 +1,130 @@
+"""The simulator's engines, links and searches, against times that can be worked out by hand."""
+
+import dataclasses
+from statistics import fmean
+
+import pytest
+import simpy
+
+from epd_connector.contracts.router_config import Slo
+from epd_router.prediction.prompt import Prompt
+from epd_simulator import hardware, workloads
+from epd_simulator.cluster import Cluster, Layout
+from epd_simulator.engine import Engine
+from epd_simulator.goodput import goodput, strain
+from epd_simulator.hardware import QWEN3_VL_8B as MODEL
+from epd_simulator.hardware import Hardware
+from epd_simulator.network import Link, Network
+from epd_simulator.router import Policy
+from epd_simulator.workloads import Conversation, Request, Session, Sizes
+from rig.scheduling import prompt
+
+BARE = Hardware(MODEL, call_time=0)
+WHOLE, SPLIT = Layout(0, 0, 1), Layout(1, 1, 1)
+
+
+def served(*sessions, machines=BARE, layout=WHOLE):
+    return sorted(Cluster(machines, layout, Policy("always")).run(sessions), key=lambda outcome: outcome.arrival)
+
+
+def at(start, asked, output=2):
+    return Session(start, [Request(asked, output)])
+
+
+@pytest.mark.parametrize("model", [hardware.QWEN3_VL_4B, MODEL, hardware.QWEN3_VL_32B], ids=lambda model: model.name)
+def test_steps_take_the_times_of_their_tables(model):
+    assert [model.step_time(size, size**2, 0) for size in hardware.PROMPT_SIZES] == pytest.approx(model.prefill)
+    assert [model.encode_time(size) for size in hardware.ITEM_SIZES] == pytest.approx(model.encode)
+    steps = [model.step_time(size, 0, size * hardware.CONTEXT) for size in hardware.BATCH_SIZES]
+    assert steps == pytest.approx(model.decode, rel=0.05)
+
+
+def test_a_lone_request_takes_its_prompts_time_and_then_a_step_for_each_token():
+    (outcome,) = served(at(0, prompt(2048), output=101))
+    steps = [MODEL.step_time(1, 0, 2048 + token) for token in range(1, 101)]
+    assert (outcome.ttft, outcome.tpot) == pytest.approx((43.6, fmean(steps)))
+
+
+def test_a_split_request_adds_the_cpu_the_tower_and_both_transfers():
+    (outcome,) = served(at(0, prompt(8, 2040)), layout=SPLIT, machines=dataclasses.replace(BARE, gigabits=25))
+    embeddings, pages = 2040 * 32_768 / 3.125e6, 2048 * 147_456 / 3.125e6
+    # Decode fetches the embeddings too, over the link that brings the pages.
+    expected = 51 + 37 + embeddings + 43.6 + pages + embeddings + MODEL.step_time(1, 2 * 2048, 0)
+    assert (outcome.path, outcome.ttft) == ("E/P/D", pytest.approx(expected, rel=0.001))
+
+
+def test_a_stream_gets_a_token_with_each_chunk_of_a_long_prompt():
+    (alone,) = served(at(0, prompt(100), output=50))
+    stream, long = served(at(0, prompt(100), output=50), at(0.1, prompt(20_000), output=1))
+    step, computing = alone.tpot, MODEL.step_time(20_000, 20_000**2, 0)
+    assert long.ttft == pytest.approx(computing, abs=3 * step)
+    assert 49 * (stream.tpot - alone.tpot) == pytest.approx(computing - 3 * step, abs=step)
+
+
+def test_a_start_is_cached_until_it_is_evicted():
+    document, small = prompt(4000), dataclasses.replace(BARE, kv_tokens=10_000)
+    asked = [document, prompt(50, after=document), prompt(9000), prompt(50, after=document)]
+    outcomes = served(*(at(index, each) for index, each in enumerate(asked)), machines=small)
+    assert [outcome.cached for outcome in outcomes] == [0, 4000, 0, 0]
+
+
+@pytest.mark.parametrize("layout", [WHOLE, SPLIT, Layout(2, 2, 2)], ids=str)
+@pytest.mark.parametrize("split", ["auto", "always"])
+def test_a_small_cache_preempts_and_every_request_still_ends_with_nothing_held(layout, split):
+    draw = workloads.mixture({Sizes(300, 600, (0, 2), 200): 0.9, Conversation(3, 50, 100, 200): 0.1})
+    sessions = [*workloads.poisson(draw, 150, seed=3), at(1e6, prompt())]
+    cluster = Cluster(dataclasses.replace(BARE, kv_tokens=6000), layout, Policy(split, routers=2))
+    assert len(cluster.run(sessions, rate=50)) == sum(len(session.requests) for session in sessions)
+    engines = [server for server in cluster.servers.values() if isinstance(server, Engine)]
+    assert sum(engine.preemptions for engine in engines) > 0
+    assert {engine.cache.free for engine in engines} == {6000}
+
+
+def test_transfers_share_a_link():
+    environment, ends = simpy.Environment(), []
+    network, producer = Network(environment), Link(1000)
+    for size in 1000, 3000:
+        network.transfer(producer, Link(1000), size, lambda: ends.append(environment.now))
+    environment.run()
+    assert ends == pytest.approx([2, 4])
+
+
+def test_the_same_seed_gives_the_same_run():
+    def run(seed):
+        sessions = workloads.poisson(Sizes(500, 50, (0, 3), 880), 100, seed)
+        return Cluster(BARE, Layout(2, 2, 2), Policy(), seed).run(sessions, rate=40)
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_a_prompt_that_can_never_fit_is_named():
+    with pytest.raises(ValueError, match="does not fit an engine's KV cache"):
+        served(at(0, Prompt(MODEL.kv_tokens)))
+
+
+@pytest.mark.parametrize("guess", [3, 41, 200])
+def test_the_search_finds_where_the_strain_is_one(guess):
+    assert goodput(lambda rate: (rate / 40) ** 3, guess) == pytest.approx(40)
+
+
+def test_targets_that_no_rate_meets_give_no_goodput_and_one_that_none_misses_an_error():
+    assert goodput(lambda _: 2, 10) == 0
+    with pytest.raises(ValueError, match="too short"):
+        goodput(lambda _: 0.5, 10)
+
+
+def test_auto_carries_a_load_that_swamps_the_same_pools_when_every_request_is_split():
+    sessions, slo = workloads.poisson(Sizes(8000, 50), 300, seed=5), Slo(2, 0.03)
+    auto, always = (
+        strain(Cluster(BARE, Layout(0, 1, 3), Policy(split, slo)), sessions, 8, slo) for split in ("auto", "always")
+    )
+    assert auto < 1 < always
+
+
+def test_traces_are_read_at_one_request_a_second(tmp_path):
+    (csv := tmp_path / "a.csv").write_text("seconds,text_tokens,image_tokens,output_tokens\n5,10,20 30,7\n9,4,,1\n")
+    line = '{"timestamp": %d, "input_length": 600, "output_length": 3, "hash_ids": [0, %d]}\n'
+    (jsonl := tmp_path / "a.jsonl").write_text(line % (0, 1) + line % (9000, 2))
+    first, second = workloads.read_servegen(csv)
+    assert (second.start, first.requests[0].prompt.tokens, len(first.requests[0].prompt.items)) == (2, 60, 2)
+    assert [outcome.cached for outcome in served(*workloads.read_mooncake(jsonl))] == [0, 512]
