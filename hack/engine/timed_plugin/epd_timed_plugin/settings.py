@@ -1,0 +1,16 @@
+"""What the rig tells a timed engine, as JSON in one variable."""
+
+import json
+import os
+
+from epd_simulator.hardware import Hardware, Model
+
+_SETTINGS = json.loads(os.environ["EPD_RIG_TIMED"])
+
+HARDWARE = Hardware(**_SETTINGS["hardware"] | {"model": Model(**_SETTINGS["hardware"]["model"])})
+SECONDS: float = _SETTINGS["stretch"] / 1000
+"""How long one of the hardware's milliseconds lasts."""
+SHRINK: int = _SETTINGS["shrink"]
+"""The simulated model has so many times as many bytes a token."""
+SIDE, PROCESSED_SIDE = _SETTINGS["sides"]
+"""Of a token, in an image that is sent and in the one that the processor gets."""
