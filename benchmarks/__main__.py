@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.table import show
 
-BENCHMARKS = ("transfer", "staging", "disk", "router", "operator", "serving")
+BENCHMARKS = ("transfer", "staging", "disk", "router", "operator", "serving", "idle", "goodput", "reuse", "simulator")
 
 
 def main(names: list[str]) -> int:

@@ -1,7 +1,7 @@
-"""Draws speeds as bars, one panel for each piece of work."""
+"""This draws the benchmarks' figures as bars."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -10,6 +10,12 @@ from matplotlib.figure import Figure
 from benchmarks.table import Row
 
 BLUE, GREY = "#0b6bcb", "#a0a6ad"
+_POLICIES = {
+    "always": ("always", GREY),
+    "thresholds": ("thresholds", "#6b7178"),
+    "auto": ("auto", BLUE),
+    "no encoders": ("auto, with encoders turned into prefill engines", "#7db7f0"),
+}
 
 
 def draw(rows: Sequence[Row], file: Path) -> None:
@@ -23,6 +29,24 @@ def draw(rows: Sequence[Row], file: Path) -> None:
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     panel.set_xlabel(rows[0].unit)
+    save(figure, file)
+
+
+def draw_goodput(cells: Sequence[tuple[str, str, Mapping[str, float]]], file: Path) -> None:
+    """Draw a panel for each fleet, with each load's goodputs over that of plain engines."""
+    fleets = [(fleet, list(its)) for fleet, its in itertools.groupby(cells, lambda cell: cell[0])]
+    figure = Figure(figsize=(9, 2.2 * len(fleets) + 0.6), layout="constrained")
+    width = 0.8 / len(_POLICIES)
+    for panel, (fleet, its) in zip(figure.subplots(len(fleets), squeeze=False)[:, 0], fleets, strict=True):
+        for place, (policy, (label, colour)) in enumerate(_POLICIES.items()):
+            heights = [of[policy] / of["plain"] for _, _, of in its]
+            panel.bar([index + place * width for index in range(len(its))], heights, width, color=colour, label=label)
+        panel.axhline(1, color="black", linewidth=0.8)
+        panel.set_xticks([index + 0.4 - width / 2 for index in range(len(its))], [load for _, load, _ in its])
+        panel.set_title(f"{fleet} (simulated)", loc="left", fontsize="medium", fontweight="bold")
+        panel.set_ylabel("goodput / plain")
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=len(_POLICIES), frameon=False)
     save(figure, file)
 
 

@@ -18,8 +18,8 @@ from rig.stack import Model, Recipe
 NO_SLOWER = 1.0
 # By default glibc returns large blocks to the kernel in some processes and not in others, by luck. Faulting them in
 # again makes the same forward a quarter slower.
-_STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-_FOUR_IMAGES = '--limit-mm-per-prompt={"image":4,"video":0}'
+STEADY_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+FOUR_IMAGES = '--limit-mm-per-prompt={"image":4,"video":0}'
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Trial:
 TRIALS = (
     Trial(
         "tiny-qwen",
-        Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, _FOUR_IMAGES)),
+        Model(engine.TINY_QWEN, (*engine.ENGINE_FLAGS, FOUR_IMAGES)),
         ("--rounds=7", "--alone=10", "--load=12", "--clients=4"),
         {ONE_NEW.name: 0.9, FOUR_NEW.name: 0.9, REPEATED.name: 0.7},
     ),
     Trial(
         "smolvlm",
-        Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS, _FOUR_IMAGES)),
+        Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS, FOUR_IMAGES)),
         ("--rounds=3", "--alone=3", "--load=4", "--clients=2", "--no-rewrite"),
         {},
     ),
@@ -52,7 +52,7 @@ def _measure(trial: Trial) -> dict[str, dict[str, dict[str, list[float]]]]:
     folder.mkdir(parents=True, exist_ok=True)
     file = Recipe(trial.model, ("encoder", "prefill", "decode")).write(folder)
     argv = [sys.executable, "-m", "benchmarks.stacks", file, f"--proxy={paths.EXAMPLE_PROXY}", f"--output={folder}"]
-    environment = engine.engine_environment() | engine.CONNECTOR_VARIABLES | _STEADY_MALLOC
+    environment = engine.engine_environment() | engine.CONNECTOR_VARIABLES | STEADY_MALLOC
     environment["PYTHONPATH"] += f":{paths.CHECKOUT / 'tests'}"
     with private_network() as network:
         subprocess.run(network.inside([*argv, "--together", *trial.options]), env=environment, check=True)
