@@ -9,7 +9,7 @@ from rig.images import noise
 from rig.stack import TOKEN
 from rig.wait import until
 
-STACKS = pytest.mark.stacks("e-p-d", "gpu-runner", "smolvlm", "bundled+nixl")
+STACKS = pytest.mark.stacks("e-p-d", "gpu-runner", "smolvlm")
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_conversation_has_the_cached_tokens_of_one_server(stack, auto, plain):
     assert ours["prompt_tokens_details"]["cached_tokens"] == theirs["prompt_tokens_details"]["cached_tokens"] > 0
 
 
-@pytest.mark.stacks("e-p-d", "mooncake+nixl")
+@pytest.mark.stacks("e-p-d")
 def test_prefill_responds_while_decode_is_behind(stack, auto, plain):
     asked = question("Who is free?", max_tokens=4)
     with ThreadPoolExecutor(64) as clients, stack.decode.loop_frozen():

@@ -17,11 +17,11 @@ def total(pods, name, **labels):
     return sum(pod.metric(f"epd_encoder_cache_{name}_total", **labels) for pod in pods)
 
 
-def served_without_vision(stack, plain, images, text):
+def served_without_vision(stack, plain, images, text, router=None):
     """Text in front keeps KV cache from standing in for the embeddings. Returns how they came."""
     asked = [question(text, image) for image in images]
     with stack.counting_forwards() as ran:
-        responses = [stack.ask(one) for one in asked]
+        responses = [(router or stack).ask(one) for one in asked]
     assert {role: forwards.vision for role, forwards in ran.items()} == {"encoder": 0, "prefill": 0, "decode": 0}
     for response, one in zip(responses, asked, strict=True):
         response.assert_same_as(plain.ask(one))
@@ -50,12 +50,14 @@ def test_a_new_encoder_takes_what_the_other_computed_from_shared_storage_or_from
             stack.ask(question(image, max_tokens=1))
         assert (old.forwards() - before).vision == 8
 
-    assert served_without_vision(stack, plain, first, "Again.") == {"remote"}
+    with stack.another_router() as router:  # the first would send them to the encoder that it knows has them
+        assert served_without_vision(stack, plain, first, "Again.", router) == {"remote"}
     until(lambda: total([new], "disk_hits", tier="shared"), "hits in shared storage")
     assert total([new], "transfers", direction="received") == 0
 
     empty_shared_storage(stack)
-    assert served_without_vision(stack, plain, second, "Again.") == {"remote"}
+    with stack.another_router() as router:
+        assert served_without_vision(stack, plain, second, "Again.", router) == {"remote"}
     until(lambda: total([new], "transfers", direction="received"), "items from the other encoder")
 
 

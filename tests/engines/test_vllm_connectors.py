@@ -61,7 +61,7 @@ def test_each_data_rank_gets_the_pushes_for_its_own_requests(stack, plain):
 
     before = served()
     for index in range(20):
-        asked = question(f"Question {index}:", noise("ranks", (112, 112)))  # prompts that start alike stay together
+        asked = question(f"Question {index}:", noise(f"ranks {index}", (112, 112)))  # a known one would stay
         with stack.counting_forwards() as ran:
             response = stack.ask(asked)
         response.assert_same_as(plain.ask(asked))
