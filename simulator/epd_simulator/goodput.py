@@ -1,8 +1,7 @@
 """Goodput is the highest rate at which 90% of requests meet both latency targets.
 
 A trial runs one rate, and gives its *strain*: the 90th percentile of each request's worse ratio to a target. The search
-brackets the rate at which the strain is 1, and interpolates. Every trial has the same requests, so two policies are
-compared on the same luck.
+brackets the rate at which the strain is 1, and interpolates.
 
 A cluster starts empty and ends without arrivals, and both flatter it. So a trial counts neither the first fifth of its
 time nor the last tenth.
@@ -66,7 +65,7 @@ def strain(
     return min(_HOPELESS, ratios[bisect_left(below, ATTAINMENT * below[-1])][0])
 
 
-def goodput(trial: Callable[[float], float], guess: float, precision: float = PRECISION) -> float:
+def goodput(trial: Callable[[float], float], guess: float) -> float:
     """Return the rate at which a trial's strain reaches 1, or 0 if no rate meets the targets."""
     met = missed = None
     rate, step = guess, _FIRST_STEP
@@ -77,7 +76,7 @@ def goodput(trial: Callable[[float], float], guess: float, precision: float = PR
             rate, step = rate * step if met else rate / step, min(2.0, step**2)
             continue
         share, width = met[1] / (met[1] - missed[1]), missed[0] - met[0]
-        if width <= 1.001 * math.log(precision):
+        if width <= 1.001 * math.log(PRECISION):
             return math.exp(met[0] + share * width)
         rate = math.exp(met[0] + width * min(0.67, max(0.33, share)))
     if met:

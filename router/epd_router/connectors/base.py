@@ -66,7 +66,7 @@ class EmbeddingTransfer(ABC):
         """Keep the `ec_transfer_params` of an encoder's response, or raise EngineFailure."""
         if not entries or not all(map(self._is_handed_over, entries.values())):
             raise EngineFailure("no_handoff")
-        self._media.encodings[self._media.id_of(part)] = Encoding.read(encoder, part.modality, entries)
+        self._media.encodings[self._media.item_of(part).id] = Encoding.read(encoder, part.modality, entries)
 
     def consumed_by(self, engine: Engine) -> None:  # noqa: B027 (only some protocols care)
         """Take note that the engine has begun its response."""

@@ -1,6 +1,5 @@
 """A request's context is all that the pipeline remembers of it. Its other parts are shared by all requests."""
 
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -17,6 +16,7 @@ from epd_router.pipeline.stages import Payload
 from epd_router.scheduling.types import UNSPLIT, SchedulingResult
 from epd_router.state.encoder_cache_index import Key
 from epd_router.state.in_flight import Usage
+from epd_router.state.ledgers import now
 from epd_router.state.transfer_stats import Transfer
 from epd_router.telemetry.request_stats import RequestStats
 
@@ -42,7 +42,7 @@ class RequestContext(Payload):
     stages: frozenset[Stage] = field(kw_only=True)
     """Those that the request can be split into."""
     failures: Failures = field(default_factory=Failures)
-    arrival: float = field(default_factory=time.monotonic)
+    arrival: float = field(default_factory=now)
     reading: Reading | None = None
     embeddings: EmbeddingTransfer | None = None
     """It outlives an attempt if the next can use what has been encoded."""

@@ -5,7 +5,6 @@ It gives them that state as plain values, and records what they decide.
 
 import logging
 import random
-import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -174,7 +173,7 @@ class Placement:
             keeps_encoders=bool(media.encodings),
             by_metadata=media.by_metadata if media.is_encoded else self._predictor.expects_metadata(prompt),
             buffer_tokens=self._predictor.tokens_in(config.encoder_buffer_size),
-            elapsed=1000 * (time.monotonic() - context.arrival),
+            elapsed=now() - context.arrival,
             seed=random.getrandbits(32),
         )
 

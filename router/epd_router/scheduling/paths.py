@@ -75,7 +75,7 @@ class PathFinder:
         return reasons
 
     def _paths(self, encoding: Encoding | None, *, is_checked: bool) -> Iterator[Path]:
-        """Yield the best path of each kind that has these encoders."""
+        """Yield each path that has these encoders."""
         model, request = self._model, self._request
         has_bytes = bool(request.prompt.items) and not (encoding and request.by_metadata)
         is_checked = is_checked and bool(request.prompt.items)

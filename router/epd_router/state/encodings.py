@@ -99,9 +99,6 @@ class Media:
     def forget_items(self) -> None:
         self._items, self._distinct = {}, {}
 
-    def id_of(self, part: Part) -> str:
-        return self._items[part].id
-
     def item_of(self, part: Part) -> Item:
         return self._items[part]
 
