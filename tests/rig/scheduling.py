@@ -42,7 +42,7 @@ class Tracker(LoadTracker):
 
     def with_streams(self, engine, count, tokens=500):
         for _ in range(count):
-            self.book(engine, prompt(tokens), -1e6).first_token(-1e6)
+            self.book(engine, prompt(tokens), -1e5).first_token(-1e5)
         return self
 
     def with_prompts(self, engine, *sizes):
@@ -51,5 +51,5 @@ class Tracker(LoadTracker):
         return self
 
     def having_served(self, engine, asked, output=100):
-        self.book(engine, asked, -1e6).end(-1e6, output)
+        self.book(engine, asked, -1e5).end(-1e5, output)
         return self

@@ -79,6 +79,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     encoder_buffer_size: Count = DEFAULT_BUFFER_SIZE
     cross_encoder_cache: bool = False
     shared_storage: bool = False
+    kv_offload: bool = False
     api_keys_file: str | None = None
     keyring_folder: str | None = None
     held_for: frozenset[Role] = frozenset()

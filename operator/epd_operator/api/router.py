@@ -20,7 +20,7 @@ Host = Annotated[
 
 
 class Fallback(Section):
-    """This section says whether another engine does the work of a stage that is missing."""
+    """This section says whether another engine may do a stage's work: when its pool fails, or `split` skips it."""
 
     encode: bool = _FALLBACK.encode
     """Whether the engine that prefills encodes media itself when no encoder can."""

@@ -59,6 +59,7 @@ def _config(cluster: EPDCluster, key_id: str | None) -> Config:
         encoder_buffer_size=spec.encoder_cache.buffer_size,
         cross_encoder_cache=spec.encoder_cache.cross_encoder_cache.enabled,
         shared_storage=shared_storage(spec) is not None,
+        kv_offload=spec.kv_cache.offload is not None,
         api_keys_file=None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
         keyring_folder=_KEYRING_FOLDER if key_id else None,
         held_for=frozenset(on_demand if spec.state == "Running" else ()),  # otherwise no pool would start for a request

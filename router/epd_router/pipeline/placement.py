@@ -173,6 +173,7 @@ class Placement:
             keeps_encoders=bool(media.encodings),
             by_metadata=media.by_metadata if media.is_encoded else self._predictor.expects_metadata(prompt),
             buffer_tokens=self._predictor.tokens_in(config.encoder_buffer_size),
+            offloads=config.kv_offload,
             elapsed=now() - context.arrival,
             seed=random.getrandbits(32),
         )

@@ -92,7 +92,10 @@ class Predictor:
             self._sent_as_bytes.add(part.modality)
 
     def call(self, context: RequestContext, attempt: Attempt, engine: Engine, *, responds: bool) -> float | None:
-        """Record a call to prefill or decode. If its first token will not be seen, return in how long it is due."""
+        """Record a call to prefill or decode. Return how long its prompt should take, if no first token will show that.
+
+        A response that is not streamed shows none, and on a full engine it comes only after a wait for room.
+        """
         self.end(attempt)
         attempt.call, attempt.output = self.ledgers.next_call(), 0
         is_watched = not responds or context.request.shows_each_token
@@ -109,8 +112,8 @@ class Predictor:
                 is_watched=is_watched,
             )
         )
-        booking = None if is_watched else self.ledgers.own.bookings.get(attempt.call)
-        return (booking.due - now()) / 1000 if booking else None
+        booking = self.ledgers.own.bookings.get(attempt.call)
+        return (booking.due - now()) / 1000 if booking and not (is_watched and booking.has_room) else None
 
     def first_token(self, attempt: Attempt) -> None:
         if (booking := self.ledgers.own.bookings.get(attempt.call)) and booking.is_watched:

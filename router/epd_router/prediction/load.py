@@ -11,23 +11,22 @@ A call's time includes work for others. So each engine counts the work that it h
 all that was finished between two moments.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from operator import mul
 
 from blake3 import blake3
 
 from epd_router.engine_client.engine import Engine
 from epd_router.prediction.cache_index import CacheIndex, PrefixIndex
 from epd_router.prediction.prompt import Prompt, PromptItem, media_work
+from epd_router.prediction.prompt_time import PromptTime, Surge
 from epd_router.prediction.speeds import SpeedEstimator, Work
 
 CONTEXT_OF_A_STREAM = 256
 """A stream costs each step as much as this many tokens of context, however short its own is."""
 _FIRST_OUTPUT = 200.0
 _OUTPUT_MEMORY = 50
-_STEPS_REMEMBERED = 800
-MOST_PROMPT_SHARE = 0.9
 _SAME_STEP = 0.02
 """Calls whose first tokens are closer than this share of their time were computed together."""
 
@@ -51,7 +50,9 @@ class EngineLoad:
         self.encoded = self.prefilled = 0.0
         """All the work that was finished by `worked_since`, when that of the first pending call began."""
         self.unlearned: tuple[Work, float, float] | None = None
-        self._recent = self._recent_at = 0.0
+        self.prompt_time = PromptTime()
+        self.had_room_at = 0.0
+        """When a call last found room, or a stream ended."""
 
     def wait(self, now: float) -> float:
         """Return how long a new prompt would wait. An engine that is late is taken to need as long again."""
@@ -62,25 +63,16 @@ class EngineLoad:
             first.end_pending(first.due)
         return 0.0
 
-    def prompt_share(self, now: float, speeds: Work) -> float:
-        """Return the share of its recent time that went to prompts, and not to streams."""
-        window = _STEPS_REMEMBERED * speeds.step
-        return min(MOST_PROMPT_SHARE, self._recent * math.exp((self._recent_at - now) / window) / window)
-
     def uncached(self, items: Sequence[PromptItem], cached: int) -> list[PromptItem]:
         """Return the items whose embeddings it would need, with so many of the prompt's tokens in its cache."""
         return [item for item in items if item.end > cached and item.id not in self.items.sizes]
 
     def add_prompt(self, duration: float, start: float, speeds: Work) -> None:
-        self._recent = duration + self._recent * math.exp((self._recent_at - start) / (_STEPS_REMEMBERED * speeds.step))
+        self.prompt_time.add(duration, start, speeds.step)
         if not self.queued:
             self.worked_since = self.busy_until = start
-        self._recent_at, self.busy_until = start, max(self.busy_until, start) + duration
+        self.busy_until = max(self.busy_until, start) + duration
         self.queued += duration
-
-    def take_back(self, duration: float) -> None:
-        """Forget so much of the recent prompts' time, which a call that has ended early did not use."""
-        self._recent = max(0.0, self._recent - duration)
 
 
 class Booking:
@@ -91,14 +83,18 @@ class Booking:
         speeds = tracker.speeds.of[load.engine.role]
         wait = load.wait(now)
         self._duration = work.encode * speeds.encode + work.prefill * speeds.prefill
-        self.due = now + wait + sum(map(float.__mul__, map(float, work), speeds))
+        self.due = now + wait + sum(map(mul, work, speeds))
         if self._duration:
             load.add_prompt(self._duration, now, speeds)
+            if load.engine.role != "encoder":
+                tracker.surge.add(self._duration, now, tracker.speeds.of["decode"].step)
         load.pending[self] = None
         self._since, self._before = load.worked_since if self._duration else now, (load.encoded, load.prefilled)
         self._context_before = load.context
-        self._is_typical = load.kv_tokens < load.loaded.kv_tokens and load.streams < load.loaded.max_requests
-        """A wait for room says nothing about speed."""
+        self.has_room = load.kv_tokens < load.loaded.kv_tokens and load.streams < load.loaded.max_requests
+        """Whether the call need not wait for streams to end. Such a wait says nothing about speed."""
+        if self.has_room:
+            load.had_room_at = now
         self._sources: Sequence[tuple[EngineLoad, int]] = ()
         self._received = self._context = self._kv_tokens = self._shared = 0
         self._prompt: Prompt | None = None
@@ -139,7 +135,7 @@ class Booking:
         # Only the last call of a step knows all of that step's work.
         if load.unlearned and now - load.unlearned[2] > _SAME_STEP * load.unlearned[1]:
             self._tracker.speeds.learn(load.engine.role, *load.unlearned)
-        load.unlearned = (self._with_finished(self._work), now - self._since, now) if self._is_typical else None
+        load.unlearned = (self._with_finished(self._work), now - self._since, now) if self.has_room else None
         if load.unlearned and not load.pending:
             self._tracker.speeds.learn(load.engine.role, *load.unlearned)
             load.unlearned = None
@@ -153,14 +149,14 @@ class Booking:
         load.buffered, self._buffered = load.buffered - self._buffered, 0
         if prompt is None:
             return
-        if output > self.is_watched and self._is_typical:
+        if output > self.is_watched and self.has_room:
             steps, context = output - 1, (self._context_before + load.context) / 2
             work = self._work._replace(step=self._work.step + steps, context=self._work.context + steps * context)
             self._tracker.speeds.learn(load.engine.role, self._with_finished(work), now - self._since, now)
         if output:
             self._tracker.add_output(output)
             load.prefixes.add_prompt(prompt, output)
-        load.streams -= 1
+        load.streams, load.had_room_at = load.streams - 1, now
         load.context -= self._context
         load.kv_tokens -= self._kv_tokens
         if left := load.shared.pop(self._shared) - 1:
@@ -184,7 +180,7 @@ class Booking:
             load.encoded += self._work.encode
             load.prefilled += self._work.prefill
         elif self._duration:
-            load.take_back(min(self._duration, max(0.0, self.due - now)))
+            load.prompt_time.take_back(min(self._duration, max(0.0, self.due - now)))
 
     def _with_finished(self, work: Work) -> Work:
         load, (encoded, prefilled) = self.load, self._before
@@ -195,7 +191,7 @@ class LoadTracker:
     """This has every engine's load, and books calls on them."""
 
     def __init__(self) -> None:
-        self.speeds = SpeedEstimator()
+        self.speeds, self.surge = SpeedEstimator(), Surge()
         self.output = _FIRST_OUTPUT
         """The mean number of tokens in recent responses."""
         self.reuse = 0.0

@@ -16,6 +16,8 @@ from epd_router.scheduling.types import Group, Load, SchedulingRequest
 
 MOST_CANDIDATES = 8
 """For each pool. Of more, those with the longest cached start and a random sample of the rest are compared."""
+MOST_NOT_OFFLOADED = 256
+"""Only prefill engines read and write `kvCache.offload`. With it, a decode engine computes at most so many tokens."""
 
 
 class Path(NamedTuple):
@@ -81,7 +83,7 @@ class PathFinder:
         is_checked = is_checked and bool(request.prompt.items)
         if not self._has_prefill or self._may_skip("prefill"):
             for one in self.decodes:
-                if not is_checked or self._can_read(one, encoding):
+                if (not is_checked or self._can_read(one, encoding)) and not self._bypasses_offload(one):
                     time, delay = model.prompt(one, encoding)
                     yield Path(model.first_token(time) + delay + one.stream_cost, encoding, None, one)
         if not self._has_prefill:
@@ -104,10 +106,16 @@ class PathFinder:
         of, engine = self._load.tracker.of, candidate.engine
         if candidate.load.streams or any(not of(one).streams for one in self._group["prefill"] if one is not engine):
             return 0.0
+        if all(one.is_full for one in self.decodes):  # a long prompt would gain nothing, as it must wait for decode
+            return 0.0
         return self._model.last_free_engine(candidate)
 
     def _may_skip(self, stage: Stage) -> bool:
         return self._request.split == "auto" and self._request.fallback.allows(stage)
+
+    def _bypasses_offload(self, candidate: Candidate) -> bool:
+        request = self._request
+        return request.offloads and self._has_prefill and request.prompt.tokens - candidate.cached > MOST_NOT_OFFLOADED
 
     def _has_tower(self, candidate: Candidate) -> bool:
         return filters.has_tower(candidate.engine, self._request.prompt.items)

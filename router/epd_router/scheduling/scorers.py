@@ -3,7 +3,7 @@
 A cost is the request's own time to its last token, plus the delay that it causes others:
 
 - A prompt stalls every stream on its engine. With a prefill pool or a TPOT target, a long stall counts more than its
-  length, since a reader notices it.
+  length, since a reader notices it. With a target that extra is bounded, or one stream could idle a prefill engine.
 - A prompt holds up those that come after it, which are taken to be as many as are pending now. On an engine that is
   full of prompts it also drives later ones to engines with streams.
 - A stream makes each step longer for the engine's other streams.
@@ -22,14 +22,16 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from epd_router.engine_client.engine import Engine
-from epd_router.prediction.load import CONTEXT_OF_A_STREAM, MOST_PROMPT_SHARE, EngineLoad
+from epd_router.prediction.load import CONTEXT_OF_A_STREAM, EngineLoad
 from epd_router.prediction.prompt import PromptItem, media_work
+from epd_router.prediction.prompt_time import MOST_PROMPT_SHARE
 from epd_router.scheduling.types import Load, SchedulingRequest
 
 MISS = 100_000.0
 """The penalty at a target."""
 NOTICED_STEPS = 4
 """A stall that is as long as this many steps counts twice."""
+_MOST_NOTICED = MISS / 8
 LONG_PROMPT = 8192
 _DISPLACED = 0.8
 """Below 1, so that an engine without streams stays the first choice for a prompt, however busy it is."""
@@ -52,6 +54,7 @@ class Candidate(Struct):
     tpot: float
     stream_cost: float
     """Of writing the response here."""
+    is_full: bool
 
 
 class Encoding(Struct):
@@ -75,6 +78,8 @@ class CostModel:
         self._output, self._usual_output = load.tracker.output_of(request.prompt), load.tracker.output
         self._context = load.tracker.context_of(request.prompt)
         self._media = media_work(request.prompt.items)
+        self._surge = load.tracker.surge.factor(load.now, self._speeds["decode"].step)
+        self._most_noticed = _MOST_NOTICED if slo.tpot else _NO_TARGET
         self._price = 0.0
         """What a millisecond of prompts costs on the cheapest of the candidates so far that have streams."""
         self._most_cached = self._all_streams = self._candidates = 0
@@ -88,12 +93,12 @@ class CostModel:
         speeds, now = self._speeds[load.engine.role], self._now
         wait, streams, limits = load.wait(now), load.streams, load.loaded
         fullness = max((load.kv_tokens + self._context) / limits.kv_tokens, (streams + 1) / limits.max_requests)
-        is_full = streams and fullness > 1
+        is_full = streams > 0 and fullness > 1
         step = speeds.step + speeds.context * (load.context / fullness if is_full else load.context)
-        share = load.prompt_share(now, speeds)
+        share = min(MOST_PROMPT_SHARE, self._surge * load.prompt_time.share(now, speeds.step))
         tpot = step / (1 - share)
-        if is_full:  # streams end at a steady rate, and all of them within one's lifetime
-            wait += (fullness - 1) * self._usual_output * tpot
+        if is_full:  # streams end at a steady rate, unless none has for longer than that would explain
+            wait += max((fullness - 1) * self._usual_output * tpot, now - load.had_room_at)
         longer = tpot + speeds.context * (self._context + CONTEXT_OF_A_STREAM) / (1 - share)
         penalty = self._tpot_penalty(longer)
         cost = self._output * longer + penalty
@@ -104,7 +109,7 @@ class CostModel:
         cached = load.prefixes.tokens(self._prompt, depth) if depth else 0
         self._most_cached = max(self._most_cached, cached)
         self._all_streams, self._candidates = self._all_streams + streams, self._candidates + 1
-        return Candidate(load.engine, load, cached, speeds.call + wait + step, share, tpot, cost)
+        return Candidate(load.engine, load, cached, speeds.call + wait + step, share, tpot, cost, is_full)
 
     def prompt(self, candidate: Candidate, encoding: Encoding | None) -> tuple[float, float]:
         """Return when the engine would have computed the prompt, and what that costs other requests."""
@@ -158,7 +163,7 @@ class CostModel:
             load = min(works, key=lambda one: ends[one] + (0 if item.id in one.items.sizes else works[one]))
             if item.id not in load.items.sizes:
                 delay += len(load.pending) * self._held_up(ends[load], work)
-                delay += self._displaced(load.prompt_share(self._now, speeds), work)
+                delay += self._displaced(min(MOST_PROMPT_SHARE, load.prompt_time.share(self._now, speeds.step)), work)
                 ends[load] += work
             given.setdefault(load, []).append(item)
         calls = 1 + (sum(map(len, given.values())) > 1)  # a dry run comes before several items
@@ -177,7 +182,8 @@ class CostModel:
         )
 
     def _noticed(self, candidate: Candidate, stall: float) -> float:
-        return stall * (1 + stall / (NOTICED_STEPS * self._speeds[candidate.engine.role].step))
+        extra = stall * stall / (NOTICED_STEPS * self._speeds[candidate.engine.role].step)
+        return stall + extra / (1 + extra / self._most_noticed)
 
     def _held_up(self, wait: float, work: float) -> float:
         """Return what it costs a request that waits so long anyway to wait for this work too."""

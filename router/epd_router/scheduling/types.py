@@ -36,6 +36,8 @@ class SchedulingRequest(Struct, frozen=True):
     """Whether engines are expected to get no bytes of the items that encoders have."""
     buffer_tokens: float = math.inf
     """How many tokens of embeddings `encoderCache.bufferSize` holds."""
+    offloads: bool = False
+    """Whether `kvCache.offload` is set."""
     elapsed: float = 0.0
     """How many milliseconds it has already waited."""
     seed: int = 0

@@ -2,6 +2,7 @@
 
 import itertools
 from functools import cache, partial
+from http import HTTPStatus
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -58,5 +59,5 @@ class Metrics:
             self._time(stage).observe(seconds)
         for stage, reason in stats.fallbacks.items():
             self._fallbacks.labels(stage, reason).inc()
-        for stage, reason in stats.skipped.items():
+        for stage, reason in stats.skipped.items() if status == HTTPStatus.OK else ():
             self._skip(stage, reason).inc()

@@ -74,6 +74,8 @@ def test_a_certain_failure_is_refused(errors, spec, path, words):
     [
         ({"model": {"name": "/data/m", "volume": {"claimName": "m"}}}, "model.name", "none of the pods' volumes"),
         ({"model": {"name": "./m"}}, "model.name", "none of the pods' volumes"),
+        ({"slo": {"ttft": 500}}, "slo.ttft", "write ms"),
+        ({"slo": {"ttft": "1s", "tpot": "50m"}}, "slo.tpot", "write ms"),
         ({"router": {"limits": {"stallTimeout": "10m"}}}, "router.limits.stallTimeout", "has no effect"),
         ({"router": {"resources": {"limits": {"memory": "512Mi"}}}}, "router.resources.limits.memory", "maxTotalSize"),
         ({"engine": env(HF_HUB_OFFLINE="1")}, "engine.env[0].value", "no volume can hold the model"),

@@ -71,6 +71,26 @@ async def test_skipped_pools_do_not_count_for_all_of_a_response_that_is_not_stre
     await asking
 
 
+async def test_a_wait_for_room_on_decode_is_no_work_for_the_skipped_pool(stack):
+    load = load_of(stack, "decode")
+    load.kv_tokens = load.loaded.kv_tokens
+    stack.decode.stream("wait", stack.token("a"), stack.DONE)
+    asking = asyncio.create_task(stack.ask(stream=True))
+    await eventually(lambda: stack.decode.calls, "the call")
+    async with asyncio.timeout(30):
+        while (pools := (await stack.demand())["pools"])["prefill"] >= 1:
+            pass
+    assert pools["decode"] == 1
+    stack.decode.resume.set()
+    await asking
+
+
+async def test_a_refused_request_is_not_counted_as_a_skip(stack):
+    stack.decode.refuse(400)
+    assert (await stack.ask()).status == 400
+    assert await stack.metric("epd_router_skips_total") == 0
+
+
 async def test_a_pool_without_pods_is_still_a_fallback_and_has_work(stack):
     stack.remove("encoder", "prefill")
     assert (await stack.ask(stack.image())).route == "encode=fallback,prefill=fallback"

@@ -6,6 +6,7 @@ import pytest
 
 from epd_router.prediction.cache_index import PrefixIndex
 from epd_router.prediction.load import LoadTracker
+from epd_router.prediction.prompt_time import Surge
 from epd_router.prediction.speeds import START, SpeedEstimator, Work
 from epd_router.prediction.token_counts import TEMPLATE, TokenCounter
 from rig.scheduling import D, E, P, Tracker, prompt
@@ -56,7 +57,7 @@ def test_a_link_that_was_slow_once_is_tried_again():
 def test_a_refused_prompt_leaves_no_work_behind():
     tracker = Tracker()
     tracker.book(D, prompt(100_000), 0).end(50)
-    assert tracker.of(D).prompt_share(50, START) < 0.02
+    assert tracker.of(D).prompt_time.share(50, START.step) < 0.02
 
 
 def test_one_odd_prompt_makes_no_estimate_absurd():
@@ -139,3 +140,17 @@ def test_the_tokens_of_text_are_learned():
     for _ in range(30):
         counter.learn(6000, [], TEMPLATE + 1000)
     assert counter.per_byte == pytest.approx(1 / 6, rel=0.01)
+
+
+def test_a_burst_is_a_surge_and_neither_a_steady_load_nor_one_long_prompt_is():
+    surge, generator, now = Surge(), random.Random(1), 0.0
+    for _ in range(2000):
+        surge.add(10, now := now + generator.expovariate(1 / 20), START.step)
+    assert surge.factor(now, START.step) < 1.1
+    surge.add(2000, now, START.step)
+    assert surge.factor(now, START.step) == 1
+    now += 10_000
+    for _ in range(200):
+        surge.add(10, now := now + 4, START.step)
+    assert surge.factor(now, START.step) > 2
+    assert surge.factor(now + 1e9, START.step) == 1

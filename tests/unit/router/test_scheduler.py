@@ -46,7 +46,7 @@ def test_items_that_the_buffers_have_no_room_for_are_encoded_in_place():
         return scheduled(E, E2, D, asked=asked, tracker=tracker, buffer_tokens=buffer_tokens).encoders
 
     assert (encoders(20_000), encoders(16_000)) == ([E, E2], ())
-    (stream := tracker.book(D, prompt(50, *PAGES), -1e6, encoders=[E, E2])).first_token(-1e6)
+    (stream := tracker.book(D, prompt(50, *PAGES), -1e5, encoders=[E, E2])).first_token(-1e5)
     assert (encoders(40_000), encoders(20_000)) == ([E, E2], ())
     stream.end(0)
     assert encoders(20_000) == [E, E2]
@@ -61,6 +61,30 @@ def test_always_uses_every_pool():
 def test_a_long_prompt_stalls_no_stream_although_prefill_has_a_queue(slo):
     tracker = Tracker().with_streams(D, 1).with_prompts(P, 8000)
     assert scheduled(P, D, asked=prompt(16_000), tracker=tracker, slo=Slo(tpot=slo.tpot)).prompt_engine == P
+
+
+def test_an_idle_prefill_engine_responds_while_decode_has_no_room():
+    small = engine("decode", max_requests=4)
+    tracker = Tracker().with_streams(small, 4)
+    tracker.output = 12  # the long responses have not ended, so nothing is known of them
+    tracker.of(small).had_room_at = -100
+    assert path(scheduled(P, small, asked=prompt(300), tracker=tracker)) == "prefill"
+
+
+def test_a_prompt_that_is_worth_offloading_is_computed_by_the_pool_that_offloads():
+    first, tracker = prompt(1500), Tracker()
+    assert scheduled(P, D, asked=first, offloads=True).prompt_engine == P
+    assert scheduled(P, D, asked=prompt(50), offloads=True).prompt_engine == D
+    assert (
+        path(scheduled(P, D, asked=prompt(50, after=first), tracker=tracker.having_served(D, first), offloads=True))
+        == "decode"
+    )
+    assert path(scheduled(D, asked=first, offloads=True)) == "decode"
+
+
+def test_one_stream_does_not_keep_a_long_prompt_from_a_prefill_engine_while_the_other_has_a_minute_of_work():
+    tracker = Tracker().with_streams(P2, 1).with_streams(D, 30).with_prompts(P, *[60_000] * 10)
+    assert scheduled(P, P2, D, asked=prompt(80_000), tracker=tracker, slo=Slo(10, 0.05)).prompt_engine == P2
 
 
 def test_a_short_prompt_passes_prefills_queue():

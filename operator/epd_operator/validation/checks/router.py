@@ -9,6 +9,7 @@ from epd_operator.plan.pod_resources import amounts
 from epd_operator.plan.user_pods import templates
 
 _LIMITS = "spec.router.limits"
+_LONGEST_TTFT, _LONGEST_TPOT = 120, 5
 
 
 def named_keys_are_asked_for(spec: Spec) -> Iterator[FieldError]:
@@ -44,6 +45,15 @@ def a_stall_is_noticed_in_time(spec: Spec) -> Iterator[FieldError]:
             f"{_LIMITS}.stallTimeout",
             f"has no effect, as requestTimeout is {format_duration(limits.request_timeout)}; lower it",
         )
+
+
+def targets_have_a_likely_unit(spec: Spec) -> Iterator[FieldError]:
+    for name, target, most in ("ttft", spec.slo.ttft, _LONGEST_TTFT), ("tpot", spec.slo.tpot, _LONGEST_TPOT):
+        if target and target > most:
+            yield warning(
+                f"spec.slo.{name}",
+                f"is {format_duration(target)}, which any request meets; for milliseconds write ms, as in 50ms",
+            )
 
 
 def peers_have_a_policy(spec: Spec) -> Iterator[FieldError]:
