@@ -5,7 +5,10 @@ import sys
 
 from benchmarks.table import show
 
-BENCHMARKS = ("transfer", "staging", "disk", "router", "operator", "serving", "idle", "goodput", "reuse", "simulator")
+BENCHMARKS = (
+    *("transfer", "staging", "disk", "router", "operator", "serving", "idle"),
+    *("goodput", "reuse", "simulator", "published", "cells"),
+)
 
 
 def main(names: list[str]) -> int:

@@ -12,13 +12,13 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from benchmarks.proof.order import Order
 from benchmarks.proof.runs import Figures, Measured, measure, simulate
 from benchmarks.table import Cost, Paired
 from epd_connector.contracts.router_config import Slo
@@ -51,8 +51,6 @@ SIMULATIONS = 5
 """The router breaks ties at random, so the simulator's figures are the mean of so many runs."""
 TOLERANCES = {"throughput": 0.1, "ttft": 0.2, "tpot": 0.2}
 MOST_CPU = 0.85
-TIE = 0.05
-"""Two policies are level if a figure differs by less than this share."""
 FOLDER = paths.CHECKOUT / "build" / "simulator"
 _UNITS = {"throughput": "req/s", "ttft": "ms", "tpot": "ms"}
 
@@ -60,35 +58,6 @@ _UNITS = {"throughput": "req/s", "ttft": "ms", "tpot": "ms"}
 class Result(NamedTuple):
     timed: Figures
     simulated: Figures
-
-
-@dataclass(frozen=True)
-class Order:
-    """This compares how timed engines and the simulator rank the policies. They disagree only if a pair is reversed."""
-
-    work: str
-    timed: Mapping[str, float]
-    simulated: Mapping[str, float]
-    """In both, less is better."""
-
-    @property
-    def met(self) -> bool:
-        pairs = itertools.permutations(self.timed, 2)
-        return not any(_beats(self.timed, one, two) and _beats(self.simulated, two, one) for one, two in pairs)
-
-    def cells(self) -> list[str]:
-        verdict = f"no pair reversed: {'met' if self.met else 'MISSED'}"
-        return [self.work, _ranking(self.simulated), f"timed, {_ranking(self.timed)}", "", verdict]
-
-
-def _beats(figures: Mapping[str, float], one: str, other: str) -> bool:
-    return figures[one] * (1 + TIE) < figures[other]
-
-
-def _ranking(figures: Mapping[str, float]) -> str:
-    names = sorted(figures, key=figures.__getitem__)
-    pairs = itertools.pairwise(names)
-    return names[0] + "".join(f" {'>' if _beats(figures, one, two) else '='} {two}" for one, two in pairs)
 
 
 def _sessions(name: str, draw: Draw, requests: float, rate: float = math.inf) -> list[Session]:

@@ -9,8 +9,7 @@ import aiohttp
 
 from epd_simulator.router import Outcome
 from epd_simulator.workloads import Request, Session
-from rig.asking import CHAT
-from rig.stack import Stack
+from rig.asking import CHAT, Endpoint
 from rig.timed_model import bodies
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -21,15 +20,15 @@ FALLBACK = "fallback"
 class Client:
     """Its clock and its outcomes have the simulator's milliseconds, so the stretch is taken out."""
 
-    def __init__(self, stack: Stack, stretch: float) -> None:
-        self._stack, self._seconds, self._start = stack, stretch / 1000, 0.0
+    def __init__(self, router: Endpoint, stretch: float) -> None:
+        self._router, self._seconds, self._start = router, stretch / 1000, 0.0
 
     def run(self, sessions: Sequence[Session]) -> list[Outcome]:
         return asyncio.run(self._run(sessions))
 
     async def _run(self, sessions: Sequence[Session]) -> list[Outcome]:
         prepared = [[json.dumps(body | _STREAMED).encode() for body in bodies(session)] for session in sessions]
-        connector = aiohttp.TCPConnector(limit=0, socket_factory=lambda _: self._stack.network.new_socket())
+        connector = aiohttp.TCPConnector(limit=0, socket_factory=lambda _: self._router.network.new_socket())
         headers, outcomes = {"Content-Type": "application/json"}, list[Outcome]()
 
         async def converse(session: Session, its_bodies: list[bytes]) -> None:
@@ -41,7 +40,7 @@ class Client:
                 outcomes.append(outcome := await self._ask(http, request, body))
                 due = outcome.arrival + 1000 * session.interval
 
-        async with aiohttp.ClientSession(self._stack.url, connector=connector, headers=headers) as http:
+        async with aiohttp.ClientSession(self._router.url, connector=connector, headers=headers) as http:
             self._start = time.monotonic()
             await asyncio.gather(*map(converse, sessions, prepared))
         return outcomes

@@ -16,6 +16,7 @@ from epd_simulator.cluster import Cluster
 from epd_simulator.hardware import Hardware
 from epd_simulator.router import Outcome, Policy
 from epd_simulator.workloads import Session
+from rig.asking import Endpoint
 from rig.stack import Stack
 from rig.timed import Timed, running_timed
 
@@ -50,13 +51,17 @@ class Measured(Struct, frozen=True):
 
 def measure(timed: Timed, trials: Trials, folder: Path) -> Iterator[Measured]:
     with running_timed(timed, folder) as stack:
-        client, faults = Client(stack, timed.stretch), _faults(stack)
-        for sessions in trials:
-            start, used = time.monotonic(), _cpu_seconds(stack)
-            outcomes = client.run(sessions)
-            cpu = (_cpu_seconds(stack) - used) / (time.monotonic() - start) / len(os.sched_getaffinity(0))
-            before, faults = faults, _faults(stack)
-            yield Measured(outcomes, max(faults - before, sum(each.path == FALLBACK for each in outcomes)), cpu)
+        yield from measure_on(stack, stack, timed.stretch, trials)
+
+
+def measure_on(stack: Stack, router: Endpoint, stretch: float, trials: Trials) -> Iterator[Measured]:
+    client, faults = Client(router, stretch), _faults(stack, router)
+    for sessions in trials:
+        start, used = time.monotonic(), _cpu_seconds(stack)
+        outcomes = client.run(sessions)
+        cpu = (_cpu_seconds(stack) - used) / (time.monotonic() - start) / len(os.sched_getaffinity(0))
+        before, faults = faults, _faults(stack, router)
+        yield Measured(outcomes, max(faults - before, sum(each.path == FALLBACK for each in outcomes)), cpu)
 
 
 def simulate(timed: Timed, trials: Trials, seed: int = 0) -> Iterator[list[Outcome]]:
@@ -89,6 +94,6 @@ def _cpu_seconds(stack: Stack) -> float:
     return time.process_time() + sum(sum(process.cpu_times()[:2]) for process in stack.processes())
 
 
-def _faults(stack: Stack) -> int:
+def _faults(stack: Stack, router: Endpoint) -> int:
     recomputed = sum(pod.recomputed() for pods in stack.pools.values() for pod in pods)
-    return round(recomputed + stack.metric("epd_router_fallbacks_total"))
+    return round(recomputed + router.metric("epd_router_fallbacks_total"))

@@ -214,9 +214,9 @@ class Stack(Endpoint):
         pods = sum(map(len, self.pools.values()))
         config = json.dumps(json.loads(first.environ()["EPD_ROUTER_CONFIG"]) | config)
         variables = {"EPD_LISTEN": f"127.0.0.1:{port}", "EPD_ROUTER_CONFIG": config}
-        with Logged(first.cmdline(), first.environ() | variables) as router:
+        with Logged(self.network.inside(first.cmdline()), first.environ() | variables) as router:
             router.until(lambda: "Listening" in router.errors and router.errors.count("joined") >= pods, "a router", 60)
-            yield Endpoint(f"http://127.0.0.1:{port}")
+            yield Endpoint(f"http://127.0.0.1:{port}", self.network)
 
     def _forwards(self):
         return {role: engine.count_forwards("".join(pod.log() for pod in pods)) for role, pods in self.pools.items()}
