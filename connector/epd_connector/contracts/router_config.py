@@ -12,6 +12,7 @@ from epd_connector.contracts.ranks import DEFAULT_BUFFER_SIZE, DEFAULT_CONTROL_T
 
 CONFIG_VARIABLE = "EPD_ROUTER_CONFIG"
 DEFAULT_PORT = 8000
+DEFAULT_TENANT = "default"
 
 FETCH_TIMEOUT = 30
 """The seconds that the router gives a download."""
@@ -59,6 +60,16 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     stall_timeout: Seconds = 120
 
 
+class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
+    """A tenant is the clients that share a file of API keys."""
+
+    name: str = DEFAULT_TENANT
+    api_keys_file: str | None = None
+    priority: int = 0
+    """A higher one goes first."""
+    max_in_flight: Count | None = None
+
+
 class MediaRules(Struct, frozen=True, forbid_unknown_fields=True):
     """MediaRules says where the router may fetch media from."""
 
@@ -81,6 +92,9 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     shared_storage: bool = False
     kv_offload: bool = False
     api_keys_file: str | None = None
+    """The keys of the tenant `default`."""
+    tenants: tuple[Tenant, ...] = ()
+    """One that is called `default` gives that tenant's priority and limit, and has no file."""
     keyring_folder: str | None = None
     held_for: frozenset[Role] = frozenset()
     """The pools that are started on demand."""

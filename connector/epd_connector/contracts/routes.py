@@ -19,6 +19,7 @@ ASLEEP_ANNOTATION = "epd.dev/asleep"
 DRAINING = "draining-"
 """In front of the level, for as long as requests that have already chosen the pod may still call it."""
 
+ATTAINMENT_WINDOW = 300
 
 VerificationState = Literal["verified", "failing", "pending", "unverifiable"]
 
@@ -68,6 +69,13 @@ class Demand(msgspec.Struct):
     """By name: the calls that are on a pod or due to it. A pod with none is not listed."""
 
 
+class Attainment(msgspec.Struct, frozen=True):
+    """This counts one router's requests of the last `ATTAINMENT_WINDOW` seconds, and those that met `spec.slo`."""
+
+    met: int = 0
+    requests: int = 0
+
+
 class Verification(msgspec.Struct):
     """This is what one router knows of whether bytes cross between the engines."""
 
@@ -78,3 +86,4 @@ class Verification(msgspec.Struct):
     """The engine pods that the router lists as ready and not terminating, sorted by name."""
     commits: dict[str, str] = {}
     """By pod: the hub commit that its engine says it has loaded, or `unknown`. A pod with local weights has none."""
+    attainment: Attainment = Attainment()
