@@ -51,6 +51,11 @@ def fallbacks(values):
     return series("router", "epd_router_fallbacks_total", values, stage="encode", reason="item_lost")
 
 
+def slo(met, missed, tenant="chat"):
+    name = "epd_router_slo_requests_total"
+    return [series("router", name, each, tenant=tenant, met=key) for key, each in (("true", met), ("false", missed))]
+
+
 def transfers(cache, received, recomputed):
     return [
         series("decode", f"epd_{cache}_cache_transfers_total", received, direction="received"),
@@ -65,6 +70,7 @@ def disk(cache, values, reason="io_error"):
 
 
 DISK = {"EPDDiskFailing": {"pod": "qwen-prefill", "tier": "ssd", "reason": "io_error"}}
+FAST, SLOW = {"EPDSLOFastBurn": {}}, {"EPDSLOSlowBurn": {}}
 SITUATIONS = {
     "all is well": ([*pods(router=UP, prefill=UP, decode=UP), requests(200, growing(60))], {}),
     "nobody asks": ([requests(500, STILL), fallbacks(STILL), *transfers("kv", STILL, STILL), disk("kv", STILL)], {}),
@@ -83,6 +89,14 @@ SITUATIONS = {
     "a hundredth fail": ([requests(200, growing(99)), requests(503, growing(1))], {}),
     "clients err": ([requests(400, growing(50)), requests(499, growing(50))], {}),
     "a burst fails": ([requests(200, growing(10)), requests(502, brief(500))], {}),
+    "a twentieth are late": (slo(growing(95), growing(5)), {}),
+    "a fifth are late": (slo(growing(80), growing(20)), SLOW),
+    "most are late": (slo(growing(30), growing(70)), FAST | SLOW),
+    "most were late until just now": (slo("0x40 100+100x19", "0+100x40 4000x19"), SLOW),
+    "most were late long ago": (slo("0x15 100+100x44", "0+100x15 1500x44"), {}),
+    "a burst is late": (slo(growing(100), brief(400)), {}),
+    "the few requests of an idle cluster are late": (slo(DOWN, growing(0.1)), {}),
+    "a small tenant is late": ([*slo(growing(99), DOWN), *slo(DOWN, growing(1), "small")], {}),
     "an engine hangs": ([series("router", "epd_router_pods_left_out", UP)], {"EPDEngineHung": {}}),
     "it came back": ([series("router", "epd_router_pods_left_out", "1x45 0x15")], {}),
     "a stage is lost": (
@@ -199,6 +213,15 @@ def test_every_panel_draws_its_own_cluster_and_no_other(tmp_path):
     suite = {"tests": [case(inputs, 1), case(elsewhere, 0)]}
     assert queries
     assert "SUCCESS" in promtool("test", "rules", written(tmp_path / "tests.yaml", suite))
+
+
+def test_the_dashboard_shows_each_tenants_share_within_the_targets_even_if_it_is_none(tmp_path):
+    (query,) = (each for each in monitoring.panel_queries() if "slo_requests" in each)
+    _, never_met = slo(DOWN, growing(1), "small")
+    samples = [{"labels": braced(tenant="chat"), "value": 0.75}, {"labels": braced(tenant="small"), "value": 0}]
+    check = {"expr": f"round({query}, 0.01)", "eval_time": "10m", "exp_samples": samples}
+    test = {"interval": "1m", "input_series": [*slo(growing(3), growing(1)), never_met], "promql_expr_test": [check]}
+    assert "SUCCESS" in promtool("test", "rules", written(tmp_path / "tests.yaml", {"tests": [test]}))
 
 
 def test_an_alert_can_be_left_out_but_not_misspelt():

@@ -40,6 +40,38 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.epd_dev_cluster }} fails requests"
           description: "{{ $value | humanizePercentage }} end in a 5xx. The router's log has a line for each."
 
+      # The objective is 90%, so the error budget is 0.1 and burns at most 10 times too fast: the usual 14.4 would never
+      # fire. The short window ends an alert soon after its cause, and the count keeps a nearly idle cluster quiet.
+      - alert: EPDSLOFastBurn
+        expr: |
+          sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total{met="false"}[1h]))
+          / sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total[1h]))
+          > 5 * 0.1
+          and sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total{met="false"}[5m]))
+          / sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total[5m]))
+          > 5 * 0.1
+          and sum by (namespace, epd_dev_cluster) (increase(epd_router_slo_requests_total{met="false"}[1h])) >= 10
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.epd_dev_cluster }} misses its latency targets for most requests"
+          description: "{{ $value | humanizePercentage }} of requests missed spec.slo in the last hour, and 10% may."
+
+      - alert: EPDSLOSlowBurn
+        expr: |
+          sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total{met="false"}[6h]))
+          / sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total[6h]))
+          > 1 * 0.1
+          and sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total{met="false"}[30m]))
+          / sum by (namespace, epd_dev_cluster) (rate(epd_router_slo_requests_total[30m]))
+          > 1 * 0.1
+          and sum by (namespace, epd_dev_cluster) (increase(epd_router_slo_requests_total{met="false"}[6h])) >= 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.epd_dev_cluster }} misses its latency targets too often"
+          description: "{{ $value | humanizePercentage }} of requests missed spec.slo in the last 6 hours, and 10% may."
+
       # Longer than the default startupTimeout, as an engine serves no metrics while it loads.
       - alert: EPDPodUnreachable
         expr: max by (namespace, epd_dev_cluster, pod) (up{epd_dev_cluster!=""}) == 0
