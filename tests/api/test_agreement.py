@@ -28,6 +28,14 @@ def variable(**fields):
     return [{"name": "A", **fields}]
 
 
+def tenant(name="t", key="keys", **fields):
+    return {"name": name, "apiKeySecretRef": {"name": "a", "key": key}, **fields}
+
+
+def crowd(count):
+    return [tenant(f"{number:040}", f"{number:0253}") for number in range(count)]
+
+
 # Other fields, then one field with a value that passes and a value just past it that does not.
 EDGES = [
     ({}, "router.limits.maxBodySize", "0.5Ki", "0.0e3"),
@@ -75,10 +83,22 @@ EDGES = [
     (P | NIXL | sizes("decode", tensor=2, data=4), KV_PORT, 65532, 65533),
     (E | MOONCAKE | sizes("prefill", tensor=2), KV_PORT, 14575, 14576),
     (E | MOONCAKE | NIXL | sizes("prefill", tensor=2), KV_PORT, 14581, 14580),
+    ({}, "router.tenants", [{"name": "default"}], [{"name": "batch"}]),
+    ({}, "router.tenants", [tenant()], [tenant("default")]),
+    ({}, "router.tenants", [tenant(), tenant("u", "other")], [tenant(), tenant("u")]),
+    ({}, "router.tenants", [tenant(), {"name": "default"}], [tenant(), tenant(key="other")]),
+    ({"router.apiKeySecretRef": REF}, "router.tenants", [tenant()], [tenant(key="b")]),
+    ({}, "router.tenants", [tenant(maxInFlight=1024)], [tenant(maxInFlight=1025)]),
+    ({"router.tenants": [tenant(maxInFlight=2000)]}, "router.limits.maxInFlight", 2000, 1999),
+    ({"router.auth": "none"}, "router.tenants", [], [tenant()]),
     # The rest are the schema's own types, ranges and patterns.
     ({}, "decode.replicas", 1, 0),
     ({}, "decode.replicas", 1, True),
     ({"router.apiKeySecretRef": REF}, "router.auth", "apiKey", "none"),
+    ({}, "router.tenants", crowd(64), crowd(65)),
+    ({}, "router.tenants", [tenant("a" * 40)], [tenant("a" * 41)]),
+    ({}, "router.tenants", [tenant("0-a")], [tenant("a_b")]),
+    ({}, "router.tenants", [tenant(priority=-(2**31))], [tenant(priority=2**31)]),
     ({}, "router.fallback.encode", False, "false"),
     ({}, "engine.startupTimeout", "0m0.5s", "0m0s"),
     ({}, "engine.startupTimeout", 0.001, 0),
@@ -133,7 +153,7 @@ def test_both_draw_the_line_in_the_same_place_and_blame_the_same_field(edges, se
     good, bad = edges[index]
     assert (validate(good).errors, server[good["metadata"]["name"]]) == ([], "")
 
-    ours = {re.sub(r"\[\d+\]\.name$", "", error.path) for error in validate(bad).errors}
+    ours = {re.sub(r"\[\d+\]\.\w+$", "", error.path) for error in validate(bad).errors}
     assert any(path in server[bad["metadata"]["name"]] for path in ours), (ours, server[bad["metadata"]["name"]])
 
 

@@ -99,6 +99,23 @@ def test_a_key_is_made_only_when_it_is_needed_and_is_the_same_after_a_time_with_
     assert namespace.revisions()["decode"] == 1
 
 
+def test_a_tenant_without_its_secret_is_reported_and_holds_up_nobody(namespace):
+    tenants = [{"name": name, "apiKeySecretRef": {"name": "teams", "key": name}} for name in ("batch", "chat")]
+    namespace.serving()
+    namespace.serving(router={"tenants": tenants})
+    assert namespace.revisions() == {"decode": 1, "router": 2}
+    fault = namespace.condition("Degraded", status="True", reason="TenantKeysMissing")
+    assert "tenant chat has no keys: the Secret teams does not exist" in fault["message"]
+
+    make_secret(namespace, "teams", "chat", "key")
+    namespace.applied(router={"tenants": tenants[::-1]})  # an edit has the Secrets read at once
+    namespace.condition("Degraded", message="tenant batch has no keys: the Secret teams has no entry batch")
+
+    namespace.patch("secret/teams", {"stringData": {"batch": ""}})
+    namespace.condition("Degraded", timeout=60, status="False")
+    assert namespace.revisions() == {"decode": 1, "router": 2}
+
+
 @pytest.mark.parametrize(("router", "keys"), [({}, None), ({"apiKeySecretRef": {"name": "own", "key": "a.b"}}, "mine")])
 def test_the_command_in_the_charts_notes_prints_the_key(plane, namespace, router, keys):
     make_secret(namespace, "own", "a.b", "mine")

@@ -1458,6 +1458,19 @@ spec:
                 - rule: self.?auth.orValue('') != 'none' || !has(self.apiKeySecretRef)
                   message: is none, so the keys of apiKeySecretRef would keep nobody out; remove one
                   fieldPath: .auth
+                - rule: self.?auth.orValue('') != 'none' || !has(self.tenants) || size(self.tenants) == 0
+                  message: is none, but tenants are told apart by their API keys; remove one
+                  fieldPath: .auth
+                - rule: '!has(self.tenants) || !self.tenants.exists(a, has(a.apiKeySecretRef) && has(self.apiKeySecretRef)
+                    && [a.apiKeySecretRef.name, a.apiKeySecretRef.key] == [self.apiKeySecretRef.name, self.apiKeySecretRef.key]
+                    || self.tenants.exists(b, a.name != b.name && has(a.apiKeySecretRef) && has(b.apiKeySecretRef) && [a.apiKeySecretRef.name,
+                    a.apiKeySecretRef.key] == [b.apiKeySecretRef.name, b.apiKeySecretRef.key]))'
+                  message: two tenants, or one and spec.router.apiKeySecretRef, name the same entry of a Secret; give each
+                    its own
+                  fieldPath: .tenants
+                - rule: '!has(self.tenants) || self.tenants.all(each, each.?maxInFlight.orValue(0) <= self.?limits.?maxInFlight.orValue(1024))'
+                  message: a tenant's maxInFlight is above spec.router.limits.maxInFlight; lower the one or raise the other
+                  fieldPath: .tenants
                 properties:
                   replicas:
                     description: 'How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment.'
@@ -1594,6 +1607,57 @@ spec:
                         description: The key within it.
                         pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
                         type: string
+                  tenants:
+                    description: 'Up to 64 groups of clients, each with its own keys, priority and limit. Left out: all are
+                      the tenant default.'
+                    items:
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: has(self.apiKeySecretRef) != (self.name == 'default')
+                        message: every tenant needs one but default, whose keys are those of spec.router.apiKeySecretRef
+                        fieldPath: .apiKeySecretRef
+                      properties:
+                        name:
+                          description: Its label in metrics and logs. The tenant named default has the keys of the router's
+                            own Secret.
+                          maxLength: 40
+                          pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                          type: string
+                        apiKeySecretRef:
+                          description: The Secret with its keys, one a line, reread live. Every tenant but default needs one.
+                          required:
+                          - name
+                          - key
+                          type: object
+                          properties:
+                            name:
+                              description: The object's name, in the resource's namespace.
+                              maxLength: 253
+                              pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            key:
+                              description: The key within it.
+                              pattern: ^(?:[-._a-zA-Z0-9]{1,253})$
+                              type: string
+                        priority:
+                          description: 'Requests of a higher priority go first. Those of a negative one do not count towards
+                            spec.slo. Default: 0.'
+                          maximum: 2147483647
+                          minimum: -2147483648
+                          type: integer
+                        maxInFlight:
+                          description: 'The most of its requests that each router pod takes at once. Left out: only limits.maxInFlight
+                            bounds them.'
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                   split:
                     description: 'With auto, each request takes the path that is predicted to cost least. With always, it
                       uses every pool. Default: auto.'
@@ -2115,6 +2179,10 @@ spec:
               endpoint:
                 description: The base URL for OpenAI clients inside the Kubernetes cluster.
                 type: string
+              sloAttainmentPercent:
+                description: Of the last 5 minutes' requests, the percentage that met spec.slo, rounded down. Absent if there
+                  were none.
+                type: integer
               lastValid:
                 description: The last spec that passed every check. The operator goes on running it while the latest one is
                   invalid.

@@ -5,12 +5,15 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from epd_connector.contracts import router_config
-from epd_operator.api.base import Count, Section, matching
+from epd_operator.api.base import DNS_LABEL, Count, Section, matching
 from epd_operator.api.containers import EnvVar, KeyRef, Resources
 from epd_operator.api.pod_template import PodTemplate
 from epd_operator.api.units import Duration, Size
 
 _FALLBACK, _LIMITS, _MEDIA = router_config.Fallback(), router_config.Limits(), router_config.MediaRules()
+
+MAX_TENANTS = 64
+"""Each is a volume of the router's pod, a Secret that the operator polls, and a set of series in every histogram."""
 
 _PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
 Host = Annotated[
@@ -80,6 +83,22 @@ class Slo(Section):
     """A response's mean time for each further token. Left out: no target."""
 
 
+class Tenant(Section):
+    """A Tenant is the clients that share a set of API keys."""
+
+    name: Annotated[str, Field(max_length=40), matching(DNS_LABEL, "lower-case letters, digits and dashes")]
+    """Its label in metrics and logs. The tenant named default has the keys of the router's own Secret."""
+
+    api_key_secret_ref: KeyRef | None = None
+    """The Secret with its keys, one a line, reread live. Every tenant but default needs one."""
+
+    priority: Annotated[int, Field(ge=-(2**31), le=2**31 - 1)] = router_config.Tenant().priority
+    """Requests of a higher priority go first. Those of a negative one do not count towards spec.slo."""
+
+    max_in_flight: Count | None = None
+    """The most of its requests that each router pod takes at once. Left out: only limits.maxInFlight bounds them."""
+
+
 class Router(Section):
     """This section describes the OpenAI endpoint in front of the pools."""
 
@@ -101,6 +120,13 @@ class Router(Section):
     api_key_secret_ref: KeyRef | None = None
     """The Secret with the clients' keys, one a line, reread live. Left out: the operator makes NAME-api-key."""
 
+    tenants: list[Tenant] = Field(
+        default=[],
+        max_length=MAX_TENANTS,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
+    """Up to 64 groups of clients, each with its own keys, priority and limit. Left out: all are the tenant default."""
+
     split: Literal["auto", "always"] = "auto"
     """With auto, each request takes the path that is predicted to cost least. With always, it uses every pool."""
 
@@ -116,3 +142,8 @@ class Router(Section):
     @property
     def generates_api_key(self) -> bool:
         return self.auth == "apiKey" and not self.api_key_secret_ref
+
+    @property
+    def tenant_keys(self) -> dict[str, KeyRef]:
+        """Return the Secret's entry of each tenant that has its own, by the tenant's name."""
+        return {tenant.name: tenant.api_key_secret_ref for tenant in self.tenants if tenant.api_key_secret_ref}

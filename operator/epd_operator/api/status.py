@@ -113,6 +113,9 @@ class Status(_Reported):
     endpoint: str | None = None
     """The base URL for OpenAI clients inside the Kubernetes cluster."""
 
+    slo_attainment_percent: int | None = None
+    """Of the last 5 minutes' requests, the percentage that met spec.slo, rounded down. Absent if there were none."""
+
     last_valid: LastValid | None = None
     """The last spec that passed every check. The operator goes on running it while the latest one is invalid."""
 

@@ -14,7 +14,7 @@ from epd_operator.cli.output import columns, say
 from epd_operator.documents import dump_documents
 from epd_operator.plan.pod_layout import API_KEYS_FIELD
 from epd_operator.plan.ports import pod_ports
-from epd_operator.render.key import KEY_FIELD
+from epd_operator.render.key import KEY_FIELD, api_key_secret
 
 
 def validate(
@@ -94,9 +94,11 @@ def run(
 
     inputs = load([file])
     cluster = on_loopback(inputs.only_cluster(file, "epd run serves one"))
-    objects = rendering.render(cluster, placeholder_image())
+    objects, names = rendering.render(cluster, placeholder_image()), rendering.Names.of(cluster)
     if not cluster.spec.security.cache_key_secret_ref:
-        names = rendering.Names.of(cluster)
         objects.append(rendering.key_secret(names, secrets.token_hex(32)))
+    if cluster.spec.router.generates_api_key:
+        objects.append(api_key_secret(names, secrets.token_hex(32)))
+        say("note: requests need a tenant's key; to give the tenant default one, set spec.router.apiKeySecretRef")
     objects += [other for other in inputs.others if other.get("kind") in ("Secret", "ConfigMap")]
     raise typer.Exit(local.run(objects, port))

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
+from epd_connector.contracts.routes import ATTAINMENT_WINDOW
 from epd_operator.api.status import reported_pods
 from epd_operator.cli.inputs import Context, Name, Namespace
 from epd_operator.cli.output import columns, say
@@ -37,6 +38,8 @@ def screen(cluster: Object, events: Sequence[Object], now: datetime, width: int)
         "Topology": f"{status.get('topology', '-')}{f' ({connectors})' if connectors else ''}",
         "Endpoint": status.get("endpoint", "-"),
     }
+    if (percent := status.get("sloAttainmentPercent")) is not None:
+        facts["SLO"] = f"{percent}% of requests met the targets in the last {ATTAINMENT_WINDOW // 60}m (objective: 90%)"
     yield from (f"{f'{label}:':10}{text}" for label, text in facts.items())
     conditions = status.get("conditions", [])
     if not conditions or conditions[0]["observedGeneration"] != metadata["generation"]:

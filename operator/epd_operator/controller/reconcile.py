@@ -26,6 +26,7 @@ from epd_operator.controller.autoscaling.executor import Autoscaler
 from epd_operator.controller.cache import Cache
 from epd_operator.controller.conditions import Blockers, Condition
 from epd_operator.controller.last_valid import last_valid, resource_of
+from epd_operator.controller.observe.attainment import SloAttainment
 from epd_operator.controller.observe.revision import PoolRevision
 from epd_operator.controller.observe.routers import DemandReport, DemandWatch, routers_among
 from epd_operator.controller.observe.transfers import Transfers
@@ -82,7 +83,8 @@ class ClusterState:
         self.revisions: dict[str, PoolRevision] = {}
         self.saw_a_pod_end = -math.inf
         self.autoscaler = Autoscaler()
-        self.transfers = Transfers(session, notify)
+        self.attainment = SloAttainment(live.get("status", {}).get("sloAttainmentPercent"), notify)
+        self.transfers = Transfers(session, notify, self.attainment)
         self.demand = DemandWatch(session, notify)
         self.sleep = Sleep(session, notify)
 
@@ -279,8 +281,11 @@ class Reconciliation:
         else:
             faults = [*state.sleep.faults(pods), *state.demand.faults(pods), *self._mixed_weights().faults()]
             pending = replace(pending, state=state.sleep.condition(wanted, pods), faults=faults)
+        if self._running:
+            pending = replace(pending, faults=[*pending.faults, *await state.keys.tenant_faults(self._running.spec)])
         ours = [pod for pod in pods if protocol_of(pod) == PROTOCOL]
-        transfers = state.transfers.condition(workloads.keys() - {"router"}, ours, state.keys.of)
+        has_slo = bool(self._running and (self._running.spec.slo.ttft or self._running.spec.slo.tpot))
+        transfers = state.transfers.condition(workloads.keys() - {"router"}, ours, state.keys.of, has_slo=has_slo)
         if transfers.holds is None and "router" in workloads and workloads["router"].protocol != PROTOCOL:
             transfers = transfers._replace(message="The routers are of another release, and are not asked.")
         found = status.conditions(self._validation, workloads, pending, blocker, transfers, paused=self._is_paused)
@@ -294,6 +299,7 @@ class Reconciliation:
             commits=self._commits,
             default_image=self._installation.runtime_image,
             last_valid=self._valid,
+            attainment=state.attainment.percent if has_slo else None,
         )
         earlier = live.get("status", UNSEEN)
         if status.in_any_order(new) != status.in_any_order(earlier):

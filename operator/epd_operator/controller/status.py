@@ -176,6 +176,7 @@ def build_status(
     commits: dict[str, str] | None = None,
     default_image: str = "",
     last_valid: LastValid | None = None,
+    attainment: int | None = None,
 ) -> Object:
     """Return the status. `acted_on` is a generation of the spec, and `waiting` the roles that lack it yet."""
     metadata = cluster["metadata"]
@@ -197,6 +198,7 @@ def build_status(
         router=pods.get("router"),
         pods=summary or None,
         endpoint=Names(metadata["name"], metadata["namespace"]).endpoint if "router" in pods else None,
+        slo_attainment_percent=attainment,
         last_valid=last_valid,
     )
     return status.model_dump(by_alias=True, exclude_none=True)

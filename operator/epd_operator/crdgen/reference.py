@@ -51,7 +51,7 @@ def _type_of(node: Schema) -> str:
         return f"list: {_type_of(node['items'])}"
     if isinstance(node.get("additionalProperties"), dict):
         return f"name to {_type_of(node['additionalProperties'])}"
-    if node.get("type") == "integer" and "minimum" in node:
+    if node.get("type") == "integer" and node.get("minimum", -_INT32) > -_INT32:
         most = node.get("maximum", _INT32)
         return f"{node['minimum']} to {most}" if most < _INT32 else f"{node['minimum']} or more"
     return str(node.get(UNIT) or _TYPES.get(node["type"], node["type"]))

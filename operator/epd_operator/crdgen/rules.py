@@ -11,6 +11,7 @@ from functools import reduce
 
 from pydantic.alias_generators import to_camel, to_snake
 
+from epd_connector.contracts.router_config import DEFAULT_TENANT
 from epd_connector.contracts.settings import MIN_BUFFER_SIZE, MIN_TIER_SIZE
 from epd_operator.api.accelerators import PROFILES
 from epd_operator.api.base import LAST_PORT
@@ -104,6 +105,44 @@ def _sections() -> Iterator[Rule]:
             + _at_least("self.bufferSize", MIN_BUFFER_SIZE),
             f"must be at least {format_size(MIN_BUFFER_SIZE)}",
         )
+
+
+def _tenants() -> Iterator[Rule]:
+    """Yield the tenants' rules. Their list is a map by name, so the API server refuses a repeated name by itself."""
+
+    def entry(owner: str) -> str:
+        # As a list, since comparing texts of unbounded length would exceed the limit on the estimated cost.
+        return f"[{owner}.apiKeySecretRef.name, {owner}.apiKeySecretRef.key]"
+
+    def shares(one: str, other: str) -> str:
+        return f"has({one}.apiKeySecretRef) && has({other}.apiKeySecretRef) && {entry(one)} == {entry(other)}"
+
+    yield Rule(
+        "Tenant",
+        "apiKeySecretRef",
+        f"has(self.apiKeySecretRef) != (self.name == '{DEFAULT_TENANT}')",
+        f"every tenant needs one but {DEFAULT_TENANT}, whose keys are those of spec.router.apiKeySecretRef",
+    )
+    yield Rule(
+        "Router",
+        "auth",
+        "self.?auth.orValue('') != 'none' || !has(self.tenants) || size(self.tenants) == 0",
+        "is none, but tenants are told apart by their API keys; remove one",
+    )
+    yield Rule(
+        "Router",
+        "tenants",
+        f"!has(self.tenants) || !self.tenants.exists(a, {shares('a', 'self')} || "
+        f"self.tenants.exists(b, a.name != b.name && {shares('a', 'b')}))",
+        "two tenants, or one and spec.router.apiKeySecretRef, name the same entry of a Secret; give each its own",
+    )
+    most = f"self.?limits.?maxInFlight.orValue({_DEFAULTS.router.limits.max_in_flight})"
+    yield Rule(
+        "Router",
+        "tenants",
+        f"!has(self.tenants) || self.tenants.all(each, each.?maxInFlight.orValue(0) <= {most})",
+        "a tenant's maxInFlight is above spec.router.limits.maxInFlight; lower the one or raise the other",
+    )
 
 
 def _parallelism() -> Iterator[Rule]:
@@ -230,4 +269,4 @@ def _ports() -> Iterator[Rule]:
     )
 
 
-RULES = (*_sections(), *_parallelism(), *_hardware(), *_sharing(), *_disks(), *_encryption(), *_ports())
+RULES = (*_sections(), *_tenants(), *_parallelism(), *_hardware(), *_sharing(), *_disks(), *_encryption(), *_ports())

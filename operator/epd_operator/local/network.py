@@ -19,6 +19,7 @@ from epd_operator.api.cluster import EPDCluster
 from epd_operator.api.pod_merge import Template
 from epd_operator.local import loopback_only
 from epd_operator.local.objects import CannotRun
+from epd_operator.plan.pod_layout import API_KEYS_VOLUME, tenant_volume
 
 SERVICE_HOST = "127.0.0.1"
 _MAX_PODS = 250
@@ -85,11 +86,16 @@ def _outer_interfaces() -> list[str]:
 
 
 def on_loopback(cluster: EPDCluster) -> EPDCluster:
-    """Return the cluster without a generated API key, as no other machine can reach its router."""
-    if not cluster.spec.router.generates_api_key:
-        return cluster
-    template = _without_api_keys(cluster.spec.router.pod_template)
-    router = cluster.spec.router.model_copy(update={"auth": "none", "pod_template": template})
+    """Return the cluster that asks for a key only if it names one, as no other machine can reach its router."""
+    router = cluster.spec.router
+    if router.tenant_keys:
+        # No Secret can appear during a run, so a missing one is an error at its start.
+        volumes = [{"name": tenant_volume(name), "secret": {"optional": False}} for name in router.tenant_keys]
+        pod = router.pod_template.get("spec") or {}
+        template = router.pod_template | {"spec": pod | {"volumes": [*volumes, *pod.get("volumes", [])]}}
+        router = router.model_copy(update={"pod_template": template})
+    elif router.generates_api_key:
+        router = router.model_copy(update={"auth": "none", "pod_template": _without_api_keys(router.pod_template)})
     return cluster.model_copy(update={"spec": cluster.spec.model_copy(update={"router": router})})
 
 
@@ -97,7 +103,7 @@ def _without_api_keys(template: Template) -> Template:
     """Empty the volume `api-keys` in a template that tunes it, which would otherwise be left with half of it."""
     if not (volumes := (template.get("spec") or {}).get("volumes")):
         return template
-    emptied = [{"name": "api-keys", "emptyDir": {}} if each["name"] == "api-keys" else each for each in volumes]
+    emptied = [{"name": each["name"], "emptyDir": {}} if each["name"] == API_KEYS_VOLUME else each for each in volumes]
     return template | {"spec": template["spec"] | {"volumes": emptied}}
 
 

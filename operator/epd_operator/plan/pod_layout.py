@@ -21,7 +21,7 @@ PATHS = {"connector": "/epd/connector", "home": "/epd/home", "tmp": "/tmp", "shm
 """Where the engine sees each volume."""
 
 TRACES_FOLDER = f"{PATHS['home']}/traces"
-API_KEYS_FOLDER, API_KEYS_FILE = "/epd/api-keys", "keys"
+API_KEYS_VOLUME, API_KEYS_FOLDER, API_KEYS_FILE = "api-keys", "/epd/api-keys", "keys"
 
 API_KEYS_FIELD = "keys"
 """The entry of the Secret NAME-api-key."""
@@ -91,14 +91,27 @@ def _placed_volumes(spec: Spec, role: Role) -> Iterator[tuple[Template, Template
         yield volume, {"mountPath": part.path, "readOnly": True}
 
 
+def tenant_volume(tenant: str) -> str:
+    return f"epd-tenant-{tenant}"
+
+
+def tenant_folder(tenant: str) -> str:
+    return f"/epd/tenants/{tenant}"
+
+
 def router_storage(spec: Spec, generated_secret: str) -> dict[str, list[Template]]:
-    """Return the volume and the mount of the API keys. The kubelet would not update a variable or a subPath."""
-    if spec.router.auth == "none":
-        return {"volumes": [], "mounts": []}
-    ref = spec.router.api_key_secret_ref
-    name, key = (ref.name, ref.key) if ref else (generated_secret, API_KEYS_FIELD)
-    secret = {"secretName": name, "items": [{"key": key, "path": API_KEYS_FILE}]}
-    return {
-        "volumes": [{"name": "api-keys", "secret": secret}],
-        "mounts": [{"name": "api-keys", "mountPath": API_KEYS_FOLDER, "readOnly": True}],
-    }
+    """Return the volumes and the mounts of the API keys. The kubelet would not update a variable or a subPath."""
+    storage: dict[str, list[Template]] = {"volumes": [], "mounts": []}
+
+    def add(name: str, folder: str, secret: str, key: str, **options: bool) -> None:
+        source = {"secretName": secret, "items": [{"key": key, "path": API_KEYS_FILE}], **options}
+        storage["volumes"].append({"name": name, "secret": source})
+        storage["mounts"].append({"name": name, "mountPath": folder, "readOnly": True})
+
+    if spec.router.auth != "none":
+        ref = spec.router.api_key_secret_ref
+        add(API_KEYS_VOLUME, API_KEYS_FOLDER, *((ref.name, ref.key) if ref else (generated_secret, API_KEYS_FIELD)))
+    for tenant, ref in sorted(spec.router.tenant_keys.items()):
+        # Optional, or one tenant's missing Secret would keep the router from starting for all.
+        add(tenant_volume(tenant), tenant_folder(tenant), ref.name, ref.key, optional=True)
+    return storage

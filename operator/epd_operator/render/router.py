@@ -4,10 +4,10 @@ import msgspec
 
 from epd_connector.contracts.keys import KEY_VARIABLE
 from epd_connector.contracts.labels import KEY_ID_ANNOTATION, PROTOCOL, PROTOCOL_LABEL
-from epd_connector.contracts.router_config import CONFIG_VARIABLE, Config, Fallback, Limits, MediaRules, Slo
+from epd_connector.contracts.router_config import CONFIG_VARIABLE, Config, Fallback, Limits, MediaRules, Slo, Tenant
 from epd_operator.api.cluster import EPDCluster
 from epd_operator.plan import pod_layout
-from epd_operator.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER
+from epd_operator.plan.pod_layout import API_KEYS_FILE, API_KEYS_FOLDER, tenant_folder
 from epd_operator.plan.pod_resources import resources
 from epd_operator.plan.ports import HTTP_PORT, METRICS_PORT, router_metrics_port
 from epd_operator.plan.stopping import router_stopping
@@ -61,6 +61,15 @@ def _config(cluster: EPDCluster, key_id: str | None) -> Config:
         shared_storage=shared_storage(spec) is not None,
         kv_offload=spec.kv_cache.offload is not None,
         api_keys_file=None if spec.router.auth == "none" else f"{API_KEYS_FOLDER}/{API_KEYS_FILE}",
+        tenants=tuple(
+            Tenant(
+                name=each.name,
+                api_keys_file=f"{tenant_folder(each.name)}/{API_KEYS_FILE}" if each.api_key_secret_ref else None,
+                priority=each.priority,
+                max_in_flight=each.max_in_flight,
+            )
+            for each in sorted(spec.router.tenants, key=lambda each: each.name)  # so their order restarts no router
+        ),
         keyring_folder=_KEYRING_FOLDER if key_id else None,
         held_for=frozenset(on_demand if spec.state == "Running" else ()),  # otherwise no pool would start for a request
         split=spec.router.split,

@@ -103,6 +103,8 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "protocol": 2,
         "encoder_buffer_size": 1 << 30,
         "api_keys_file": "/epd/api-keys/keys",
+        "tenants": [],
+        "kv_offload": False,
         "cross_encoder_cache": False,
         "shared_storage": False,
         "control_timeout": 5,

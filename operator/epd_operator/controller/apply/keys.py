@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection
 
 from epd_connector.contracts.keys import MIN_KEY_LENGTH, ClusterKey
-from epd_operator.api.cluster import EPDCluster
+from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.controller.apply.ownership import NameTaken, in_place_of, is_owned, owned_by
-from epd_operator.controller.conditions import Blocked
+from epd_operator.controller.conditions import Blocked, Fault
 from epd_operator.kube.api import Api
 from epd_operator.kube.objects import key_id_of, with_metadata
 from epd_operator.plan.pod_layout import API_KEYS_FIELD
@@ -93,6 +93,16 @@ class Keys:
         self._read[name] = time.monotonic(), made
         return True
 
+    async def tenant_faults(self, spec: Spec) -> list[Fault]:
+        """Return a fault for each tenant whose Secret or entry is missing. An empty entry is how one revokes keys."""
+        faults = []
+        for tenant, ref in spec.router.tenant_keys.items():
+            secret = await self._secret(ref.name, trusted_for=_POLLED_AFTER)
+            if secret is None or ref.key not in secret.get("data", {}):
+                lack = f"has no entry {ref.key}" if secret else "does not exist"
+                faults.append(Fault("TenantKeysMissing", f"tenant {tenant} has no keys: the Secret {ref.name} {lack}"))
+        return faults
+
     def forget_all_but(self, in_use: Collection[str]) -> None:
         self._known = {key_id: key for key_id, key in self._known.items() if key_id in in_use}
 
@@ -105,8 +115,8 @@ class Keys:
             wanted = owned_by(keyring_secret(self._names, self._known), live)
             self._read[self._names.keyring] = time.monotonic(), await self._api.apply(in_place_of(keyring, wanted))
 
-    async def _secret(self, name: str) -> Object | None:
-        if name not in self._read or time.monotonic() > self._read[name][0] + _TRUSTED_FOR:
+    async def _secret(self, name: str, trusted_for: float = _TRUSTED_FOR) -> Object | None:
+        if name not in self._read or time.monotonic() > self._read[name][0] + trusted_for:
             self._read[name] = time.monotonic(), await self._api.get("Secret", str(self._names.namespace), name)
         return self._read[name][1]
 

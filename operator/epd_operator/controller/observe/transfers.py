@@ -1,6 +1,7 @@
 """The condition `TransfersVerified` sums up what the routers say of the transfers between the pods that run.
 
-The routers send the canaries and decide when a pair of pods is failing. They also say which commit each engine loaded.
+The routers send the canaries and decide when a pair of pods is failing. They also say which commit each engine loaded,
+and how many requests met `spec.slo`.
 """
 
 import asyncio
@@ -11,8 +12,9 @@ import aiohttp
 from msgspec.structs import replace
 
 from epd_connector.contracts.labels import ROLES
-from epd_connector.contracts.routes import VERIFY_PATH, Verification
+from epd_connector.contracts.routes import VERIFY_PATH, Attainment, Verification
 from epd_operator.controller.conditions import Condition
+from epd_operator.controller.observe.attainment import SloAttainment
 from epd_operator.controller.observe.routers import KeyOf, Router, routers_among
 from epd_operator.kube.objects import incarnation_of, is_ready, name_of, role_of, sleep_level_of
 from epd_operator.plan.ports import HTTP_PORT
@@ -29,25 +31,25 @@ Responses = Mapping[str, Verification | None]
 class Transfers:
     """This polls one cluster's routers in the background, and calls `notify` when one says something new."""
 
-    def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None]) -> None:
-        self._session, self._notify = session, notify
+    def __init__(self, session: aiohttp.ClientSession, notify: Callable[[], None], attainment: SloAttainment) -> None:
+        self._session, self._notify, self._attainment = session, notify, attainment
         self._routers: list[Router] = []
         self._engines: list[tuple[str, int]] = []
         self._responses: dict[str, Verification | None] = {}
         self._tasks: list[asyncio.Task[NoReturn]] = []
 
-    def condition(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf) -> Condition:
+    def condition(self, pools: Collection[str], pods: Sequence[Object], key_of: KeyOf, *, has_slo: bool) -> Condition:
         """Return the condition from the responses so far, and poll the routers among these pods from here on."""
         ready = sorted(filter(is_ready, pods), key=name_of)
         engines = [pod for pod in ready if role_of(pod) in ROLES and not sleep_level_of(pod)]
         has_links = set(pools) != {"decode"}
         has_news = engines and (has_links or any(map(model_ref_of, engines)))
-        self._follow(routers_among(ready, key_of) if has_news else [], list(map(incarnation_of, engines)))
+        self._follow(routers_among(ready, key_of) if has_news or has_slo else [], list(map(incarnation_of, engines)))
+        routers = [each.name for each in self._routers]
+        self._attainment.follow(routers)
         if not has_links:
             return Condition(True, "NothingToTransfer", "There is only a decode pool.")
-        found = condition_from(
-            [each.name for each in self._routers], [name_of(pod) for pod in engines], self._responses
-        )
+        found = condition_from(routers if engines else [], [name_of(pod) for pod in engines], self._responses)
         # A router from before a pool was added does not miss it.
         if found.holds is not False and (empty := sorted(set(pools) - set(map(role_of, engines)))):
             return Condition(None, "Pending", f"The {empty[0]} pool has no pod that serves.")
@@ -82,12 +84,18 @@ class Transfers:
         while True:
             response, asked = await router.ask(self._session, "POST", VERIFY_PATH, Verification), asked + 1
             misses = 0 if response else misses + 1
-            if (response or misses > _MISSES_FORGIVEN) and (router.name, response) not in self._responses.items():
-                self._responses[router.name] = response
-                self._notify()
+            if response or misses > _MISSES_FORGIVEN:
+                self._record(router.name, response)
             # At first the router may not have seen the pods that the operator has.
             is_settled = (response.state != "pending" if response else misses > _MISSES_FORGIVEN) and asked > 1
             await asyncio.sleep(_LATER if is_settled else _SOON)
+
+    def _record(self, router: str, response: Verification | None) -> None:
+        self._attainment.record(router, response.attainment if response else Attainment())
+        news = replace(response, attainment=Attainment()) if response else None  # other counts are no news
+        if (router, news) not in self._responses.items():
+            self._responses[router] = news
+            self._notify()
 
 
 def condition_from(routers: Sequence[str], engines: Sequence[str], responses: Responses) -> Condition:

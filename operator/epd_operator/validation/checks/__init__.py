@@ -17,7 +17,7 @@ from epd_operator.plan.pod_layout import PodRole, Pods, pod_roles
 
 _MODULES = (
     *("model", "connectors", "mooncake", "storage", "parallelism", "ports", "resources"),
-    *("pod_overrides", "pods", "spelling", "flags", "media", "router", "lifecycle"),
+    *("pod_overrides", "pods", "spelling", "flags", "media", "router", "tenants", "lifecycle"),
 )
 """In the order in which their errors are reported."""
 
