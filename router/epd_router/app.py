@@ -27,6 +27,7 @@ from epd_router.monitors.peers import PeerNotifier
 from epd_router.monitors.verifier import Verifier
 from epd_router.pipeline.director import Director
 from epd_router.pipeline.encoding import ItemEncoder
+from epd_router.pipeline.migration import Migrator
 from epd_router.pipeline.models import ModelLister
 from epd_router.pipeline.placement import Placement
 from epd_router.pipeline.predictor import Predictor
@@ -69,7 +70,8 @@ class Router:
         predictor, self._peers = Predictor(endpoints, ledgers), PeerNotifier(endpoints, ledgers, keyring)
         placement = Placement(config, endpoints, in_flight, predictor, encoder_cache, metrics)
         encoder = ItemEncoder(stages, placement, encoder_cache, in_flight, metrics)
-        director = Director(queue, placement, predictor, encoder, stages, in_flight, transfers)
+        self._migrator = Migrator(placement, memory, metrics)
+        director = Director(queue, placement, predictor, encoder, stages, in_flight, transfers, self._migrator)
         models = ModelLister(endpoints, queue, placement, client, in_flight)
         canaries = CanarySender(stages, client, in_flight, config.shared_storage)
         self._verifier = Verifier(config, endpoints, transfers, canaries)
@@ -81,7 +83,7 @@ class Router:
 
         metrics.in_flight.set_function(lambda: len(admission.admitted))
         metrics.waiting.set_function(lambda: queue.waiting)
-        metrics.held_bytes.set_function(lambda: memory.held)
+        metrics.held_bytes.set_function(lambda: memory.held + memory.spare)
         metrics.ejected.set_function(lambda: len(endpoints.ejected))
         metrics.peers.set_function(lambda: ledgers.peers)
         for role in ROLES:
@@ -102,6 +104,7 @@ class Router:
             run(describe_pods(self.endpoints, self._client))
             run(connections.watch())
             run(self._peers.run())
+            run(self._migrator.watch())
             if config.keyring_folder:
                 run(self.pods.follow_keys())
             for part in self._fetcher, self._tasks, self._verifier:

@@ -37,6 +37,8 @@ EMBEDDINGS_ON_DISKS = {
     "sharedStorage": {"claimName": "embeddings", "size": "64Mi"},
     "offload": {"ssd": {"size": "1Mi"}, "hdd": {"size": "64Mi"}},
 }
+# This parser needs no special token, and the grammar lets a test dictate the reasoning too.
+REASONING = ("--reasoning-parser=olmo3", '--structured-outputs-config={"enable_in_reasoning":true}')
 RECIPES = {
     # Workers in processes of their own, as with several GPUs to an engine.
     "e-p-d": Recipe(
@@ -99,12 +101,23 @@ RECIPES = {
         EPD,
         spec={"encoder": {"replicas": 2}, "decode": {"replicas": 2}, "router": {"limits": {"stallTimeout": "8s"}}},
     ),
+    "parsers": Recipe(TINY_QWEN, ("decode",), REASONING, {"decode": {"replicas": 2}}),
     "smolvlm": Recipe(SMOLVLM, EPD),
     "audio": Recipe(
         TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}, "kvCache": KV_OFFLOAD}
     ),
 }
-BRIEF = ("gpu-runner", "gpu-runner-tp1-tp2", "tp2-dp2", "disks", "mooncake+bundled", "bundled+nixl", "pairs", "audio")
+BRIEF = (
+    "gpu-runner",
+    "gpu-runner-tp1-tp2",
+    "tp2-dp2",
+    "disks",
+    "mooncake+bundled",
+    "bundled+nixl",
+    "pairs",
+    "parsers",
+    "audio",
+)
 """They run only the tests that name them."""
 GATE = ("e-p-d", "gpu-runner", "e-pd")
 """`make test` starts these, which share one plain server. Tests on the others are marked `full`."""

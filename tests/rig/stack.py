@@ -208,15 +208,18 @@ class Stack(Endpoint):
         ran.update({role: count - before[role] for role, count in self._forwards().items()})
 
     @contextmanager
-    def another_router(self, **config):
+    def another_router(self, pods_file=None, **config):
         """A second replica, with these settings. `epd run` starts one, as only one can have the port."""
         first, port = psutil.Process(self.run.starts("test-router-0")[-1][1]), free_port()
         pods = sum(map(len, self.pools.values()))
         config = json.dumps(json.loads(first.environ()["EPD_ROUTER_CONFIG"]) | config)
         variables = {"EPD_LISTEN": f"127.0.0.1:{port}", "EPD_ROUTER_CONFIG": config}
+        variables |= {"EPD_PODS_FILE": str(pods_file)} if pods_file else {}
         with Logged(first.cmdline(), first.environ() | variables) as router:
             router.until(lambda: "Listening" in router.errors and router.errors.count("joined") >= pods, "a router", 60)
-            yield Endpoint(f"http://127.0.0.1:{port}")
+            endpoint = Endpoint(f"http://127.0.0.1:{port}")
+            endpoint.log = lambda: router.errors
+            yield endpoint
 
     def _forwards(self):
         return {role: engine.count_forwards("".join(pod.log() for pod in pods)) for role, pods in self.pools.items()}

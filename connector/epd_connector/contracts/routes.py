@@ -42,6 +42,8 @@ class Loaded(msgspec.Struct, frozen=True):
     prefix_tokens: int = 1 << 18
     item_tokens: int = 1 << 13
     """These two are the sizes of its prefix cache, with what it offloads, and of its cache of embeddings."""
+    keeps_journals: bool = False
+    """Whether it writes a stream's journal, and continues a stream from one."""
 
 
 class DryRun(msgspec.Struct):

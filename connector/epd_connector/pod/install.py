@@ -4,6 +4,12 @@ import shutil
 import sys
 from pathlib import Path
 
+# vLLM finds its plugins among the entry points of the distributions on its path.
+_DISTRIBUTION = {
+    "METADATA": "Metadata-Version: 2.1\nName: epd-connector\nVersion: 0\n",
+    "entry_points.txt": "[vllm.general_plugins]\nepd_connector = epd_connector.vllm_adapter.plugin:register\n",
+}
+
 
 def install(folder: Path) -> None:
     package = Path(__file__).parents[1]
@@ -11,6 +17,9 @@ def install(folder: Path) -> None:
         target = folder / package.name / source.relative_to(package)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
+    (info := folder / "epd_connector-0.dist-info").mkdir(exist_ok=True)
+    for name, text in _DISTRIBUTION.items():
+        (info / name).write_text(text)
 
 
 if __name__ == "__main__":

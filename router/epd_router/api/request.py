@@ -42,6 +42,8 @@ class Call(NamedTuple):
     content_type: str = "application/json"
     on_late_response: Callable[[JsonResponse], None] | None = None
     """This gets a response that comes just after the caller was cancelled, as it may hold a lease."""
+    journal: bytes | None = None
+    """With one, the engine marks the stream's events, and continues from it unless it is empty."""
 
 
 class InferenceRequest:
@@ -73,6 +75,12 @@ class InferenceRequest:
             # Where the prompt is cut can depend on the output limit, which prefill does not get.
             or get("truncate_prompt_tokens") is not None
         )
+
+    @property
+    def can_be_continued(self) -> bool:
+        """Return whether this is a stream of one sequence, whose end needs no more of its start than the tokens."""
+        is_stream = self.generates and self.fields.get("stream") is True
+        return is_stream and not (self.needs_one_engine or self.fields.get("return_weight_versions"))
 
     @property
     def model(self) -> str | None:
@@ -123,8 +131,12 @@ class InferenceRequest:
         """Return the body with a character of text for each item, which is never more tokens than the item."""
         return self.for_decode(lambda _: {"type": "text", "text": "."})
 
+    def keep_only(self, write: Write) -> int:
+        """Free the long strings that the body does not need with its parts written so. Return its size then."""
+        return self.strings.keep_only(self.for_decode(write))
+
     def forget(self) -> None:
-        """Free the body. Once the response has begun nothing is sent again, and a stream can last for minutes."""
+        """Free the body, once it will not be sent again."""
         self.fields, self.parts = {}, []
         self.strings.clear()
 

@@ -55,6 +55,15 @@ class LongStrings:
             pieces[index] = self._held[int(pieces[index])]
         return pieces
 
+    def keep_only(self, value: object) -> int:
+        """Copy the value's long strings out of the body, and blank the others. Return about what memory it takes."""
+        encoded = msgspec.json.encode(value)
+        kept = set(map(int, encoded.split(self._mark.encode())[1::2])) if self._mark else set()
+        self._held = [bytes(piece) if index in kept else b"" for index, piece in enumerate(self._held)]
+        values = encoded.count(b",") + encoded.count(b"[") + encoded.count(b"{")
+        decoded = _WIDEST_CHARACTER * len(encoded) + _VALUE_SIZE * values + _KEY_SIZE * encoded.count(b'":')
+        return decoded + sum(map(len, self._held))
+
     def clear(self) -> None:
         self._held.clear()
 

@@ -12,6 +12,7 @@ from epd_router.errors import ApiError
 
 NO_STORE = "A response is not stored here, because the next request may reach another pod; send the whole conversation"
 _CLIENTS_TOOLS = ("function", "custom", "namespace", "tool_search")
+_LOGPROBS = "message.output_text.logprobs"
 _LISTS_OF_PARTS = ("content", "output")
 
 
@@ -44,6 +45,12 @@ class ResponsesRequest(InferenceRequest):
             or any(isinstance(tool, dict) and tool.get("type") not in _CLIENTS_TOOLS for tool in tools)
             or any(part.modality != "image" for part in self.parts)
         )
+
+    @property
+    def can_be_continued(self) -> bool:
+        """The last events repeat every log-probability, and a journal has none."""
+        include = self.fields.get("include")
+        return super().can_be_continued and not (isinstance(include, list) and _LOGPROBS in include)
 
     def contents(self) -> Iterator[object]:
         yield self.fields.get("tools")

@@ -1,19 +1,27 @@
-"""This passes on server-sent events in runs of whole events, so that an error can always follow cleanly."""
+"""This passes on server-sent events in runs of whole events, so that an error can always follow cleanly.
+
+It also cuts the engine's marks off the events, and keeps those of the events that the client has had as the journal.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from typing import Self
 
+from epd_connector.contracts.journal import CLOSING, MARK
 from epd_router.api.response_formats import END, JsonResponse, ResponseFormat
 from epd_router.errors import ApiError, EngineFailure
 
 MAX_EVENT_SIZE = 64 << 20
 _DATA = b"data:"
+_JOURNAL_STEP = 1 << 12
 
 
 class EventStream:
     """This is an engine's streamed response. It comes from `read`, which returns no bytes at the end."""
 
-    def __init__(self, read: Callable[[], Awaitable[bytes]], response_format: ResponseFormat) -> None:
+    def __init__(
+        self, read: Callable[[], Awaitable[bytes]], response_format: ResponseFormat, is_marked: bool = False
+    ) -> None:
         self._read_some, self._format = read, response_format
         self._partial = bytearray()
         self._opening = b""
@@ -21,6 +29,18 @@ class EventStream:
         """How many events the client has been given."""
         self.on_response: Callable[[JsonResponse], None] = lambda _: None
         """This is told what an event says of the whole response, before the client gets it."""
+        self.is_marked = is_marked
+        self.journal = bytearray() if is_marked else None
+        """None if the stream cannot be continued."""
+        self.on_growth: Callable[[int], None] = lambda _: None
+        """This is told of the journal's bytes, in steps."""
+        self._told = 0
+        self.is_paused = self.has_ended = False
+
+    def follow(self, earlier: Self) -> None:
+        """Take the place of the stream that this one continues."""
+        self.sent, self.journal = earlier.sent, earlier.journal
+        self.on_growth, self._told = earlier.on_growth, earlier._told
 
     async def open(self) -> None:
         """Wait for the first token."""
@@ -31,7 +51,7 @@ class EventStream:
             except EngineFailure as failure:
                 is_cut = failure.reason == "connection_lost"
                 raise EngineFailure(self._format.reason_if_cut if is_cut else failure.reason) from None
-            for event in events.split(END):
+            for event in MARK.sub(b"", events).split(END):
                 _, has_data, data = _split(event)
                 begun = begun or bool(has_data and self._format.begins(data.strip()))
             self._opening += events
@@ -39,25 +59,48 @@ class EventStream:
                 raise EngineFailure("bad_answer")
 
     async def events(self) -> AsyncIterator[bytes]:
-        """Yield the events for the client, and raise EngineFailure unless the stream runs to its proper end."""
-        events, self._opening = self._opening, b""
-        response_format = self._format
+        """Yield the events for the client, up to the stream's proper end or a pause, or else raise EngineFailure."""
+        events, self._opening, self.is_paused = self._opening or await self._read(), b"", False
+        response_format, is_marked = self._format, self.is_marked
         while True:
+            if is_marked and CLOSING in events:
+                events = await self._read_to_the_end(events)
             if response_format.special_events.search(events):
                 for event in events.split(END)[:-1]:
-                    yield self._inspected(event) + END
+                    *mark, rest = MARK.split(event, 1)
+                    yield self._unmarked([*mark, self._inspected(rest)]) + END
                     self.sent += 1
             else:
-                yield events
+                yield self._unmarked(MARK.split(events)) if is_marked else events
                 self.sent += events.count(END)
             if response_format.ends(events):
                 break
+            if self.is_paused:
+                return
             events = await self._read()
+        self.has_ended = True
         with suppress(EngineFailure):
             await self._read_some()  # the end of the body, after which the connection can be used again
 
     def error_events(self, error: ApiError) -> bytes:
         return self._format.error_events(error, self.sent)
+
+    def _unmarked(self, pieces: list[bytes]) -> bytes:
+        """Return the events of a split at the marks, and add the marks to the journal."""
+        if (journal := self.journal) is not None:
+            journal += b"".join(pieces[1::2])
+            if len(journal) > self._told:
+                step = len(journal) + _JOURNAL_STEP - self._told
+                self._told += step
+                self.on_growth(step)
+        return b"".join(pieces[::2])
+
+    async def _read_to_the_end(self, events: bytes) -> bytes:
+        while not self._format.ends(events):
+            if len(events := events + await self._read()) > MAX_EVENT_SIZE:
+                raise EngineFailure("bad_answer")
+        self.journal, self.is_marked = None, False
+        return events
 
     async def _read(self) -> bytes:
         """Return one or more whole events."""

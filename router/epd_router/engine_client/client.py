@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
 
+from epd_connector.contracts.journal import JOURNAL_HEADER
 from epd_router.api.request import Call
-from epd_router.api.response_formats import JsonResponse, ResponseFormat
+from epd_router.api.response_formats import JsonResponse
 from epd_router.api.streams import EventStream
 from epd_router.engine_client.connection import Connection
 from epd_router.engine_client.engine import Engine
@@ -37,6 +38,7 @@ class EngineClient:
         self._is_asleep = is_asleep
         self._idle: dict[tuple[str, int], list[Connection]] = {}
         self._busy: dict[Connection, Engine] = {}
+        self._streams: dict[Connection, EventStream] = {}
         self._lingering: set[asyncio.Task[None]] = set()
         self.unreachable: set[Engine] = set()
         """Those that neither took nor refused a connection. The health checker empties this."""
@@ -45,10 +47,13 @@ class EngineClient:
         """Return once the whole response or its first token is here. `headers` are whole lines."""
         connection = await self._send(engine, call, headers)
         try:
-            return OpenResponse(await _read(connection, call.response_format), partial(self._release, connection))
+            body = await _read(connection, call)
         except BaseException as error:
             self._give_up(connection, call, error)
             raise
+        if isinstance(body, EventStream):
+            self._streams[connection] = body
+        return OpenResponse(body, partial(self._release, connection))
 
     async def call(self, engine: Engine, call: Call, headers: str = "") -> JsonResponse:
         response = await self.open(engine, call, headers)
@@ -81,6 +86,23 @@ class EngineClient:
             if engine.name == pod and call.is_waiting and (call.since < moment or not call.status):
                 call.close("stalled")
 
+    def has_call(self, engines: Container[Engine]) -> bool:
+        return any(engine in engines for engine in self._busy.values())
+
+    def end_calls_if_silent(self, engines: Container[Engine], moment: float, *, only_movable: bool) -> int:
+        """Fail these engines' calls, unless one has heard from them since this moment. Return how many it failed.
+
+        With `only_movable`, streams that have begun and have no journal are left alone.
+        """
+        calls = [call for call, engine in self._busy.items() if engine in engines]
+        if any(call.status and call.since >= moment for call in calls):
+            return 0
+        if only_movable:
+            calls = [call for call in calls if call not in self._streams or self._streams[call].journal]
+        for call in calls:
+            call.close("stalled")
+        return len(calls)
+
     def close_idle(self, older_than: float = KEEP_ALIVE) -> None:
         oldest = time.monotonic() - older_than
         for connections in self._idle.values():
@@ -90,6 +112,7 @@ class EngineClient:
 
     def _release(self, connection: Connection) -> None:
         engine = self._busy.pop(connection)
+        self._streams.pop(connection, None)
         if connection.is_reusable:
             connection.since = time.monotonic()
             self._idle.setdefault((engine.host, engine.port), []).append(connection)
@@ -100,16 +123,19 @@ class EngineClient:
         head = f"{call.path} HTTP/1.1\r\nHost: {engine.authority}\r\n{engine.key.engine_header}{headers}"
         if engine.rank is not None:
             head += f"X-data-parallel-rank: {engine.rank}\r\n"
+        body = call.body or ()
+        if call.journal is not None:
+            head, body = f"{head}{JOURNAL_HEADER}: {len(call.journal)}\r\n", [call.journal, *body]
         if call.body is None:
             head = f"GET {head}\r\n"
         else:
-            head = f"POST {head}Content-Type: {call.content_type}\r\nContent-Length: {sum(map(len, call.body))}\r\n\r\n"
+            head = f"POST {head}Content-Type: {call.content_type}\r\nContent-Length: {sum(map(len, body))}\r\n\r\n"
         self._check_awake(engine)
         connection = self._take_idle(engine) or await self._connect(engine)
         self._busy[connection] = engine
         try:
             self._check_awake(engine)
-            await connection.send([head.encode(), *(call.body or ())])
+            await connection.send([head.encode(), *body])
         except BaseException as error:
             self._give_up(connection, call, error)
             raise
@@ -153,12 +179,12 @@ async def _linger(connection: Connection, on_response: Callable[[JsonResponse], 
             on_response(JsonResponse.parse(await connection.read_all()))
 
 
-async def _read(connection: Connection, response_format: ResponseFormat) -> JsonResponse | EventStream:
+async def _read(connection: Connection, call: Call) -> JsonResponse | EventStream:
     if connection.status != 200:
         raise engine_error(connection.status, await connection.read_all())
     try:
         if connection.is_stream:
-            await (stream := EventStream(connection.read_some, response_format)).open()
+            await (stream := EventStream(connection.read_some, call.response_format, call.journal is not None)).open()
             return stream
         return JsonResponse.parse(await connection.read_all())
     except (ValueError, RecursionError):

@@ -1,11 +1,16 @@
-"""This bounds the bytes of bodies and downloads that all requests hold together."""
+"""This bounds the bytes of bodies and downloads that all requests hold together.
 
+What streams keep to be continued is *spare*: it gives way to any request, and takes at most a share of the limit.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from epd_router.errors import ApiError
 
+SPARE_SHARE = 1 / 4
 _LEAST_FREED = 1 / 64
 """Making room looks at every request, so it makes enough for many reads."""
 _FULL = "The router holds as many bytes of requests as it may (router.limits.maxTotalSize)"
@@ -32,6 +37,65 @@ class MemoryLimiter:
     size: int
     held: int = 0
     holders: dict["Reservation", Sheddable] = field(default_factory=dict)
+    spare: int = 0
+    """Beside `held`."""
+    spares: set["Spare"] = field(default_factory=set)
+
+    def trim(self) -> None:
+        """Bring the spares within their room: first shrink those that can, then drop them, the largest first."""
+        room = max(0, min(self.size * SPARE_SHARE, self.size - self.held))
+        if self.spare <= room:
+            return
+        goal = max(0, room - self.size * _LEAST_FREED)
+        for give_way in Spare.try_to_shrink, Spare.drop:
+            for spare in sorted(self.spares, key=lambda one: one.size, reverse=True):
+                if self.spare <= goal:
+                    return
+                give_way(spare)
+
+
+class Spare:
+    """This is the memory that one stream keeps to be continued."""
+
+    def __init__(self, limiter: MemoryLimiter, shrink: Callable[[], int | None], give_up: Callable[[], None]) -> None:
+        """`shrink` frees what the stream can do without, if anything, and returns what is left. `give_up` frees all."""
+        self._limiter, self._shrink, self._give_up = limiter, shrink, give_up
+        self._has_shrunk = False
+        self.size = self._pinned = 0
+
+    def add(self, size: int) -> None:
+        self._resize(self.size + size)
+        self._limiter.trim()
+
+    def pin(self) -> None:
+        """Count it as a request's memory, which does not give way, while an attempt uses it."""
+        self._pinned = self.size
+        self._limiter.held += self._pinned
+        self._resize(0)
+
+    def unpin(self) -> None:
+        size, self._pinned = self._pinned, 0
+        self._limiter.held -= size
+        self.add(size)
+
+    def release(self) -> None:
+        self._limiter.held -= self._pinned
+        self._pinned = 0
+        self._resize(0)
+
+    def try_to_shrink(self) -> None:
+        if not self._has_shrunk and (left := self._shrink()) is not None:
+            self._has_shrunk = True
+            self._resize(left)
+
+    def drop(self) -> None:
+        self._resize(0)
+        self._give_up()
+
+    def _resize(self, size: int) -> None:
+        self._limiter.spare += size - self.size
+        self.size = size
+        (self._limiter.spares.add if size else self._limiter.spares.discard)(self)
 
 
 class Reservation:
@@ -46,6 +110,10 @@ class Reservation:
         self._taken = self._announced = 0
         self.downloads_awaited_since: float | None = None
         """While the request's downloads run, this is when they began or last made progress."""
+
+    @property
+    def taken(self) -> int:
+        return self._taken
 
     def announce(self, size: int) -> None:
         """Refuse a body of this size if no room could be made for it."""
@@ -69,6 +137,8 @@ class Reservation:
     def _add(self, size: int) -> None:
         self._limiter.held += size
         self._taken += size
+        if size > 0:
+            self._limiter.trim()
 
     def _make_room(self, size: int) -> None:
         for other in self._to_shed(size):

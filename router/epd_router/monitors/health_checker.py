@@ -3,6 +3,8 @@
 Silence alone proves nothing: a long response that is not streamed is silent, and so is a request in a queue. So after
 half of `stallTimeout` a silent engine is asked `/health_generate`, which only a running engine loop can answer. If the
 other half passes without a sign, its pod is ejected and its silent calls fail.
+
+A pod that leaves the endpoint registry is probed at once, and for as long as it has calls. It gets only a few seconds.
 """
 
 import asyncio
@@ -14,9 +16,13 @@ from collections.abc import Callable, Coroutine
 from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import EngineFailure
+from epd_router.scheduling.filters import responds_alike
 from epd_router.state.endpoints import EndpointRegistry
 
 LONGEST_PAUSE = 10.0
+LAST_CHANCE = 3.0
+"""How long a pod that has left may take to answer a probe."""
+_BETWEEN_PROBES = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +34,10 @@ class HealthChecker:
         self._client, self._endpoints = client, endpoints
         self._half = stall_timeout / 2
         self._checking: dict[str, asyncio.Task[None]] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
 
     async def watch(self) -> None:
+        self._endpoints.on_leave.append(self._on_leave)
         try:
             while True:
                 await asyncio.sleep(min(1.0, self._half / 5))
@@ -39,8 +47,29 @@ class HealthChecker:
                 for engine in self._client.silent_since(time.monotonic() - self._half):
                     self._start(self._check_silent, engine)
         finally:
-            for task in self._checking.values():
+            self._endpoints.on_leave.remove(self._on_leave)
+            for task in *self._checking.values(), *self._leaving:
                 task.cancel()
+
+    def _on_leave(self, name: str) -> None:
+        engines = {engine for engine in self._endpoints.joined if engine.name == name}
+        self._leaving.add(task := asyncio.create_task(self._check_leaving(engines)))
+        task.add_done_callback(self._leaving.discard)
+
+    async def _check_leaving(self, engines: set[Engine]) -> None:
+        """Fail all calls if the server is frozen. If only its loop is silent, fail those that can go elsewhere.
+
+        That loop may just be in a long step, so nothing is ended that it alone could finish.
+        """
+        endpoints, engine = self._endpoints, next(iter(engines))
+        while engine not in endpoints.joined and self._client.has_call(engines):
+            runs = await self._loop_runs(engine, LAST_CHANCE - 1, LAST_CHANCE)
+            has_peer = any(_can_replace(one, engine) for one in endpoints.usable)
+            if not runs and (runs is None or has_peer) and engine not in endpoints.joined:
+                since = time.monotonic() - (LAST_CHANCE - 1)
+                if ended := self._client.end_calls_if_silent(engines, since, only_movable=runs is not None):
+                    log.warning("%s pod %s has left and is silent, so %d calls end", engine.role, engine.name, ended)
+            await asyncio.sleep(_BETWEEN_PROBES)
 
     def _start(self, check: Callable[[Engine], Coroutine[None, None, None]], engine: Engine) -> None:
         if engine.name not in self._checking:
@@ -81,11 +110,18 @@ class HealthChecker:
         return any(one.name == engine.name for one in self._client.silent_since(silent_since))
 
     async def _is_hung(self, engine: Engine) -> bool:
-        """Probe the engine's loop. A sleeping pod must not be asked, and does not count as hung."""
+        return not await self._loop_runs(engine, self._half, self._half)
+
+    async def _loop_runs(self, engine: Engine, for_the_loop: float, for_the_server: float) -> bool | None:
+        """Probe the engine's loop. Return None if not even its server answers. A sleeping pod must not be asked."""
         try:
-            async with asyncio.timeout(self._half):
-                status, body = await self._client.probe(engine, f"/health_generate?timeout_s={self._half:f}")
+            async with asyncio.timeout(for_the_server):
+                status, body = await self._client.probe(engine, f"/health_generate?timeout_s={for_the_loop:f}")
         except (TimeoutError, EngineFailure):
-            return not self._endpoints.is_asleep(engine.name)
+            return self._endpoints.is_asleep(engine.name) or None
         # A loop that rejects the probe, as it does while it drains, has answered too.
-        return status != 200 and b'"probe_failed"' not in body
+        return status == 200 or b'"probe_failed"' in body
+
+
+def _can_replace(one: Engine, other: Engine) -> bool:
+    return (one.role, one.fingerprint) == (other.role, other.fingerprint) and responds_alike(one, other)

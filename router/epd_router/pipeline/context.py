@@ -1,6 +1,8 @@
 """A request's context is all that the pipeline remembers of it. Its other parts are shared by all requests."""
 
+import asyncio
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +12,7 @@ from epd_router.api.response_formats import JsonResponse
 from epd_router.api.streams import EventStream
 from epd_router.connectors.base import EmbeddingTransfer, KVTransfer
 from epd_router.engine_client.engine import Engine
+from epd_router.flowcontrol.memory_limiter import Reservation, Spare
 from epd_router.pipeline.prompts import Reading
 from epd_router.pipeline.retry import Failures
 from epd_router.pipeline.stages import Payload
@@ -27,11 +30,13 @@ _WITH_MEDIA: frozenset[Stage] = frozenset({"encode", "prefill", "decode"})
 class ResponseWriter(Protocol):
     """This is the client's side of a request."""
 
+    reservation: Reservation
+
     async def send(self, status: int, body: bytes) -> None:
         """Respond with JSON."""
 
     async def send_stream(self, stream: EventStream) -> None:
-        """Respond with events. If the request then fails, `stream` writes the error as its last ones."""
+        """Respond with events, or go on with them. If the request then fails, `stream` writes the error."""
 
 
 @dataclass(slots=True)
@@ -54,6 +59,8 @@ class RequestContext(Payload):
     """How many of the present encodings came from the encoder cache index."""
     suspected: list[tuple[Transfer, str]] = field(default_factory=list)
     """The transfers that failed attempts may have lost, each with its reason."""
+    migration: "Migration | None" = None
+    """Set once its stream has begun. An attempt that starts after that is a continuation, and must not be queued."""
 
     def release_embeddings(self) -> None:
         if self.embeddings:
@@ -80,6 +87,23 @@ class Attempt:
     kv: KVTransfer | None = None
     reported: set[str] = field(default_factory=set)
     """The links on which a consumer has reported."""
+    exits: ExitStack = field(default_factory=ExitStack)
+    """Closing this gives back all that the attempt holds. A continuation does so for the attempt before it."""
+
+
+@dataclass(slots=True)
+class Migration:
+    """This says where a request's stream comes from at present, and how its moves stand."""
+
+    engine: Engine
+    attempt: Attempt
+    stream: EventStream
+    spare: Spare
+    reason: str = ""
+    deadline: asyncio.Timeout | None = None
+    """These two are of the move that is under way."""
+    due: float = 0.0
+    """When it is next to be moved off a pod that has left."""
 
 
 def stages_of(request: InferenceRequest) -> frozenset[Stage]:

@@ -4,13 +4,12 @@
 2. Schedule: the attempt's path and engines are chosen.
 3. Run: encode, prefill and decode are called in turn, up to the first token. Each one's end chooses the next again.
 4. Classify: a failure rules something out, and the loop begins again with what is left.
-5. Respond: the engine's response is relayed to the client.
+5. Respond: the engine's response is relayed to the client. A stream that moves enters the loop again from there.
 
 An attempt also ends, with no failure, if a pod that it has yet to call leaves the endpoint registry.
 """
 
 import asyncio
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +22,7 @@ from epd_router.errors import ApiError, EngineFailure
 from epd_router.flowcontrol.queue import Queue, Wait
 from epd_router.pipeline.context import Attempt, RequestContext, ResponseWriter
 from epd_router.pipeline.encoding import ItemEncoder
+from epd_router.pipeline.migration import Migrator
 from epd_router.pipeline.placement import Placement
 from epd_router.pipeline.predictor import Predictor
 from epd_router.pipeline.retry import ITEM_LOST, PAGES_LOST, lost_transfer
@@ -43,6 +43,7 @@ class Director:
     _stages: Stages
     _in_flight: InFlight
     _transfers: TransferStats
+    _migrator: Migrator
 
     async def serve(self, context: RequestContext, writer: ResponseWriter) -> None:
         """Write the whole response, or raise ApiError."""
@@ -53,7 +54,8 @@ class Director:
                     context.release_embeddings()
                     await self._queue.wait(result, len(context.media.unencoded()), context.stats)
                 attempt = self._begin(context, result)
-                with attempt.usage, ExitStack() as at_the_end:
+                with attempt.exits as at_the_end:
+                    at_the_end.enter_context(attempt.usage)
                     at_the_end.callback(self._predictor.end, attempt)
                     try:
                         response = await self._run(context, attempt)
@@ -215,35 +217,28 @@ class Director:
     async def _respond(
         self, context: RequestContext, attempt: Attempt, response: OpenResponse, writer: ResponseWriter
     ) -> None:
-        with closing(response):
-            for transfer, reason in context.suspected:  # so the request itself was not at fault
-                self._transfers.add(transfer, reason)
-            # Nothing is sent again from here on, and a stream can last for minutes.
+        attempt.exits.callback(response.close)
+        while context.suspected:  # so the request itself was not at fault
+            self._transfers.add(*context.suspected.pop(0))
+        if isinstance(body := response.body, JsonResponse):
             context.request.forget()
             context.media.forget_items()
-            if isinstance(body := response.body, JsonResponse):
-                self._read_response(context, attempt, body)
-                self._predictor.complete(context, attempt)
-                await writer.send(200, body.for_client())
-                return
-            body.on_response = partial(self._read_response, context, attempt)
-            try:
-                await writer.send_stream(body)
-                self._predictor.complete(context, attempt, body.sent)
-            except EngineFailure as failure:
-                self._placement.count_failure("decode", failure)
-                message = f"The engine stopped before the answer was complete ({failure.reason})"
-                raise failure.error or ApiError.of(502, message) from None
+            self._read_response(context, attempt, body)
+            self._predictor.complete(context, attempt)
+            await writer.send(200, body.for_client())
+            return
+        body.on_response = partial(self._read_response, context, attempt)
+        if await self._migrator.relay(context, attempt, body, writer, self.serve):
+            self._predictor.complete(context, attempt, body.sent)
 
     def _read_response(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
         """Take decode's reports on its transfers from the response, and give it prefill's count of cache writes."""
         result = attempt.result
         self._predictor.read_usage(context, attempt, response)
         self._read_embeddings_report(context, attempt, result.decode, response)
-        if not (attempt.kv and attempt.prefilled):
-            return
-        response.take_cache_writes_of(attempt.prefilled)
-        if "kv" not in attempt.reported and (report := report_in(response.kv_params)):
+        if attempt.prefilled:
+            response.take_cache_writes_of(attempt.prefilled)
+        if attempt.kv and "kv" not in attempt.reported and (report := report_in(response.kv_params)):
             attempt.reported.add("kv")
             context.stats.add_transfer("kv", report)
             self._transfers.add_report(Transfer("kv", [result.prompt_engine], result.decode), report)

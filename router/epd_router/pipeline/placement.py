@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from epd_connector.contracts.labels import Role
 from epd_connector.contracts.router_config import Config, Fallback, Stage
 from epd_router.engine_client.engine import Engine
 from epd_router.errors import ASLEEP, ApiError, EngineFailure
@@ -101,7 +100,19 @@ class Placement:
 
     def remaining(self, context: RequestContext) -> Sequence[Engine]:
         """Return the engines that serve the request's model and that its failures have left."""
-        return context.failures.remaining(self._serving(context), self._endpoints.joined)
+        engines = context.failures.remaining(self._serving(context), self._endpoints.joined)
+        return filters.continuing(context.migration.engine, engines) if context.migration else engines
+
+    def has_room_for(self, context: RequestContext) -> bool:
+        """Return whether an engine that may respond runs fewer of this router's requests than it can at once."""
+        engines, counts = self.remaining(context), self._in_flight.by_engine
+        role = (
+            "decode" if any(one.role == "decode" for one in engines) or not self._config.fallback.decode else "prefill"
+        )
+        return any(one.role == role and counts.get(one, 0) < one.description.loaded.max_requests for one in engines)
+
+    def has_work_on_pods_that_left(self) -> bool:
+        return any(map(self.has_left, self._in_flight.by_engine))
 
     def must_replace(self, context: RequestContext, *engines: Engine | None) -> bool:
         """Return whether one of these has left since it was chosen, and cannot or need not be called all the same.
@@ -137,11 +148,8 @@ class Placement:
     def add_failure(self, context: RequestContext, engine: Engine, failure: EngineFailure) -> None:
         if failure.reason != ASLEEP:  # then no call was made, and the pod has left the registry
             log.warning("%s pod %s failed a call: %s", engine.role, engine.name, failure.reason)
-            self.count_failure(engine.role, failure)
+            self._metrics.engine_failures.labels(engine.role, failure.reason).inc()
             context.failures = context.failures.add(engine, failure)
-
-    def count_failure(self, role: Role, failure: EngineFailure) -> None:
-        self._metrics.engine_failures.labels(role, failure.reason).inc()
 
     def add_lost_pages(self, context: RequestContext, prefill: Engine, decode: Engine) -> None:
         """Blame prefill, after a second decode pod has had a turn: a failed read looks like decode's own fault."""

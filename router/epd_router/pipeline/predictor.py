@@ -98,7 +98,8 @@ class Predictor:
         """
         self.end(attempt)
         attempt.call, attempt.output = self.ledgers.next_call(), 0
-        is_watched = not responds or context.request.shows_each_token
+        # A continuation's first token also waits for the output so far, so its time would teach a wrong speed.
+        is_watched = not responds or (context.request.shows_each_token and not context.migration)
         prefill = attempt.result.prefill if attempt.kv else None
         self.ledgers.record(
             Called(

@@ -47,4 +47,14 @@ def takes_embeddings(engine: Engine) -> bool:
 def responds_alike(engine: Engine, other: Engine) -> bool:
     """Return whether a client could not tell which responded. A flag on one pool alone, such as a parser, would."""
     one, two = engine.description, other.description
-    return (one.loaded.settings, one.max_model_len) == (two.loaded.settings, two.max_model_len)
+    is_alike = (one.loaded.settings, one.max_model_len) == (two.loaded.settings, two.max_model_len)
+    return is_alike and one.loaded.keeps_journals == two.loaded.keeps_journals
+
+
+def continuing(last: Engine, engines: Sequence[Engine]) -> list[Engine]:
+    """Keep the engines that can go on with a stream of the last one's, and those that can do their other stages."""
+    group = [one for one in engines if one.fingerprint == last.fingerprint]
+    alike = {one for one in group if responds_alike(one, last)}
+    # Beside a decode engine, a prefill engine responds only if it does so alike.
+    helping = ("encoder", "prefill") if any(one.role == "decode" for one in alike) else ("encoder",)
+    return [one for one in group if one in alike or one.role in helping]

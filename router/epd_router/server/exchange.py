@@ -133,13 +133,15 @@ class Exchange:
         self.status = status
 
     async def send_stream(self, stream: EventStream) -> None:
-        """Respond with events. The request's body has been dropped, so its room is given back."""
+        """Respond with events, or go on with them. The body has been dropped or is spare, so its room is given back."""
         self.reservation.release()
         self._stream = stream
-        await self._begin(web.StreamResponse(headers=self._headers() | _STREAM_HEADERS)).prepare(self.request)
+        if self.response is None:
+            await self._begin(web.StreamResponse(headers=self._headers() | _STREAM_HEADERS)).prepare(self.request)
         async for events in stream.events():
             await self._write(events)
-        self.status = 200
+        if stream.has_ended:
+            self.status = 200
 
     async def _write(self, data: bytes) -> None:
         """Write in steps, to tell a slow client from one that reads nothing. Large data counts until it has gone."""

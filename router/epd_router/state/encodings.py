@@ -9,6 +9,7 @@ from epd_connector.contracts.handoff import HANDLE_KEY, read_offer
 from epd_router.api.parts import Modality, Part
 from epd_router.api.request_json import Json
 from epd_router.engine_client.engine import Engine
+from epd_router.errors import ApiError
 from epd_router.media.items import Item
 
 NO_LEASE = "none"
@@ -95,6 +96,8 @@ class Media:
         self._items = items
         self._distinct = {item.id: part for part, item in items.items()}
         self.encodings: dict[str, Encoding] = {}
+        self.has_bytes = True
+        """False once a stream has given them up, and goes on with the encodings alone."""
 
     def forget_items(self) -> None:
         self._items, self._distinct = {}, {}
@@ -122,6 +125,8 @@ class Media:
         return sum(bool(one.metadata) for one in self.encodings.values()) == len(self._distinct) > 0
 
     def with_bytes(self, part: Part) -> Json:
+        if not self.has_bytes:
+            raise ApiError.of(502, "The embeddings are lost, and the router no longer has the media")
         item = self._items[part]
         return part.with_bytes(item.data_url, item.id)
 

@@ -33,6 +33,11 @@ class Metrics:
         )
         self.hits = {stage: hits.labels(stage) for stage in ("encode", "prefill")}
         self.engine_failures = counter("epd_router_engine_failures", "Calls to engines that failed", ["role", "reason"])
+        self.migrations = counter(
+            "epd_router_migrations",
+            "Streams whose engine failed or was drained after they began",
+            ["reason", "outcome"],
+        )
         requests = counter("epd_router_requests", "Finished requests", ["path", "status"])
         self._fallbacks = counter(
             "epd_router_fallbacks", "Requests in which another engine did a stage's work", ["stage", "reason"]

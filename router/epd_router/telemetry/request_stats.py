@@ -40,6 +40,7 @@ class RequestStats:
         self.skipped: Mapping[Stage, str] = {}
         """Why the scheduler passed over a stage's pool."""
         self.engines: dict[Stage, str] = {}
+        self.migrations: list[dict[str, str]] = []
         self._transfers: dict[str, Report] = {}
 
     def timing(self, stage: Stage) -> _Timer:
@@ -61,7 +62,13 @@ class RequestStats:
             self.fallbacks.setdefault("encode" if link == "embeddings" else "prefill", report.failure)
 
     def summary(self) -> dict[str, object]:
-        return {"route": self._route(), "engines": self.engines, "fallbacks": self.fallbacks, "skipped": self.skipped}
+        summary = {
+            "route": self._route(),
+            "engines": self.engines,
+            "fallbacks": self.fallbacks,
+            "skipped": self.skipped,
+        }
+        return {**summary, "migrations": self.migrations} if self.migrations else {**summary}
 
     def headers(self) -> dict[str, str]:
         headers = {"x-epd-route": self._route()}

@@ -10,6 +10,7 @@ from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.routes import DRY_RUN_PATH, LOADED_PATH
 from epd_connector.vllm_adapter.api_server.aborts import ReportAborts
 from epd_connector.vllm_adapter.api_server.asgi import App, Error, Message, Receive, Send
+from epd_connector.vllm_adapter.api_server.journal import KeepJournals
 
 OPEN_PATHS = frozenset({"/health", "/metrics"})
 _REFUSAL = Error(
@@ -18,13 +19,13 @@ _REFUSAL = Error(
 
 
 class RequireClusterKey:
-    """This ASGI middleware demands the cluster's token, serves the router's routes and reports aborts.
+    """This ASGI middleware demands the cluster's token, serves the router's routes, reports aborts and keeps journals.
 
     Name it in `vllm serve --middleware epd_connector.RequireClusterKey`.
     """
 
     def __init__(self, app: App) -> None:
-        self._app = ReportAborts(app)
+        self._app = ReportAborts(KeepJournals(app))
         self._expected = f"Bearer {ClusterKey.from_environment().engine_token()}".encode()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:

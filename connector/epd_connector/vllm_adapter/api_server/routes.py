@@ -14,6 +14,7 @@ from vllm.exceptions import VLLMClientError
 from vllm.renderers.chat_utils import MultiModalItemTracker
 
 from epd_connector.contracts.routes import LOADED_PATH, DryRun, DryRunResult, Loaded
+from epd_connector.vllm_adapter.api_server.replay import enable_replay
 from epd_connector.vllm_adapter.engine import commit_of, loaded_weights
 
 _ONLY_SPEED = re.compile(
@@ -49,6 +50,7 @@ def note_what_is_loaded(state: Any) -> None:
         max_requests=scheduler.max_num_seqs,
         prefix_tokens=_OFFLOADED if offloads else kv_tokens if cache.enable_prefix_caching else 0,
         item_tokens=scheduler.encoder_cache_size,
+        keeps_journals=enable_replay(state.engine_client),
     )
 
 
