@@ -65,8 +65,8 @@ bench: python ## Measure, beside each figure's peer and target; ONLY=NAME picks 
 	@$(INSTALL) bench
 	$(RUN) benchmarks $(ONLY)
 
-soak: engine ## Send 1,000 mixed requests to real engines while some are killed; REQUESTS changes the number
-	$(RUN) hack.soak $(or $(REQUESTS),1000)
+soak: engine ## Send mixed requests and streams to real engines while some are killed; REQUESTS and ONLY narrow it
+	$(RUN) hack.soak $(or $(REQUESTS),1000) $(ONLY)
 
 fuzz: python ## Fuzz our parsers with atheris, each for SECONDS (600); ONLY=NAME picks one module of hack/fuzz
 	@$(INSTALL) fuzz

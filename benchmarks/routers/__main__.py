@@ -17,11 +17,13 @@ import uvloop
 from PIL import Image
 
 from benchmarks.routers import entrants
-from benchmarks.routers.backends import HOSTS, PORT, TOKENS
+from benchmarks.routers.backends import HOSTS, PORT, QUICK_TOKENS, TOKENS
 from benchmarks.routers.entrants import EXAMPLE, OURS, RUST, Entrant
+from epd_connector.contracts.journal import MARK_START
 
 AT_ONCE, TURNS = 8, 7
 STREAMS = CHOICES = 1000
+QUICK_STREAMS = 50
 ENGINES_IN_A_POOL = 32
 LARGE_BODIES, LARGE_AT_ONCE = 24, 4
 _numbers = itertools.count()
@@ -92,6 +94,23 @@ async def _choosing(session: aiohttp.ClientSession, router: Entrant) -> float:
     return statistics.median(turns[1:])
 
 
+async def _token_turn(session: aiohttp.ClientSession, router: Entrant, **fields: object) -> float:
+    body, start = _body(stream=True, user="quick", **fields), router.cpu_seconds()
+    streams = await asyncio.gather(*(_ask(session, router, body) for _ in range(QUICK_STREAMS)))
+    if any(stream.count(b" word") != QUICK_TOKENS or MARK_START in stream for stream in streams):
+        raise RuntimeError("a stream was cut short, or kept its marks")
+    return (router.cpu_seconds() - start) / (QUICK_STREAMS * QUICK_TOKENS) * 1e6
+
+
+async def _tokens(session: aiohttp.ClientSession, router: Entrant) -> list[float]:
+    """Return the CPU time for a token of a stream that can be continued, and of one that has no journal."""
+    turns = [
+        (await _token_turn(session, router), await _token_turn(session, router, return_weight_versions=True))
+        for _ in range(TURNS)
+    ]
+    return list(map(statistics.median, zip(*turns, strict=True)))
+
+
 async def _streams(session: aiohttp.ClientSession, router: Entrant) -> float:
     """Return the process's peak memory. The streams start over two seconds, and last for ten."""
     make = _images(200_000, stream=True)
@@ -144,11 +163,12 @@ async def _measure() -> dict[str, object]:
             cpu = await _cpu(session, routers)
             idle_memory = routers[OURS].process.memory_info().rss / (1 << 20)
             memory = idle_memory, await _streams(session, routers[OURS])
-            choosing = []
+            tokens, choosing = await _tokens(session, routers[OURS]), []
             for port, each in (9010, 1), (9011, ENGINES_IN_A_POOL):
                 with entrants.ours(port, each, "auto") as router:
                     choosing.append(await _choosing(session, router))
-            return {"cpu": cpu, "choosing": choosing, "memory": memory, "health": await _health(session, routers[OURS])}
+            health = await _health(session, routers[OURS])
+            return {"cpu": cpu, "tokens": tokens, "choosing": choosing, "memory": memory, "health": health}
 
 
 if __name__ == "__main__":

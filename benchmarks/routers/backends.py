@@ -8,9 +8,13 @@ from typing import Any
 import httptools
 import uvloop
 
+from epd_connector.contracts.journal import CLOSING, JOURNAL_HEADER, Mark
+
 PORT = 8000
 HOSTS = {"encoder": "127.0.0.2", "prefill": "127.0.0.3", "decode": "127.0.0.4"}
 TOKENS, TOKEN_EVERY = 40, 0.25
+QUICK_TOKENS, QUICK_TOKEN_EVERY = 400, 0.005
+"""For a request of the user `quick`."""
 
 _PEER = {"host": "127.0.0.2", "control": 14579, "data": 14580}
 _CHOICE = {"index": 0, "message": {"role": "assistant", "content": "An answer. " * 20}, "finish_reason": "stop"}
@@ -23,7 +27,11 @@ _REPLIES = {
     "prefill": {"kv_transfer_params": {"do_remote_prefill": True, "epd": _TICKET}},
     "decode": {"kv_transfer_params": _REPORT},
 }
-_EVENT = b'data: {"id":"a","choices":[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n'
+_EVENT = (
+    b'data: {"id":"chatcmpl-%b","object":"chat.completion.chunk","created":1790000000,"model":"m","choices":[{'
+    b'"index":0,"delta":{"content":" word"},"logprobs":null,"finish_reason":null,"token_ids":null}]}\n\n'
+) % (b"a" * 32)
+_MARK = Mark(3_000_000_000, [[12345]]).encode()
 
 
 def _whole(fields: dict[str, Any]) -> bytes:
@@ -33,7 +41,7 @@ def _whole(fields: dict[str, Any]) -> bytes:
 
 _FOR_THE_ROUTER = {
     b"/v1/models": _whole({"data": [{"id": "m"}]}),
-    b"/epd/loaded": _whole({"weights": "m"}),
+    b"/epd/loaded": _whole({"weights": "m", "keeps_journals": True}),
     b"/epd/dry-run": _whole({"refused": False}),
 }
 
@@ -44,7 +52,7 @@ class _Engine(asyncio.Protocol):
     def __init__(self, reply: bytes, received: dict[str, int]) -> None:
         self._reply, self._received = reply, received
         self._parser = httptools.HttpRequestParser(self)
-        self._url, self._streams = b"", False
+        self._url, self._streams, self._is_quick, self._marks = b"", False, False, False
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -53,27 +61,33 @@ class _Engine(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_url(self, url: bytes) -> None:
-        self._url, self._streams = url, False
+        self._url, self._streams, self._is_quick, self._marks = url, False, False, False
+
+    def on_header(self, name: bytes, _: bytes) -> None:
+        self._marks |= name == JOURNAL_HEADER.encode()
 
     def on_body(self, data: bytes) -> None:
         self._streams |= len(data) < 4096 and b'"stream":true' in data
+        self._is_quick |= len(data) < 4096 and b'"user":"quick"' in data
 
     def on_message_complete(self) -> None:
         self._received["calls"] += self._url.startswith(b"/v1/chat")
         if self._streams:
             self._transport.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n")
             self._transport.write(b"Transfer-Encoding: chunked\r\n\r\n")
-            self._next_token(TOKENS)
+            self._next_token(QUICK_TOKENS if self._is_quick else TOKENS)
         elif self._url == b"/received":
             self._transport.write(_whole(self._received))
         else:
             self._transport.write(_FOR_THE_ROUTER.get(self._url, self._reply))
 
     def _next_token(self, left: int) -> None:
-        event = _EVENT if left else b"data: [DONE]\n\n"
+        mark, event = (_MARK, _EVENT) if left else (CLOSING, b"data: [DONE]\n\n")
+        event = mark + event if self._marks else event
         self._transport.write(b"%x\r\n%b\r\n%b" % (len(event), event, b"" if left else b"0\r\n\r\n"))
         if left:
-            asyncio.get_running_loop().call_later(TOKEN_EVERY, self._next_token, left - 1)
+            pause = QUICK_TOKEN_EVERY if self._is_quick else TOKEN_EVERY
+            asyncio.get_running_loop().call_later(pause, self._next_token, left - 1)
 
 
 async def _serve() -> None:

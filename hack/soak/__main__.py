@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from hack.soak import streams
 from hack.soak.clients import Clients
 from hack.soak.faults import ROLES, TRANSFER_TIMEOUT, Faults
 from hack.soak.questions import with_responses
@@ -101,20 +102,33 @@ def soak(stack, questions, requests):
         yield f"{role} has {end[role]} MiB, and had {halfway[role]} halfway", end[role] <= halfway[role] * (1 + FLAT)
 
 
-def main(requests):
+def soak_transfers(folder, requests):
     if requests < FEWEST:
         sys.exit(f"REQUESTS must be at least {FEWEST}, for a fault to strike every pool")
     print("Asking a plain server for the right answers", flush=True)
     with running_plain(TINY_QWEN) as plain:
         questions = with_responses(plain, int(requests * DISTINCT))
-    folder = Path(tempfile.mkdtemp(prefix="epd-soak-"))
     print(f"Starting six engines; their log will be {folder / 'run.log'}", flush=True)
     with running_stack(RECIPE, folder) as stack:
-        demands = list(soak(stack, questions, requests))
-    for demand, met in demands:
-        print("met   " if met else "MISSED", demand)
-    return 0 if all(met for _, met in demands) else 1
+        yield from soak(stack, questions, requests)
+
+
+def soak_streams(folder, _):
+    print(f"Starting three engines; their log will be {folder / 'run.log'}", flush=True)
+    with running_stack(streams.RECIPE, folder) as stack:
+        yield from streams.soak(stack, folder)
+
+
+def main(requests, only=None):
+    parts, status = {"transfers": soak_transfers, "streams": soak_streams}, 0
+    if only and only not in parts:
+        sys.exit(f"ONLY must be one of {', '.join(parts)}")
+    for name in [only] if only else parts:
+        for demand, met in parts[name](Path(tempfile.mkdtemp(prefix="epd-soak-")), requests):
+            print("met   " if met else "MISSED", demand, flush=True)
+            status |= not met
+    return status
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(int(sys.argv[1]), *sys.argv[2:]))

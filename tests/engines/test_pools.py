@@ -94,17 +94,14 @@ def text_of(response):
 
 
 @pytest.mark.last
-def test_under_load_a_killed_engine_fails_no_request_but_the_streams_that_it_had_begun(running, plain):
+def test_under_load_a_killed_engine_fails_no_request(running, plain):
     stack = running
     survivor, victim = stack.pools["decode"]
     for pods in [victim], [stack.prefill], stack.pools["encoder"]:
         done = while_killing(stack, pods)
         assert {response.status for _, response in done} == {200}
-        cut = [response for _, response in done if is_cut(response)]
-        assert len(cut) <= (4 if pods == [victim] else 0)
-        assert all(len(events_of(response)) > 2 for response in cut)
-        whole = [(asked, response) for asked, response in done if not is_cut(response)]
-        differing = [one for one, ours in whole if text_of(ours) != text_of(plain.request(CHAT, one))]
+        assert not any(is_cut(response) for _, response in done)
+        differing = [one for one, ours in done if text_of(ours) != text_of(plain.request(CHAT, one))]
         assert len(differing) <= 1  # batching can swap two tokens that are almost equally likely
     assert len(stack.run.starts(survivor.pod)) == 1
     assert stack.metric("epd_router_engine_failures_total") > 0

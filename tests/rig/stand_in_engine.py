@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+from types import GeneratorType
 
 from aiohttp import web
+
+from epd_connector.contracts.journal import JOURNAL_HEADER
 
 PEER = {"host": "127.0.0.1", "control": 1, "data": 2}
 ABORTED = {"error": {"message": "Aborted", "type": "RequestAbortedError", "param": None, "code": 503}}
@@ -25,7 +28,8 @@ class StandIn:
         self.metrics = lambda: ""
         self.speaks_nixl = self.is_aborting = False
         self.aborted = self.probes = 0
-        self.loop_runs, self.drains = True, False
+        self.loop_runs, self.drains, self.is_frozen = True, False, False
+        self.journals = []
         self.resume = asyncio.Event()
 
     @property
@@ -45,7 +49,7 @@ class StandIn:
         self.faults.append(fault)
 
     def stream(self, *steps):
-        """A step is bytes to send, an event to send, "wait" or "die"."""
+        """A step is bytes to send, an event to send, seconds until the next, a generator of steps, "wait" or "die"."""
         self.faults.append(lambda request: self._stream(request, steps))
 
     def pause(self):
@@ -69,8 +73,12 @@ class StandIn:
             return web.Response(text=self.metrics())
         if request.path == "/health_generate":
             self.probes += 1
+            if self.is_frozen:
+                await self.resume.wait()
             reason = "probe_failed" if self.drains else "probe_timeout"
             return web.json_response({"reason": reason}, status=200 if self.loop_runs and not self.drains else 503)
+        length = request.headers.get(JOURNAL_HEADER)
+        self.journals.append(length and await request.content.readexactly(int(length)))
         body = await (request.json() if request.content_type == "application/json" else request.post())
         self.calls.append(body)
         self.paths.append(request.path)
@@ -111,8 +119,10 @@ class StandIn:
     async def _stream(self, request, steps):
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)
-        for step in steps:
-            if step == "wait":
+        for step in (one for each in steps for one in (each if isinstance(each, GeneratorType) else [each])):
+            if isinstance(step, float):
+                await asyncio.sleep(step)
+            elif step == "wait":
                 await self.resume.wait()
             elif step == "die":
                 request.transport.close()

@@ -98,7 +98,7 @@ class EngineClient:
         if any(call.status and call.since >= moment for call in calls):
             return 0
         if only_movable:
-            calls = [call for call in calls if call not in self._streams or self._streams[call].journal]
+            calls = [call for call in calls if call not in self._streams or self._streams[call].journal is not None]
         for call in calls:
             call.close("stalled")
         return len(calls)

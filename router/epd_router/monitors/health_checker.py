@@ -61,12 +61,12 @@ class HealthChecker:
 
         That loop may just be in a long step, so nothing is ended that it alone could finish.
         """
-        endpoints, engine = self._endpoints, next(iter(engines))
+        endpoints, engine, silence = self._endpoints, next(iter(engines)), LAST_CHANCE * 2 / 3
         while engine not in endpoints.joined and self._client.has_call(engines):
-            runs = await self._loop_runs(engine, LAST_CHANCE - 1, LAST_CHANCE)
+            runs = await self._loop_runs(engine, silence, LAST_CHANCE)
             has_peer = any(_can_replace(one, engine) for one in endpoints.usable)
             if not runs and (runs is None or has_peer) and engine not in endpoints.joined:
-                since = time.monotonic() - (LAST_CHANCE - 1)
+                since = time.monotonic() - silence
                 if ended := self._client.end_calls_if_silent(engines, since, only_movable=runs is not None):
                     log.warning("%s pod %s has left and is silent, so %d calls end", engine.role, engine.name, ended)
             await asyncio.sleep(_BETWEEN_PROBES)

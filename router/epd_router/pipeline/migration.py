@@ -128,7 +128,7 @@ class Migrator:
     async def _move(self, context: RequestContext, migration: Migration, writer: ResponseWriter, serve: Serve) -> bool:
         """Have another engine write the rest of the response. Return False if none has begun to."""
         stream, is_drain = migration.stream, migration.reason == DRAIN
-        if not stream.journal:
+        if stream.journal is None or (stream.sent and not stream.journal):
             self._count(context, migration, "no_memory" if stream.is_marked else "unsupported")
             return False
         if is_drain:

@@ -38,6 +38,7 @@ class Metrics:
             "Streams whose engine failed or was drained after they began",
             ["reason", "outcome"],
         )
+        self.migrations.labels("drain", "continued")
         requests = counter("epd_router_requests", "Finished requests", ["path", "status"])
         self._fallbacks = counter(
             "epd_router_fallbacks", "Requests in which another engine did a stage's work", ["stage", "reason"]
