@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from epd_router.api.request import Call
 from epd_router.api.response_formats import CHOICES, END, RESPONSES
 from epd_router.api.streams import EventStream
 from epd_router.engine_client.client import _read
@@ -64,7 +65,7 @@ async def relayed(pieces, response_format=CHOICES):
     playing = asyncio.create_task(Wire(connection).play(pieces))
     try:
         await connection.send([])
-        response = await _read(connection, response_format)
+        response = await _read(connection, Call("/", response_format=response_format, journal=b""))
         if not isinstance(response, EventStream):
             return response.for_client()
         runs = [events async for events in response.events()]

@@ -10,6 +10,7 @@ from rig.asking import CHAT, MODEL, Response, question
 from rig.comparing import assert_same_response, events_of
 from rig.images import data_url, noise
 from rig.journals import MarkedStream
+from rig.stack import TOKEN
 from rig.wait import until
 
 COMPLETIONS, RESPONSES = "/v1/completions", "/v1/responses"
@@ -45,18 +46,19 @@ CASES = {
     "min_tokens": chat(min_tokens=9, logit_bias={"2": 100}, stop_token_ids=[2]),
     "split characters": chat(**saying("鱻🦀𠜎 ok"), max_tokens=60),
     "stop string": chat(**saying("one two three four five six"), stop=["three four f"], max_tokens=60),
-    "required tool": chat(tools=TOOLS, tool_choice="required", max_tokens=60, logprobs=False),
     "stream interval": chat(stream_interval=3),
     "completion": completion(logprobs=1, **saying("a 🦀 and a 鱻 too"), max_tokens=60),
     "response": responses(input=[{"role": "user", "content": [IMAGE]}]),
 }
-WITH_PARSERS = {
+WITH_TOOLS = {
+    "required": chat(tools=TOOLS, tool_choice="required", max_tokens=60, logprobs=False),
+    "two calls": chat(**saying(f"{CALL}\n{CALL}"), tools=TOOLS, max_tokens=300, logprobs=False),
+    "response": responses(**saying(CALL), tools=[{"type": "function", **WEATHER}], max_output_tokens=200),
+}
+WITH_REASONING = {
     "reasoning": chat(**saying("Let me see.</think>It is so."), max_tokens=60),
     "hidden reasoning": chat(**saying("Let me see.</think>It is so."), include_reasoning=False, max_tokens=60),
-    "tool calls": chat(**saying(f"Hm.</think>{CALL}\n{CALL}"), tools=TOOLS, max_tokens=300, logprobs=False),
-    "response with a call": responses(
-        **saying(f"Hm.</think>{CALL}"), tools=[{"type": "function", **WEATHER}], max_output_tokens=200
-    ),
+    "response": responses(**saying("Let me see.</think>It is so."), max_output_tokens=60),
 }
 
 
@@ -102,17 +104,31 @@ def test_another_engine_continues_a_stream_as_its_own_would_have(stack, case):
     assert_continues_at_any_event(stack.decode, stack.prefill, *CASES[case], every=1 if "char" in case else 4)
 
 
-@pytest.mark.stacks("gpu-runner")
-def test_the_gpus_runner_continues_with_a_seed_and_penalties(stack):
-    asked = chat(temperature=1, seed=7, frequency_penalty=-2, max_tokens=5, logprobs=False)
-    assert_continues_at_any_event(stack.decode, stack.prefill, *asked, every=99)
+@pytest.mark.stacks("e-p-d")
+@pytest.mark.parametrize("case", WITH_TOOLS)
+def test_a_tool_call_goes_on_under_its_id(stack, case):
+    whole = assert_continues_at_any_event(stack.decode, stack.prefill, *WITH_TOOLS[case], every=3)
+    assert re.search(r'"tool_calls":\[\{"id"|function_call_arguments.delta', whole.text), whole.text[-1000:]
+
+
+@pytest.mark.stacks("gpu-runner", "bundled+nixl")
+def test_decode_continues_from_prefills_pages_with_a_seed_and_penalties(stack):
+    sampling = {"temperature": 1, "seed": 7, "frequency_penalty": -2, "max_tokens": 5, "logprobs": False}
+    path, body = chat("Go on from these pages. " * 30, **sampling)
+    whole = MarkedStream(stack.prefill, path, body)
+    to_prefill = {"max_tokens": 1, "stream_options": None, "kv_transfer_params": {"do_remote_decode": True}}
+    ticket = stack.prefill.request(path, body | to_prefill, TOKEN).json()["kv_transfer_params"]
+    start = len(stack.decode.log())
+    rest = MarkedStream(stack.decode, path, body | {"kv_transfer_params": ticket}, b"".join(whole.marks[:3]))
+    assert_same_stream(rest.after(*whole.events[:3]), whole.after())
+    assert 1 < stack.decode.tokens_run(start) <= 5
 
 
 @pytest.mark.stacks("parsers")
-@pytest.mark.parametrize("case", WITH_PARSERS)
-def test_parsers_go_on_where_they_were_on_engines_without_a_connector(stack, case):
-    whole = assert_continues_at_any_event(*stack.pools["decode"], *WITH_PARSERS[case], every=2)
-    assert ("weather" in whole.text, '"reasoning' in whole.text) == ("call" in case, True), whole.text
+@pytest.mark.parametrize("case", WITH_REASONING)
+def test_reasoning_goes_on_where_it_was_on_engines_without_a_connector(stack, case):
+    whole = assert_continues_at_any_event(*stack.pools["decode"], *WITH_REASONING[case], every=2)
+    assert bool(re.search(r'"reasoning":"|reasoning_text.delta', whole.text)) == ("hidden" not in case)
 
 
 @pytest.mark.stacks("e-p-d")
