@@ -101,7 +101,7 @@ RECIPES = {
         EPD,
         spec={"encoder": {"replicas": 2}, "decode": {"replicas": 2}, "router": {"limits": {"stallTimeout": "8s"}}},
     ),
-    "parsers": Recipe(TINY_QWEN, ("decode",), REASONING, {"decode": {"replicas": 2}}),
+    "parsers": Recipe(TINY_QWEN, ("decode",), REASONING, {"decode": {"replicas": 2, "env": [STOCK_START]}}),
     "smolvlm": Recipe(SMOLVLM, EPD),
     "audio": Recipe(
         TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}, "kvCache": KV_OFFLOAD}

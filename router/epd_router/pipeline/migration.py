@@ -107,6 +107,7 @@ class Migrator:
         migration.deadline.reschedule(None)
         migration.attempt.exits.close()
         self._paused.discard(migration.stream)
+        context.journal = b""
         self._count(context, migration, "continued")
         attempt.prefilled = migration.attempt.prefilled  # `usage` stays that of the first prompt
         stream.follow(migration.stream)
@@ -144,6 +145,7 @@ class Migrator:
             if migration.stream is not stream:
                 raise
             self._count(context, migration, "failed")
+            context.journal = b""
             migration.spare.unpin()
             return False
         finally:

@@ -88,7 +88,7 @@ class Stages:
         """Have the response begun. The pages go back to prefill if it does not begin."""
         fields = _transfer_fields(embeddings.for_consumer(engine), kv.for_decode if kv else {})
         call = payload.request.call(payload.request.for_decode(embeddings.write) | fields)
-        if engine.description.loaded.keeps_journals and payload.request.can_be_continued:
+        if payload.journal or (engine.description.loaded.keeps_journals and payload.request.can_be_continued):
             call = call._replace(journal=payload.journal)
         try:
             response = await self._client.open(engine, call, payload.headers)
