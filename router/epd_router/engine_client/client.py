@@ -92,7 +92,8 @@ class EngineClient:
     def end_calls_if_silent(self, engines: Container[Engine], moment: float, *, only_movable: bool) -> int:
         """Fail these engines' calls, unless one has heard from them since this moment. Return how many it failed.
 
-        With `only_movable`, streams that have begun and have no journal are left alone.
+        With `only_movable`, streams that have begun and have no journal are left alone. The pod may then be healthy,
+        so the others end as if it had aborted them, which uses up none of their tries.
         """
         calls = [call for call, engine in self._busy.items() if engine in engines]
         if any(call.status and call.since >= moment for call in calls):
@@ -100,7 +101,7 @@ class EngineClient:
         if only_movable:
             calls = [call for call in calls if call not in self._streams or self._streams[call].journal is not None]
         for call in calls:
-            call.close("stalled")
+            call.close("aborted" if only_movable else "stalled")
         return len(calls)
 
     def close_idle(self, older_than: float = KEEP_ALIVE) -> None:

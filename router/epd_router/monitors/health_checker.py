@@ -59,17 +59,23 @@ class HealthChecker:
     async def _check_leaving(self, engines: set[Engine]) -> None:
         """Fail all calls if the server is frozen. If only its loop is silent, fail those that can go elsewhere.
 
-        That loop may just be in a long step, so nothing is ended that it alone could finish.
+        That loop may just be in a long step, so it gets two probes, and nothing is ended that it alone could finish.
+        One probe that fails at once, as on a connection that was reset, proves nothing either.
         """
         endpoints, engine, silence = self._endpoints, next(iter(engines)), LAST_CHANCE * 2 / 3
+        alive_at = time.monotonic()
         while engine not in endpoints.joined and self._client.has_call(engines):
-            runs = await self._loop_runs(engine, silence, LAST_CHANCE)
+            if runs := await self._loop_runs(engine, silence, LAST_CHANCE):
+                await asyncio.sleep(_BETWEEN_PROBES)
+                alive_at = time.monotonic()
+                continue
             has_peer = any(_can_replace(one, engine) for one in endpoints.usable)
-            if not runs and (runs is None or has_peer) and engine not in endpoints.joined:
+            is_over = time.monotonic() >= alive_at + LAST_CHANCE * 0.99
+            if is_over and (runs is None or has_peer) and engine not in endpoints.joined:
                 since = time.monotonic() - silence
                 if ended := self._client.end_calls_if_silent(engines, since, only_movable=runs is not None):
                     log.warning("%s pod %s has left and is silent, so %d calls end", engine.role, engine.name, ended)
-            await asyncio.sleep(_BETWEEN_PROBES)
+            await asyncio.sleep(_BETWEEN_PROBES / 10)
 
     def _start(self, check: Callable[[Engine], Coroutine[None, None, None]], engine: Engine) -> None:
         if engine.name not in self._checking:

@@ -78,7 +78,7 @@ class Migrator:
                 self._pause_some(asyncio.get_running_loop().time())
 
     def _pause_some(self, now: float) -> None:
-        turns = MOVES_AT_ONCE - len(self._paused)
+        turns = MOVES_AT_ONCE - len(self._paused) - sum(stream.is_paused for stream in self._relayed)
         for stream, context in self._relayed.items():
             migration = context.migration
             if not migration or stream.journal is None or not self._placement.has_left(migration.engine):
@@ -136,6 +136,7 @@ class Migrator:
             self._paused.add(stream)
         migration.spare.pin()
         context.journal = bytes(stream.journal)
+        before = context.failures, context.embeddings, dict(context.media.encodings)
         if context.media.has_bytes:
             context.release_embeddings()  # their leases have ended, so the encoders are asked for new ones
         try:
@@ -146,6 +147,10 @@ class Migrator:
                 raise
             self._count(context, migration, "failed")
             context.journal = b""
+            if is_drain:  # the stream goes on where it is, and may yet need its tries and its only copy of the items
+                context.failures = before[0]
+                if not context.media.has_bytes:
+                    context.embeddings, context.media.encodings = before[1:]
             migration.spare.unpin()
             return False
         finally:

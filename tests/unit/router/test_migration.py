@@ -178,6 +178,17 @@ async def test_a_stream_stays_with_a_draining_engine_if_its_move_fails(journalin
     assert (await moves(stack, "failed", reason="drain"), await stack.metric("epd_router_held_bytes")) == (1, 0)
 
 
+async def test_a_move_that_a_drain_tried_in_vain_uses_up_no_try(journaling, monkeypatch):
+    monkeypatch.setattr(migration, "TRY_AGAIN_AFTER", 0.0)
+    stack = await journaling("decode", "decode2")
+    for _ in range(3):
+        stack.decode2.refuse(500)
+    stack.decode2.stream(marked("new"), ENDING)
+    reading = await begin(stack, *[0.01, marked("x")] * 1000)
+    stack.remove("decode")
+    assert (await reading).text.replace("x", "") == "abnew."
+
+
 @pytest.mark.parametrize("how", ["alone", "sleep", "full"])
 async def test_a_drain_moves_nothing_while_no_engine_can_take_it(journaling, how):
     stack = await journaling("decode", "decode2", loaded={"decode2": {"max_requests": 0 if how == "full" else 9}})

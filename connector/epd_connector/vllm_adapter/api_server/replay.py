@@ -33,9 +33,12 @@ async def _add_request(engine_client: Any, add_to_core: Any, request: Any) -> No
         processor = engine_client.output_processor
         try:
             plugin.start_with(request.sampling_params, _validated(own, request, engine_client.model_config))
-            await _replay(own, processor.request_states[request.request_id])
+            # vLLM's cache takes the items for sent, so a request that overtook this one would lack them.
+            await _replay(own, processor.request_states[request.request_id], may_yield=not request.mm_features)
         except BaseException as error:
             processor.abort_requests([request.request_id], internal=True)  # vLLM has no handle on it yet
+            items = [item.mm_hash or item.identifier for item in request.mm_features or ()]
+            engine_client.renderer.queue_mm_cache_invalidations(items)
             if isinstance(error, ValueError):
                 own.diverge(str(error))
             raise
@@ -53,7 +56,7 @@ def _validated(own: Recorder, request: Any, model: Any) -> list[int]:
     return tokens
 
 
-async def _replay(own: Recorder, state: Any) -> None:
+async def _replay(own: Recorder, state: Any, *, may_yield: bool) -> None:
     state.num_cached_tokens, state.num_cache_creation_tokens = own.cached
     state.remote_prefill_cached_tokens = None
     backlog: deque[Any] = deque()
@@ -63,7 +66,7 @@ async def _replay(own: Recorder, state: Any) -> None:
         if tokens and state.logprobs_processor.num_logprobs is not None:
             state.logprobs_processor.update_from_output(_with_blank_logprobs(tokens))
         backlog.append(state.make_request_output(tokens, None, None, None))
-        if not count % REPLAYED_AT_ONCE:
+        if may_yield and not count % REPLAYED_AT_ONCE:
             await asyncio.sleep(0)
     queue = state.queue
 
