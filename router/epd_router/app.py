@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
@@ -17,8 +16,9 @@ from epd_router.discovery.descriptions import describe_pods
 from epd_router.discovery.reconciler import PodReconciler
 from epd_router.engine_client.client import EngineClient
 from epd_router.engine_client.keyring import Keyring
+from epd_router.flowcontrol.admission import Admission
 from epd_router.flowcontrol.memory_limiter import MemoryLimiter
-from epd_router.flowcontrol.queue import Admission, Queue
+from epd_router.flowcontrol.queue import Queue
 from epd_router.media.fetch import Fetcher
 from epd_router.media.items import MediaLoader
 from epd_router.monitors.canaries import CanarySender
@@ -33,9 +33,9 @@ from epd_router.pipeline.placement import Placement
 from epd_router.pipeline.predictor import Predictor
 from epd_router.pipeline.stages import Stages
 from epd_router.server.admin import AdminRoutes
-from epd_router.server.api_keys import ApiKeys
 from epd_router.server.connections import ConnectionLimiter, listening
 from epd_router.server.handler import RequestHandler
+from epd_router.server.isolation import Isolation
 from epd_router.server.routes import ApiRoutes
 from epd_router.settings import Settings
 from epd_router.state.encoder_cache_index import EncoderCacheIndex
@@ -60,13 +60,14 @@ class Router:
         self._client = client = EngineClient(endpoints.is_asleep)
         self._fetcher = Fetcher(config.media, settings.proxies, settings.ca_file)
         self._tasks = BackgroundTasks(config.control_timeout)
-        metrics, in_flight, transfers = Metrics(), InFlight(), TransferStats(endpoints, config.shared_storage)
-        queue, admission = Queue(endpoints, in_flight), Admission(limits.max_in_flight)
+        metrics, in_flight, transfers = Metrics(config), InFlight(), TransferStats(endpoints, config.shared_storage)
+        self.ledgers = ledgers = Ledgers(endpoints)
+        tenants = config.all_tenants()
+        queue, admission = Queue(config, endpoints, in_flight, ledgers), Admission(limits.max_in_flight, tenants)
         memory = MemoryLimiter(limits.max_total_size)
 
         stages = Stages(client, ConnectorFactory(config, endpoints, client, self._tasks, release))
         encoder_cache = EncoderCacheIndex(endpoints, config.encoder_buffer_size)
-        self.ledgers = ledgers = Ledgers(endpoints)
         predictor, self._peers = Predictor(endpoints, ledgers), PeerNotifier(endpoints, ledgers, keyring)
         placement = Placement(config, endpoints, in_flight, predictor, encoder_cache, metrics)
         encoder = ItemEncoder(stages, placement, encoder_cache, in_flight, metrics)
@@ -76,9 +77,16 @@ class Router:
         canaries = CanarySender(stages, client, in_flight, config.shared_storage)
         self._verifier = Verifier(config, endpoints, transfers, canaries)
 
-        keys = ApiKeys(Path(config.api_keys_file)) if config.api_keys_file else None
-        self._handler = RequestHandler(limits, keys, admission, memory, metrics)
-        self._api = ApiRoutes(self._handler, MediaLoader(settings.key, self._fetcher, limits), director, models)
+        self._tracer = None
+        if settings.exports_traces:
+            from epd_router.telemetry.tracing import Tracer
+
+            self._tracer = Tracer(config.cluster)
+        self._handler = RequestHandler(config, admission, queue, memory, metrics, self._tracer)
+        isolation = Isolation(settings.key) if len(tenants) > 1 else None
+        self._api = ApiRoutes(
+            self._handler, isolation, MediaLoader(settings.key, self._fetcher, limits), director, models
+        )
         self._admin = AdminRoutes(self._is_ready, metrics, keyring, self._verifier, in_flight, ledgers, config.roles)
 
         metrics.in_flight.set_function(lambda: len(admission.admitted))
@@ -86,6 +94,8 @@ class Router:
         metrics.held_bytes.set_function(lambda: memory.held + memory.spare)
         metrics.ejected.set_function(lambda: len(endpoints.ejected))
         metrics.peers.set_function(lambda: ledgers.peers)
+        for tenant in tenants:
+            metrics.queued.labels(tenant.name).set_function(partial(queue.queued, tenant))
         for role in ROLES:
             metrics.pool_in_flight.labels(role).set_function(partial(in_flight.of_pool, role))
 
@@ -99,6 +109,8 @@ class Router:
             def run(loop: Coroutine[None, None, None]) -> None:
                 stack.callback(asyncio.create_task(loop).cancel)
 
+            if self._tracer:
+                stack.push_async_callback(asyncio.to_thread, self._tracer.close)
             stack.callback(self._client.close_idle, older_than=0)
             run(HealthChecker(self._client, self.endpoints, config.limits.stall_timeout).watch())
             run(describe_pods(self.endpoints, self._client))

@@ -1,7 +1,7 @@
 """A call ends badly in two ways: an `ApiError` goes to the client, and an `EngineFailure` can be tried elsewhere."""
 
 from http import HTTPStatus
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -10,6 +10,7 @@ from epd_connector.contracts.routes import ABORTED_TYPE
 RETRY_LATER = frozenset({HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE})
 ASLEEP = "asleep"
 """The reason of a call that was not sent, as its pod sleeps."""
+RefusalReason = Literal["late", "displaced", "tenant_limit", "router_limit"]
 # Python has renamed these two since 3.11, and an error's type must not depend on the interpreter.
 _PHRASES = {413: "Content Too Large", 422: "Unprocessable Entity"}
 
@@ -28,6 +29,18 @@ class ApiError(Exception):
         kind = _PHRASES.get(status, HTTPStatus(status).phrase).replace(" ", "").removesuffix("Error") + "Error"
         error = {"message": message, "type": kind, "param": param, "code": status}
         return cls(status, msgspec.json.encode({"error": error}))
+
+
+class Refusal(ApiError):
+    """This is a 429 of the router's own."""
+
+    reason: RefusalReason
+
+    @classmethod
+    def because(cls, reason: RefusalReason, message: str) -> Self:
+        refusal = cls.of(HTTPStatus.TOO_MANY_REQUESTS, message)
+        refusal.reason = reason
+        return refusal
 
 
 class EngineFailure(Exception):

@@ -25,6 +25,7 @@ class Settings:
     pods_file: Path | None
     proxies: Proxies
     ca_file: str | None
+    exports_traces: bool = False
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:
@@ -42,7 +43,20 @@ class Settings:
         if ca_file and not Path(ca_file).is_file():
             raise ValueError(f"SSL_CERT_FILE names {ca_file}, which is not a file")
         pods = Path(pods_file) if pods_file else None
-        return cls(config, key, host, port, namespace, pods, Proxies(environment), ca_file)
+        return cls(
+            config, key, host, port, namespace, pods, Proxies(environment), ca_file, _exports_traces(environment)
+        )
+
+
+def _exports_traces(environment: Mapping[str, str]) -> bool:
+    """OpenTelemetry's own default would send to localhost, where a pod has nothing."""
+    has_endpoint = environment.get("OTEL_EXPORTER_OTLP_ENDPOINT") or environment.get(
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+    )
+    exporter = environment.get("OTEL_TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
+    if exporter not in ("otlp", "none"):
+        raise ValueError(f"OTEL_TRACES_EXPORTER must be otlp or none, not {exporter!r}")
+    return exporter == "otlp"
 
 
 def _listen_address(text: str) -> tuple[str | None, int]:

@@ -1,6 +1,7 @@
 """The simulated router takes a request through the director's steps, with the real scheduler and load tracker."""
 
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -10,20 +11,24 @@ import simpy
 from msgspec import Struct
 from msgspec.structs import replace
 
-from epd_connector.contracts.router_config import Slo, Split, Stage
+from epd_connector.contracts.router_config import Limits, Slo, Split, Stage
 from epd_router.engine_client.engine import Engine as Endpoint
+from epd_router.flowcontrol.fair_queue import Ticket, patience
 from epd_router.prediction.cache_index import CacheIndex
 from epd_router.prediction.ledger import Called, EncoderCalled, Ended, Event, FirstToken, Ledger
 from epd_router.prediction.load import LoadTracker
 from epd_router.prediction.prompt import PromptItem
 from epd_router.scheduling import scheduler
 from epd_router.scheduling.filters import by_fingerprint
-from epd_router.scheduling.types import Group, Load, SchedulingRequest, SchedulingResult
+from epd_router.scheduling.jitter import HEARD_WITHIN, Jitter
+from epd_router.scheduling.types import Group, Load, SchedulingRequest, SchedulingResult, Turn
 from epd_router.state.encoder_cache_index import SHARE_OF_THE_BUFFER, TRUSTED_FOR
 from epd_simulator.hardware import Hardware
+from epd_simulator.queue import Queue
 from epd_simulator.workloads import Request
 
-PEER_DELAY = 10.0
+REFUSED = "refused"
+"""The path of a request that the queue did not take. Its times are infinite."""
 _TEXT: frozenset[Stage] = frozenset({"prefill", "decode"})
 _MEDIA: frozenset[Stage] = frozenset({"encode", "prefill", "decode"})
 
@@ -38,6 +43,8 @@ class Policy(Struct, frozen=True):
     slo: Slo = Slo()
     routers: int = 1
     schedule: Schedule = scheduler.schedule
+    queues: bool = True
+    """Whether requests wait in the router while the engines are full."""
 
 
 class Outcome(Struct):
@@ -53,7 +60,7 @@ class Outcome(Struct):
 
 
 class Router:
-    """This is one router. Its peers hear of its calls `PEER_DELAY` later."""
+    """This is one router. Its peers hear of its calls `HEARD_WITHIN` later."""
 
     def __init__(
         self,
@@ -73,6 +80,7 @@ class Router:
         trusted = self._buffer_tokens // SHARE_OF_THE_BUFFER
         self._offered = {encoder: CacheIndex(trusted) for encoder in self._groups[0]["encoder"]}
         self._offers: dict[str, tuple[Endpoint, float]] = {}
+        self._queue, self._jitter = Queue(environment), Jitter()
 
     def follow(self, peer: "Router") -> None:
         peer._peers.append(self._new_ledger())
@@ -91,7 +99,21 @@ class Router:
             buffer_tokens=self._buffer_tokens,
             seed=seed,
         )
-        result = self._schedule(asked)
+        if self._peers and (pause := self._jitter.longest_pause(self.tracker.time_of(prompt), environment.now)):
+            yield environment.timeout(pause * self._random.random())
+
+        def schedule(turn: Turn) -> SchedulingResult:
+            nonlocal asked
+            asked = replace(asked, turn=turn, elapsed=environment.now - outcome.arrival)
+            return self._schedule(asked)
+
+        result = None if self._queue.waiting else self._schedule(asked)
+        if not result or (result.hold and policy.queues):
+            ticket = Ticket(request.tenant, prompt.priority, prompt.tokens + self.tracker.output_of(prompt))
+            most = patience(prompt.priority, policy.slo, Limits().request_timeout)
+            if not (result := (yield from self._queue.take_turn(ticket, most, schedule))):
+                outcome.ttft, outcome.tpot, outcome.path = math.inf, math.inf, REFUSED
+                return
         if not result.encoders:
             encoder_of = {}
         elif result.encoder_of:
@@ -138,8 +160,9 @@ class Router:
 
     def _record(self, *events: Event) -> None:
         self._replay(events, [self._ledger])
+        self._queue.wake_head()
         if self._peers:
-            self._environment.timeout(PEER_DELAY).callbacks.append(lambda _: self._replay(events, self._peers))
+            self._environment.timeout(HEARD_WITHIN).callbacks.append(lambda _: self._replay(events, self._peers))
 
     def _replay(self, events: Sequence[Event], ledgers: Sequence[Ledger]) -> None:
         for ledger in ledgers:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from epd_connector.contracts.router_config import DEFAULT_TENANT
 from epd_router.prediction.prompt import Prompt, PromptItem
 
 SPREAD = 0.5
@@ -25,6 +26,7 @@ class Request(Struct, frozen=True):
     output: int
     response_hash: int = 0
     """The hash that covers the prompt and the response, if a later prompt goes on from there."""
+    tenant: str = DEFAULT_TENANT
 
 
 class Session(Struct, frozen=True):

@@ -59,6 +59,7 @@ def without_token(cluster, hub, connections, at_first):
         "qwen",
         encoderCache={"bufferSize": "1Mi", **disks, **brief},
         kvCache=brief,
+        slo={"ttft": "1m"},
         security={"networkPolicy": {"clientsFrom": [{"ipBlock": {"cidr": f"{OUTSIDE}/32"}}]}},
         **{pool: {"resources": {"limits": {ACCELERATOR: 1}}, "rollout": {"minReady": "3s"}} for pool in POOLS},
     )

@@ -108,6 +108,7 @@ def test_every_metric_of_the_dashboard_and_the_alerts_is_exposed(cluster, qwen):
     """Some series appear only after a first failure. The last test has caused some, and this causes the rest."""
     (router,), (encoder,), (prefill,) = qwen.pods("router"), qwen.pods("encoder"), qwen.pods("prefill")
     with qwen.service() as service:
+        assert service.request(CHAT, question("Count.", max_tokens=4, ignore_eos=True, stream=True)).status == 200
         with blocked(cluster, prefill, encoder, (14579, 14580)):
             service.ask(question(noise("no pull")))
         with blocked(cluster, router, encoder, (8000,), "reject with tcp reset"):

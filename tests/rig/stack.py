@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from epd_connector.contracts.keys import ClusterKey
-from rig import engine, mooncake_store, paths
+from rig import engine, mooncake_store, paths, router_stack
 from rig.asking import MODEL, Endpoint
 from rig.namespace import Machine, private_network
 from rig.run import Logged, Run, free_port, is_alive
@@ -207,14 +207,33 @@ class Stack(Endpoint):
         yield ran
         ran.update({role: count - before[role] for role, count in self._forwards().items()})
 
-    @contextmanager
     def another_router(self, pods_file=None, **config):
-        """A second replica, with these settings. `epd run` starts one, as only one can have the port."""
-        first, port = psutil.Process(self.run.starts("test-router-0")[-1][1]), free_port()
-        pods = sum(map(len, self.pools.values()))
+        """A second replica, with these settings, and no peer. `epd run` starts one, as only one can have the port."""
+        return self._router(free_port(), config, {"EPD_PODS_FILE": str(pods_file)} if pods_file else {})
+
+    @contextmanager
+    def peer_routers(self, count, **config):
+        """Replicas that tell each other of their calls. Their list of engines stays as it is now."""
+        ports = [free_port() for _ in range(count)]
+        pods = json.loads(Path(self._first_router().environ()["EPD_PODS_FILE"]).read_text())
+        pods["items"] += [
+            router_stack.pod(f"router-{port}", "router", cluster="test", ports={"http": port}) for port in ports
+        ]
+        (file := self.file.with_name("peers.json")).write_text(json.dumps(pods))
+        with ExitStack() as running:
+            variables = {"EPD_PODS_FILE": str(file)}
+            routers = [running.enter_context(self._router(port, config, variables)) for port in ports]
+            until(lambda: all(one.metric("epd_router_peers") == count - 1 for one in routers), "routers to be peers")
+            yield routers
+
+    def _first_router(self):
+        return psutil.Process(self.run.starts("test-router-0")[-1][1])
+
+    @contextmanager
+    def _router(self, port, config, variables):
+        first, pods = self._first_router(), sum(map(len, self.pools.values()))
         config = json.dumps(json.loads(first.environ()["EPD_ROUTER_CONFIG"]) | config)
-        variables = {"EPD_LISTEN": f"127.0.0.1:{port}", "EPD_ROUTER_CONFIG": config}
-        variables |= {"EPD_PODS_FILE": str(pods_file)} if pods_file else {}
+        variables = variables | {"EPD_LISTEN": f"127.0.0.1:{port}", "EPD_ROUTER_CONFIG": config}
         with Logged(self.network.inside(first.cmdline()), first.environ() | variables) as router:
             router.until(lambda: "Listening" in router.errors and router.errors.count("joined") >= pods, "a router", 60)
             endpoint = Endpoint(f"http://127.0.0.1:{port}", self.network)

@@ -115,6 +115,13 @@ def with_whole_rows(session: Session, hardware: Hardware) -> Session:
     return replace(session, requests=[fit(request) for request in session.requests])
 
 
+def renamed(request: Request, name: str) -> Request:
+    """Return a request of the same sizes, whose content no request with another name has."""
+    items = [replace(item, id=f"{name} {item.id}") for item in request.prompt.items]
+    hashes = [each ^ int.from_bytes(name.encode()) for each in request.prompt.hashes]
+    return replace(request, prompt=replace(request.prompt, hashes=hashes, items=items))
+
+
 def bodies(session: Session) -> Iterator[Json]:
     """Yield a session's requests. Each begins with the one before it and with that one's response."""
     messages, start = list[Json](), 0

@@ -5,7 +5,7 @@ Its defaults are also those of the resource's `spec.router`, whose fields descri
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from epd_connector.contracts.labels import PROTOCOL, Role
 from epd_connector.contracts.ranks import DEFAULT_BUFFER_SIZE, DEFAULT_CONTROL_TIMEOUT
@@ -45,6 +45,10 @@ class Slo(Struct, frozen=True, forbid_unknown_fields=True):
 
     ttft: Seconds | None = None
     tpot: Seconds | None = None
+
+    def applies_to(self, priority: int) -> bool:
+        """Return whether there is a target for requests of this priority. Those below 0 have none."""
+        return priority >= 0 and bool(self.ttft or self.tpot)
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -99,10 +103,18 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     held_for: frozenset[Role] = frozenset()
     """The pools that are started on demand."""
     split: Split = "auto"
+    queues: bool = True
+    """Whether requests wait in the router while engines are full. Benchmarks turn it off, to have a peer."""
     slo: Slo = field(default_factory=Slo)
     fallback: Fallback = field(default_factory=Fallback)
     limits: Limits = field(default_factory=Limits)
     media: MediaRules = field(default_factory=MediaRules)
+
+    def all_tenants(self) -> list[Tenant]:
+        """Return the tenants, with `default` and its keys first."""
+        default = next((tenant for tenant in self.tenants if tenant.name == DEFAULT_TENANT), Tenant())
+        others = [tenant for tenant in self.tenants if tenant is not default]
+        return [structs.replace(default, api_keys_file=self.api_keys_file), *others]
 
     def __post_init__(self) -> None:
         if self.protocol != PROTOCOL:

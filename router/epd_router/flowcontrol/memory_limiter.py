@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from epd_router.errors import ApiError
+from epd_connector.contracts.router_config import Tenant
+from epd_router.errors import ApiError, Refusal
 
 SPARE_SHARE = 1 / 4
 _LEAST_FREED = 1 / 64
 """Making room looks at every request, so it makes enough for many reads."""
 _FULL = "The router holds as many bytes of requests as it may (router.limits.maxTotalSize)"
-_SHED = "The router ran out of room, and this request was among the slowest or largest (router.limits.maxTotalSize)"
+_SHED = "The router ran out of room, and this request gave way to another (router.limits.maxTotalSize)"
 
 
 class Sheddable(Protocol):
@@ -27,7 +28,15 @@ class Sheddable(Protocol):
     def is_stalled(self) -> bool:
         """Return whether it is kept waiting for its body, for a download or for the response to be read."""
 
-    def shed(self, status: int, message: str) -> None: ...
+    @property
+    def tenant(self) -> Tenant: ...
+
+    @property
+    def is_queued(self) -> bool: ...
+
+    def gives_way(self, to: "Sheddable") -> bool: ...
+
+    def shed(self, error: ApiError) -> None: ...
 
 
 @dataclass
@@ -102,7 +111,8 @@ class Reservation:
     """This is one request's part of the limit. It grows as bytes arrive, so announcing a body takes no room.
 
     When room runs out, stalled requests are shed, and then uploads that hold more than this request would. Uploads of
-    one size therefore do not end each other.
+    one size therefore do not end each other. Requests that wait in the queue give way as they do for a place.
+    None gives way to a lower priority.
     """
 
     def __init__(self, limiter: MemoryLimiter) -> None:
@@ -143,7 +153,7 @@ class Reservation:
     def _make_room(self, size: int) -> None:
         for other in self._to_shed(size):
             other.release()
-            self._limiter.holders.pop(other).shed(429, _SHED)
+            self._limiter.holders.pop(other).shed(Refusal.because("displaced", _SHED))
 
     def _to_shed(self, size: int) -> list["Reservation"]:
         """Return the reservations that must go for so many more bytes to fit, or raise if that is not enough."""
@@ -152,12 +162,14 @@ class Reservation:
             return []
         if self._taken + size > limiter.size:
             raise ApiError.of(413, f"The request holds over {limiter.size} bytes (router.limits.maxTotalSize)")
-        own = max(self._announced, self._taken + size)
+        own, request = max(self._announced, self._taken + size), limiter.holders.get(self)
         ranks = {
-            other: (holder.is_stalled, other._taken)
+            other: (holder.is_stalled, -holder.tenant.priority, other._taken)
             for other, holder in limiter.holders.items()
-            if other is not self and other._taken
-            if holder.is_stalled or (holder.is_uploading and other._taken > own)
+            if other is not self and other._taken and not (request and holder.tenant.priority > request.tenant.priority)
+            if holder.is_stalled
+            or (holder.is_uploading and other._taken > own)
+            or (request and holder.gives_way(request))
         }
         others, freed = list[Reservation](), 0
         for other in sorted(ranks, key=ranks.__getitem__, reverse=True):
@@ -166,5 +178,5 @@ class Reservation:
             others.append(other)
             freed += other._taken
         if freed < lacking:
-            raise ApiError.of(429, _FULL)
+            raise Refusal.because("router_limit", _FULL)
         return others

@@ -16,7 +16,7 @@ from epd_router.flowcontrol.memory_limiter import Reservation, Spare
 from epd_router.pipeline.prompts import Reading
 from epd_router.pipeline.retry import Failures
 from epd_router.pipeline.stages import Payload
-from epd_router.scheduling.types import UNSPLIT, SchedulingResult
+from epd_router.scheduling.types import UNSPLIT, SchedulingResult, Turn
 from epd_router.state.encoder_cache_index import Key
 from epd_router.state.in_flight import Usage
 from epd_router.state.ledgers import now
@@ -51,6 +51,9 @@ class RequestContext(Payload):
     reading: Reading | None = None
     embeddings: EmbeddingTransfer | None = None
     """It outlives an attempt if the next can use what has been encoded."""
+    has_had_its_turn: bool = False
+    """From then on it does not wait for room again."""
+    turn: Turn = field(default_factory=Turn)
     had_dry_run: bool = False
     has_lost_items: bool = False
     trusts_index: bool = True

@@ -1,6 +1,6 @@
 """The director takes a request from its first attempt to the last byte of its response, in one loop:
 
-1. Admit: the request waits in the queue while no engines can serve it.
+1. Admit: the request waits in the queue while no engines can serve it, and at first also while they are full.
 2. Schedule: the attempt's path and engines are chosen.
 3. Run: encode, prefill and decode are called in turn, up to the first token. Each one's end chooses the next again.
 4. Classify: a failure rules something out, and the loop begins again with what is left.
@@ -10,6 +10,7 @@ An attempt also ends, with no failure, if a pod that it has yet to call leaves t
 """
 
 import asyncio
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,7 +51,7 @@ class Director:
         try:
             while True:
                 context.stats.start_attempt()
-                while isinstance(result := self._placement.schedule(context), Wait):
+                while isinstance(result := await self._schedule(context), Wait):
                     context.release_embeddings()
                     await self._queue.wait(result, len(context.media.unencoded()), context.stats)
                 attempt = self._begin(context, result)
@@ -71,7 +72,15 @@ class Director:
         finally:
             context.release_embeddings()
 
+    async def _schedule(self, context: RequestContext) -> SchedulingResult | Wait:
+        if context.has_had_its_turn or not context.request.generates:
+            return self._placement.schedule(context)
+        schedule = partial(self._placement.schedule, context)
+        return await self._queue.take_turn(self._predictor.prompt_of(context), schedule, context.stats)
+
     def _begin(self, context: RequestContext, result: SchedulingResult) -> Attempt:
+        context.has_had_its_turn = True
+        self._placement.begin(result)
         if context.request.generates and context.request.parts:
             context.stats.encode = "none" if "encode" in result.stages else "local"
         _note_path(context, result)
@@ -171,6 +180,10 @@ class Director:
             if timer:
                 timer.cancel()
         self._predictor.first_token(attempt)
+        if context.request.generates and context.stats.first_token is None:
+            context.stats.is_streamed = not isinstance(response.body, JsonResponse)
+            early = 0 if context.stats.is_streamed else self._predictor.overdue(attempt)
+            context.stats.first_token = time.perf_counter() - early
         self._end_prompt(attempt, engine)
         if attempt.kv and attempt.kv.is_needed:
             self._transfers.add(Transfer("kv", [result.prompt_engine], engine))

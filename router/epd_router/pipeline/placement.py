@@ -17,7 +17,7 @@ from epd_router.pipeline.context import RequestContext
 from epd_router.pipeline.predictor import Predictor
 from epd_router.pipeline.retry import PAGES_LOST, no_fallback
 from epd_router.scheduling import filters, scheduler
-from epd_router.scheduling.types import Group, Load, SchedulingRequest, SchedulingResult
+from epd_router.scheduling.types import Group, Load, SchedulingRequest, SchedulingResult, Turn
 from epd_router.state.encoder_cache_index import EncoderCacheIndex, Key
 from epd_router.state.endpoints import EndpointRegistry
 from epd_router.state.in_flight import Backoff, InFlight
@@ -43,8 +43,9 @@ class Placement:
         self._predictor, self._index, self._metrics = predictor, index, metrics
         self._backoff = Backoff()
 
-    def schedule(self, context: RequestContext) -> SchedulingResult | Wait:
+    def schedule(self, context: RequestContext, turn: Turn | None = None) -> SchedulingResult | Wait:
         """Choose the engines of the next attempt, or have the request wait, or raise the error that ends it."""
+        context.turn = turn or context.turn
         result = self._consult_scheduler(context)
         if self._endpoints.is_joining and not (
             result and not result.missing and result.decode.description.serves(context.request.model)
@@ -55,10 +56,13 @@ class Placement:
             return self.wait_or_refuse(
                 context, replace(fallback, **{forbidden: False}) if forbidden else fallback, forbidden
             )
+        return result
+
+    def begin(self, result: SchedulingResult) -> None:
+        """Take note that an attempt runs on these engines."""
         self._backoff.next_turn()
         if result.cached:
             self._metrics.hits["prefill"].inc()
-        return result
 
     def after_encoding(self, context: RequestContext, result: SchedulingResult) -> SchedulingResult:
         """Choose the other engines again, now that the items are encoded, among those that can fetch them."""
@@ -183,6 +187,7 @@ class Placement:
             buffer_tokens=self._predictor.tokens_in(config.encoder_buffer_size),
             offloads=config.kv_offload,
             elapsed=now() - context.arrival,
+            turn=context.turn,
             seed=random.getrandbits(32),
         )
 

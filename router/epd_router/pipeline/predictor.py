@@ -59,7 +59,8 @@ class Predictor:
 
     def prompt_of(self, context: RequestContext) -> Prompt:
         if not context.reading:
-            context.reading = read_prompt(context.request, context.media, self._counter, self._endpoints.max_model_len)
+            most_tokens, priority = self._endpoints.max_model_len, context.stats.tenant.priority
+            context.reading = read_prompt(context.request, context.media, self._counter, most_tokens, priority)
         return context.reading.prompt
 
     def expects_metadata(self, prompt: Prompt) -> bool:
@@ -120,6 +121,11 @@ class Predictor:
         if (booking := self.ledgers.own.bookings.get(attempt.call)) and booking.is_watched:
             self.ledgers.record(FirstToken(attempt.call))
 
+    def overdue(self, attempt: Attempt) -> float:
+        """Return how many seconds ago the attempt's last call was predicted to have its first token."""
+        booking = self.ledgers.own.bookings.get(attempt.call)
+        return max(0.0, now() - booking.due) / 1000 if booking else 0.0
+
     def read_usage(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
         prompt_tokens, attempt.output = response.tokens()
         if prompt_tokens and context.reading and context.stages != UNSPLIT:
@@ -127,8 +133,10 @@ class Predictor:
 
     def complete(self, context: RequestContext, attempt: Attempt, events: int = 0) -> None:
         """Take note of a response that is whole. One that could not be split may have several sequences, or none."""
+        context.stats.written = attempt.output or max(0, events - _EVENTS_WITHOUT_A_TOKEN)
         if context.stages != UNSPLIT and (booking := self.ledgers.own.bookings.get(attempt.call)):
-            self.end(attempt, attempt.output or max(0, events - _EVENTS_WITHOUT_A_TOKEN) * booking.is_watched)
+            context.stats.output = attempt.output or max(0, events - _EVENTS_WITHOUT_A_TOKEN) * booking.is_watched
+            self.end(attempt, context.stats.output)
 
     def end(self, attempt: Attempt, output: int = 0) -> None:
         """Take the attempt's last call off its engine."""

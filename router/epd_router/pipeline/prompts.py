@@ -29,10 +29,12 @@ class Reading(NamedTuple):
     items: tuple[tuple[str, int], ...] = ()
 
 
-def read_prompt(request: InferenceRequest, media: Media, counter: TokenCounter, most_tokens: int) -> Reading:
+def read_prompt(
+    request: InferenceRequest, media: Media, counter: TokenCounter, most_tokens: int, priority: int
+) -> Reading:
     """Read a request. An estimate over `most_tokens` is scaled down: it is too high, or the request is refused."""
     if not request.generates:
-        return Reading(Prompt(output_limit=1))
+        return Reading(Prompt(output_limit=1, priority=priority))
     # Engines cache nothing across salts or adapters.
     state = zlib.crc32(start_of(request.strings.pieces([request.fields.get("cache_salt"), request.model]), BLOCK))
     hashes, ends, items, sizes = list[int](), list[int](), dict[str, PromptItem](), list[tuple[str, int]]()
@@ -63,5 +65,5 @@ def read_prompt(request: InferenceRequest, media: Media, counter: TokenCounter, 
             for name, each in items.items()
         }
     limit = max(0, min(_LONGEST_OUTPUT, int(request.output_limit or 0)))
-    prompt = Prompt(int(tokens), hashes, ends, tuple(items.values()), limit or None)
+    prompt = Prompt(int(tokens), hashes, ends, tuple(items.values()), limit or None, priority)
     return Reading(prompt, text_bytes, tuple(sizes))

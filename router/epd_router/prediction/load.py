@@ -11,7 +11,6 @@ A call's time includes work for others. So each engine counts the work that it h
 all that was finished between two moments.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from operator import mul
 
@@ -20,7 +19,7 @@ from blake3 import blake3
 from epd_router.engine_client.engine import Engine
 from epd_router.prediction.cache_index import CacheIndex, PrefixIndex
 from epd_router.prediction.prompt import Prompt, PromptItem, media_work
-from epd_router.prediction.prompt_time import PromptTime, Surge
+from epd_router.prediction.prompt_time import Priorities, PromptTime, Surge
 from epd_router.prediction.speeds import SpeedEstimator, Work
 
 CONTEXT_OF_A_STREAM = 256
@@ -44,8 +43,8 @@ class EngineLoad:
         """The tokens of pending calls that cross its link."""
         self.buffered = 0
         """The tokens of embeddings that its calls, or those of its consumers, keep in its buffer."""
-        self.shared: Counter[int] = Counter()
-        """How many streams have found each start in the cache. They share its blocks."""
+        self._blocks: dict[int, list[int]] = {}
+        """For each hash of its streams' prompts, how many of them share those tokens, and how many tokens they are."""
         self.queued = self.busy_until = self.worked_since = 0.0
         self.encoded = self.prefilled = 0.0
         """All the work that was finished by `worked_since`, when that of the first pending call began."""
@@ -63,9 +62,40 @@ class EngineLoad:
             first.end_pending(first.due)
         return 0.0
 
+    def backlog(self, now: float) -> float:
+        """Return how long the prompts or items that it has will take, if it is not late with the first."""
+        if not self.wait(now):
+            return 0.0
+        return max(self.busy_until - now, self.queued - next(iter(self.pending)).duration)
+
+    @property
+    def fullness(self) -> float:
+        """Its streams' share of the KV cache or of the batch. Over 1, some of them wait for room."""
+        if self.streams < 2:
+            return 0.0
+        return max(self.kv_tokens / self.loaded.kv_tokens, self.streams / self.loaded.max_requests)
+
     def uncached(self, items: Sequence[PromptItem], cached: int) -> list[PromptItem]:
         """Return the items whose embeddings it would need, with so many of the prompt's tokens in its cache."""
         return [item for item in items if item.end > cached and item.id not in self.items.sizes]
+
+    def take_blocks(self, prompt: Prompt) -> int:
+        """Count a stream's prompt in the KV cache, once for all that share it. Return the tokens that this covers."""
+        start = 0
+        for key, end in zip(prompt.hashes, prompt.ends, strict=True) if self.loaded.prefix_tokens else ():
+            if block := self._blocks.get(key):
+                block[0] += 1
+            else:
+                self._blocks[key] = [1, end - start]
+                self.kv_tokens += end - start
+            start = end
+        return start
+
+    def free_blocks(self, prompt: Prompt) -> None:
+        for key in prompt.hashes if self.loaded.prefix_tokens else ():
+            (block := self._blocks[key])[0] -= 1
+            if not block[0]:
+                self.kv_tokens -= self._blocks.pop(key)[1]
 
     def add_prompt(self, duration: float, start: float, speeds: Work) -> None:
         self.prompt_time.add(duration, start, speeds.step)
@@ -82,21 +112,21 @@ class Booking:
         self._tracker, self.load, self._work, self.is_watched = tracker, load, work, is_watched
         speeds = tracker.speeds.of[load.engine.role]
         wait = load.wait(now)
-        self._duration = work.encode * speeds.encode + work.prefill * speeds.prefill
+        self.duration = work.encode * speeds.encode + work.prefill * speeds.prefill
         self.due = now + wait + sum(map(mul, work, speeds))
-        if self._duration:
-            load.add_prompt(self._duration, now, speeds)
+        if self.duration:
+            load.add_prompt(self.duration, now, speeds)
             if load.engine.role != "encoder":
-                tracker.surge.add(self._duration, now, tracker.speeds.of["decode"].step)
+                tracker.surge.add(self.duration, now, tracker.speeds.of["decode"].step)
         load.pending[self] = None
-        self._since, self._before = load.worked_since if self._duration else now, (load.encoded, load.prefilled)
+        self._since, self._before = load.worked_since if self.duration else now, (load.encoded, load.prefilled)
         self._context_before = load.context
         self.has_room = load.kv_tokens < load.loaded.kv_tokens and load.streams < load.loaded.max_requests
         """Whether the call need not wait for streams to end. Such a wait says nothing about speed."""
         if self.has_room:
             load.had_room_at = now
         self._sources: Sequence[tuple[EngineLoad, int]] = ()
-        self._received = self._context = self._kv_tokens = self._shared = 0
+        self._received = self._context = self._kv_tokens = 0
         self._prompt: Prompt | None = None
         self._buffers: Sequence[tuple[EngineLoad, int]] = ()
         self._buffered = 0
@@ -114,14 +144,11 @@ class Booking:
         for load, share in (self.load, tokens), *self._buffers:
             load.buffered += share
 
-    def respond(self, prompt: Prompt, depth: int) -> None:
+    def respond(self, prompt: Prompt) -> None:
         """Count the call as a stream."""
         load, self._prompt = self.load, prompt
-        self._kv_tokens = self._tracker.context_of(prompt)
-        self._context, self._shared = self._kv_tokens + CONTEXT_OF_A_STREAM, prompt.hashes[depth - 1] if depth else 0
-        if depth and load.shared[self._shared]:
-            self._kv_tokens -= prompt.ends[depth - 1]
-        load.shared[self._shared] += 1
+        tokens = self._tracker.context_of(prompt)
+        self._context, self._kv_tokens = tokens + CONTEXT_OF_A_STREAM, tokens - load.take_blocks(prompt)
         load.streams += 1
         load.context += self._context
         load.kv_tokens += self._kv_tokens
@@ -159,8 +186,7 @@ class Booking:
         load.streams, load.had_room_at = load.streams - 1, now
         load.context -= self._context
         load.kv_tokens -= self._kv_tokens
-        if left := load.shared.pop(self._shared) - 1:
-            load.shared[self._shared] = left
+        load.free_blocks(prompt)
 
     def end_pending(self, now: float, *, is_done: bool = True) -> None:
         load = self.load
@@ -172,15 +198,15 @@ class Booking:
             source.sending -= tokens
         for encoder, tokens in self._buffers:
             encoder.buffered -= tokens
-        if self._duration:
-            load.queued = max(0.0, load.queued - self._duration) if load.pending else 0.0
+        if self.duration:
+            load.queued = max(0.0, load.queued - self.duration) if load.pending else 0.0
             load.busy_until = now + load.queued
-        if self._duration and is_done:
+        if self.duration and is_done:
             load.worked_since = now
             load.encoded += self._work.encode
             load.prefilled += self._work.prefill
-        elif self._duration:
-            load.prompt_time.take_back(min(self._duration, max(0.0, self.due - now)))
+        elif self.duration:
+            load.prompt_time.take_back(min(self.duration, max(0.0, self.due - now)))
 
     def _with_finished(self, work: Work) -> Work:
         load, (encoded, prefilled) = self.load, self._before
@@ -191,7 +217,7 @@ class LoadTracker:
     """This has every engine's load, and books calls on them."""
 
     def __init__(self) -> None:
-        self.speeds, self.surge = SpeedEstimator(), Surge()
+        self.speeds, self.surge, self.priorities = SpeedEstimator(), Surge(), Priorities()
         self.output = _FIRST_OUTPUT
         """The mean number of tokens in recent responses."""
         self.reuse = 0.0
@@ -209,6 +235,10 @@ class LoadTracker:
     def output_of(self, prompt: Prompt) -> float:
         return min(self.output, max(1, prompt.output_limit)) if prompt.output_limit else self.output
 
+    def time_of(self, prompt: Prompt) -> float:
+        """Return how long an engine takes to compute all of a prompt."""
+        return self.speeds.of["prefill"].prefill * prompt.prefill_work(0)
+
     def context_of(self, prompt: Prompt) -> int:
         """Return the tokens of KV cache that a stream has halfway through its response."""
         return prompt.tokens + int(self.output_of(prompt) / 2)
@@ -221,7 +251,7 @@ class LoadTracker:
         """Hold a place for a prompt that is certain to come."""
         booking = Booking(self, self.of(engine), Work(prefill=prompt.prefill_work(0)), now, is_watched=True)
         if responds:
-            booking.respond(prompt, 0)
+            booking.respond(prompt)
         return booking
 
     def book_encoder(self, engine: Engine, items: Sequence[PromptItem], now: float) -> Booking:
@@ -251,7 +281,7 @@ class LoadTracker:
         `is_watched` says whether the caller will see the first token.
         """
         load = self.of(engine)
-        cached = load.prefixes.tokens(prompt, depth := load.prefixes.depth(prompt))
+        cached = load.prefixes.tokens(prompt, load.prefixes.depth(prompt))
         items = () if prefill else load.uncached(prompt.items, cached)
         media, kv_tokens = media_work(prompt.items) if has_bytes else 0, 0
         if prefill:
@@ -268,10 +298,11 @@ class LoadTracker:
             work = Work(1, media, encode, prompt.prefill_work(cached), 1, load.context, embeddings=crossing)
         booking = Booking(self, load, work, now, is_watched=is_watched)
         booking.pull(sources, kv_tokens)
+        self.priorities.add(prompt.priority, booking.duration, now, self.speeds.of["decode"].step)
         if encoders:
             booking.buffer(sum(item.tokens for item in prompt.items), [self.of(encoder) for encoder in encoders])
         if responds:
-            booking.respond(prompt, depth)
+            booking.respond(prompt)
         load.prefixes.add_prompt(prompt)
         for item in items:
             load.items.add(item.id, item.tokens)

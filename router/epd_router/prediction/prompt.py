@@ -34,6 +34,8 @@ class Prompt(Struct, frozen=True, array_like=True):
     """How many tokens each hash covers."""
     items: Sequence[PromptItem] = ()
     output_limit: int | None = None
+    priority: int = 0
+    """Its tenant's."""
 
     def prefill_work(self, cached: int) -> float:
         return (self.tokens - cached) * (1 + (self.tokens + cached) / _LONG_PROMPT)

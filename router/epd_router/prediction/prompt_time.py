@@ -10,6 +10,7 @@ _STEPS_REMEMBERED = 800
 _STEPS_OF_A_SURGE = 100
 _DEVIATIONS_OF_A_SURGE = 2
 _MOST_SURGE = _STEPS_REMEMBERED / _STEPS_OF_A_SURGE
+_ACTIVE_FOR = 60_000.0
 
 
 class PromptTime:
@@ -52,3 +53,25 @@ class Surge:
         deviation = math.sqrt(self._squares.share(now, step) / (2 * _STEPS_OF_A_SURGE * step))
         certain = self._latest.share(now, step) - _DEVIATIONS_OF_A_SURGE * deviation
         return min(_MOST_SURGE, max(1.0, certain / self._usual.share(now, step))) if certain > 0 else 1.0
+
+
+class Priorities:
+    """This follows the time that each priority's prompts take on all engines."""
+
+    def __init__(self) -> None:
+        self._times: dict[int, tuple[PromptTime, float, float]] = {}
+
+    def add(self, priority: int, duration: float, now: float, step: float) -> None:
+        time = self._times[priority][0] if priority in self._times else PromptTime()
+        time.add(duration, now, step)
+        self._times[priority] = time, step, now + _ACTIVE_FOR
+
+    def has_below(self, priority: int, now: float) -> bool:
+        return len(self._times) > 1 and any(other < priority and each[2] > now for other, each in self._times.items())
+
+    def time_above(self, priority: int, now: float) -> float | None:
+        """Return how many engines' time the higher priorities take, or None if they have had no request of late."""
+        if len(self._times) == 1 and priority in self._times:
+            return None
+        above = [(time, step) for other, (time, step, until) in self._times.items() if other > priority and until > now]
+        return sum(time.share(now, step) for time, step in above) if above else None

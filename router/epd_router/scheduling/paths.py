@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from epd_connector.contracts.router_config import SkipReason, Stage
 from epd_router.engine_client.engine import Engine
-from epd_router.scheduling import filters
+from epd_router.scheduling import capacity, filters
 from epd_router.scheduling.scorers import Candidate, CostModel, Encoding, by_affinity
-from epd_router.scheduling.types import Group, Load, SchedulingRequest
+from epd_router.scheduling.types import Group, Hold, Load, SchedulingRequest
 
 MOST_CANDIDATES = 8
 """For each pool. Of more, those with the longest cached start and a random sample of the rest are compared."""
@@ -39,6 +39,9 @@ class PathFinder:
         self._model = CostModel(request, load, has_prefill=self._has_prefill)
         self.decodes = self._candidates(group["decode"] or group["prefill"])
         self.prefills = self._candidates(group["prefill"]) if self._has_prefill else []
+        above = load.tracker.priorities.time_above(request.prompt.priority, load.now)
+        self._is_lower = above is not None
+        self._kept = () if above is None else capacity.kept_engines(above, group, is_split=self._has_prefill)
 
     def cheapest(self) -> Path:
         """Return the cheapest path on which each engine can take what it is sent, or else any, on which one refuses."""
@@ -62,6 +65,15 @@ class PathFinder:
         able = [one for one in self.decodes if self._has_tower(one)] if has_bytes else ()
         return min(able or self.decodes, key=cost)
 
+    def hold(self, path: Path) -> Hold | None:
+        """Say why the request should wait. One that waits only for its cache would keep others from free engines."""
+        prompt, turn = path.prefill or path.decode, self._request.turn
+        hold = capacity.hold(path.encoding, prompt.load, path.decode.load, self._load, turn, is_lower=self._is_lower)
+        if hold and 2 * prompt.cached > self._request.prompt.tokens:
+            free = (one for one in (*self.prefills, *self.decodes) if not (one.load.pending or one.is_full))
+            return None if any(one.engine not in self._kept for one in free) else hold
+        return hold
+
     def skipped(self, path: Path) -> dict[Stage, SkipReason]:
         """Say which pools the path passes over, and why."""
         prompt, reader, reasons = self._request.prompt, path.prefill or path.decode, dict[Stage, SkipReason]()
@@ -80,10 +92,11 @@ class PathFinder:
         """Yield each path that has these encoders."""
         model, request = self._model, self._request
         has_bytes = bool(request.prompt.items) and not (encoding and request.by_metadata)
+        decodes = [one for one in self.decodes if self._may_compute(one)] if is_checked else self.decodes
         is_checked = is_checked and bool(request.prompt.items)
         if not self._has_prefill or self._may_skip("prefill"):
-            for one in self.decodes:
-                if (not is_checked or self._can_read(one, encoding)) and not self._bypasses_offload(one):
+            for one in decodes:
+                if not is_checked or self._can_read(one, encoding):
                     time, delay = model.prompt(one, encoding)
                     yield Path(model.first_token(time) + delay + one.stream_cost, encoding, None, one)
         if not self._has_prefill:
@@ -113,9 +126,11 @@ class PathFinder:
     def _may_skip(self, stage: Stage) -> bool:
         return self._request.split == "auto" and self._request.fallback.allows(stage)
 
-    def _bypasses_offload(self, candidate: Candidate) -> bool:
+    def _may_compute(self, decode: Candidate) -> bool:
         request = self._request
-        return request.offloads and self._has_prefill and request.prompt.tokens - candidate.cached > MOST_NOT_OFFLOADED
+        if request.offloads and self._has_prefill and request.prompt.tokens - decode.cached > MOST_NOT_OFFLOADED:
+            return False
+        return decode.engine not in self._kept
 
     def _has_tower(self, candidate: Candidate) -> bool:
         return filters.has_tower(candidate.engine, self._request.prompt.items)

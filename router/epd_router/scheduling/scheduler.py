@@ -63,7 +63,7 @@ def _schedule_in(group: Group, request: SchedulingRequest, load: Load) -> Schedu
     encoders, encoder_of = (group["encoder"], path.encoding.encoder_of) if path.encoding else ((), {})
     cached = (path.prefill or path.decode).cached
     return SchedulingResult(
-        encoders, encoder_of, prefill, decode, stages, skipped, missing, forbidden, cached, path.cost
+        encoders, encoder_of, prefill, decode, stages, skipped, missing, forbidden, cached, path.cost, finder.hold(path)
     )
 
 

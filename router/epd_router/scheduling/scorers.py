@@ -5,7 +5,8 @@ A cost is the request's own time to its last token, plus the delay that it cause
 - A prompt stalls every stream on its engine. With a prefill pool or a TPOT target, a long stall counts more than its
   length, since a reader notices it. With a target that extra is bounded, or one stream could idle a prefill engine.
 - A prompt holds up those that come after it, which are taken to be as many as are pending now. On an engine that is
-  full of prompts it also drives later ones to engines with streams.
+  full of prompts it also drives later ones to engines with streams. Those in the router's queue count too, unless a
+  target has the queue refuse what is too much.
 - A stream makes each step longer for the engine's other streams.
 - A transfer slows the others on its link.
 - Each token that enters a cache evicts one that a later request might have used.
@@ -37,6 +38,10 @@ _DISPLACED = 0.8
 """Below 1, so that an engine without streams stays the first choice for a prompt, however busy it is."""
 _EVICTED = 1.6
 """Above 1, since a miss puts the same tokens into a cache once more."""
+_QUEUED = 4
+"""Above 1, so that a queue in the router drives prompts to every engine, as a far longer one on an engine would."""
+_OVER_A_LOWER_PRIORITY = 16
+"""How much a request's own wait counts while the streams that it would stall may be of a lower priority."""
 _LAST_RESORT = 1e9
 _NO_TARGET = 1e12
 _PRIME = (1 << 61) - 1
@@ -80,13 +85,16 @@ class CostModel:
         self._media = media_work(request.prompt.items)
         self._surge = load.tracker.surge.factor(load.now, self._speeds["decode"].step)
         self._most_noticed = _MOST_NOTICED if slo.tpot else _NO_TARGET
+        priority = request.prompt.priority
+        self._own_time = _OVER_A_LOWER_PRIORITY if load.tracker.priorities.has_below(priority, load.now) else 1
+        self._behind = 0 if slo.ttft and slo.applies_to(priority) else _QUEUED * request.turn.behind
         self._price = 0.0
         """What a millisecond of prompts costs on the cheapest of the candidates so far that have streams."""
         self._most_cached = self._all_streams = self._candidates = 0
 
     def first_token(self, time: float) -> float:
         """Return the cost of having the first token after so long."""
-        return time + self._ttft_penalty(self._request.elapsed + time)
+        return self._own_time * time + self._ttft_penalty(self._request.elapsed + time)
 
     def candidate(self, load: EngineLoad, depth: int) -> Candidate:
         """Work out an engine's figures, given how many of the prompt's hashes it has. This comes before all else."""
@@ -132,7 +140,7 @@ class CostModel:
             else:
                 work += speeds.encode * sum(item.encode_work for item in items)
         if load.pending:
-            delay += len(load.pending) * self._held_up(candidate.wait, work)
+            delay += (len(load.pending) + self._behind) * self._held_up(candidate.wait, work)
         stalls = load.streams * self._stall(candidate, work) if load.streams else 0.0
         return time + work, delay + max(stalls, self._displaced(candidate.prompt_share, work))
 
@@ -162,7 +170,8 @@ class CostModel:
             works = {owner: work / 2} | dict.fromkeys(others, work)
             load = min(works, key=lambda one: ends[one] + (0 if item.id in one.items.sizes else works[one]))
             if item.id not in load.items.sizes:
-                delay += len(load.pending) * self._held_up(ends[load], work)
+                waiting = len(load.pending) + self._behind if load.pending else 0
+                delay += waiting * self._held_up(ends[load], work)
                 delay += self._displaced(min(MOST_PROMPT_SHARE, load.prompt_time.share(self._now, speeds.step)), work)
                 ends[load] += work
             given.setdefault(load, []).append(item)

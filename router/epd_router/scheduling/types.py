@@ -18,6 +18,15 @@ UNSPLIT: frozenset[Stage] = frozenset({"decode"})
 """The stages of a request that one engine serves alone."""
 
 
+class Turn(Struct, frozen=True):
+    """This is what the router's queue says of the request whose turn it is."""
+
+    behind: int = 0
+    """How many others of its priority wait."""
+    claim: float = 0.0
+    """From 0 to 3. It grows while the queue stands still, and is higher for a tenant that is behind its share."""
+
+
 class SchedulingRequest(Struct, frozen=True):
     """This is what the scheduler knows of a request."""
 
@@ -40,6 +49,7 @@ class SchedulingRequest(Struct, frozen=True):
     """Whether `kvCache.offload` is set."""
     elapsed: float = 0.0
     """How many milliseconds it has already waited."""
+    turn: Turn = Turn()
     seed: int = 0
     """32 random bits, which break ties. Without them idle routers would all pick the same pod."""
 
@@ -52,6 +62,13 @@ class Load(Struct, frozen=True):
     in_flight: Mapping[Engine, int] = {}
     backed_off: Container[Engine] = ()
     """Those that sit out this turn, because they have just failed."""
+
+
+class Hold(Struct, frozen=True):
+    """This says that the engines of a stage are full, and for how many milliseconds unless a call ends first."""
+
+    stage: Stage
+    time: float
 
 
 class SchedulingResult(Struct, frozen=True):
@@ -75,6 +92,7 @@ class SchedulingResult(Struct, frozen=True):
     cached: int
     """The tokens that the engine which computes the prompt probably has."""
     cost: float
+    hold: Hold | None = None
 
     @property
     def prompt_engine(self) -> Engine:

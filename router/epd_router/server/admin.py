@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.routes import CALLS_PATH, DEMAND_PATH, VERIFY_PATH, Demand
+from epd_connector.contracts.routes import CALLS_PATH, DEMAND_PATH, VERIFY_PATH, Demand, Verification
 from epd_router.engine_client.keyring import Keyring
 from epd_router.monitors.verifier import Verifier
 from epd_router.state.in_flight import InFlight
@@ -35,7 +35,7 @@ class AdminRoutes:
         router.add_get("/health", self._health)
         router.add_get("/ready", self._ready)
         router.add_get("/metrics", self.metrics)
-        router.add_post(VERIFY_PATH, partial(self._tell_operator, self._verifier.verify, unknown))
+        router.add_post(VERIFY_PATH, partial(self._tell_operator, self._verification, unknown))
         router.add_get(DEMAND_PATH, partial(self._tell_operator, self._demand, unknown))
         router.add_post(CALLS_PATH, partial(self._hear_peer, unknown))
 
@@ -66,6 +66,9 @@ class AdminRoutes:
             return web.Response(status=409)
         self._ledgers.replay(batch)
         return web.Response()
+
+    def _verification(self) -> Verification:
+        return msgspec.structs.replace(self._verifier.verify(), attainment=self._metrics.latency.attainment())
 
     def _demand(self) -> Demand:
         return Demand({role: self._in_flight.of_pool(role) for role in sorted(self._roles)}, self._in_flight.by_pod())

@@ -8,21 +8,22 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from epd_connector.contracts.router_config import Tenant
 from epd_router.api.streams import EventStream
 from epd_router.errors import RETRY_LATER, ApiError
-from epd_router.flowcontrol.memory_limiter import Reservation
-from epd_router.flowcontrol.queue import Admission
+from epd_router.flowcontrol.admission import Admission
+from epd_router.flowcontrol.memory_limiter import Reservation, Sheddable
 from epd_router.server.connections import connection_of
-from epd_router.telemetry.request_stats import RequestStats
+from epd_router.telemetry.request_stats import QUEUE, RequestStats
 
-RETRY_AFTER = 1
 LAST_WORD_TIMEOUT = 5.0
 FITS_THE_SOCKET = 1 << 16
 STALLED_AFTER = 1.0
 """A client that takes longer to send or read `_STEP` bytes gives way when the router is full, and only then."""
 _STEP = 1 << 16
 REQUEST_ID = "X-Request-Id"
-_PASSED_ON = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority")
+PRIORITY = "X-Vllm-Priority"
+_PASSED_ON = ("traceparent", "tracestate", "X-Session-ID", PRIORITY)
 _LONGEST_ID = 256
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -41,7 +42,7 @@ class Exchange:
         self._limit, self._received, self._stopping = limit, 0, stopping
         self._admission, self._connection = admission, connection_of(request)
         self._deadline: asyncio.Timeout | None = None
-        self._shed_for: tuple[int, str] | None = None
+        self._shed_for: ApiError | None = None
         self._awaited_since: float | None = None
         self._upload: bytearray | None = None
         self._stream: EventStream | None = None
@@ -51,6 +52,19 @@ class Exchange:
         """For metrics: 499 until the client has its response, and the error's status for a stream that broke."""
         self._given_id = _usable_id(request.headers.get(REQUEST_ID))
         self.id = self._given_id or secrets.token_hex(16)
+        self.passed_on = {name: value for name in _PASSED_ON if (value := request.headers.get(name))}
+        """The headers that engines get."""
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.stats.tenant
+
+    @property
+    def is_queued(self) -> bool:
+        return self.stats.phase == QUEUE
+
+    def gives_way(self, to: Sheddable) -> bool:
+        return self._admission.gives_way(self, to)
 
     @property
     def is_uploading(self) -> bool:
@@ -72,7 +86,7 @@ class Exchange:
         finally:
             self._deadline = None  # it leads to the task, whose traceback would keep the body until a collection
             self.reservation.release()
-            self._admission.admitted.discard(self)
+            self._admission.leave(self)
             if self._connection:
                 self._connection.expose()
                 self.status = self._connection.shed_with or self.status
@@ -83,9 +97,9 @@ class Exchange:
         if self._connection:
             self._connection.protect()
 
-    def shed(self, status: int, message: str) -> None:
+    def shed(self, error: ApiError) -> None:
         """End the request with this error, to make room for another."""
-        self._shed_for = status, message
+        self._shed_for = error
         if self._upload:
             self._upload.clear()  # its room is taken at once, and the request ends some turns of the event loop later
         if self._deadline and not self._deadline.expired():
@@ -94,8 +108,7 @@ class Exchange:
     def engine_headers(self, id_in_body: object = None) -> str:
         """Return the header lines for the engines. vLLM builds the response's id from the header's, or the body's."""
         self.id = self._given_id or _usable_id(id_in_body) or self.id
-        given = self.request.headers
-        lines = [f"{name}: {value}\r\n" for name in _PASSED_ON if (value := given.get(name)) and value.isprintable()]
+        lines = [f"{name}: {value}\r\n" for name, value in self.passed_on.items() if value.isprintable()]
         return "".join(lines) + ("" if id_in_body and not self._given_id else f"{REQUEST_ID}: {self.id}\r\n")
 
     def check_length(self) -> None:
@@ -156,12 +169,12 @@ class Exchange:
         if is_large:
             self.reservation.release()
 
-    async def fail(self, error: ApiError) -> None:
+    async def fail(self, error: ApiError, retry_after: int = 1) -> None:
         """Tell the client of an error: as the response, as a stream's last event, or by closing the connection."""
         if self.response is None or not self.response.prepared:
             response = self._respond(error.status, error.body)
             if error.status in RETRY_LATER:
-                response.headers["Retry-After"] = str(RETRY_AFTER)
+                response.headers["Retry-After"] = str(retry_after)
             if error.status == 401:
                 response.headers["WWW-Authenticate"] = "Bearer"
             return
@@ -187,7 +200,7 @@ class Exchange:
 
     def _raise_if_shed(self) -> None:
         if self._shed_for:
-            raise ApiError.of(*self._shed_for) from None
+            raise self._shed_for from None
 
     def _headers(self) -> dict[str, str]:
         return {**self.stats.headers(), REQUEST_ID: self.id}

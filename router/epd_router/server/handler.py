@@ -5,17 +5,22 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from epd_connector.contracts.router_config import Limits
-from epd_router.errors import ApiError
+from epd_connector.contracts.router_config import Config
+from epd_router.errors import ApiError, Refusal
+from epd_router.flowcontrol.admission import Admission
 from epd_router.flowcontrol.memory_limiter import MemoryLimiter, Reservation
-from epd_router.flowcontrol.queue import Admission
+from epd_router.flowcontrol.queue import Queue
 from epd_router.server.api_keys import ApiKeys
 from epd_router.server.exchange import FITS_THE_SOCKET, Exchange
 from epd_router.telemetry.logs import log_request
 from epd_router.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from epd_router.telemetry.tracing import Tracer
 
 QUIET = 2.0
 _DRAIN_POLL = 0.01
@@ -29,10 +34,18 @@ class RequestHandler:
     """This wraps each route in those steps, and turns its errors into responses."""
 
     def __init__(
-        self, limits: Limits, keys: ApiKeys | None, admission: Admission, memory: MemoryLimiter, metrics: Metrics
+        self,
+        config: Config,
+        admission: Admission,
+        queue: Queue,
+        memory: MemoryLimiter,
+        metrics: Metrics,
+        tracer: "Tracer | None",
     ) -> None:
-        self._limits, self._keys, self._metrics = limits, keys, metrics
-        self._admission, self._memory = admission, memory
+        self._limits, self._metrics, self._tracer = config.limits, metrics, tracer
+        self._admission, self._queue, self._memory = admission, queue, memory
+        tenants = config.all_tenants()
+        self._default, self._keys = tenants[0], ApiKeys(tenants) if any(one.api_keys_file for one in tenants) else None
         self._unfinished = 0
         """Admitted requests, and uploads."""
         self.stopping = asyncio.Event()
@@ -54,14 +67,23 @@ class RequestHandler:
 
     async def handle(self, path: str, serve: Serve, request: web.Request) -> web.StreamResponse:
         """Serve one request. `path` is its label in the metrics and the log."""
-        start = time.perf_counter()
         exchange = Exchange(
             request, Reservation(self._memory), self._admission, self._limits.max_body_size, self.stopping
         )
+        stats, span = exchange.stats, None
         try:
-            if self._keys:
-                self._keys.check(request.headers.get("Authorization", ""))
+            stats.tenant = (
+                self._keys.tenant_of(request.headers.get("Authorization", "")) if self._keys else self._default
+            )
+            if self._tracer:
+                span, headers = self._tracer.begin(f"{request.method} {path}", request.headers)
+                exchange.passed_on |= headers
             await self._within_limits(serve, exchange)
+            if stats.written:
+                self._queue.add_output(stats.tenant, stats.written)
+        except Refusal as refusal:
+            stats.refusal = refusal.reason
+            await exchange.fail(refusal.with_traceback(None), self._queue.retry_after(stats.tenant))
         except ApiError as error:
             await exchange.fail(error.with_traceback(None))
         except ConnectionError:
@@ -70,13 +92,15 @@ class RequestHandler:
             log.exception("A request to %s failed in the router", path)
             await exchange.fail(ApiError.of(500, "The router failed; its log says where"))
         finally:
-            self._metrics.record(path, exchange.status, exchange.stats)
-            seconds = round(time.perf_counter() - start, 4)
-            log_request(id=exchange.id, path=path, status=exchange.status, seconds=seconds, **exchange.stats.summary())
+            self._metrics.record(path, exchange.status, stats, end := time.perf_counter())
+            seconds = round(end - stats.arrival, 4)
+            log_request(id=exchange.id, path=path, status=exchange.status, seconds=seconds, **stats.summary())
+            if self._tracer and span:
+                self._tracer.end(span, exchange.id, exchange.status, stats)
         return exchange.response if exchange.response is not None else web.Response(status=500)
 
     async def _within_limits(self, serve: Serve, exchange: Exchange) -> None:
-        self._admission.check()  # before the body is read
+        self._admission.check(exchange)  # before the body is read
         timeout = self._limits.request_timeout
         self._unfinished += 1
         self._memory.holders[exchange.reservation] = exchange

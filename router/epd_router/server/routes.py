@@ -15,8 +15,9 @@ from epd_router.media.items import MediaLoader
 from epd_router.pipeline.context import RequestContext, stages_of
 from epd_router.pipeline.director import Director
 from epd_router.pipeline.models import ModelLister
-from epd_router.server.exchange import Exchange
+from epd_router.server.exchange import PRIORITY, Exchange
 from epd_router.server.handler import RequestHandler, Serve
+from epd_router.server.isolation import Isolation
 from epd_router.state.encodings import Media
 
 _JSON: dict[str, type[InferenceRequest]] = {
@@ -34,7 +35,16 @@ _CANNOT_WORK = {"/v1/responses/": NO_STORE, "/v1/load_lora_adapter": _ONE_POD, "
 class ApiRoutes:
     """This reads each route's request, loads its media and hands it to the director."""
 
-    def __init__(self, handler: RequestHandler, loader: MediaLoader, director: Director, models: ModelLister) -> None:
+    def __init__(
+        self,
+        handler: RequestHandler,
+        isolation: Isolation | None,
+        loader: MediaLoader,
+        director: Director,
+        models: ModelLister,
+    ) -> None:
+        """There is no `isolation` where all clients are one tenant."""
+        self._isolation = isolation
         self._handler, self._loader, self._director, self._models = handler, loader, director, models
         self._served: dict[str, tuple[str, Serve]] = {
             **{path: ("POST", partial(self._json, path, kind)) for path, kind in _JSON.items()},
@@ -73,6 +83,11 @@ class ApiRoutes:
         await self._serve(request, exchange)
 
     async def _serve(self, request: InferenceRequest, exchange: Exchange) -> None:
+        exchange.stats.is_streamed = request.fields.get("stream") is True
+        if self._isolation:
+            self._isolation.apply(request, exchange.tenant)
+            if not exchange.passed_on.get(PRIORITY, "0").isdecimal():
+                del exchange.passed_on[PRIORITY]
         headers, media = exchange.engine_headers(request.fields.get("request_id")), Media({})
         if request.parts:
             scope = request.media_scope

@@ -7,8 +7,10 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from epd_connector.contracts.router_config import ROLE_OF, SkipReason
-from epd_router.telemetry.request_stats import RequestStats
+from epd_connector.contracts.router_config import ROLE_OF, Config, SkipReason
+from epd_router.errors import RefusalReason
+from epd_router.telemetry.latency import Latency
+from epd_router.telemetry.request_stats import QUEUE, RequestStats
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -16,12 +18,13 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 class Metrics:
     """This declares every series. The gauges keep no count of their own: app.py binds each to the state it shows."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         gauge, counter = partial(Gauge, registry=self.registry), partial(Counter, registry=self.registry)
         self.in_flight = gauge("epd_router_requests_in_flight", "Requests being served")
         self.waiting = gauge("epd_router_requests_waiting", "Requests waiting for a pool to start")
+        self.queued = gauge("epd_router_requests_queued", "Requests waiting for room on the engines", ["tenant"])
         self.held_bytes = gauge("epd_router_held_bytes", "Bodies and downloads held for requests")
         self.ejected = gauge("epd_router_pods_left_out", "Ready pods that have stalled")
         self.peers = gauge("epd_router_peers", "Other routers whose calls this one hears of")
@@ -40,6 +43,11 @@ class Metrics:
         )
         self.migrations.labels("drain", "continued")
         requests = counter("epd_router_requests", "Finished requests", ["path", "status"])
+        of_tenants = counter("epd_router_tenant_requests", "Finished requests with a valid key", ["tenant", "status"])
+        self._refusals = counter("epd_router_refusals", "Requests that the router ended with 429", ["tenant", "reason"])
+        for tenant, reason in itertools.product(config.all_tenants(), get_args(RefusalReason)):
+            self._refusals.labels(tenant.name, reason)
+        self.latency = Latency(self.registry, config.slo, config.all_tenants())
         self._fallbacks = counter(
             "epd_router_fallbacks", "Requests in which another engine did a stage's work", ["stage", "reason"]
         )
@@ -58,11 +66,18 @@ class Metrics:
             registry=self.registry,
         )
         self._count, self._time, self._skip = cache(requests.labels), cache(seconds.labels), cache(skips.labels)
+        self._count_of_tenant = cache(of_tenants.labels)
 
-    def record(self, path: str, status: int, stats: RequestStats) -> None:
+    def record(self, path: str, status: int, stats: RequestStats, end: float) -> None:
         self._count(path, status).inc()
+        if stats.tenant.name:
+            self._count_of_tenant(stats.tenant.name, status).inc()
+        if stats.refusal:
+            self._refusals.labels(stats.tenant.name, stats.refusal).inc()
+        self.latency.record(path, status, stats, end)
         for stage, seconds in stats.seconds.items():
-            self._time(stage).observe(seconds)
+            if stage != QUEUE:
+                self._time(stage).observe(seconds)
         for stage, reason in stats.fallbacks.items():
             self._fallbacks.labels(stage, reason).inc()
         for stage, reason in stats.skipped.items() if status == HTTPStatus.OK else ():

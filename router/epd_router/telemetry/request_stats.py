@@ -7,22 +7,29 @@ from typing import Literal
 
 from epd_connector.contracts.handoff import Report
 from epd_connector.contracts.labels import Role
-from epd_connector.contracts.router_config import Stage
+from epd_connector.contracts.router_config import Stage, Tenant
 
 Route = Literal["none", "cached", "remote", "local", "fallback"]
+QUEUE = "queue"
+_MOST_SPANS = 64
+_NOBODY = Tenant("")
+"""The tenant of a request that has no valid key."""
 
 
 @dataclass(slots=True)
 class _Timer:
-    seconds: dict[Stage, float]
-    stage: Stage
+    stats: "RequestStats"
+    name: str
     start: float = 0.0
 
     def __enter__(self) -> None:
-        self.start = time.perf_counter()
+        self.start, self.stats.phase = time.perf_counter(), self.name
 
     def __exit__(self, *_: object) -> None:
-        self.seconds[self.stage] = self.seconds.get(self.stage, 0) + time.perf_counter() - self.start
+        stats, end = self.stats, time.perf_counter()
+        stats.phase, stats.seconds[self.name] = "", stats.seconds.get(self.name, 0) + end - self.start
+        if len(stats.spans) < _MOST_SPANS:
+            stats.spans.append((self.name, self.start, end))
 
 
 class RequestStats:
@@ -30,11 +37,23 @@ class RequestStats:
 
     awaited: frozenset[Role] = frozenset()
     """The pools for whose first pod the request is waiting."""
+    phase = ""
+    """The stage or the wait that is being timed."""
+    first_token: float | None = None
+    """When the client got it, or if the response is not streamed, when the engine should have had it."""
+    is_streamed = False
+    output = 0
+    """The response's tokens, or 0 if they are not known or it may have several sequences."""
+    written = 0
+    """About how many tokens all its sequences have."""
+    refusal = ""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: Tenant = _NOBODY) -> None:
+        self.tenant, self.arrival = tenant, time.perf_counter()
+        self.spans: list[tuple[str, float, float]] = []
         self.encode: Route = "none"
         self.prefill: Route = "none"
-        self.seconds: dict[Stage, float] = {}
+        self.seconds: dict[str, float] = {}
         self.fallbacks: dict[Stage, str] = {}
         """Why another engine did a stage's work."""
         self.skipped: Mapping[Stage, str] = {}
@@ -44,7 +63,20 @@ class RequestStats:
         self._transfers: dict[str, Report] = {}
 
     def timing(self, stage: Stage) -> _Timer:
-        return _Timer(self.seconds, stage)
+        return _Timer(self, stage)
+
+    def queueing(self) -> _Timer:
+        return _Timer(self, QUEUE)
+
+    @property
+    def queued(self) -> float:
+        return self.seconds.get(QUEUE, 0.0)
+
+    def stages(self) -> str:
+        """Return the path that it took through the pools, such as E/PD."""
+        if self.first_token is None:
+            return "none"
+        return ("E/" if self.encode in ("remote", "cached") else "") + ("P/D" if self.prefill == "remote" else "PD")
 
     def start_attempt(self) -> None:
         """Forget the last attempt's route. Only the times add up over all attempts."""
@@ -63,7 +95,9 @@ class RequestStats:
 
     def summary(self) -> dict[str, object]:
         summary = {
-            "route": self._route(),
+            "tenant": self.tenant.name,
+            "queued": round(self.queued, 4),
+            "route": self.route(),
             "engines": self.engines,
             "fallbacks": self.fallbacks,
             "skipped": self.skipped,
@@ -71,7 +105,7 @@ class RequestStats:
         return {**summary, "migrations": self.migrations} if self.migrations else {**summary}
 
     def headers(self) -> dict[str, str]:
-        headers = {"x-epd-route": self._route()}
+        headers = {"x-epd-route": self.route()}
         timings = [f"{stage};dur={seconds * 1000:.1f}" for stage, seconds in self.seconds.items()]
         timings += [
             f'{name};dur={report.seconds * 1000:.1f};desc="{report.bytes} bytes"'
@@ -81,7 +115,7 @@ class RequestStats:
             headers["Server-Timing"] = ", ".join(timings)
         return headers
 
-    def _route(self) -> str:
+    def route(self) -> str:
         encode = "fallback" if "encode" in self.fallbacks else self.encode
         # Without decode there is no handoff, so the response must not pass for a disaggregated one.
         prefill = "fallback" if self.fallbacks.keys() & {"prefill", "decode"} else self.prefill

@@ -105,6 +105,7 @@ def test_the_routers_settings_reach_it_in_bytes_and_seconds(children):
         "api_keys_file": "/epd/api-keys/keys",
         "tenants": [],
         "kv_offload": False,
+        "queues": True,
         "cross_encoder_cache": False,
         "shared_storage": False,
         "control_timeout": 5,

@@ -286,7 +286,7 @@ async def test_four_large_texts_with_quotes_and_an_emoji_take_their_own_size(sta
         return web.json_response({"choices": []})
 
     host, port = (await serve(engine)).split(":")
-    stack = await start("decode", engine_port=int(port))
+    stack = await start("decode", engine_port=int(port), queues=False)
     stack.set_status("decode", podIP=host)
     text = b'He said \\"%b\\", and left. ' % (b"so " * 30)
     body = b'{"model":"qwen","messages":[{"role":"user","content":"%b%b"}]}' % (

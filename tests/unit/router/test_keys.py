@@ -67,6 +67,7 @@ async def test_a_pod_waits_for_its_keys_file(start, folder):
         "message": "The router cannot read the cache key of decode yet",
         "pods": ["decode"],
         "commits": {},
+        "attainment": {"met": 0, "requests": 0},
     }
     (folder / OLD.id()).write_text(OLD_SECRET)
     await stack.verified_as("verified")

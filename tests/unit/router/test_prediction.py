@@ -104,7 +104,7 @@ def test_nothing_is_left_once_every_call_has_ended_in_any_order(seed):
     for booking in dice.sample(bookings, len(bookings)):
         booking.end(now)
     for load in map(tracker.of, (E, P, D)):
-        left = load.pending, load.streams, load.context, load.kv_tokens, load.sending, load.receiving, load.shared
+        left = load.pending, load.streams, load.context, load.kv_tokens, load.sending, load.receiving
         assert not any(left) and load.wait(now) == load.buffered == 0
     assert all(0 < speed < float("inf") for speeds in tracker.speeds.of.values() for speed in speeds)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from epd_connector.contracts.router_config import Fallback, Slo
 from epd_router.scheduling.filters import by_fingerprint, serving
+from epd_router.scheduling.jitter import Jitter
 from epd_router.scheduling.scheduler import FALLBACK_MARGINS, after_prefill, order_encoders, schedule
 from epd_router.scheduling.types import UNSPLIT, Load, SchedulingRequest
 from rig.scheduling import D2, D3, E2, NEW, P2, STAGES, D, E, P, Tracker, engine, prompt
@@ -85,6 +86,37 @@ def test_a_prompt_that_is_worth_offloading_is_computed_by_the_pool_that_offloads
 def test_one_stream_does_not_keep_a_long_prompt_from_a_prefill_engine_while_the_other_has_a_minute_of_work():
     tracker = Tracker().with_streams(P2, 1).with_streams(D, 30).with_prompts(P, *[60_000] * 10)
     assert scheduled(P, P2, D, asked=prompt(80_000), tracker=tracker, slo=Slo(10, 0.05)).prompt_engine == P2
+
+
+def test_conversations_that_share_a_start_take_its_room_once():
+    system, tracker = prompt(10_000), Tracker()
+    for _ in range(64):
+        first = prompt(100, after=system)
+        tracker.having_served(D, first).book(D, prompt(100, after=first), -1e5).first_token(-1e5)
+    assert tracker.of(D).kv_tokens < 40_000 and not scheduled(D, tracker=tracker).hold
+
+
+def test_a_request_waits_while_all_engines_have_a_backlog_but_not_for_the_one_with_its_cache():
+    history = prompt(77_000)
+    asked, tracker = prompt(100, after=history), Tracker().having_served(D, history).with_prompts(D, 51_000)
+    result = scheduled(D, D2, asked=asked, tracker=tracker)
+    assert (result.decode, result.hold) == (D, None)
+    assert scheduled(D, D2, asked=asked, tracker=tracker.with_prompts(D2, 51_000)).hold.stage == "prefill"
+
+
+@pytest.mark.parametrize("stages", [STAGES - {"encode"}, UNSPLIT], ids=["split", "whole"])
+def test_a_decode_engine_is_kept_from_the_prompts_of_a_lower_priority_while_a_higher_has_requests(stages):
+    def chosen(tracker):
+        tracker.with_prompts(P, 60_000).with_prompts(D3, 60_000)
+        return scheduled(P, D2, D3, asked=prompt(8000, priority=0), tracker=tracker, stages=stages).prompt_engine
+
+    (active := Tracker()).book(D2, prompt(50, priority=5), -1000).end(-900, 10)
+    assert chosen(Tracker()) == D2 != chosen(active)
+
+
+def test_only_a_request_right_behind_a_long_prompt_pauses_for_other_routers():
+    jitter, arrivals = Jitter(), [(5, 0), (5, 1), (900, 100), (5, 101), (5, 200), (900, 300)]
+    assert [jitter.longest_pause(*each) > 0 for each in arrivals] == [False, False, False, True, False, False]
 
 
 def test_a_short_prompt_passes_prefills_queue():

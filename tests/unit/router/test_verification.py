@@ -143,6 +143,7 @@ async def test_a_restarted_pod_must_prove_itself_again(stack, seen):
             "message": "The decode pool has no ready pod",
             "pods": ["encoder", "prefill"],
             "commits": {},
+            "attainment": {"met": 0, "requests": 0},
         }
         stack.set_ready("decode", True)
     else:

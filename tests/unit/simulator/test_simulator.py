@@ -1,10 +1,11 @@
 """The simulator's engines, links and searches, against times that can be worked out by hand."""
 
 import dataclasses
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 import simpy
+from msgspec.structs import replace
 
 from epd_connector.contracts.router_config import Slo
 from epd_router.prediction.prompt import Prompt
@@ -15,7 +16,7 @@ from epd_simulator.goodput import goodput, strain
 from epd_simulator.hardware import QWEN3_VL_8B as MODEL
 from epd_simulator.hardware import Hardware
 from epd_simulator.network import Link, Network
-from epd_simulator.router import Policy
+from epd_simulator.router import REFUSED, Policy
 from epd_simulator.workloads import Conversation, Request, Session, Sizes
 from rig.scheduling import prompt
 
@@ -128,3 +129,33 @@ def test_traces_are_read_at_one_request_a_second(tmp_path):
     first, second = workloads.read_servegen(csv)
     assert (second.start, first.requests[0].prompt.tokens, len(first.requests[0].prompt.items)) == (2, 60, 2)
     assert [outcome.cached for outcome in served(*workloads.read_mooncake(jsonl))] == [0, 512]
+
+
+def flood(queues, routers=1, **loads):
+    """Each load is a tenant's sizes, rate and priority. They last for 20 s."""
+    sessions = [
+        Session(each.start / rate, [replace(request, tenant=tenant, prompt=replace(request.prompt, priority=priority))])
+        for seed, (tenant, (sizes, rate, priority)) in enumerate(loads.items())
+        for each in workloads.poisson(sizes, 20 * rate, seed)
+        for request in each.requests
+    ]
+    cluster = Cluster(Hardware(MODEL), Layout(0, 1, 2), Policy(slo=Slo(2, 0.03), routers=routers, queues=queues))
+    outcomes = cluster.run(sorted(sessions, key=lambda session: session.start))
+    return [[one for one in outcomes if one.request.tenant == tenant and one.arrival > 4000] for tenant in loads]
+
+
+@pytest.mark.parametrize("routers", [1, 2])
+def test_a_flood_of_a_lower_priority_does_not_delay_a_higher(routers):
+    chat, batch = (Sizes(500, 50), 5, 0), (Sizes(12_000, 50), 15, -1)
+    (idle,), (held, served) = flood(True, chat=chat), flood(True, routers, chat=chat, batch=batch)
+    assert median(one.ttft for one in held) < 2 * median(one.ttft for one in idle)
+    assert all(one.path != REFUSED for one in held + served)
+
+
+def test_under_overload_the_queue_refuses_the_excess_and_the_rest_meets_the_target():
+    def within(outcomes):
+        return fmean(one.ttft < 2000 for one in outcomes if one.path != REFUSED)
+
+    (queued,), (unqueued,) = (flood(queues, only=(Sizes(8000, 50), 30, 0)) for queues in (True, False))
+    assert within(unqueued) < 0.5 < 0.8 < within(queued)
+    assert 0.3 < fmean(one.path == REFUSED for one in queued) < 0.8
