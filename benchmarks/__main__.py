@@ -7,7 +7,7 @@ from benchmarks.table import show
 
 BENCHMARKS = (
     *("transfer", "staging", "disk", "router", "operator", "serving", "idle"),
-    *("goodput", "reuse", "simulator", "published", "cells"),
+    *("goodput", "reuse", "simulator", "published", "cells", "overload"),
 )
 
 

@@ -11,8 +11,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from benchmarks.grid.cells import DRAWS, FLEETS, SEED, Fleet, measure, slo_of
 from benchmarks.grid.layouts import capacity
 from benchmarks.proof.order import Order
@@ -21,10 +19,10 @@ from benchmarks.table import Cost
 from epd_simulator import workloads
 from epd_simulator.cluster import Layout
 from epd_simulator.router import Outcome
-from epd_simulator.workloads import Request, Session
+from epd_simulator.workloads import Session
 from rig import paths
 from rig.timed import Timed, missing_for_timed_engines, running_timed
-from rig.timed_model import CONTEXT, with_whole_rows
+from rig.timed_model import CONTEXT, renamed, with_whole_rows
 
 STRETCH = 6
 SECONDS, WARM_UP = 14, 3
@@ -67,15 +65,8 @@ POLICIES = ("always", "auto", "plain")
 
 def _sessions(cell: Cell, seconds: float, rate: float, seed: int, name: str) -> list[Session]:
     """Return the seed's arrivals and sizes, with content that sessions of another name do not share."""
-    salt = int.from_bytes(name.encode())
-
-    def renamed(request: Request) -> Request:
-        items = [replace(item, id=f"{name} {item.id}") for item in request.prompt.items]
-        hashes = [each ^ salt for each in request.prompt.hashes]
-        return replace(request, prompt=replace(request.prompt, hashes=hashes, items=items))
-
     return [
-        with_whole_rows(Session(each.start / rate, [renamed(request)]), cell.fleet.hardware)
+        with_whole_rows(Session(each.start / rate, [renamed(request, name)]), cell.fleet.hardware)
         for each in workloads.poisson(DRAWS[cell.load], round(seconds * rate), seed)
         for request in each.requests
         if request.prompt.tokens + request.output < CONTEXT
@@ -96,8 +87,8 @@ def _measure(rates: dict[Cell, float]) -> Iterator[tuple[Cell, str, Measured]]:
         (folder := FOLDER / str(number)).mkdir(parents=True, exist_ok=True)
         with running_timed(timed, folder) as stack:
             for cell, policy in its_runs:
-                with stack.another_router(split=cell.timed(policy).split) as router:
-                    _, measured = measure_on(stack, router, STRETCH, _trials(cell, rates[cell], policy))
+                with stack.another_router(split=cell.timed(policy).split, queues=False) as router:
+                    _, measured = measure_on(stack, [router], STRETCH, _trials(cell, rates[cell], policy))
                 yield cell, policy, measured
 
 

@@ -16,13 +16,13 @@ PLAIN = ("auto", "least requests", "round-robin")
 
 
 def policy(name: str, slo: Slo) -> Policy:
-    """Return a new policy for one trial."""
+    """Return a new policy for one trial. None has the router's queue, so that only paths and placement differ."""
     turns = itertools.count()
 
     def round_robin(request: SchedulingRequest, groups: Sequence[Group], load: Load) -> SchedulingResult:
         return _whole(groups[0]["decode"][next(turns) % len(groups[0]["decode"])])
 
-    return {
+    chosen = {
         "auto": Policy("auto", slo),
         "two routers": Policy("auto", slo, routers=2),
         "always": Policy("always", slo),
@@ -30,6 +30,7 @@ def policy(name: str, slo: Slo) -> Policy:
         "round-robin": Policy(schedule=round_robin),
         "least requests": Policy(schedule=least_requests),
     }[name]
+    return replace(chosen, queues=False)
 
 
 def least_requests(request: SchedulingRequest, groups: Sequence[Group], load: Load) -> SchedulingResult:

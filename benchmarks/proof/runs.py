@@ -50,24 +50,29 @@ class Measured(Struct, frozen=True):
 
 
 def measure(timed: Timed, trials: Trials, folder: Path) -> Iterator[Measured]:
-    with running_timed(timed, folder) as stack:
-        yield from measure_on(stack, stack, timed.stretch, trials)
+    """The router has no queue, which would refuse much of a burst."""
+    with running_timed(timed, folder) as stack, stack.another_router(queues=False) as router:
+        yield from measure_on(stack, [router], timed.stretch, trials)
 
 
-def measure_on(stack: Stack, router: Endpoint, stretch: float, trials: Trials) -> Iterator[Measured]:
-    client, faults = Client(router, stretch), _faults(stack, router)
+def measure_on(
+    stack: Stack, routers: Sequence[Endpoint], stretch: float, trials: Trials, until: float | None = None
+) -> Iterator[Measured]:
+    client, faults = Client(routers, stretch), _faults(stack, routers)
     for sessions in trials:
         start, used = time.monotonic(), _cpu_seconds(stack)
-        outcomes = client.run(sessions)
+        outcomes = client.run(sessions, until)
         cpu = (_cpu_seconds(stack) - used) / (time.monotonic() - start) / len(os.sched_getaffinity(0))
-        before, faults = faults, _faults(stack, router)
+        before, faults = faults, _faults(stack, routers)
         yield Measured(outcomes, max(faults - before, sum(each.path == FALLBACK for each in outcomes)), cpu)
 
 
 def simulate(timed: Timed, trials: Trials, seed: int = 0) -> Iterator[list[Outcome]]:
     """Stretch the simulator's time too, or only the real router would start from wrong speeds and have to learn."""
     stretch, start = timed.stretch, 0.0
-    cluster = Cluster(_slower(timed.hardware, stretch), timed.layout, Policy(timed.split, timed.stretched_slo), seed)
+    cluster = Cluster(
+        _slower(timed.hardware, stretch), timed.layout, Policy(timed.split, timed.stretched_slo, queues=False), seed
+    )
     for sessions in trials:
         outcomes = cluster.run([Session(start + stretch * s.start, s.requests, stretch * s.interval) for s in sessions])
         start = (max(map(_end, outcomes)) + _PAUSE) / 1000
@@ -94,6 +99,6 @@ def _cpu_seconds(stack: Stack) -> float:
     return time.process_time() + sum(sum(process.cpu_times()[:2]) for process in stack.processes())
 
 
-def _faults(stack: Stack, router: Endpoint) -> int:
+def _faults(stack: Stack, routers: Sequence[Endpoint]) -> int:
     recomputed = sum(pod.recomputed() for pods in stack.pools.values() for pod in pods)
-    return round(recomputed + router.metric("epd_router_fallbacks_total"))
+    return round(recomputed + sum(router.metric("epd_router_fallbacks_total") for router in routers))
