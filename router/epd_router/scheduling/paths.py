@@ -69,7 +69,8 @@ class PathFinder:
         """Say why the request should wait. One that waits only for its cache would keep others from free engines."""
         prompt, turn = path.prefill or path.decode, self._request.turn
         hold = capacity.hold(path.encoding, prompt.load, path.decode.load, self._load, turn, is_lower=self._is_lower)
-        if hold and 2 * prompt.cached > self._request.prompt.tokens:
+        is_for_its_engine = hold and (hold.stage == "prefill" or (hold.stage == "decode" and not path.prefill))
+        if is_for_its_engine and 2 * prompt.cached > self._request.prompt.tokens:
             free = (one for one in (*self.prefills, *self.decodes) if not (one.load.pending or one.is_full))
             return None if any(one.engine not in self._kept for one in free) else hold
         return hold

@@ -104,6 +104,12 @@ def test_a_request_waits_while_all_engines_have_a_backlog_but_not_for_the_one_wi
     assert scheduled(D, D2, asked=asked, tracker=tracker.with_prompts(D2, 51_000)).hold.stage == "prefill"
 
 
+def test_a_prompt_that_prefill_has_cached_still_waits_for_room_on_decode():
+    small, asked = engine("decode", max_requests=4), prompt(500)
+    tracker = Tracker().having_served(P, asked).with_streams(small, 5)
+    assert scheduled(P, small, asked=asked, tracker=tracker, split="always").hold.stage == "decode"
+
+
 @pytest.mark.parametrize("stages", [STAGES - {"encode"}, UNSPLIT], ids=["split", "whole"])
 def test_a_decode_engine_is_kept_from_the_prompts_of_a_lower_priority_while_a_higher_has_requests(stages):
     def chosen(tracker):
