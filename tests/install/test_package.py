@@ -67,7 +67,13 @@ def test_the_dependencies_are_those_that_the_code_imports():
     modules = {module for file in files for module in imported_by(file)}
     # pydantic pins its core to one version.
     modules -= {*sys.stdlib_module_names, *(Path(each).name for each in PACKAGES), *IN_VLLMS_IMAGE, "pydantic_core"}
-    providers = packages_distributions()
-    used = {providers[module][0].lower().replace("_", "-") for module in modules}
-    declared = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert used == {re.match(r"[\w.-]+", requirement)[0] for requirement in declared}
+    requirements = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared, providers, used = (
+        {re.match(r"[\w.-]+", each)[0] for each in requirements},
+        packages_distributions(),
+        set(),
+    )
+    for module in modules:  # a namespace package has several providers
+        names = {name.lower().replace("_", "-") for name in providers[module]}
+        used |= names & declared or names
+    assert used == declared
