@@ -41,7 +41,7 @@ def _whole(fields: dict[str, Any]) -> bytes:
 
 _FOR_THE_ROUTER = {
     b"/v1/models": _whole({"data": [{"id": "m"}]}),
-    b"/epd/loaded": _whole({"weights": "m", "keeps_journals": True}),
+    b"/epd/loaded": _whole({"weights": "m", "keeps_journals": True, "max_requests": 1024, "kv_tokens": 1 << 20}),
     b"/epd/dry-run": _whole({"refused": False}),
 }
 
