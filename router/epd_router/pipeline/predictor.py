@@ -135,7 +135,7 @@ class Predictor:
         """Take note of a response that is whole. One that could not be split may have several sequences, or none."""
         context.stats.written = attempt.output or max(0, events - _EVENTS_WITHOUT_A_TOKEN)
         if context.stages != UNSPLIT and (booking := self.ledgers.own.bookings.get(attempt.call)):
-            context.stats.output = attempt.output or max(0, events - _EVENTS_WITHOUT_A_TOKEN) * booking.is_watched
+            context.stats.output = context.stats.written if booking.is_watched else attempt.output
             self.end(attempt, context.stats.output)
 
     def end(self, attempt: Attempt, output: int = 0) -> None:
