@@ -10,10 +10,25 @@ from pathlib import Path
 from rig.wait import until
 
 
+PORTS = range(10_000, 14_000)
+"""Below the ports that the kernel picks by itself, and apart from those of pods."""
+_claims = []
+
+
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """A port for a server that may bind it minutes later. No process of the rig gets it again while this one lives."""
+    for port in PORTS:
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0epd-rig-port-{port}")
+            with socket.socket() as listener:
+                listener.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim)
+            return port
+    raise OSError(f"No port in {PORTS} is free")
 
 
 def is_alive(pid):
