@@ -121,6 +121,7 @@ class Router:
                 run(self.pods.follow_keys())
             for part in self._fetcher, self._tasks, self._verifier:
                 stack.push_async_callback(part.close)
+            stack.push_async_callback(self._client.finish_lingering)
             if config.metrics_port is not None:
                 (app := web.Application()).router.add_get("/metrics", self._admin.metrics)
                 for_metrics = listening(app, settings.host, config.metrics_port, connections)

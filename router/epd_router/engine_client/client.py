@@ -104,6 +104,10 @@ class EngineClient:
             call.close("aborted" if only_movable else "stalled")
         return len(calls)
 
+    async def finish_lingering(self) -> None:
+        """Wait for the calls whose late responses may hold leases, which takes at most LINGER."""
+        await asyncio.gather(*self._lingering)
+
     def close_idle(self, older_than: float = KEEP_ALIVE) -> None:
         oldest = time.monotonic() - older_than
         for connections in self._idle.values():

@@ -1,5 +1,7 @@
 import asyncio
+from contextlib import suppress
 
+import aiohttp
 import pytest
 
 from rig.stand_in_engine import ABORTED
@@ -201,6 +203,27 @@ async def test_a_lease_that_is_granted_just_after_the_client_left_is_given_back(
     engine.resume.set()
     await eventually(lambda: stack.released_by(role) == [f"{role}/1"], "the lease to be released")
     assert not stack.decode.calls
+
+
+async def test_a_router_that_stops_still_gives_back_a_lease_that_is_on_its_way(stack, monkeypatch):
+    monkeypatch.setattr("epd_router.engine_client.client.LINGER", 30)
+    stack.encoder.pause()
+    asking = asyncio.create_task(stack.ask(stack.image()))
+    await eventually(lambda: stack.encoder.calls, "the call")
+    asking.cancel()
+    async with asyncio.timeout(30):
+        while await stack.metric("epd_router_requests_in_flight"):
+            pass
+    stopping = asyncio.create_task(stack.stop())
+    stopping.add_done_callback(lambda _: stack.released.append("the end"))
+    with pytest.raises(aiohttp.ClientConnectorError):
+        async with asyncio.timeout(30):
+            while True:
+                with suppress(aiohttp.ServerDisconnectedError, ConnectionResetError):
+                    await stack.request("GET", "/health")
+    stack.encoder.resume.set()
+    await stopping
+    assert stack.released[0] == "encoder/1"
 
 
 async def test_a_client_that_leaves_mid_stream_stops_decode(stack):
