@@ -14,7 +14,7 @@ from epd_connector.contracts.routes import ASLEEP_ANNOTATION
 from rig.asking import Endpoint, question
 from rig.engine import count_forwards
 from rig.installed import Applied
-from rig.on_node import everything, resource
+from rig.on_node import create, everything, resource
 from rig.wait import until
 
 pytestmark = pytest.mark.full
@@ -86,6 +86,27 @@ def test_a_request_to_a_cluster_at_zero_is_served_and_load_takes_the_pool_to_two
             elastic.change(decode={"autoscaling": {"minReplicas": 1}})
     (stayed,) = elastic.pods("decode")
     assert "controller.kubernetes.io/pod-deletion-cost" in stayed["metadata"]["annotations"]
+
+
+def test_a_tenants_keys_rotate_in_a_running_router_pod(cluster, elastic):
+    def admitted():
+        return [key for key in ("old", "new") if service.request("/v1/models", token=key).status == 200]
+
+    create(cluster, "Secret", "team", stringData={"keys": "old"})
+    elastic.change(router={"tenants": [{"name": "team", "apiKeySecretRef": {"name": "team", "key": "keys"}}]})
+    elastic.wait_for("Progressing", 120, status="False")
+    until(lambda: len(elastic.pods("router")) == 1, "the first router to go", 120)
+    (router,) = elastic.pods("router")
+    with elastic.service() as service:
+        assert admitted() == ["old"]
+        create(cluster, "Secret", "team", stringData={"keys": "new"})
+        until(lambda: admitted() == ["new"], "the kubelet to bring the new key", 180)
+        assert service.ask(ASKED, "new").text
+    assert [pod["metadata"]["uid"] for pod in elastic.pods("router")] == [router["metadata"]["uid"]]
+    assert '"tenant":"team"' in elastic.log("router").replace(" ", "")
+    cluster.kubectl("delete", "secret/team")
+    elastic.change(router={"tenants": None})
+    elastic.wait_for("Progressing", 120, status="False")
 
 
 def test_a_trace_from_a_real_pod_holds_the_models_operators(cluster, elastic, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -159,6 +160,18 @@ def test_a_journal_that_does_not_fit_its_request_gets_an_error_and_no_token(stac
     assert MarkedStream(stack.prefill, path, body, b"no journal\n").status == 400
     forged = stack.ask(question("Tell me more.", vllm_xargs={"epd_output": [99999999]}))
     forged.assert_same_as(stack.ask(question("Tell me more.")))
+
+
+@pytest.mark.stacks("e-p-d")
+def test_long_streams_that_share_a_new_image_are_continued_side_by_side(stack):
+    """vLLM sends an item to the engine core with the first request, so the shorter replay must not get there first."""
+    path, body = chat(noise("of two streams"), "What is this?", max_tokens=200, ignore_eos=True)
+    whole = MarkedStream(stack.decode, path, body)
+    cuts = len(whole.marks) - 3, 3
+    with ThreadPoolExecutor(2) as clients:
+        rests = clients.map(lambda cut: MarkedStream(stack.prefill, path, body, b"".join(whole.marks[:cut])), cuts)
+        for cut, rest in zip(cuts, rests, strict=True):
+            assert_same_stream(rest.after(*whole.events[:cut]), whole.after())
 
 
 @pytest.mark.last

@@ -1,11 +1,13 @@
 """Tenants on real engines: they share no cache, and a queue in the router changes no response."""
 
+import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
-from rig.asking import question
-from rig.images import noise
+from rig.asking import MODEL, question
+from rig.images import noise, sound
 from rig.wait import until
 
 pytestmark = pytest.mark.stacks("e-p-d")
@@ -31,6 +33,31 @@ def test_a_tenant_finds_its_own_work_in_the_caches_and_no_others(stack, shared):
 
     done = [work_for(tenant) for tenant in ("default", "one", "two", "one")]
     assert done == [(0, False), (1, True), (1, True), (0, False)]
+
+
+@pytest.mark.stacks("whisper")
+@pytest.mark.parametrize("fields", [{"language": "en"}, {}], ids=["a given language", "a detected one"])
+def test_tenants_do_not_share_the_work_on_a_transcribed_file(stack, shared, plain, fields):
+    files = {"file": ("noise.wav", base64.b64decode(sound(str(fields)).partition(",")[2]))}
+    form = {"model": MODEL, "temperature": 0, "max_completion_tokens": 6, **fields}
+
+    def transcribed(server, key):
+        headers = {"Authorization": f"Bearer {key}"}
+        response = requests.post(f"{server.url}/v1/audio/transcriptions", form, files=files, headers=headers)
+        return response.json()["text"]
+
+    def items_processed_for(tenant):
+        def misses():
+            queries, hits = stack.decode.metrics("vllm:mm_cache_queries_total", "vllm:mm_cache_hits_total").values()
+            return queries - hits
+
+        before = misses()
+        assert transcribed(shared, tenant) == expected
+        return misses() - before
+
+    assert plain.request("/health").status == 200
+    expected = transcribed(plain, "")
+    assert [items_processed_for(tenant) for tenant in ("default", "one", "two", "one", "default")] == [1, 1, 1, 0, 0]
 
 
 def test_more_requests_than_the_engines_take_wait_in_the_router_and_are_all_served(stack):

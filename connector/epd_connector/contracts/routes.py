@@ -7,6 +7,8 @@ import msgspec
 LOADED_PATH = "/epd/loaded"
 DRY_RUN_PATH = "/epd/dry-run"
 
+SALT_HEADER = "x-epd-cache-salt"
+"""A form has no field for a tenant's salt."""
 ABORTED_TYPE = "RequestAbortedError"
 """The `type` of the error, in a body or a stream's last event, that tells the router that a request was aborted."""
 DEMAND_PATH = "/epd/demand"

@@ -15,7 +15,7 @@ from epd_router.media.items import MediaLoader
 from epd_router.pipeline.context import RequestContext, stages_of
 from epd_router.pipeline.director import Director
 from epd_router.pipeline.models import ModelLister
-from epd_router.server.exchange import PRIORITY, Exchange
+from epd_router.server.exchange import Exchange
 from epd_router.server.handler import RequestHandler, Serve
 from epd_router.server.isolation import Isolation
 from epd_router.state.encodings import Media
@@ -83,11 +83,9 @@ class ApiRoutes:
         await self._serve(request, exchange)
 
     async def _serve(self, request: InferenceRequest, exchange: Exchange) -> None:
-        exchange.stats.is_streamed = request.fields.get("stream") is True
+        exchange.stats.is_streamed = request.fields.get("stream") is True  # until a response says so
         if self._isolation:
-            self._isolation.apply(request, exchange.tenant)
-            if not exchange.passed_on.get(PRIORITY, "0").isdecimal():
-                del exchange.passed_on[PRIORITY]
+            self._isolation.apply(request, exchange.passed_on, exchange.tenant)
         headers, media = exchange.engine_headers(request.fields.get("request_id")), Media({})
         if request.parts:
             scope = request.media_scope
