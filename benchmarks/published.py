@@ -12,8 +12,9 @@ from benchmarks.table import Cost, Paired
 from epd_connector.contracts.router_config import Slo
 from epd_simulator.cluster import Cluster, Layout
 from epd_simulator.goodput import goodput, strain
-from epd_simulator.hardware import QWEN3_VL_4B, Hardware
+from epd_simulator.hardware import Hardware
 from epd_simulator.workloads import Sizes, poisson
+from rig.qwen3_vl import QWEN3_VL_4B
 
 SLO = Slo(20, 0.1)
 LONGER = 3

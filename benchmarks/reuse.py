@@ -23,7 +23,7 @@ from benchmarks.table import Paired, Row, Share
 from epd_connector.contracts.router_config import Slo
 from epd_router.prediction.prompt import Prompt
 from epd_simulator.cluster import Cluster, Layout
-from epd_simulator.hardware import Hardware, Model
+from epd_simulator.hardware import Curve, Hardware, Model
 from epd_simulator.workloads import Request, Session, read_mooncake
 from rig.namespace import private_network
 
@@ -44,23 +44,19 @@ DECODE = 5.74, 54.01, -25.74
 class ReplayModel(Model):
     """This has the timing of Dynamo's replay: a step takes its prompts' time plus its streams' time."""
 
-    @property
-    def decode_terms(self) -> tuple[float, float]:
-        """Return the tangent at an empty cache. The engine uses it only for the growth within one run of steps."""
-        return DECODE[0], DECODE[1] / KV_TOKENS
-
-    def step_time(self, tokens: int, attention: float, context: float) -> float:
+    def step_time(self, tokens: float, attention: float, context: float, streams: float = 0) -> float:
         """`tokens` also has one for each stream, so a stream adds about 0.02 ms more to a prompt than in Dynamo."""
         prefill = _polynomial(PREFILL, tokens) if attention else 0.0
         return prefill + (_polynomial(DECODE, min(1.0, context / KV_TOKENS)) if context else 0.0)
 
 
+_UNUSED = Curve((), ())
 HARDWARE = Hardware(
-    ReplayModel("Dynamo's default", (), (), (), kv_bytes=1, embedding_bytes=1, weight_bytes=0),
+    # The engine uses `context`, the tangent at an empty cache, only for the growth within one run of steps.
+    ReplayModel("Dynamo's default", _UNUSED, 0, DECODE[1] / KV_TOKENS, _UNUSED, KV_TOKENS, 1, 1),
     call_time=0,
     step_tokens=STEP_TOKENS,
     max_requests=MAX_REQUESTS,
-    kv_tokens=KV_TOKENS,
 )
 
 

@@ -24,9 +24,10 @@ from benchmarks.table import Cost, Paired
 from epd_connector.contracts.router_config import Slo
 from epd_simulator import workloads
 from epd_simulator.cluster import Layout
-from epd_simulator.hardware import QWEN3_VL_8B, Hardware
+from epd_simulator.hardware import Hardware
 from epd_simulator.workloads import Conversation, Draw, Session, Sizes
 from rig import paths
+from rig.qwen3_vl import QWEN3_VL_8B
 from rig.timed import Timed, missing_for_timed_engines
 from rig.timed_model import with_whole_rows
 

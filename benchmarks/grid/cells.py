@@ -12,8 +12,9 @@ from epd_connector.contracts.router_config import Slo
 from epd_simulator import workloads
 from epd_simulator.cluster import Cluster, Layout
 from epd_simulator.goodput import COUNTED, Window, goodput, strain
-from epd_simulator.hardware import QWEN3_VL_4B, QWEN3_VL_8B, QWEN3_VL_32B, Hardware
+from epd_simulator.hardware import Hardware
 from epd_simulator.workloads import Conversation, Session, Sizes
+from rig.qwen3_vl import QWEN3_VL_4B, QWEN3_VL_8B, QWEN3_VL_32B
 
 SEED = int(os.environ.get("SEED") or 1)
 FEWEST_REQUESTS = 1500

@@ -14,7 +14,8 @@ def capacity(fleet: Fleet, load: str, layout: Layout) -> float:
     It is only a starting point for searches. Nothing queues in it, and no cache evicts.
     """
     model, bandwidth = fleet.hardware.model, fleet.hardware.gigabits * 1e6 / 8
-    (_, linear, square), (weights, reading) = model.prefill_terms, model.decode_terms
+    linear, square = (model.step.at(8192) - model.step.at(2048)) / (8192 - 2048), model.attention
+    weights, reading = model.step.at(1), model.context
     step = min(1000 * (slo_of(fleet, load).tpot or math.inf), weights + reading * model.kv_tokens)
     seen, times = set[int](), list[tuple[float, float, float, float, float]]()
     for request in (each for session in sessions_of(load, FEWEST_REQUESTS) for each in session.requests):

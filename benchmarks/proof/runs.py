@@ -80,11 +80,14 @@ def simulate(timed: Timed, trials: Trials, seed: int = 0) -> Iterator[list[Outco
 
 
 def _slower(hardware: Hardware, stretch: float) -> Hardware:
-    tables = {name: getattr(hardware.model, name) for name in ("encode", "encode_on_one", "prefill", "decode")}
-    tables = {name: tuple(stretch * time for time in table) for name, table in tables.items() if table}
+    model = hardware.model
+    curves = {
+        name: curve.slower(stretch) for name in ("step", "encode", "on_encoder") if (curve := getattr(model, name))
+    }
+    terms = {name: stretch * getattr(model, name) for name in ("attention", "context", "stream")}
     return dataclasses.replace(
         hardware,
-        model=dataclasses.replace(hardware.model, **tables),
+        model=dataclasses.replace(model, **curves, **terms),
         gigabits=hardware.gigabits / stretch,
         media_time=hardware.media_time * stretch,
         call_time=hardware.call_time * stretch,

@@ -212,13 +212,13 @@ class Engine(Server):
                 self._is_busy = False
                 return
         self._is_busy, self._next = True, self._plan()
-        time = plan.encoding + self._model.step_time(streams + plan.tokens, plan.attention, self._context)
+        time = plan.encoding + self._model.step_time(streams + plan.tokens, plan.attention, self._context, streams)
         steps = 1
         if plan is self._next is _NOTHING:
             while self._ends[0][3] not in self._decoding or self._ends[0][3].joined != self._ends[0][2]:
                 heapq.heappop(self._ends)
             steps = max(1, min(self._ends[0][0] - self._steps, self.cache.free // streams))
-            growth = streams * self._model.decode_terms[1]
+            growth = streams * self._model.context
             self._run = self._environment.now, time, growth, steps
             time = steps * (time + (steps - 1) * growth / 2)
         self._finish_after(time, steps, plan)

@@ -4,9 +4,10 @@ import pytest
 
 from epd_router.prediction.prompt import Prompt, PromptItem
 from epd_simulator.cluster import Layout
-from epd_simulator.hardware import QWEN3_VL_8B, Hardware
+from epd_simulator.hardware import Hardware
 from epd_simulator.workloads import Request, Session
 from rig import requirements
+from rig.qwen3_vl import QWEN3_VL_8B
 from rig.timed import Timed, missing_for_timed_engines, running_timed
 from rig.timed_model import SHRINK, bodies
 

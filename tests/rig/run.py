@@ -9,7 +9,6 @@ from pathlib import Path
 
 from rig.wait import until
 
-
 PORTS = range(10_000, 14_000)
 """Below the ports that the kernel picks by itself, and apart from those of pods."""
 _claims = []

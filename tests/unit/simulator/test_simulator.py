@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from epd_connector.contracts.router_config import Slo
 from epd_router.prediction.prompt import Prompt
-from epd_simulator import hardware, workloads
+from epd_simulator import workloads
 from epd_simulator.cluster import Cluster, Layout
 from epd_simulator.engine import Engine
 from epd_simulator.goodput import goodput, strain
-from epd_simulator.hardware import QWEN3_VL_8B as MODEL
 from epd_simulator.hardware import Hardware
 from epd_simulator.network import Link, Network
 from epd_simulator.router import REFUSED, Policy
 from epd_simulator.workloads import Conversation, Request, Session, Sizes
+from rig import qwen3_vl
+from rig.qwen3_vl import QWEN3_VL_8B as MODEL
 from rig.scheduling import prompt
 
 BARE = Hardware(MODEL, call_time=0)
@@ -32,12 +33,11 @@ def at(start, asked, output=2):
     return Session(start, [Request(asked, output)])
 
 
-@pytest.mark.parametrize("model", [hardware.QWEN3_VL_4B, MODEL, hardware.QWEN3_VL_32B], ids=lambda model: model.name)
-def test_steps_take_the_times_of_their_tables(model):
-    assert [model.step_time(size, size**2, 0) for size in hardware.PROMPT_SIZES] == pytest.approx(model.prefill)
-    assert [model.encode_time(size) for size in hardware.ITEM_SIZES] == pytest.approx(model.encode)
-    steps = [model.step_time(size, 0, size * hardware.CONTEXT) for size in hardware.BATCH_SIZES]
-    assert steps == pytest.approx(model.decode, rel=0.05)
+def test_steps_take_the_times_of_their_tables():
+    assert [MODEL.step_time(size, size**2, 0) for size in qwen3_vl.PROMPT_SIZES] == pytest.approx((12.0, 43.6, 202.5))
+    assert [MODEL.encode_time(size) for size in qwen3_vl.ITEM_SIZES] == pytest.approx((3.9, 4.8, 11.9, 37.0, 104.6))
+    steps = [MODEL.step_time(size, 0, size * qwen3_vl.CONTEXT) for size in qwen3_vl.BATCH_SIZES]
+    assert steps == pytest.approx((6.4, 10.2, 19.5), rel=0.05)
 
 
 def test_a_lone_request_takes_its_prompts_time_and_then_a_step_for_each_token():

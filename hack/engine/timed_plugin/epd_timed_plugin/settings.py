@@ -3,11 +3,13 @@
 import json
 import os
 
-from epd_simulator.hardware import Hardware, Model
+import msgspec
+
+from epd_simulator.hardware import Hardware
 
 _SETTINGS = json.loads(os.environ["EPD_RIG_TIMED"])
 
-HARDWARE = Hardware(**_SETTINGS["hardware"] | {"model": Model(**_SETTINGS["hardware"]["model"])})
+HARDWARE = msgspec.convert(_SETTINGS["hardware"], Hardware)
 SECONDS: float = _SETTINGS["stretch"] / 1000
 """How long one of the hardware's milliseconds lasts."""
 SHRINK: int = _SETTINGS["shrink"]
