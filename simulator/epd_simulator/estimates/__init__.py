@@ -1,0 +1,1 @@
+"""This estimates a model's step times and memory from its config.json and a card's figures."""

@@ -1,0 +1,128 @@
+"""This reads a model's shape from its config.json: all that its step times and its memory depend on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from epd_simulator.estimates.blocks import Attention, Block, Experts, LatentAttention, Mlp, Recurrence, weights
+from epd_simulator.estimates.config import ConfigError, Section
+from epd_simulator.estimates.layers import read_blocks
+from epd_simulator.estimates.precision import Precision, Precisions, read_precisions
+from epd_simulator.estimates.tower import Tower, read_tower
+
+__all__ = ["TYPICAL_LENGTH", "ConfigError", "Shape", "read_shape"]
+
+TYPICAL_LENGTH = 4096
+"""The simulator counts memory by the token, so a window or a state is spread over a request of this length."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """This is a language model, and its vision tower if it has one."""
+
+    name: str
+    hidden: int
+    vocabulary: int
+    ties_embeddings: bool
+    blocks: tuple[tuple[Block, int], ...]
+    """Each with how often it occurs."""
+    tower: Tower | None
+    precisions: Precisions
+    max_length: int | None
+    caveats: tuple[str, ...] = ()
+    """Sentences on what the estimate approximates for this shape."""
+
+    @property
+    def has_tower(self) -> bool:
+        return self.tower is not None
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(isinstance(block, Recurrence) for block, _ in self.blocks)
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.rank_bytes(1)
+
+    def rank_bytes(self, tensor: int) -> float:
+        """Return the bytes of the weights on one rank."""
+        plain = (2 - self.ties_embeddings) * self.vocabulary * self.hidden / tensor
+        if self.tower:
+            plain += self.tower.weights(self.hidden) / self.tower_ranks(tensor)
+        bits = plain * self.precisions.plain.bits
+        for block, count in self.blocks:
+            bits += count * weights(block.matrices(self.hidden, tensor)) * self.precision(block).bits
+            if isinstance(block, Experts):
+                bits += count * block.count * block.expert_weights(self.hidden, tensor) * self.precisions.experts.bits
+        return bits / 8
+
+    def precision(self, block: Block) -> Precision:
+        """Return the format of a block's `matrices`."""
+        return self.precisions.mlp if isinstance(block, Mlp | Experts) else self.precisions.attention
+
+    def tower_ranks(self, tensor: int) -> int:
+        """Return over how many ranks the tower is split. If its heads do not divide, each rank has all of it."""
+        return tensor if self.tower and self.tower.heads % tensor == 0 else 1
+
+    def allows_tensor(self, tensor: int) -> bool:
+        """Say whether vLLM can split the model over that many ranks."""
+        return tensor > 0 and all(block.allows(tensor) for block, _ in self.blocks)
+
+
+def read_shape(
+    config: object, *, dtype: str = "auto", quantization: str | None = None, kv_cache_dtype: str = "auto"
+) -> Shape:
+    """Read a parsed config.json. The options are vLLM's `--dtype`, `--quantization` and `--kv-cache-dtype`."""
+    root = Section.of(config)
+    model = root.child("thinker_config") or root
+    text = model.child("text_config", "llm_config", "language_config") or model
+    hidden, blocks = text.size("hidden_size"), tuple(read_blocks(text).items())
+    if not any(isinstance(block, Attention | LatentAttention | Recurrence) for block, _ in blocks):
+        raise text.error("layer_types", "has neither attention nor a recurrence")
+    quantized = root.child("quantization_config") or text.child("quantization_config")
+    shape = Shape(
+        root.kind or "model",
+        hidden,
+        text.size("vocab_size"),
+        text.flag("tie_word_embeddings", default=model.flag("tie_word_embeddings")),
+        blocks,
+        read_tower(model),
+        read_precisions(quantized, dtype, quantization, kv_cache_dtype),
+        _max_length(text),
+    )
+    return replace(shape, caveats=(*_unread(shape, model, text), *_approximated(shape)))
+
+
+def _max_length(text: Section) -> int | None:
+    """Return vLLM's default `--max-model-len`, which some kinds of RoPE scaling stretch."""
+    length = text.count("max_position_embeddings", "max_sequence_length", "seq_length", "model_max_length")
+    rope = text.child("rope_parameters", "rope_scaling")
+    if rope and rope.has("factor") and not text.kind.startswith("gemma3"):
+        kind = rope.text("rope_type", "type")
+        if kind == "yarn":
+            length = rope.size("original_max_position_embeddings", default=length)
+        if kind in ("yarn", "linear", "dynamic"):
+            length = int(length * rope.ratio("factor"))
+    return length or None
+
+
+def _unread(shape: Shape, model: Section, text: Section) -> Iterator[str]:
+    if model.has("vision_config") and not shape.has_tower:
+        yield "The vision tower is of an unknown kind, so its time and its weights are left out."
+    if model.has("audio_config"):
+        yield "The audio tower's time and weights are left out."
+    if text.has("index_topk", "sparse_attention_config"):
+        yield "Sparse attention is timed as full attention, which overstates long prompts."
+    if text.count("num_kv_shared_layers"):
+        yield "Layers that share a KV cache are counted as if each had its own."
+
+
+def _approximated(shape: Shape) -> Iterator[str]:
+    blocks = [block for block, _ in shape.blocks]
+    if any(isinstance(block, Attention) and block.window for block in blocks):
+        yield f"Sliding windows are counted as in a request of {TYPICAL_LENGTH:,} tokens."
+    if shape.is_hybrid:
+        yield f"The recurrent state's memory and transfer are spread over a request of {TYPICAL_LENGTH:,} tokens."
+    if any(isinstance(block, Experts) for block in blocks):
+        yield "Experts are split by tensor parallelism, and their times depend on how evenly tokens choose them."
+    if shape.precisions.mlp.bits < 8 or shape.precisions.mlp.math in ("int8", "fp32"):
+        yield "Step times in this number format were not checked."
