@@ -1,0 +1,1 @@
+"""This fits the estimated step times to aisimulate's measured tables, and checks them. `check.run` gives the table."""

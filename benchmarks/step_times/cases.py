@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Subject(NamedTuple):
-    """This is a model of which aisimulate has the config.json."""
+    """This is a model of which aisimulate has the config.json, or that of its 16-bit original."""
 
     name: str
     family: str
@@ -21,6 +21,7 @@ FITTED_MODELS = (
     Subject("Qwen/Qwen3.5-27B", "hybrid", (1, 2, 4)),
     Subject("Qwen/Qwen3.5-122B-A10B", "hybrid", (4, 8)),
     Subject("nvidia/Llama-3.1-70B-Instruct-FP8", "quantized", (2, 4, 8)),
+    Subject("Qwen/Qwen3-8B-FP8", "quantized", (1, 2, 4)),
     Subject("Qwen/Qwen3-30B-A3B-FP8", "quantized", (1, 2)),
     Subject("openai/gpt-oss-20b", "quantized", (1, 2)),
 )
@@ -36,7 +37,8 @@ HELD_OUT_MODELS = (
     Subject("Qwen/Qwen3-32B-FP8", "quantized", (1, 2, 4)),
     Subject("openai/gpt-oss-120b", "quantized", (1, 2, 4)),
 )
-FITTED_CARDS = "h100", "b200", "l40s"
+FITTED_CARDS = {"h100": "HOPPER", "b200": "BLACKWELL", "l40s": "ADA"}
+"""Each with the name of its constants."""
 HELD_OUT_CARDS = "h200", "a100"
 
 PROMPTS = 512, 1024, 2048, 4096, 8192

@@ -107,9 +107,9 @@ class Experts:
     """The size of the experts' inputs, if it is not the model's."""
 
     def matrices(self, hidden: int, tensor: int) -> list[Matrix]:
-        """Return those that every token passes."""
+        """Return those that every token passes, without the router, which is never quantized."""
         shared = self.shared.matrices(hidden, tensor) if self.shared else []
-        return [(hidden, self.count), *shared, *([(hidden, self.latent), (self.latent, hidden)] if self.latent else [])]
+        return shared + ([(hidden, self.latent), (self.latent, hidden)] if self.latent else [])
 
     def expert_weights(self, hidden: int, tensor: int) -> float:
         return weights(self.expert.matrices(self.latent or hidden, tensor))

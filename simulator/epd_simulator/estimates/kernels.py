@@ -4,12 +4,15 @@ A kernel takes a fixed time, plus a smooth maximum of its times to move its byte
 """
 
 from dataclasses import dataclass
+from math import sqrt
 
 from epd_simulator.estimates.blocks import Experts, Matrix
 from epd_simulator.estimates.cards import Card
 from epd_simulator.estimates.precision import Precision
 
 MICROSECOND = 1e-3
+_LONG_PRODUCT = 0.5
+"""A product that takes this long is slowed by half of `Efficiency.throttling`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Kernels:
             time += self._product(weights, tokens * (inputs + outputs), 2 * tokens * weights, precision)
             if self._narrows(precision):
                 time += self.elementwise(1.5 * tokens * inputs)
+                time += precision.block_scaled * self.card.efficiency.block_scaled_us * MICROSECOND
         return time
 
     def experts(self, tokens: float, block: Experts, hidden: int, precision: Precision) -> float:
@@ -50,16 +54,17 @@ class Kernels:
         read = block.count - (block.count - block.chosen) * idle
         # Each pair of a token and an expert is gathered, passes both matrices and the activation, and is summed.
         activations = pairs * (3 * (block.latent or hidden) + 6 * block.expert.width / self.tensor)
-        products = self._product(read * weights, 0, 2 * pairs * weights / fitted.experts, precision)
+        share = fitted.narrow_experts if self._narrows(precision) else fitted.experts
+        products = self._product(read * weights, 0, 2 * pairs * weights / share, precision)
         return fitted.experts_us * MICROSECOND + products + self.elementwise(activations)
 
     def all_reduce(self, numbers: float) -> float:
         if self.tensor == 1:
             return 0.0
         fitted = self.card.efficiency
-        growth: float = (self.tensor / 2) ** fitted.link_growth
-        sending = numbers * self.plain.bits / 8 / (self.card.link * 1e6 * fitted.link)
-        return growth * (fitted.link_us * MICROSECOND + sending)
+        share = fitted.link_2 if self.tensor == 2 else fitted.link_4 if self.tensor <= 4 else fitted.link_8
+        sending = numbers * self.plain.bits / 8 / (self.card.link * 1e6 * share)
+        return fitted.link_us * MICROSECOND * sqrt(self.tensor / 2) + sending
 
     def _narrows(self, precision: Precision) -> bool:
         """Say whether the card multiplies in the weights' own format, for which it must quantize the activations."""
@@ -75,5 +80,6 @@ class Kernels:
             computing = self.compute(flops, fitted.matrix)
             if precision != self.plain:
                 reading, computing = reading / fitted.unpacking, computing / fitted.unpacking
+        computing *= 1 + fitted.throttling * computing / (computing + _LONG_PRODUCT)
         both: float = (reading**fitted.overlap + computing**fitted.overlap) ** (1 / fitted.overlap)
         return fitted.kernel_us * MICROSECOND + both

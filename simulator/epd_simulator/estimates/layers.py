@@ -50,6 +50,8 @@ def _kind(text: Section, layer: int) -> str:
         return "attention" if layer % period == text.count("attn_layer_offset") else "mamba"
     if text.has("attn_layer_indices"):
         return "attention" if layer in text.items(int, "attn_layer_indices") else "mamba"
+    if text.has("hybrid_layer_pattern"):
+        return "sliding_attention" if text.items(int, "hybrid_layer_pattern")[layer : layer + 1] == [1] else "attention"
     if not text.flag("use_sliding_window", default=not text.kind.startswith("qwen")):
         return "attention"
     period = text.count("sliding_window_pattern")
@@ -81,6 +83,8 @@ def _attention(text: Section, window: int | None) -> Attention:
     if window is None:
         kv_heads = text.size("num_global_key_value_heads", default=kv_heads)
         size = text.size("global_head_dim", default=size)
+    else:
+        kv_heads = text.size("swa_num_key_value_heads", default=kv_heads)
     return Attention(heads, kv_heads, size, window, text.flag("attn_output_gate"))
 
 
@@ -135,7 +139,9 @@ def _has_experts(text: Section, layer: int) -> bool:
 
 def _experts(text: Section) -> Experts:
     count, has_gate = text.size(*_EXPERTS), text.kind not in _UNGATED
-    if (chosen := text.size("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k")) > count:
+    if (
+        chosen := text.size("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_top_k")
+    ) > count:
         raise text.error("num_experts_per_tok", f"must be at most the {count} experts")
     width = text.size("moe_intermediate_size", "intermediate_size")
     shared = text.count(

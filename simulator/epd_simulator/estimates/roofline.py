@@ -51,19 +51,20 @@ def _step(shape: Shape, kernels: Kernels, tokens: int) -> float:
     time = kernels.products(1, [(hidden, shape.vocabulary / tensor)], kernels.plain)
     for block, count in shape.blocks:
         products = kernels.products(tokens, block.matrices(hidden, tensor), shape.precision(block))
-        time += count * (around + products + _between_products(shape, kernels, block, tokens))
+        time += count * (around + products + _other_kernels(shape, kernels, block, tokens))
     return time
 
 
-def _between_products(shape: Shape, kernels: Kernels, block: Block, tokens: int) -> float:
-    """Return the time of what a block does to the outputs of its first matrix."""
+def _other_kernels(shape: Shape, kernels: Kernels, block: Block, tokens: int) -> float:
+    """Return the time of what a block does beside multiplying by its `matrices`."""
     fitted = kernels.card.efficiency
     numbers = tokens * sum(outputs for _, outputs in block.matrices(shape.hidden, kernels.tensor)[:-1])
     match block:
         case Mlp():
             return kernels.elementwise(1.5 * numbers)
         case Experts():
-            return kernels.experts(tokens, block, shape.hidden, shape.precisions.experts)
+            router = kernels.products(tokens, [(shape.hidden, block.count)], kernels.plain)
+            return router + kernels.experts(tokens, block, shape.hidden, shape.precisions.experts)
         case Recurrence():
             return kernels.elementwise(2 * numbers) + kernels.elementwise(fitted.scan_passes * numbers)
         case LatentAttention():

@@ -53,6 +53,7 @@ class Shape:
             bits += count * weights(block.matrices(self.hidden, tensor)) * self.precision(block).bits
             if isinstance(block, Experts):
                 bits += count * block.count * block.expert_weights(self.hidden, tensor) * self.precisions.experts.bits
+                bits += count * block.count * self.hidden * self.precisions.plain.bits  # the router
         return bits / 8
 
     def precision(self, block: Block) -> Precision:
@@ -96,12 +97,10 @@ def _max_length(text: Section) -> int | None:
     """Return vLLM's default `--max-model-len`, which some kinds of RoPE scaling stretch."""
     length = text.count("max_position_embeddings", "max_sequence_length", "seq_length", "model_max_length")
     rope = text.child("rope_parameters", "rope_scaling")
-    if rope and rope.has("factor") and not text.kind.startswith("gemma3"):
-        kind = rope.text("rope_type", "type")
-        if kind == "yarn":
-            length = rope.size("original_max_position_embeddings", default=length)
-        if kind in ("yarn", "linear", "dynamic"):
-            length = int(length * rope.ratio("factor"))
+    if rope and rope.text("rope_type", "type") == "longrope":
+        length = text.count("original_max_position_embeddings") or length
+    if rope and rope.text("rope_type", "type") in ("linear", "dynamic") and not text.kind.startswith("gemma3"):
+        length = int(length * rope.ratio("factor"))
     return length or None
 
 
