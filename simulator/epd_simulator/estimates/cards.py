@@ -18,6 +18,8 @@ class Card:
     accelerator: Literal["nvidia", "amd"]
     memory: int
     """In bytes, as the driver reports it."""
+    clock: float
+    """The boost clock, in GHz."""
     bandwidth: float
     """Of its memory, in GB/s."""
     link: float
@@ -46,15 +48,27 @@ _CHECKED = "data sheet, checked against measured kernels"
 _UNCHECKED = "data sheet only, not checked"
 
 CARDS: dict[str, Card] = {
-    "h100": Card("H100", "nvidia", 81_559 * _MIB, 3350, 450, _rates(67, 989), 8192, 1024, HOPPER, _FITTED),
-    "h200": Card("H200", "nvidia", 143_771 * _MIB, 4800, 450, _rates(67, 989), 8192, 1024, HOPPER, _CHECKED),
+    "h100": Card("H100", "nvidia", 81_559 * _MIB, 1.98, 3350, 450, _rates(67, 989), 8192, 1024, HOPPER, _FITTED),
+    "h200": Card("H200", "nvidia", 143_771 * _MIB, 1.98, 4800, 450, _rates(67, 989), 8192, 1024, HOPPER, _CHECKED),
     "b200": Card(
-        "B200", "nvidia", 183_359 * _MIB, 7700, 900, _rates(75, 2250, has_fp4=True), 16_384, 1024, BLACKWELL, _FITTED
+        "B200",
+        "nvidia",
+        183_359 * _MIB,
+        1.97,
+        7700,
+        900,
+        _rates(75, 2250, has_fp4=True),
+        16_384,
+        1024,
+        BLACKWELL,
+        _FITTED,
     ),
     "a100": Card(
-        "A100", "nvidia", 81_920 * _MIB, 2039, 300, _rates(19.5, 312, has_fp8=False), 2048, 256, HOPPER, _CHECKED
+        "A100", "nvidia", 81_920 * _MIB, 1.41, 2039, 300, _rates(19.5, 312, has_fp8=False), 2048, 256, HOPPER, _CHECKED
     ),
-    "l40s": Card("L40S", "nvidia", 46_068 * _MIB, 864, 32, _rates(91.6, 362), 2048, 256, ADA, _FITTED),
-    "l4": Card("L4", "nvidia", 23_034 * _MIB, 300, 32, _rates(30.3, 121), 2048, 256, ADA, _UNCHECKED),
-    "mi300x": Card("MI300X", "amd", 196_592 * _MIB, 5300, 448, _rates(163, 1307), 16_384, 1024, HOPPER, _UNCHECKED),
+    "l40s": Card("L40S", "nvidia", 46_068 * _MIB, 2.52, 864, 32, _rates(91.6, 362), 2048, 256, ADA, _FITTED),
+    "l4": Card("L4", "nvidia", 23_034 * _MIB, 2.04, 300, 32, _rates(30.3, 121), 2048, 256, ADA, _UNCHECKED),
+    "mi300x": Card(
+        "MI300X", "amd", 196_592 * _MIB, 2.1, 5300, 448, _rates(163, 1307), 16_384, 1024, HOPPER, _UNCHECKED
+    ),
 }

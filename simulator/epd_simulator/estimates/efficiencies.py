@@ -23,7 +23,7 @@ class Efficiency(NamedTuple):
     narrow_experts: float = 0.6
     """These are the experts' rates in 16 and in fewer bits, as shares of that of a single matrix."""
     unpacking: float = 0.7
-    """The share of the bandwidth and the rate that is left if weights must be widened before they are multiplied."""
+    """The share of the rate that is left if weights must be widened before they are multiplied."""
     attention: float = 0.6
     tower_attention: float = 0.5
     """These two are shares of the peak rate."""
@@ -37,6 +37,8 @@ class Efficiency(NamedTuple):
     """A kernel takes this norm of its times to read and to compute. 1 is their sum, and a large one their maximum."""
     evenness: float = 1.5
     """The shape of the gamma distribution of the experts' popularity. A large one makes them all alike."""
+    padding: float = 8.0
+    """The unused rows in an expert's last tile."""
     scan_passes: float = 3.0
     """How often a recurrence moves its inputs through memory."""
     kernel_us: float = 3.0
@@ -44,83 +46,86 @@ class Efficiency(NamedTuple):
     latent_us: float = 50.0
     experts_us: float = 15.0
     link_us: float = 6.0
-    """These are the microseconds that any kernel, attention, MLA, the experts and an all-reduce take at least."""
+    """These are the fixed microseconds at 2 GHz of any kernel, attention, MLA, the experts and an all-reduce."""
     block_scaled_us: float = 3.0
     """What a scale for each block adds to a matrix product."""
 
 
 HOPPER = Efficiency(
-    memory=0.829,
-    cache=0.933,
-    matrix=1.01,
-    narrow=0.946,
-    block_scaled=0.785,
-    experts=0.893,
-    narrow_experts=0.366,
-    unpacking=0.772,
-    attention=0.621,
-    tower_attention=0.46,
+    memory=0.837,
+    cache=0.93,
+    matrix=0.976,
+    narrow=0.907,
+    block_scaled=0.753,
+    experts=0.966,
+    narrow_experts=0.423,
+    unpacking=0.721,
+    attention=0.615,
+    tower_attention=0.457,
     link_2=0.389,
-    link_4=0.329,
-    link_8=0.352,
-    throttling=0.199,
-    overlap=1.48,
-    evenness=1.93,
-    scan_passes=11.0,
-    kernel_us=2.24,
+    link_4=0.325,
+    link_8=0.349,
+    throttling=0.174,
+    overlap=1.66,
+    evenness=1.69,
+    padding=36.2,
+    scan_passes=11.3,
+    kernel_us=2.38,
     attention_us=17.1,
-    latent_us=34.6,
-    experts_us=38.8,
-    link_us=3.58,
-    block_scaled_us=7.61,
+    latent_us=30.2,
+    experts_us=36.7,
+    link_us=3.39,
+    block_scaled_us=7.0,
 )
 BLACKWELL = Efficiency(
-    memory=0.851,
-    cache=0.99,
-    matrix=0.895,
-    narrow=0.885,
-    block_scaled=0.691,
-    experts=0.592,
-    narrow_experts=0.217,
-    unpacking=0.608,
-    attention=0.95,
+    memory=0.858,
+    cache=0.997,
+    matrix=0.894,
+    narrow=0.887,
+    block_scaled=0.687,
+    experts=0.66,
+    narrow_experts=0.232,
+    unpacking=0.506,
+    attention=0.864,
     tower_attention=0.397,
     link_2=0.266,
-    link_4=0.256,
-    link_8=0.301,
-    throttling=0.196,
-    overlap=0.996,
-    evenness=1.79,
-    scan_passes=5.42,
-    kernel_us=2.93,
-    attention_us=12.0,
-    latent_us=23.6,
-    experts_us=25.6,
-    link_us=7.73,
-    block_scaled_us=8.33,
+    link_4=0.25,
+    link_8=0.3,
+    throttling=0.191,
+    overlap=1.01,
+    evenness=1.48,
+    padding=14.0,
+    scan_passes=5.95,
+    kernel_us=2.9,
+    attention_us=12.8,
+    latent_us=19.0,
+    experts_us=22.2,
+    link_us=7.51,
+    block_scaled_us=7.69,
 )
 ADA = Efficiency(
-    memory=0.815,
-    cache=0.751,
-    matrix=0.732,
-    narrow=0.693,
-    block_scaled=0.652,
-    experts=1.18,
-    narrow_experts=1.35,
-    unpacking=0.835,
-    attention=0.549,
-    tower_attention=0.464,
-    link_2=0.559,
-    link_4=0.0774,
-    link_8=0.0353,
-    throttling=0.201,
-    overlap=2.91,
-    evenness=1.56,
-    scan_passes=2.82,
-    kernel_us=1.82,
-    attention_us=17.8,
-    latent_us=33.7,
-    experts_us=11.2,
-    link_us=3.79,
-    block_scaled_us=282.0,
+    memory=0.814,
+    cache=0.744,
+    matrix=0.748,
+    narrow=0.709,
+    block_scaled=0.585,
+    experts=0.981,
+    narrow_experts=1.47,
+    unpacking=0.98,
+    attention=0.587,
+    tower_attention=0.471,
+    link_2=0.551,
+    link_4=0.079,
+    link_8=0.0371,
+    throttling=0.21,
+    overlap=2.57,
+    evenness=1.58,
+    padding=9.78,
+    scan_passes=2.79,
+    kernel_us=2.3,
+    attention_us=23.2,
+    latent_us=26.2,
+    experts_us=15.1,
+    link_us=3.9,
+    block_scaled_us=292.0,
 )

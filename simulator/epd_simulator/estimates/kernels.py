@@ -10,7 +10,8 @@ from epd_simulator.estimates.blocks import Experts, Matrix
 from epd_simulator.estimates.cards import Card
 from epd_simulator.estimates.precision import Precision
 
-MICROSECOND = 1e-3
+_CLOCK = 2.0
+"""In GHz. The fitted microseconds are for this clock."""
 _LONG_PRODUCT = 0.5
 """A product that takes this long is slowed by half of `Efficiency.throttling`."""
 
@@ -24,6 +25,10 @@ class Kernels:
     plain: Precision
     """The format of the activations."""
 
+    def fixed(self, microseconds: float) -> float:
+        """Return a kernel's fixed time, which is a number of cycles."""
+        return microseconds / 1000 * _CLOCK / self.card.clock
+
     def move(self, size: float, share: float) -> float:
         """Return the time to move some bytes at a share of the memory's bandwidth."""
         return size / (self.card.bandwidth * 1e6 * share)
@@ -35,7 +40,7 @@ class Kernels:
     def elementwise(self, numbers: float) -> float:
         """Return the time of a kernel that only reads and writes so many activations."""
         fitted = self.card.efficiency
-        return fitted.kernel_us * MICROSECOND + self.move(numbers * self.plain.bits / 8, fitted.memory)
+        return self.fixed(fitted.kernel_us) + self.move(numbers * self.plain.bits / 8, fitted.memory)
 
     def products(self, tokens: float, matrices: list[Matrix], precision: Precision) -> float:
         time = 0.0
@@ -44,7 +49,7 @@ class Kernels:
             time += self._product(weights, tokens * (inputs + outputs), 2 * tokens * weights, precision)
             if self._narrows(precision):
                 time += self.elementwise(1.5 * tokens * inputs)
-                time += precision.block_scaled * self.card.efficiency.block_scaled_us * MICROSECOND
+                time += precision.block_scaled * self.fixed(self.card.efficiency.block_scaled_us)
         return time
 
     def experts(self, tokens: float, block: Experts, hidden: int, precision: Precision) -> float:
@@ -55,8 +60,9 @@ class Kernels:
         # Each pair of a token and an expert is gathered, passes both matrices and the activation, and is summed.
         activations = pairs * (3 * (block.latent or hidden) + 6 * block.expert.width / self.tensor)
         share = fitted.narrow_experts if self._narrows(precision) else fitted.experts
-        products = self._product(read * weights, 0, 2 * pairs * weights / share, precision)
-        return fitted.experts_us * MICROSECOND + products + self.elementwise(activations)
+        rows = pairs + read * fitted.padding
+        products = self._product(read * weights, 0, 2 * rows * weights / share, precision)
+        return self.fixed(fitted.experts_us) + products + self.elementwise(activations)
 
     def all_reduce(self, numbers: float) -> float:
         if self.tensor == 1:
@@ -64,7 +70,7 @@ class Kernels:
         fitted = self.card.efficiency
         share = fitted.link_2 if self.tensor == 2 else fitted.link_4 if self.tensor <= 4 else fitted.link_8
         sending = numbers * self.plain.bits / 8 / (self.card.link * 1e6 * share)
-        return fitted.link_us * MICROSECOND * sqrt(self.tensor / 2) + sending
+        return self.fixed(fitted.link_us) * sqrt(self.tensor / 2) + sending
 
     def _narrows(self, precision: Precision) -> bool:
         """Say whether the card multiplies in the weights' own format, for which it must quantize the activations."""
@@ -79,7 +85,7 @@ class Kernels:
         else:
             computing = self.compute(flops, fitted.matrix)
             if precision != self.plain:
-                reading, computing = reading / fitted.unpacking, computing / fitted.unpacking
+                computing /= fitted.unpacking
         computing *= 1 + fitted.throttling * computing / (computing + _LONG_PRODUCT)
         both: float = (reading**fitted.overlap + computing**fitted.overlap) ** (1 / fitted.overlap)
-        return fitted.kernel_us * MICROSECOND + both
+        return self.fixed(fitted.kernel_us) + both

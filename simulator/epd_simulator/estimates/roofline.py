@@ -9,7 +9,7 @@ from math import ceil
 from epd_simulator.estimates import memory
 from epd_simulator.estimates.blocks import Attention, Block, Experts, LatentAttention, Mlp, Recurrence
 from epd_simulator.estimates.cards import Card
-from epd_simulator.estimates.kernels import MICROSECOND, Kernels
+from epd_simulator.estimates.kernels import Kernels
 from epd_simulator.estimates.shape import TYPICAL_LENGTH, Shape
 from epd_simulator.estimates.tower import Tower
 from epd_simulator.hardware import Curve, Model
@@ -68,11 +68,11 @@ def _other_kernels(shape: Shape, kernels: Kernels, block: Block, tokens: int) ->
         case Recurrence():
             return kernels.elementwise(2 * numbers) + kernels.elementwise(fitted.scan_passes * numbers)
         case LatentAttention():
-            return fitted.latent_us * MICROSECOND + kernels.elementwise(4 * numbers)
+            return kernels.fixed(fitted.latent_us) + kernels.elementwise(4 * numbers)
         case Attention():
             pairs = tokens * _short_window(block)
             windowed = kernels.compute(pairs * block.pair_flops(kernels.tensor), fitted.attention)
-            return fitted.attention_us * MICROSECOND + kernels.elementwise(4 * numbers) + windowed
+            return kernels.fixed(fitted.attention_us) + kernels.elementwise(4 * numbers) + windowed
 
 
 def _short_window(block: Attention | LatentAttention) -> int:
@@ -111,7 +111,7 @@ def _item(tower: Tower, language_hidden: int, kernels: Kernels, tokens: int) -> 
         + 2 * (kernels.elementwise(4 * numbers) + kernels.all_reduce(numbers))
         + kernels.elementwise(12 * numbers / tensor)  # the rotary embedding
         + kernels.elementwise((2 + tower.mlp.has_gate) * patches * tower.mlp.width / tensor)
-        + fitted.attention_us * MICROSECOND
+        + kernels.fixed(fitted.attention_us)
     )
     keys = tower.global_layers * patches + (tower.layers - tower.global_layers) * min(patches, tower.window)
     head_size = ceil(tower.hidden / tower.heads / _HEAD_ALIGNMENT) * _HEAD_ALIGNMENT
