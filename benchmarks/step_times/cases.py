@@ -36,7 +36,15 @@ HELD_OUT_MODELS = (
     Subject("nvidia/Nemotron-H-56B-Base-8K", "hybrid", (2, 4, 8)),
     Subject("Qwen/Qwen3-32B-FP8", "quantized", (1, 2, 4)),
     Subject("openai/gpt-oss-120b", "quantized", (1, 2, 4)),
+    # The errors of those above led to the formula's padding and clock. Those below had no part in the formula either.
+    Subject("meta-llama/Meta-Llama-3.1-405B", "dense", (8,)),
+    Subject("Qwen/Qwen3-Coder-480B-A35B-Instruct", "MoE", (8,)),
+    Subject("moonshotai/Kimi-K2.5", "MLA", (8,)),
+    Subject("Qwen/Qwen3.5-397B-A17B", "hybrid", (8,)),
+    Subject("Qwen/Qwen3-235B-A22B-FP8", "quantized", (2, 4)),
 )
+UNMEASURED = ("nvidia/Nemotron-H-56B-Base-8K",)
+"""aisimulate has no table of vLLM's Mamba kernels, and its formula gives the recurrent state almost no time."""
 FITTED_CARDS = {"h100": "HOPPER", "b200": "BLACKWELL", "l40s": "ADA"}
 """Each with the name of its constants."""
 HELD_OUT_CARDS = "h200", "a100"

@@ -4,6 +4,7 @@ A row is one model on one card, where either or both were held out of the fit. I
 weights fit. The target is for its mean error, and its worst step is shown beside that.
 """
 
+from itertools import product
 from statistics import fmean
 
 from benchmarks.step_times import cases
@@ -24,20 +25,16 @@ LIGHT_CONTEXT = 2048
 
 
 def run() -> list[Cost | Paired]:
-    shapes, points = read_points()
-    errors = held_out_errors(shapes, points)
+    errors = held_out_errors(*read_points())
     rows: list[Cost | Paired] = []
-    for subject in (*cases.HELD_OUT_MODELS, *cases.FITTED_MODELS):
-        for card in (*cases.HELD_OUT_CARDS, *cases.FITTED_CARDS):
-            if pair := [error for step, error in errors.items() if (step.model, step.card) == (subject.name, card)]:
-                model = _marked(subject.name.partition("/")[2], subject in cases.HELD_OUT_MODELS)
-                rows.append(
-                    _row(
-                        f"{model}, {subject.family}, on {_marked(CARDS[card].name, card in cases.HELD_OUT_CARDS)}", pair
-                    )
-                )
+    subjects, cards = (*cases.HELD_OUT_MODELS, *cases.FITTED_MODELS), (*cases.HELD_OUT_CARDS, *cases.FITTED_CARDS)
+    for subject, card in product(subjects, cards):
+        if pair := [error for step, error in errors.items() if (step.model, step.card) == (subject.name, card)]:
+            rows.append(_pair(subject, card, pair))
+    measured = {step: error for step, error in errors.items() if step.model not in cases.UNMEASURED}
     for kind in ("prefill", "decode", "encode"):
-        rows.append(_row(f"Every {kind} step above", [error for step, error in errors.items() if step.kind == kind]))
+        of_kind = [error for step, error in measured.items() if step.kind == kind]
+        rows.append(_row(f"every measured {kind} step", of_kind, TOLERANCE))
     return rows + published()
 
 
@@ -71,9 +68,13 @@ def published() -> list[Paired]:
     ]
 
 
-def _marked(name: str, is_held_out: bool) -> str:
-    return name if is_held_out else f"{name} (fitted)"
+def _pair(subject: cases.Subject, card: str, errors: list[float]) -> Cost:
+    model = subject.name.partition("/")[2] + (" (fitted)" if subject in cases.FITTED_MODELS else "")
+    work = f"{model}, {subject.family}, on {CARDS[card].name}" + (" (fitted)" if card in cases.FITTED_CARDS else "")
+    if subject.name in cases.UNMEASURED:
+        return _row(f"{work}, no Mamba table", errors, None)
+    return _row(work, errors, TOLERANCE)
 
 
-def _row(work: str, errors: list[float]) -> Cost:
-    return Cost(f"Mean error: {work}", "%", fmean(errors), f"worst of {len(errors)}", max(errors), TOLERANCE)
+def _row(work: str, errors: list[float], target: float | None) -> Cost:
+    return Cost(f"Mean error: {work}", "%", fmean(errors), f"worst of {len(errors)}", max(errors), target)

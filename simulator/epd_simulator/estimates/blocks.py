@@ -73,6 +73,7 @@ class Recurrence:
     """The outputs of its first matrix."""
     inner: int
     state_bytes: int
+    is_mamba: bool = False
 
     def matrices(self, hidden: int, tensor: int) -> list[Matrix]:
         return [(hidden, self.projected / tensor), (self.inner / tensor, hidden)]

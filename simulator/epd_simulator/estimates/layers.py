@@ -112,7 +112,7 @@ def _mamba(text: Section) -> Recurrence:
         inner = text.count("mamba_d_ssm") or text.size("mamba_expand") * text.size("hidden_size")
     heads = text.size("mamba_num_heads", "mamba_n_heads", default=inner)  # Mamba 1 has a head for each channel
     projected = 2 * (inner + text.count("n_groups", "mamba_n_groups") * state)
-    return Recurrence(heads, projected, inner, inner * state * _state_bytes(text))
+    return Recurrence(heads, projected, inner, inner * state * _state_bytes(text), is_mamba=True)
 
 
 def _state_bytes(text: Section) -> int:

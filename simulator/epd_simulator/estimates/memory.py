@@ -5,7 +5,7 @@ from epd_simulator.estimates.cards import Card
 from epd_simulator.estimates.shape import TYPICAL_LENGTH, Shape
 
 DEFAULT_UTILIZATION = 0.92
-"""vLLM's `--gpu-memory-utilization`."""
+"""vLLM's `--gpu-memory-utilization`. Where its extensible KV cache works it takes up to 1, so this errs low."""
 _RUNTIME_BYTES = 1.5 * 2**30
 """An assumption, for the driver's context, the graphs and the ranks' buffers."""
 _LOGIT_BYTES = 16

@@ -121,7 +121,14 @@ def _approximated(shape: Shape) -> Iterator[str]:
         yield f"Sliding windows are counted as in a request of {TYPICAL_LENGTH:,} tokens."
     if shape.is_hybrid:
         yield f"The recurrent state's memory and transfer are spread over a request of {TYPICAL_LENGTH:,} tokens."
+    if any(isinstance(block, Recurrence) and block.is_mamba for block in blocks):
+        yield (
+            "Mamba layers were not checked against measured kernels. Large decode batches take up to 2.7 times "
+            "as long as in aisimulate, which gives their state almost no time."
+        )
     if any(isinstance(block, Experts) for block in blocks):
-        yield "Experts are split by tensor parallelism, and their times depend on how evenly tokens choose them."
-    if shape.precisions.mlp.bits < 8 or shape.precisions.mlp.math in ("int8", "fp32"):
+        yield "Experts are split by tensor parallelism. A single step can be off by half, most often in a small batch."
+    if (mlp := shape.precisions.mlp) != Precision(16) and mlp.math != "fp8":
         yield "Step times in this number format were not checked."
+    if shape.tower and shape.tower.family not in ("qwen3_vl", "qwen3_5"):
+        yield "The vision tower's times were checked only for Qwen3-VL's kind of tower."

@@ -16,6 +16,7 @@ _TILED = "siglip", "clip", "idefics3", "smolvlm", "intern", "llama4"
 class Tower:
     """This is a vision transformer and its projector."""
 
+    family: str
     layers: int
     hidden: int
     heads: int
@@ -51,6 +52,8 @@ def read_tower(model: Section) -> Tower | None:
     layers = vision.size("vt_num_hidden_layers", "depth", "num_hidden_layers")
     hidden = vision.size("vt_hidden_size", "embed_dim", "hidden_size")
     heads = vision.size("vt_num_attention_heads", "num_heads", "num_attention_heads")
+    if heads > hidden:
+        raise vision.error("hidden_size", f"must be at least the {heads} heads")
     if family == "qwen2_vl":
         width = round(hidden * vision.ratio("mlp_ratio"))
     else:
@@ -63,7 +66,8 @@ def read_tower(model: Section) -> Tower | None:
         global_layers = min(layers, len(vision.items(int, "fullatt_block_indexes")))
     mlp = Mlp(width, has_gate=family in ("qwen2_5_vl", "pixtral"))
     outputs = 1 + len(vision.items(int, "deepstack_visual_indexes"))
-    return Tower(layers, hidden, heads, mlp, _patches(model, vision, family, window), window, global_layers, outputs)
+    patches = _patches(model, vision, family, window)
+    return Tower(family, layers, hidden, heads, mlp, patches, window, global_layers, outputs)
 
 
 def _family(kind: str) -> str | None:
