@@ -31,7 +31,7 @@ class Precisions:
     """For each number in the KV cache."""
 
 
-_HALF, _FP8, _MXFP4, _NVFP4 = Precision(16), Precision(8, "fp8"), Precision(4.25), Precision(4.5, "fp4")
+_HALF, _FP8, MXFP4, _NVFP4 = Precision(16), Precision(8, "fp8"), Precision(4.25), Precision(4.5, "fp4")
 _FP8_BLOCKS = Precision(8, "fp8", block_scaled=True)
 _DTYPES = dict.fromkeys(("auto", "half", "float16", "bfloat16"), _HALF)  # `auto` casts a float32 checkpoint down
 _DTYPES |= dict.fromkeys(("float", "float32"), Precision(32, "fp32"))
@@ -64,7 +64,7 @@ def _weights(method: str, section: Section) -> Precision:
     if method.removesuffix("_marlin") in ("awq", "gptq", "auto-round", "moe_wna16"):
         return Precision(section.size("bits", "w_bit") + _scales(section))
     if method == "mxfp4":
-        return _MXFP4
+        return MXFP4
     if method == "compressed-tensors":
         return _compressed(section)
     if method == "modelopt_fp4":

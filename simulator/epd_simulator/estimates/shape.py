@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from epd_simulator.estimates.blocks import Attention, Block, Experts, LatentAttention, Mlp, Recurrence, weights
 from epd_simulator.estimates.config import ConfigError, Section
 from epd_simulator.estimates.layers import read_blocks
-from epd_simulator.estimates.precision import Precision, Precisions, read_precisions
+from epd_simulator.estimates.precision import MXFP4, Precision, Precisions, read_precisions
 from epd_simulator.estimates.tower import Tower, read_tower
 
 __all__ = ["TYPICAL_LENGTH", "ConfigError", "Shape", "read_shape"]
@@ -127,8 +127,10 @@ def _approximated(shape: Shape) -> Iterator[str]:
             "as long as in aisimulate, which gives their state almost no time."
         )
     if any(isinstance(block, Experts) for block in blocks):
-        yield "Experts are split by tensor parallelism. A single step can be off by half, most often in a small batch."
-    if (mlp := shape.precisions.mlp) != Precision(16) and mlp.math != "fp8":
+        yield "Experts are split by tensor parallelism. On a B200 their steps are off by up to 17% on average."
+        if (experts := shape.precisions.experts).bits < 16 and experts.math == "16-bit" and experts != MXFP4:
+            yield "With integer experts, estimated steps were 25 to 31% too short for Kimi-K2.5, and more for others."
+    if any(each != Precision(16) and each.math != "fp8" for each in (shape.precisions.attention, shape.precisions.mlp)):
         yield "Step times in this number format were not checked."
     if shape.tower and shape.tower.family not in ("qwen3_vl", "qwen3_5"):
         yield "The vision tower's times were checked only for Qwen3-VL's kind of tower."

@@ -201,6 +201,13 @@ def test_fp8_speeds_up_prefill_only_on_a_card_that_multiplies_in_it():
     assert prefill(on(LLAMA_8B, "a100", quantization="fp8"), 8192) >= prefill(on(LLAMA_8B, "a100"), 8192)
 
 
+def test_formats_whose_times_are_uncertain_say_so():
+    awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    assert any("not checked" in caveat for caveat in read_shape(LLAMA_8B | awq).caveats)
+    assert any("integer experts" in caveat for caveat in read_shape(QWEN3_30B_A3B | awq).caveats)
+    assert read_shape(LLAMA_8B, quantization="fp8").caveats == ()
+
+
 def test_float32_doubles_the_weights():
     assert read_shape(LLAMA_8B, dtype="float32").weight_bytes == 2 * read_shape(LLAMA_8B).weight_bytes
 
