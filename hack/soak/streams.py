@@ -21,7 +21,9 @@ from rig.wait import until
 
 STREAMS = 72
 """For each of the three faults."""
-TOKENS = 120
+LASTS = 30
+"""About so many seconds for a stream, on any machine. A drain leaves alone those that end within five."""
+FEWEST_TOKENS, MOST_TOKENS = 60, 800
 RECIPE = Recipe(TINY_QWEN, ("encoder", "decode"), (f"--max-num-seqs={2 * STREAMS}",), {"decode": {"replicas": 2}})
 
 
@@ -45,8 +47,9 @@ class Stream:
     def is_whole(self):
         if not self.is_done or any("error" in chunk for chunk in self.chunks):
             return False
+        ids = {(chunk["id"], chunk["created"]) for chunk in self.chunks}
         counts = len(self.tokens), self.chunks[-1]["usage"]["completion_tokens"]
-        return counts == (TOKENS, TOKENS) and len({(chunk["id"], chunk["created"]) for chunk in self.chunks}) == 1
+        return set(counts) == {self.asked["max_tokens"]} and len(ids) == 1
 
     @property
     def tokens(self):
@@ -71,16 +74,16 @@ class Stream:
         return "equal" if self.text == calm.text else "wrong"
 
 
-def _asked(number):
+def _asked(number, tokens):
     image = [noise(f"stream {number % 12}", (112, 112))] if number % 2 else []
     fields = {"stream": True, "stream_options": {"include_usage": True}, "top_logprobs": 2, "ignore_eos": True}
-    return question(f"Story {number}:", *image, max_tokens=TOKENS, **fields)
+    return question(f"Story {number}:", *image, max_tokens=tokens, **fields)
 
 
 @contextmanager
-def _open_streams(router, count):
+def _open_streams(router, count, tokens):
     """Yield them once all have begun, and wait for their ends afterwards."""
-    streams = [Stream(_asked(number)) for number in range(count)]
+    streams = [Stream(_asked(number, tokens)) for number in range(count)]
     with ThreadPoolExecutor(count) as clients:
         reading = [clients.submit(stream.read, router) for stream in streams]
         until(lambda: all(len(stream.chunks) > 3 for stream in streams), "every stream to begin", 300)
@@ -130,10 +133,14 @@ def soak(stack, folder):
             yield f"{fault}: {len(whole)} ended whole, with one id and true usage", len(whole) == STREAMS
             yield f"{fault}: {whole.count('equal')} equal, {whole.count('near tie')} near ties", "wrong" not in whole
 
-        with _open_streams(router, STREAMS) as calm:
+        with _open_streams(router, STREAMS, FEWEST_TOKENS) as brief:
+            start = time.monotonic()
+        each = (max(one.times[-1] for one in brief) - start) / FEWEST_TOKENS
+        tokens = max(2 * FEWEST_TOKENS, min(MOST_TOKENS, round(LASTS / each)))
+        with _open_streams(router, STREAMS, tokens) as calm:
             encoded = stack.encoder.images_seen()
 
-        with _open_streams(router, STREAMS) as streams, second.frozen():
+        with _open_streams(router, STREAMS, tokens) as streams, second.frozen():
             open_then = sum(not one.is_done for one in streams)
             pods.publish(unready=second.pod)
             start = time.monotonic()
@@ -144,7 +151,7 @@ def soak(stack, folder):
         yield f"the frozen pod held its calls for {held:.1f} s after it left the ready set", held <= 5
         rejoin()
 
-        with _open_streams(router, STREAMS) as streams:
+        with _open_streams(router, STREAMS, tokens) as streams:
             open_then, pid = sum(not one.is_done for one in streams), second.pid
             pods.publish(terminating=second.pod)
             until(lambda: " left" in router.log().rpartition(" joined at ")[2], "the pod to leave")
@@ -156,7 +163,7 @@ def soak(stack, folder):
         until(lambda: second.pid != pid and second.responds(), "a restart", START_TIMEOUT)
         rejoin()
 
-        with _open_streams(router, STREAMS) as streams:
+        with _open_streams(router, STREAMS, tokens) as streams:
             open_then = sum(not one.is_done for one in streams)
             first.kill()
         yield from judged("kill", streams, open_then, "connection_lost")
