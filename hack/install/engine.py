@@ -16,15 +16,18 @@ from hack.install.project import CONSTRAINTS, INSTALLER, PROJECT, path_line, pin
 from hack.install.steps import InstallError, Step
 
 from rig import paths
-from rig.engine import SMOLVLM, WHISPER
+from rig.engine import SMOLVLM
 
 SOURCES = Path("hack/engine")
 PYTHON = paths.ENGINE_VENV / "bin" / "python"
 KERNEL_SOURCES = paths.ENGINE / "csrc"
 KERNELS = paths.ENGINE_PACKAGES / "vllm" / "_C_AVX2.abi3.so"
 LINK = paths.VENV_PACKAGES / "zz_engine.pth"  # read last, so that `.venv`'s own packages come first
-HUB_MODELS = SMOLVLM, WHISPER
-TINY_MODELS = {SOURCES / "tiny_qwen.py": paths.TINY_QWEN, SOURCES / "tiny_audio.py": paths.TINY_AUDIO}
+TINY_MODELS = {
+    SOURCES / "tiny_qwen.py": paths.TINY_QWEN,
+    SOURCES / "tiny_audio.py": paths.TINY_AUDIO,
+    SOURCES / "tiny_asr.py": paths.TINY_ASR,
+}
 MEMORY_PER_COMPILER = 2 * machine.GIB
 
 
@@ -90,9 +93,8 @@ def install_plugin(shell):
     uv_install(shell, paths.ENGINE_VENV, "--reinstall", "--no-deps", (SOURCES / "plugin").resolve())
 
 
-def fetch_models(shell):
-    for model in HUB_MODELS:
-        shell(PYTHON, SOURCES / "fetch_model.py", model, env={**os.environ, "HF_HUB_CACHE": str(paths.HUB_CACHE)})
+def fetch_smolvlm(shell):
+    shell(PYTHON, SOURCES / "fetch_model.py", SMOLVLM, env={**os.environ, "HF_HUB_CACHE": str(paths.HUB_CACHE)})
     shell("chmod", "-R", "a+rX", paths.HUB_CACHE)  # pods read it as another user
 
 
@@ -132,13 +134,9 @@ PLUGIN = Step(
     after=[VLLM],
 )
 SMALL_MODEL = Step(
-    "Fetching SmolVLM and Whisper (650 MB)",
-    fetch_models,
-    paths.HUB_CACHE,
-    [SOURCES / "fetch_model.py", *HUB_MODELS],
-    after=[VLLM],
+    "Fetching SmolVLM (500 MB)", fetch_smolvlm, paths.HUB_CACHE, [SOURCES / "fetch_model.py", SMOLVLM], after=[VLLM]
 )
-TINY_MODEL = Step("Making two tiny models", make_tiny_models, paths.TINY_AUDIO, list(TINY_MODELS), after=[SMALL_MODEL])
+TINY_MODEL = Step("Making the tiny models", make_tiny_models, paths.TINY_ASR, list(TINY_MODELS), after=[SMALL_MODEL])
 LINKED = Step(
     "Letting .venv import vLLM", link_engine, LINK, [str(paths.ENGINE_PACKAGES)], after=[PROJECT, COMPILED, PLUGIN]
 )

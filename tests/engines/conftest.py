@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from rig import requirements
-from rig.stack import SMOLVLM, TINY_AUDIO, TINY_QWEN, TUNED_QWEN, WHISPER, Recipe, running_plain, running_stack
+from rig.stack import SMOLVLM, TINY_ASR, TINY_AUDIO, TINY_QWEN, TUNED_QWEN, Recipe, running_plain, running_stack
 
 EPD = ("encoder", "prefill", "decode")
 STOCK_START = {"name": "EPD_RIG_STOCK_START", "value": "1"}
@@ -106,7 +106,7 @@ RECIPES = {
     "audio": Recipe(
         TINY_AUDIO, ("encoder", "decode"), spec={"decode": {"parallelism": {"pipeline": 2}}, "kvCache": KV_OFFLOAD}
     ),
-    "whisper": Recipe(WHISPER, ("decode",)),
+    "asr": Recipe(TINY_ASR, ("decode",)),
 }
 BRIEF = (
     "gpu-runner",
@@ -118,7 +118,7 @@ BRIEF = (
     "pairs",
     "parsers",
     "audio",
-    "whisper",
+    "asr",
 )
 """They run only the tests that name them."""
 GATE = ("e-p-d", "gpu-runner", "e-pd")

@@ -35,11 +35,10 @@ def test_a_tenant_finds_its_own_work_in_the_caches_and_no_others(stack, shared):
     assert done == [(0, False), (1, True), (1, True), (0, False)]
 
 
-@pytest.mark.stacks("whisper")
-@pytest.mark.parametrize("fields", [{"language": "en"}, {}], ids=["a given language", "a detected one"])
-def test_tenants_do_not_share_the_work_on_a_transcribed_file(stack, shared, plain, fields):
-    files = {"file": ("noise.wav", base64.b64decode(sound(str(fields)).partition(",")[2]))}
-    form = {"model": MODEL, "temperature": 0, "max_completion_tokens": 6, **fields}
+@pytest.mark.stacks("asr")
+def test_tenants_do_not_share_the_work_on_a_transcribed_file(stack, shared, plain):
+    files = {"file": ("noise.wav", base64.b64decode(sound("of tenants").partition(",")[2]))}
+    form = {"model": MODEL, "temperature": 0, "max_completion_tokens": 6, "language": "en"}
 
     def transcribed(server, key):
         headers = {"Authorization": f"Bearer {key}"}

@@ -7,7 +7,6 @@ from rig import paths
 
 TINY_QWEN = str(paths.TINY_QWEN)
 TINY_AUDIO = str(paths.TINY_AUDIO)
-WHISPER = "openai/whisper-tiny"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # The resource sets the rest: dtype float32 (bfloat16 is four times slower on AVX2) and a length of 2048.

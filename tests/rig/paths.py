@@ -23,6 +23,7 @@ EXAMPLE_PROXY = RIVAL_PACKAGES / "disagg_epd_proxy.py"
 HUB_CACHE = ENGINE / "hub"
 TINY_QWEN = ENGINE / "tiny-qwen"
 TINY_AUDIO = ENGINE / "tiny-audio"
+TINY_ASR = ENGINE / "tiny-asr"
 PYTHON_314 = RIG_HOME / "python314"
 
 VENV = CHECKOUT / ".venv"

@@ -29,7 +29,6 @@ CACHES = ("encoderCache", "kvCache")
 class Model:
     name: str
     flags: tuple
-    length: int = 2048
 
 
 _OPTIONS = ("--trust-request-mm-kwargs", "--enable-auto-tool-choice", "--tool-call-parser=hermes")
@@ -39,7 +38,7 @@ TUNED_QWEN = Model(
     engine.TINY_QWEN, (*TINY_QWEN.flags, "--enable-lora", f"--lora-modules={ADAPTER}={engine.TINY_QWEN}/adapter")
 )
 TINY_AUDIO = Model(engine.TINY_AUDIO, (*engine.ENGINE_FLAGS, '--limit-mm-per-prompt={"audio":1}'))
-WHISPER = Model(engine.WHISPER, tuple(engine.ENGINE_FLAGS), 448)
+TINY_ASR = Model(str(paths.TINY_ASR), tuple(engine.ENGINE_FLAGS))
 SMOLVLM = Model(engine.SMOLVLM, (*engine.ENGINE_FLAGS, *engine.SMOLVLM_FLAGS))
 
 
@@ -64,12 +63,7 @@ class Recipe:
 
     def documents(self):
         spec = {
-            "model": {
-                "name": self.model.name,
-                "servedNames": [MODEL],
-                "dtype": "float32",
-                "maxModelLen": self.model.length,
-            },
+            "model": {"name": self.model.name, "servedNames": [MODEL], "dtype": "float32", "maxModelLen": 2048},
             "engine": {"accelerator": "cpu", "image": "vllm", "args": [*self.model.flags, *self.flags]}
             | self.spec.get("engine", {}),
             **{role: {"replicas": 1} for role in self.roles},
@@ -311,7 +305,7 @@ class Plain(Endpoint):
 @contextmanager
 def running_plain(model):
     port = free_port()
-    flags = [f"--served-model-name={MODEL}", "--dtype=float32", f"--max-model-len={model.length}", *model.flags]
+    flags = [f"--served-model-name={MODEL}", "--dtype=float32", "--max-model-len=2048", *model.flags]
     argv = ["vllm", "serve", model.name, "--host=127.0.0.1", f"--port={port}", *flags]
     with Logged(argv, engine.engine_environment()) as server:
         yield Plain(server, port)

@@ -1,4 +1,7 @@
-"""This module salts the caches of transcriptions and translations, for which vLLM's API has no `cache_salt`."""
+"""This module salts the caches of transcriptions and translations, for which vLLM's API has no `cache_salt`.
+
+For a model with an encoder and a decoder, such as Whisper, vLLM keeps no cache and this changes nothing.
+"""
 
 from contextvars import ContextVar
 from functools import partial
@@ -18,24 +21,14 @@ class SaltPrompts:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            engine_client = scope["app"].state.engine_client
-            engine_client.generate = partial(_generate, engine_client.generate)
-            engine_client.renderer.render_cmpl_async = partial(_render, engine_client.renderer.render_cmpl_async)
+            renderer = scope["app"].state.engine_client.renderer
+            renderer.render_cmpl_async = partial(_render, renderer.render_cmpl_async)
         _salt.set(dict(scope.get("headers", ())).get(SALT_HEADER.encode(), b"").decode("latin-1"))
         await self._app(scope, receive, send)
 
 
 def _render(render: Any, /, prompts: Any, *args: Any, **kwargs: Any) -> Any:
-    return render([*map(_salted, prompts)] if _salt.get() else prompts, *args, **kwargs)
-
-
-def _generate(generate: Any, /, prompt: Any, *args: Any, **kwargs: Any) -> Any:
-    """The prompt that detects a language comes here without having been rendered."""
-    return generate(_salted(prompt) if _salt.get() and "type" not in prompt else prompt, *args, **kwargs)
-
-
-def _salted(prompt: dict[str, Any]) -> dict[str, Any]:
     """`cache_salt` covers the KV cache. The sound is decoded already, so its options only go into its hash."""
-    if "encoder_prompt" in prompt:
-        return prompt | {"encoder_prompt": _salted(prompt["encoder_prompt"])}
-    return prompt | {"cache_salt": _salt.get(), "media_io_kwargs": {"audio": {"epd_salt": _salt.get()}}}
+    if salt := _salt.get():
+        prompts = [each | {"cache_salt": salt, "media_io_kwargs": {"audio": {"epd_salt": salt}}} for each in prompts]
+    return render(prompts, *args, **kwargs)
