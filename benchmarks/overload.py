@@ -29,7 +29,7 @@ from rig.wait import until
 TIMED = Timed(FLEETS[1].hardware, Layout(1, 1, 2), stretch=3, slo=Slo(2, 0.03))
 INTERACTIVE = Sizes(500, 200, (1, 1), 880)
 PRIORITIES = {"interactive": 0, "batch": -10, "light": 0, "heavy": 0}
-IDLE, FLOOD, SHARING = 8, 30, 20
+IDLE, FLOOD, SHARING = 8, 30, 40
 """How long each trial lasts, in seconds before the stretch."""
 FILLED = 0.2
 """The share of a trial that is not counted, in which queues fill and the router learns."""
@@ -82,6 +82,12 @@ def _throughput(outcomes: Sequence[Outcome], seconds: float) -> float:
     return sum(each.request.prompt.tokens for each in counted) / (1 - FILLED) / seconds / 1000
 
 
+def _finished(outcomes: Sequence[Outcome], seconds: float) -> float:
+    """Return the throughput of the requests whose responses ended. An engine that only begins prompts has none."""
+    ended = [replace(each, ttft=each.ttft + each.tpot * max(1, each.request.output - 1)) for each in outcomes]
+    return _throughput(ended, seconds)
+
+
 def _checks(name: str, measured: Measured) -> Rows:
     yield Cost(f"{name}: fallbacks and recomputations", "times", measured.faults, "simulated", 0, under=1)
     yield Cost(f"{name}: CPU", "%", 100 * measured.cpu, "all cores", 100, under=MOST_CPU)
@@ -90,6 +96,7 @@ def _checks(name: str, measured: Measured) -> Rows:
 def _flood(stack: Stack) -> Rows:
     alone = _trial(stack, _sessions("idle", IDLE, interactive=(INTERACTIVE, 0.1)), 1, None, queues=True)
     idle, peer = statistics.median(each.ttft for each in _interactive(alone, IDLE)), 0.0
+    peer_finished = None
     for name, routers, queues in ("No queue", 1, False), ("One router", 1, True), ("Two routers", 2, True):
         sessions = _sessions(name, FLOOD, interactive=(INTERACTIVE, 0.1), batch=(DOCUMENTS, 3))
         measured = _trial(stack, sessions, routers, FLOOD, queues=queues)
@@ -102,6 +109,9 @@ def _flood(stack: Stack) -> Rows:
         )
         yield Cost(f"{name}: interactive, past the TTFT target", "%", 100 * (1 - within), "allowed", 10)
         yield Row(f"{name}: throughput", "k tokens/s", throughput, "no queue", peer, 0.95 if queues else None)
+        finished = _finished(measured.outcomes, FLOOD)
+        peer_finished = finished if peer_finished is None else peer_finished
+        yield Cost(f"{name}: throughput of whole responses", "k tokens/s", finished, "no queue", peer_finished)
         yield from _checks(name, measured)
 
 

@@ -6,6 +6,7 @@ It gives them that state as plain values, and records what they decide.
 import logging
 import random
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -163,6 +164,10 @@ class Placement:
         else:
             self.add_failure(context, prefill, EngineFailure(PAGES_LOST))
 
+    @cached_property
+    def _highest_priority(self) -> int:
+        return max(tenant.priority for tenant in self._config.all_tenants())
+
     def _consult_scheduler(self, context: RequestContext) -> SchedulingResult | None:
         groups = filters.by_fingerprint(self.remaining(context))
         return scheduler.schedule(self._request(context, groups), groups, self._load())
@@ -188,6 +193,7 @@ class Placement:
             offloads=config.kv_offload,
             elapsed=now() - context.arrival,
             turn=context.turn,
+            is_outranked=prompt.priority < self._highest_priority,
             seed=random.getrandbits(32),
         )
 

@@ -18,7 +18,7 @@ _ROOM_OF_A_CLAIM = 0.03
 _OF_A_KEPT_ENGINE = 0.5
 """The share of its time that the prompts of higher priorities should take."""
 _ROOM_FOR_LOWER = 0.8
-"""Of an engine's KV cache and batch, while a higher priority has requests."""
+"""Of an engine's KV cache and batch. A stream cannot be taken back, so the rest is kept for higher priorities."""
 
 
 def kept_engines(needed: float, group: Group, *, is_split: bool) -> Sequence[Engine]:
@@ -43,6 +43,8 @@ def hold(
     A higher claim may fill the engines a little further, and so goes before the requests in other routers' queues.
     """
     if decode.fullness > (_ROOM_FOR_LOWER if is_lower else 1) + _ROOM_OF_A_CLAIM * turn.claim:
+        return Hold("decode", math.inf)
+    if is_lower and decode.streams >= decode.loaded.max_requests - 1 > 0:  # a fifth of a small batch is no place
         return Hold("decode", math.inf)
     tracker, now, steps = load.tracker, load.now, _STEPS_AHEAD + turn.claim
     if encoding and encoding.encoder_of:

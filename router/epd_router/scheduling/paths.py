@@ -40,7 +40,7 @@ class PathFinder:
         self.decodes = self._candidates(group["decode"] or group["prefill"])
         self.prefills = self._candidates(group["prefill"]) if self._has_prefill else []
         above = load.tracker.priorities.time_above(request.prompt.priority, load.now)
-        self._is_lower = above is not None
+        self._is_lower = above is not None or request.is_outranked
         self._kept = () if above is None else capacity.kept_engines(above, group, is_split=self._has_prefill)
 
     def cheapest(self) -> Path:
@@ -69,6 +69,8 @@ class PathFinder:
         """Say why the request should wait. One that waits only for its cache would keep others from free engines."""
         prompt, turn = path.prefill or path.decode, self._request.turn
         hold = capacity.hold(path.encoding, prompt.load, path.decode.load, self._load, turn, is_lower=self._is_lower)
+        if hold and hold.stage == "decode" and self._is_lower:  # the room that is left is not for it
+            return hold
         is_for_its_engine = hold and (hold.stage == "prefill" or (hold.stage == "decode" and not path.prefill))
         if is_for_its_engine and 2 * prompt.cached > self._request.prompt.tokens:
             free = (one for one in (*self.prefills, *self.decodes) if not (one.load.pending or one.is_full))

@@ -50,6 +50,8 @@ class SchedulingRequest(Struct, frozen=True):
     elapsed: float = 0.0
     """How many milliseconds it has already waited."""
     turn: Turn = Turn()
+    is_outranked: bool = False
+    """Whether some tenant has a higher priority, even one that sends nothing at present."""
     seed: int = 0
     """32 random bits, which break ties. Without them idle routers would all pick the same pod."""
 

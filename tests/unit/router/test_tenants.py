@@ -224,3 +224,16 @@ async def test_keys_rotate_and_a_key_of_two_tenants_has_the_lower_priority(clust
     assert [(await c.ask(key)).status for key in ("new", "batch", "other")] == [200, 200, 401]
     for tenant in "late", "batch":
         assert await c.stack.metric("epd_router_tenant_requests_total", tenant=tenant, status="200") == 1
+
+
+async def test_a_batch_that_starts_alone_leaves_a_place_on_the_engine_for_a_higher_priority(cluster):
+    c = await cluster()
+    load = c.stack.router.ledgers.tracker.of(c.stack.router.endpoints.targets["decode"])
+    load.loaded = replace(load.loaded, max_requests=4)
+    for _ in range(3):
+        c.engine.pause()
+    c.running = [c.ask("batch") for _ in range(3)]
+    await eventually(lambda: len(c.engine.calls) == 3, "the batch to begin")
+    held = await c.queue("batch")
+    assert ((await c.ask("default")).status, await c.queued("batch")) == (200, 1)
+    assert await c.finish(held) == [200] * 2
