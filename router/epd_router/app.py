@@ -24,6 +24,7 @@ from epd_router.media.items import MediaLoader
 from epd_router.monitors.canaries import CanarySender
 from epd_router.monitors.health_checker import HealthChecker
 from epd_router.monitors.peers import PeerNotifier
+from epd_router.monitors.timings import report_timings
 from epd_router.monitors.verifier import Verifier
 from epd_router.pipeline.director import Director
 from epd_router.pipeline.encoding import ItemEncoder
@@ -116,6 +117,7 @@ class Router:
             run(describe_pods(self.endpoints, self._client))
             run(connections.watch())
             run(self._peers.run())
+            run(report_timings(self.ledgers))
             run(self._migrator.watch())
             if config.keyring_folder:
                 run(self.pods.follow_keys())

@@ -162,9 +162,10 @@ class Stack:
         headers = {"Authorization": f"Bearer {ClusterKey(key).operator_token()}"}
         return await self.request("POST", "/epd/verify", headers=headers)
 
-    async def demand(self):
+    async def demand(self, *fields):
         headers = {"Authorization": f"Bearer {ClusterKey(KEY).operator_token()}"}
-        return (await self.request("GET", "/epd/demand", headers=headers)).json
+        demand = (await self.request("GET", "/epd/demand", headers=headers)).json
+        return {field: demand[field] for field in fields or ("pools", "pods")}
 
     async def waiting(self, count):
         async with asyncio.timeout(30):

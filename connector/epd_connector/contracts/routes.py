@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from epd_connector.contracts.work import Timings, Workload
+
 LOADED_PATH = "/epd/loaded"
 DRY_RUN_PATH = "/epd/dry-run"
 
@@ -71,6 +73,12 @@ class Demand(msgspec.Struct):
 
     pods: dict[str, int]
     """By name: the calls that are on a pod or due to it. A pod with none is not listed."""
+
+    workload: Workload = msgspec.field(default_factory=Workload)
+    """Since the router started."""
+
+    timings: Timings | None = None
+    """None until it has learned from a call."""
 
 
 class Attainment(msgspec.Struct, frozen=True):

@@ -57,6 +57,7 @@ def _can_serve(roles: Set[Role], stages: Set[Stage], fallback: Fallback) -> bool
 
 
 REFUSED_COUNTS_FOR = 10.0
+_LONG_WAIT = 2.0
 _OUTPUTS_REMEMBERED = 20
 _ALONE = Turn()
 Schedule = Callable[[Turn], SchedulingResult | Wait]
@@ -99,9 +100,12 @@ class Queue:
         ticket = Ticket(stats.tenant.name, prompt.priority, prompt.tokens + output)
         # One that has waited for pods is late already, and a refusal would waste that wait.
         most = patience(ticket.priority, Slo() if stats.queued else config.slo, config.limits.request_timeout)
+        has_target = config.slo.applies_to(ticket.priority)
         if self._order.is_late(ticket, most.estimated, now()):
+            ledgers.meter.total.late += has_target
             raise self._late(f"The engines are full, and the queue is too long for {most.field}")
         self._enter(ticket)
+        late_at = now() + 1000 * (config.slo.ttft or _LONG_WAIT)
         try:
             with stats.queueing():
                 async with asyncio.timeout(most.actual / 1000):
@@ -110,6 +114,7 @@ class Queue:
             message = f"The engines had no room for {most.actual / 1000:g} s, which is too long for {most.field}"
             raise self._late(message) from None
         finally:
+            ledgers.meter.total.late += has_target and now() > late_at
             self._leave(ticket)
 
     async def wait(self, wait: Wait, items: int, stats: RequestStats) -> None:

@@ -48,6 +48,7 @@ class Director:
 
     async def serve(self, context: RequestContext, writer: ResponseWriter) -> None:
         """Write the whole response, or raise ApiError."""
+        counts_by_time = not context.has_had_its_turn and self._predictor.arrive(context)
         try:
             while True:
                 context.stats.start_attempt()
@@ -71,6 +72,8 @@ class Director:
                         return await self._respond(context, attempt, response, writer)
         finally:
             context.release_embeddings()
+            if counts_by_time:
+                self._predictor.count_time(context)
 
     async def _schedule(self, context: RequestContext) -> SchedulingResult | Wait:
         if context.has_had_its_turn or not context.request.generates:
@@ -79,6 +82,8 @@ class Director:
         return await self._queue.take_turn(self._predictor.prompt_of(context), schedule, context.stats)
 
     def _begin(self, context: RequestContext, result: SchedulingResult) -> Attempt:
+        if not context.has_had_its_turn:
+            self._predictor.begin(context, result)
         context.has_had_its_turn = True
         self._placement.begin(result)
         if context.request.generates and context.request.parts:

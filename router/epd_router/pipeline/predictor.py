@@ -63,6 +63,34 @@ class Predictor:
             context.reading = read_prompt(context.request, context.media, self._counter, most_tokens, priority)
         return context.reading.prompt
 
+    def arrive(self, context: RequestContext) -> bool:
+        """Count a new request's work. Return whether that must be done by its time instead, with `count_time`."""
+        if not context.request.generates:
+            return False
+        prompt, stats = self.prompt_of(context), context.stats
+        stats.prompt_tokens, stats.item_tokens = prompt.tokens, [item.tokens for item in prompt.items]
+        if not context.request.needs_one_engine:
+            self.ledgers.meter.add(prompt)
+        return context.request.needs_one_engine
+
+    def count_time(self, context: RequestContext) -> None:
+        self.ledgers.meter.add_unsplit((now() - context.arrival) / 1000)
+
+    def begin(self, context: RequestContext, result: SchedulingResult) -> None:
+        """Take off that work what the caches of its first engines have."""
+        prompt, tracker = self.prompt_of(context), self.ledgers.tracker
+        if not (context.request.generates and (result.cached or prompt.items)):
+            return
+        if result.encoders:
+            given = ((item, result.encoder_of.get(item.id)) for item in prompt.items)
+            new = [item for item, encoder in given if encoder and item.id not in tracker.of(encoder).items.sizes]
+        else:
+            new = tracker.of(result.prompt_engine).uncached(prompt.items, result.cached)
+        if not context.request.needs_one_engine:
+            self.ledgers.meter.discount(prompt, result.cached, sum(item.encode_work for item in new))
+        context.stats.cached_tokens = result.cached
+        context.stats.item_tokens = [item.tokens for item in prompt.items if item.end > result.cached]
+
     def expects_metadata(self, prompt: Prompt) -> bool:
         return not any(item.modality in self._sent_as_bytes for item in prompt.items)
 
@@ -129,6 +157,7 @@ class Predictor:
     def read_usage(self, context: RequestContext, attempt: Attempt, response: JsonResponse) -> None:
         prompt_tokens, attempt.output = response.tokens()
         if prompt_tokens and context.reading and context.stages != UNSPLIT:
+            context.stats.correct_tokens(prompt_tokens)
             self._counter.learn(context.reading.text_bytes, context.reading.items, prompt_tokens)
 
     def complete(self, context: RequestContext, attempt: Attempt, events: int = 0) -> None:

@@ -68,6 +68,7 @@ class SpeedEstimator:
         self._covariance = [[_first_covariance(row, column) for column in range(size)] for row in range(size)]
         self._faded_at: float | None = None
         self._learns_from = -math.inf
+        self.calls = 0
         self.of: dict[Role, Work] = dict.fromkeys(ROLES, START)
 
     def learn(self, role: Role, work: Sequence[float], took: float, now: float) -> None:
@@ -75,6 +76,7 @@ class SpeedEstimator:
         if now < self._learns_from or took <= 0:
             return
         self._learns_from = max(self._learns_from, now - _BURST * _LEARNS_EVERY) + _LEARNS_EVERY
+        self.calls += 1
         self._fade(now)
         times = [amount * speed for amount, speed in zip(work, self.of[role], strict=True)]
         predicted = sum(times)

@@ -71,4 +71,5 @@ class AdminRoutes:
         return msgspec.structs.replace(self._verifier.verify(), attainment=self._metrics.latency.attainment())
 
     def _demand(self) -> Demand:
-        return Demand({role: self._in_flight.of_pool(role) for role in sorted(self._roles)}, self._in_flight.by_pod())
+        pools: dict[str, float] = {role: self._in_flight.of_pool(role) for role in sorted(self._roles)}
+        return Demand(pools, self._in_flight.by_pod(), self._ledgers.meter.total, self._ledgers.timings())

@@ -12,8 +12,11 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from epd_connector.contracts.routes import Loaded
+from epd_connector.contracts.work import Speeds, Timings
 from epd_router.prediction.ledger import Event, Ledger
 from epd_router.prediction.load import LoadTracker
+from epd_router.prediction.work_meter import WorkMeter
 from epd_router.state.endpoints import EndpointRegistry
 
 SILENT_AFTER = 5000.0
@@ -45,6 +48,7 @@ class Ledgers:
 
     def __init__(self, endpoints: EndpointRegistry) -> None:
         self.id, self.tracker = secrets.token_hex(8), LoadTracker()
+        self.meter, self._loaded = WorkMeter(self.tracker), Loaded()
         self._endpoints, self._peers = endpoints, dict[str, _Peer]()
         self.own, self.next_call = self._new_ledger(), itertools.count(1).__next__
         self.listeners: list[Callable[[Event], None]] = []
@@ -53,6 +57,14 @@ class Ledgers:
     @property
     def peers(self) -> int:
         return len(self._peers)
+
+    def timings(self) -> Timings | None:
+        """Return what has been learned, if anything. A decode pool at zero keeps the limits that it last had."""
+        engines, learned = self._endpoints.targets.values(), self.tracker.speeds
+        self._loaded = next((one.description.loaded for one in engines if one.role == "decode"), self._loaded)
+        speeds: dict[str, Speeds] = {role: Speeds(*each) for role, each in learned.of.items()}
+        limits = max(1, self._loaded.kv_tokens), max(1, self._loaded.max_requests)
+        return Timings(speeds, *limits, learned.calls) if learned.calls else None
 
     def record(self, event: Event) -> None:
         self.own.record(event, now())

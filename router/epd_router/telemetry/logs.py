@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from epd_connector.contracts.work import Timings
+
 
 def _line(level: str, message: str, **fields: object) -> str:
     return msgspec.json.encode({"time": datetime.now(UTC), "level": level, "message": message, **fields}).decode()
@@ -24,6 +26,10 @@ def configure_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+def log_timings(timings: Timings) -> None:
+    sys.stderr.write(_line("info", "timings", timings=timings) + "\n")
 
 
 def log_request(**fields: object) -> None:

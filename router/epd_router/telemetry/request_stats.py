@@ -1,7 +1,7 @@
 """Request stats record what became of one request, for its response's headers, its log line and the metrics."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +47,9 @@ class RequestStats:
     written = 0
     """About how many tokens all its sequences have."""
     refusal = ""
+    prompt_tokens = cached_tokens = 0
+    item_tokens: Sequence[int] = ()
+    """These three are estimates, but for a count that `usage` gave. Items in the cached tokens are left out."""
 
     def __init__(self, tenant: Tenant = _NOBODY) -> None:
         self.tenant, self.arrival = tenant, time.perf_counter()
@@ -93,8 +96,15 @@ class RequestStats:
         if report.failure:
             self.fallbacks.setdefault("encode" if link == "embeddings" else "prefill", report.failure)
 
+    def correct_tokens(self, prompt: int) -> None:
+        """Take the prompt's true count, and bring its estimated parts into proportion."""
+        if self.prompt_tokens:
+            scale, self.prompt_tokens = prompt / self.prompt_tokens, prompt
+            self.cached_tokens = int(scale * self.cached_tokens)
+            self.item_tokens = [round(scale * tokens) for tokens in self.item_tokens]
+
     def summary(self) -> dict[str, object]:
-        summary = {
+        summary: dict[str, object] = {
             "tenant": self.tenant.name,
             "queued": round(self.queued, 4),
             "route": self.route(),
@@ -102,7 +112,16 @@ class RequestStats:
             "fallbacks": self.fallbacks,
             "skipped": self.skipped,
         }
-        return {**summary, "migrations": self.migrations} if self.migrations else {**summary}
+        if self.refusal:
+            summary["refusal"] = self.refusal
+        if self.prompt_tokens:
+            summary["tokens"] = {
+                "prompt": self.prompt_tokens,
+                "cached": self.cached_tokens,
+                "items": self.item_tokens,
+                "output": self.written,
+            }
+        return {**summary, "migrations": self.migrations} if self.migrations else summary
 
     def headers(self) -> dict[str, str]:
         headers = {"x-epd-route": self.route()}

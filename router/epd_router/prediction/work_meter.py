@@ -1,0 +1,36 @@
+"""The work meter sums the work that requests bring, in tokens. The operator sizes pools to `spec.slo` by it.
+
+A request counts in full when it arrives, so one that waits or is refused counts too. What caches save it is known only
+once it has its engines, and is taken off then.
+"""
+
+from epd_connector.contracts.work import Workload
+from epd_router.prediction.load import CONTEXT_OF_A_STREAM, LoadTracker
+from epd_router.prediction.prompt import Prompt
+
+
+class WorkMeter:
+    """This has the sums in `total`, since the router started."""
+
+    def __init__(self, tracker: LoadTracker) -> None:
+        self._tracker, self.total = tracker, Workload()
+
+    def add(self, prompt: Prompt) -> None:
+        total, prefill, output = self.total, prompt.prefill_work(0), self._tracker.output_of(prompt)
+        total.requests += 1
+        total.encode += sum(item.encode_work for item in prompt.items)
+        total.prefill += prefill
+        total.prefill_squared += prefill**2
+        total.output += output
+        total.context += output * (self._tracker.context_of(prompt) + CONTEXT_OF_A_STREAM)
+
+    def add_unsplit(self, seconds: float) -> None:
+        self.total.requests += 1
+        self.total.unsplit += seconds
+
+    def discount(self, prompt: Prompt, cached: int, encode: float) -> None:
+        """Leave of a request's work only the prompt after `cached` tokens, and so much for the tower."""
+        total, whole, left = self.total, prompt.prefill_work(0), prompt.prefill_work(cached)
+        total.encode -= sum(item.encode_work for item in prompt.items) - encode
+        total.prefill -= whole - left
+        total.prefill_squared -= whole**2 - left**2
