@@ -429,7 +429,7 @@ spec:
                     minimum: 1
                     type: integer
                   autoscaling:
-                    description: 'In place of replicas: the operator scales the pool on its work in flight.'
+                    description: 'In place of replicas: the operator scales the pool, to spec.slo or on its work in flight.'
                     required:
                     - maxReplicas
                     type: object
@@ -446,7 +446,8 @@ spec:
                         minimum: 1
                         type: integer
                       targetInFlight:
-                        description: 'The work for one pod: requests in flight, or for an encoder, items. Default: 32.'
+                        description: 'The work for one pod: requests in flight, or an encoder''s items. Left out: sized to
+                          spec.slo, or else 32.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -643,7 +644,7 @@ spec:
                     minimum: 1
                     type: integer
                   autoscaling:
-                    description: 'In place of replicas: the operator scales the pool on its work in flight.'
+                    description: 'In place of replicas: the operator scales the pool, to spec.slo or on its work in flight.'
                     required:
                     - maxReplicas
                     type: object
@@ -660,7 +661,8 @@ spec:
                         minimum: 1
                         type: integer
                       targetInFlight:
-                        description: 'The work for one pod: requests in flight, or for an encoder, items. Default: 32.'
+                        description: 'The work for one pod: requests in flight, or an encoder''s items. Left out: sized to
+                          spec.slo, or else 32.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -856,7 +858,7 @@ spec:
                     minimum: 1
                     type: integer
                   autoscaling:
-                    description: 'In place of replicas: the operator scales the pool on its work in flight.'
+                    description: 'In place of replicas: the operator scales the pool, to spec.slo or on its work in flight.'
                     required:
                     - maxReplicas
                     type: object
@@ -873,7 +875,8 @@ spec:
                         minimum: 1
                         type: integer
                       targetInFlight:
-                        description: 'The work for one pod: requests in flight, or for an encoder, items. Default: 32.'
+                        description: 'The work for one pod: requests in flight, or an encoder''s items. Left out: sized to
+                          spec.slo, or else 32.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -1781,6 +1784,12 @@ spec:
                     pattern: ^(?:(?:([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|us|ns|h|m|s))+|[0-9]+(?:\.[0-9]*)?|\.[0-9]+)$
                     x-kubernetes-preserve-unknown-fields: true
                 nullable: true
+              maxAccelerators:
+                description: 'The most accelerators for all pools together, which the autoscaled ones share by need. Left
+                  out: no limit.'
+                maximum: 2147483647
+                minimum: 1
+                type: integer
               security:
                 description: Who may reach the pods, how they recognise each other, and how they protect what they exchange.
                 type: object
@@ -2138,6 +2147,9 @@ spec:
                       description: True while the pool keeps the runtime image of an earlier operator. Its next restart by
                         the spec ends that.
                       type: boolean
+                    scaling:
+                      description: Why a pool with autoscaling has its size. The figures are at most a minute old.
+                      type: string
                 description: The pods of each pool.
                 type: object
                 nullable: true
@@ -2172,6 +2184,9 @@ spec:
                     description: True while the pool keeps the runtime image of an earlier operator. Its next restart by the
                       spec ends that.
                     type: boolean
+                  scaling:
+                    description: Why a pool with autoscaling has its size. The figures are at most a minute old.
+                    type: string
               pods:
                 description: Ready and wanted pods of every pool and the router, on one line.
                 type: string

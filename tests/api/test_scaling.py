@@ -70,7 +70,7 @@ def test_work_is_summed_over_the_routers_the_idlest_pod_goes_and_a_silent_router
         with reporting(plane, namespace, second, "127.0.1.2", tmp_path / "demand"):
             until(lambda: len(namespace.list("pods", "epd.dev/role=decode")) == 1, "the pool to shrink")
     assert namespace.get(f"pod/{older['metadata']['name']}") is None
-    scaled = [message.partition(",")[0] for _, reason, message in namespace.events() if reason == "Scaled"]
+    scaled = [message.partition(":")[0] for _, reason, message in namespace.events() if reason == "Scaled"]
     assert sorted(scaled) == ["decode from 1 to 2", "decode from 2 to 1"]
 
 

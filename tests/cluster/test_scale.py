@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,23 @@ def test_a_request_to_a_cluster_at_zero_is_served_and_load_takes_the_pool_to_two
             elastic.change(decode={"autoscaling": {"minReplicas": 1}})
     (stayed,) = elastic.pods("decode")
     assert "controller.kubernetes.io/pod-deletion-cost" in stayed["metadata"]["annotations"]
+
+
+def test_a_pool_grows_and_shrinks_from_the_targets_alone(cluster, elastic):
+    def why():
+        return elastic.get()["status"]["pools"]["decode"].get("scaling", "")
+
+    elastic.change(slo={"ttft": "30s"}, decode={"autoscaling": {"targetInFlight": None}})
+    elastic.wait_for("Progressing", 120, status="False")
+    with elastic.service() as service:
+        expected = service.ask(ASKED)
+        with clients(service, 8, expected):
+            until(lambda: size(elastic) == (2, 2), "a second pod", 400)
+            assert "engines busy, and need" in why()
+        until(lambda: size(elastic) == (1, 1) and len(elastic.pods("decode")) == 1, "one pod again", 400)
+    events = cluster.kubectl("get", "events", "--field-selector=reason=Scaled", "--output=jsonpath={..message}").stdout
+    assert set(re.findall(r"decode from (\d to \d): [\d.]+ requests a second keep", events)) == {"1 to 2", "2 to 1"}
+    elastic.change(slo=None)
 
 
 def test_a_tenants_keys_rotate_in_a_running_router_pod(cluster, elastic):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from epd_connector.contracts.labels import ROLES, Role
-from epd_operator.api.base import KEEP_NULL, Image, Section
+from epd_operator.api.base import KEEP_NULL, Count, Image, Section
 from epd_operator.api.caches import EncoderCache, KVCache
 from epd_operator.api.containers import NameRef
 from epd_operator.api.engines import Engine, Model, Pool
@@ -48,6 +48,9 @@ class Spec(Section):
     slo: Slo = Slo()
     """Latency targets, which the router meets for as many requests as it can. Left out: it seeks the least delay."""
 
+    max_accelerators: Count | None = None
+    """The most accelerators for all pools together, which the autoscaled ones share by need. Left out: no limit."""
+
     security: Security = Security()
     """Who may reach the pods, how they recognise each other, and how they protect what they exchange."""
 
@@ -71,6 +74,10 @@ class Spec(Section):
     def pools(self) -> dict[Role, Pool]:
         pools = zip(ROLES, (self.encoder, self.prefill, self.decode), strict=True)
         return {role: pool for role, pool in pools if pool}
+
+    def scales_to_slo(self, role: Role) -> bool:
+        scaling = self.pools[role].autoscaling
+        return bool(scaling and not scaling.target_in_flight and (self.slo.ttft or self.slo.tpot))
 
     def args_of(self, role: Role) -> list[str]:
         """Return the user's flags for a pool: those of every engine, and then its own."""

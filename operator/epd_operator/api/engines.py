@@ -11,6 +11,8 @@ from epd_operator.api.pod_template import PodTemplate
 from epd_operator.api.storage import ModelVolume
 from epd_operator.api.units import Duration
 
+USUAL_IN_FLIGHT = 32
+
 Ranks = Annotated[int, Field(ge=1, le=256)]
 Pods = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
@@ -147,7 +149,7 @@ class Rollout(Section):
 
 
 class Autoscaling(Section):
-    """This section has the operator scale a pool on its work in flight."""
+    """This section has the operator scale a pool, to the latency targets or on its work in flight."""
 
     min_replicas: Pods = 1
     """The fewest pods. With 0, a request that no other engine can serve waits for the pool to start."""
@@ -155,11 +157,15 @@ class Autoscaling(Section):
     max_replicas: Count
     """The most pods."""
 
-    target_in_flight: Count = 32
-    """The work for one pod: requests in flight, or for an encoder, items."""
+    target_in_flight: Count | None = None
+    """The work for one pod: requests in flight, or an encoder's items. Left out: sized to spec.slo, or else 32."""
 
     stabilization_window: Duration = 300
     """How long the work must have been low before a pod is stopped."""
+
+    @property
+    def in_flight_target(self) -> int:
+        return self.target_in_flight or USUAL_IN_FLIGHT
 
 
 class Pool(Section):
@@ -169,7 +175,7 @@ class Pool(Section):
     """How many pods. Left out: starts at 1, then belongs to whoever scales the Deployment."""
 
     autoscaling: Autoscaling | None = None
-    """In place of replicas: the operator scales the pool on its work in flight."""
+    """In place of replicas: the operator scales the pool, to spec.slo or on its work in flight."""
 
     parallelism: Parallelism = Parallelism()
     """How each engine divides the model among its accelerators."""

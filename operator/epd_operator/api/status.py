@@ -60,6 +60,9 @@ class Pods(_Reported):
     older_runtime: bool | None = None
     """True while the pool keeps the runtime image of an earlier operator. Its next restart by the spec ends that."""
 
+    scaling: str | None = None
+    """Why a pool with autoscaling has its size. The figures are at most a minute old."""
+
 
 class Connectors(_Reported):
     """This section names the connectors that are in use."""

@@ -47,6 +47,8 @@ def screen(cluster: Object, events: Sequence[Object], now: datetime, width: int)
     if pods := reported_pods(cluster):
         rows = [_pool(role, pods[role]) for role in EVERY_ROLE if role in pods]
         yield from ("", *columns(["POOL", "READY", "UPDATED", "REVISION", "RUNTIME"], rows))
+        for role in (role for role in EVERY_ROLE if "scaling" in pods.get(role, {})):
+            yield from textwrap.wrap(f"{role}: {pods[role]['scaling']}", width, subsequent_indent="  ")
     if conditions:
         rows = [
             [each["type"], each["status"], each["reason"], _age(each["lastTransitionTime"], now)] for each in conditions

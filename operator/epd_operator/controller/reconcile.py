@@ -297,6 +297,7 @@ class Reconciliation:
             acted_on=acted_on,
             waiting=pending.changes,
             commits=self._commits,
+            scaling=state.autoscaler.reasons,
             default_image=self._installation.runtime_image,
             last_valid=self._valid,
             attainment=state.attainment.percent if has_slo else None,

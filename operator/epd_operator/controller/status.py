@@ -177,10 +177,13 @@ def build_status(
     default_image: str = "",
     last_valid: LastValid | None = None,
     attainment: int | None = None,
+    scaling: Mapping[str, str] | None = None,
 ) -> Object:
     """Return the status. `acted_on` is a generation of the spec, and `waiting` the roles that lack it yet."""
     metadata = cluster["metadata"]
-    pods = {role: _pods(each, role in waiting, default_image) for role, each in workloads.items()}
+    pods = {
+        role: _pods(each, role in waiting, default_image, (scaling or {}).get(role)) for role, each in workloads.items()
+    }
     pools = {role: counts for role, counts in pods.items() if role != "router"}
     summary = " ".join(f"{role[0].upper()}:{counts.ready_replicas}/{counts.replicas}" for role, counts in pods.items())
     connectors = {
@@ -222,7 +225,7 @@ def _condition(cluster: Object, name: str, condition: Condition, now: datetime) 
     )
 
 
-def _pods(workload: Workload, is_waiting: bool, default_image: str) -> Pods:
+def _pods(workload: Workload, is_waiting: bool, default_image: str, scaling: str | None) -> Pods:
     revision = workload.revision
     is_older = revision and not revision.spec.get("runtimeImage") and revision.default_image != default_image
     return Pods(
@@ -233,4 +236,5 @@ def _pods(workload: Workload, is_waiting: bool, default_image: str) -> Pods:
         ready_revision=workload.ready_revision,
         runtime_image=revision.runtime_image if revision else None,
         older_runtime=True if is_older else None,
+        scaling=scaling,
     )

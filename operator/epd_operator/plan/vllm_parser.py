@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +67,14 @@ class Flag:
     @property
     def value(self) -> str:
         return self.values[0] if self.values else ""
+
+    @property
+    def amount(self) -> int | None:
+        """Return a whole number that may have a suffix: 1k is 1,000, and 1K is 1,024."""
+        if not (found := re.fullmatch(r"(\d{1,19}(?:\.\d{1,9})?)([kmgtKMGT]?)", self.value)):
+            return None
+        power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
+        return math.ceil(float(found[1]) * math.pow(1024 if found[2].isupper() else 1000, power))
 
     @property
     def number(self) -> float | None:

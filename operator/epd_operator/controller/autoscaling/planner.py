@@ -6,7 +6,7 @@ has not reported.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from epd_operator.api.engines import Autoscaling
@@ -48,29 +48,52 @@ class History:
     loading_since: float | None = None
     """This is when pods were last added, while some are not ready."""
 
+    def lasts_until(self, now: float) -> bool:
+        return 0 <= now - self.at <= LONGEST_GAP
+
 
 def decide(
     policy: Autoscaling, history: History, now: float, *, replicas: int, ready: int, work: float, is_complete: bool
 ) -> tuple[int, History]:
     """Return the count and the new history. `work` sums the routers that responded, and `is_complete` says all did."""
-    is_fresh = not 0 <= now - history.at <= LONGEST_GAP
-    if is_fresh:
-        history = History(ready=ready, loading_since=now if ready < replicas else None)
-    ready = min(ready, replicas)
+    ready, excess = min(ready, replicas), None
+    if work > _most_work(policy, replicas):
+        goes_on = history.excess and history.lasts_until(now) and ready <= history.ready
+        excess = history.excess if goes_on else _Excess(now, work)
+    wanted = _growth(policy, excess, now, replicas, ready, work), enough_for(policy, work)
+    count, history = stabilize(policy, history, now, replicas, ready, *wanted, is_complete=is_complete)
+    return count, replace(history, excess=excess)
+
+
+def enough_for(policy: Autoscaling, work: float) -> int:
+    """Return the count that a pool may shrink to with this work in flight."""
+    return _pods_for(policy, work / (1 - HEADROOM))
+
+
+def stabilize(
+    policy: Autoscaling,
+    history: History,
+    now: float,
+    replicas: int,
+    ready: int,
+    least: int,
+    enough: int,
+    *,
+    is_complete: bool,
+) -> tuple[int, History]:
+    """Return the count and the new history, for a pool that must grow to `least` pods and may shrink to `enough`."""
+    if is_fresh := not history.lasts_until(now):
+        history = History(loading_since=now if ready < replicas else None)
+    ready, grown = min(ready, replicas), _clamped(policy, max(replicas, least))
     is_loading = history.loading_since is not None and now - history.loading_since < LONGEST_LOAD
 
-    excess = None
-    if work > _most_work(policy, replicas):
-        excess = history.excess if history.excess and ready <= history.ready else _Excess(now, work)
-    grown = _clamped(policy, max(replicas, _growth(policy, excess, now, replicas, ready, work)))
-
     is_kept = is_fresh or not is_complete or is_loading or grown > replicas
-    needed = grown if is_kept else min(grown, _pods_for(policy, work / (1 - HEADROOM)))
+    needed = grown if is_kept else min(grown, enough)
     needs = _remember(policy, history.needs, _Need(now, needed))
     wanted = _clamped(policy, min(grown, needs[0].pods))
 
     loading_since = now if wanted > replicas else history.loading_since if is_loading and ready < wanted else None
-    return wanted, History(now, ready, needs, excess, loading_since)
+    return wanted, History(now, ready, needs, None, loading_since)
 
 
 def _growth(policy: Autoscaling, excess: _Excess | None, now: float, replicas: int, ready: int, work: float) -> int:
@@ -92,11 +115,11 @@ def _remember(policy: Autoscaling, needs: tuple[_Need, ...], latest: _Need) -> t
 
 
 def _most_work(policy: Autoscaling, replicas: int) -> float:
-    return replicas * policy.target_in_flight * (1 + TOLERANCE)
+    return replicas * policy.in_flight_target * (1 + TOLERANCE)
 
 
 def _pods_for(policy: Autoscaling, work: float) -> int:
-    return math.ceil(work / policy.target_in_flight)
+    return math.ceil(work / policy.in_flight_target)
 
 
 def _clamped(policy: Autoscaling, pods: int) -> int:

@@ -15,6 +15,7 @@ import msgspec
 
 from epd_connector.contracts.keys import ClusterKey
 from epd_connector.contracts.routes import DEMAND_PATH, Demand
+from epd_connector.contracts.work import Timings, Workload
 from epd_operator.controller.conditions import Fault
 from epd_operator.kube.objects import is_terminating, name_of, role_of, url_of
 from epd_operator.render import Object
@@ -71,6 +72,10 @@ class DemandReport:
     pods: Mapping[str, int] = field(default_factory=dict)
     is_complete: bool = False
     taken: float = 0
+    workload: Workload = field(default_factory=Workload)
+    """Summed over all polls so far."""
+    timings: Timings | None = None
+    """Those of the router that has learned from the most calls."""
 
 
 class DemandWatch:
@@ -83,6 +88,7 @@ class DemandWatch:
         self._report = DemandReport()
         self._silent: dict[str, float] = {}
         """These routers do not respond, and have not since the time given."""
+        self._workload, self._workloads = Workload(), dict[str, Workload]()
 
     def follow(self, routers: list[Router]) -> DemandReport:
         """Poll these routers from now on, and return the latest report without waiting."""
@@ -101,7 +107,7 @@ class DemandWatch:
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self._task, self._report, self._silent = None, DemandReport(), {}
+        self._task, self._report, self._silent, self._workloads = None, DemandReport(), {}, {}
 
     async def _poll(self) -> NoReturn:
         while True:
@@ -116,6 +122,19 @@ class DemandWatch:
                     pods[name] += calls
             missing = [router.name for router, response in zip(routers, responses, strict=True) if not response]
             self._silent = {name: self._silent.get(name, start) for name in missing}
-            self._report = DemandReport(dict(pools), dict(pods), bool(routers) and not missing, start)
+            self._add_work(dict(zip((router.name for router in routers), responses, strict=True)))
+            learned = [response.timings for response in responses if response and response.timings]
+            timings, is_complete = (
+                max(learned, key=lambda each: each.calls, default=None),
+                bool(routers) and not missing,
+            )
+            self._report = DemandReport(dict(pools), dict(pods), is_complete, start, self._workload, timings)
             self._notify()
             await asyncio.sleep(_PERIOD)
+
+    def _add_work(self, responses: Mapping[str, Demand | None]) -> None:
+        """Add what came since the last poll. A router that missed it, or has restarted, adds nothing for a poll."""
+        earlier, self._workloads = self._workloads, {name: one.workload for name, one in responses.items() if one}
+        for name, workload in self._workloads.items():
+            if name in earlier and workload.requests >= earlier[name].requests:
+                self._workload = self._workload.plus(workload.plus(earlier[name], -1))

@@ -54,11 +54,26 @@ def one_thing_scales_a_pool(spec: Spec, role: Role) -> Iterator[FieldError]:
         yield FieldError(f"spec.{role}.replicas", "cannot stand beside autoscaling; keep one")
     if scaling.min_replicas > scaling.max_replicas:
         yield FieldError(f"spec.{role}.autoscaling.minReplicas", f"is above maxReplicas, {scaling.max_replicas}")
-    if scaling.target_in_flight >= (most := spec.router.limits.max_in_flight) * (spec.router.replicas or 1):
+    most = spec.router.limits.max_in_flight
+    if not spec.scales_to_slo(role) and scaling.in_flight_target >= most * (spec.router.replicas or 1):
         yield warning(
             f"spec.{role}.autoscaling.targetInFlight",
             f"may never be passed, as a router takes {most} requests; lower it, or raise router.limits.maxInFlight",
         )
+
+
+def the_budget_holds_the_smallest_pools(spec: Spec) -> Iterator[FieldError]:
+    if not spec.max_accelerators:
+        return
+    least = {
+        role: pool.parallelism.ranks * max(1, pool.autoscaling.min_replicas if pool.autoscaling else pool.replicas or 1)
+        for role, pool in spec.pools.items()
+    }
+    if not any(pool.autoscaling for pool in spec.pools.values()):
+        yield FieldError("spec.maxAccelerators", "limits only autoscaling, which no pool has; add that, or remove it")
+    elif sum(least.values()) > spec.max_accelerators:
+        terms = " + ".join(f"{count} for {role}" for role, count in least.items())
+        yield FieldError("spec.maxAccelerators", f"is below what the pools take at their smallest, {terms}; raise it")
 
 
 def sleeping_is_enabled_first(spec: Spec) -> Iterator[FieldError]:

@@ -132,12 +132,8 @@ def _taken_by_vllm(spec: Spec, role: Role) -> Iterator[tuple[str, int]]:
     space = env_value(spec, role, "VLLM_CPU_KVCACHE_SPACE")
     if space and re.fullmatch(r"\d{1,9}", space.value):
         yield "VLLM_CPU_KVCACHE_SPACE", ranks * int(space.value) * _GIB
-    elif size := re.fullmatch(
-        rf"(?P<number>{_NUMBER})(?P<unit>[kmgtKMGT]?)", values.get("--kv-cache-memory-bytes", "")
-    ):
-        base = 1024 if size["unit"].isupper() else 1000
-        unit = base ** ("kmgt".index(size["unit"].lower()) + 1) if size["unit"] else 1
-        yield "--kv-cache-memory-bytes", ranks * math.ceil(float(size["number"]) * unit)
+    elif (flag := flags_of(spec, role).last("--kv-cache-memory-bytes")) and flag.amount:
+        yield "--kv-cache-memory-bytes", ranks * flag.amount
 
 
 def buffers_fit_the_limit(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:

@@ -1,0 +1,87 @@
+"""Works out how many engines each pool needs for `spec.slo`, from rates of work and the speeds that routers learned.
+
+Work times speed is the engines' time that a stage takes. Each pool needs spare time on top of its own:
+
+- Items and prompts queue. The spare time keeps 19 in 20 of their waits within half of `slo.ttft`.
+- An engine that responds reads the weights in each step, in the time that its other work leaves. The spare time keeps
+  the steps within `slo.tpot`, and so few streams open that they fit the KV cache and the batch.
+
+Where the router gives what a pool cannot take to another, the same is done here.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from epd_connector.contracts.labels import Role
+from epd_connector.contracts.work import Timings, Workload
+from epd_operator.api.cluster import Spec
+from epd_operator.api.engines import USUAL_IN_FLIGHT
+from epd_operator.api.router import Slo
+
+_OF_A_LIMIT = 0.8
+"""The share of the target, the KV cache and the batch that the mean may take."""
+_LEAST_BUSY = 0.25
+"""No target is bought with engines that work less than this. One that a step alone all but misses is given up."""
+_BY_CHANCE = 0.3
+"""Times the root of the streams' work, as their number varies from second to second."""
+_RARELY = math.log(20)
+_USUAL_WAIT = 1.0
+"""In seconds, without a target for the first token."""
+
+
+class Need(NamedTuple):
+    """Says how many engines a pool needs, and why."""
+
+    engines: float
+    busy: float
+    """The engines' time that its work takes."""
+    spare_for: str
+
+
+def needs(rates: Workload, timings: Timings, spec: Spec, most: Mapping[Role, float]) -> dict[Role, Need]:
+    """Return each pool's need. `most` has the pools, with the engines that each can have."""
+    speeds, slo, fallback, found = timings.speeds, spec.slo, spec.router.fallback, dict[Role, Need]()
+    may_skip = {"encoder": fallback.encode, "prefill": fallback.prefill, "decode": fallback.decode}
+    reader = speeds["prefill" if "prefill" in most else "decode"]
+    typical = reader.prefill * rates.prefill_squared / rates.prefill / 1000 if rates.prefill else 0.0
+    for_waits = _RARELY * typical / (slo.ttft or 2 * _USUAL_WAIT)
+
+    def queueing(busy: float) -> Need:
+        return Need(busy + min(for_waits, 2 * math.sqrt(busy)), busy, "slo.ttft" if slo.ttft else "short waits")
+
+    def left_over(role: Role) -> float:
+        """Return the share of the pool's work that it cannot take, and that another may."""
+        is_over = found[role].engines > most[role] and spec.router.split == "auto" and may_skip[role]
+        return 1 - most[role] / found[role].engines if is_over else 0.0
+
+    encode = rates.encode
+    if "encoder" in most:
+        found["encoder"] = queueing(encode * speeds["encoder"].encode / 1000)
+        encode *= left_over("encoder")
+    prompts = (encode * reader.encode + rates.prefill * reader.prefill) / 1000
+    if "prefill" in most:
+        found["prefill"] = queueing(prompts)
+        prompts *= left_over("prefill")
+    found["decode"] = _responding(rates, timings, slo, queueing(prompts))
+    if "prefill" in most and (more := left_over("decode") * found["decode"].engines):
+        own = found["prefill"]
+        found["prefill"] = Need(own.engines + more, own.busy + left_over("decode") * found["decode"].busy, "decode")
+    return found
+
+
+def _responding(rates: Workload, timings: Timings, slo: Slo, prompts: Need) -> Need:
+    speeds = timings.speeds["decode"]
+    step, reading = speeds.step / 1000, rates.context * speeds.context / 1000
+    busy = prompts.busy + reading + rates.unsplit / USUAL_IN_FLIGHT
+    spare = {
+        "the KV cache": step * rates.context / (_OF_A_LIMIT * timings.kv_tokens),
+        "--max-num-seqs": step * rates.output / (_OF_A_LIMIT * timings.max_requests),
+    }
+    if slo.tpot:
+        in_reach = max(0.0, min(1.0, (1 - step / slo.tpot) / (1 - _OF_A_LIMIT)))
+        spare["slo.tpot"] = in_reach * (busy / max(_LEAST_BUSY, 1 - step / (_OF_A_LIMIT * slo.tpot)) - busy)
+    reason = max(spare, key=spare.__getitem__)
+    for_prompts = prompts.engines - prompts.busy
+    engines = busy + spare[reason] + for_prompts + _BY_CHANCE * math.sqrt(reading)
+    return Need(engines, busy, prompts.spare_for if for_prompts > spare[reason] else reason)
