@@ -17,6 +17,8 @@ RUN python3 -m venv /tools \
     && /tools/bin/hatchling build --target wheel \
     && python3 -m venv --without-pip /opt/epd \
     && /tools/bin/pip --python /opt/epd/bin/python install --constraint constraints.txt dist/*.whl
+# Every engine's node pulls this image, and only `epd plan --plot` needs these.
+RUN /tools/bin/pip --python /opt/epd/bin/python uninstall --yes matplotlib contourpy fonttools kiwisolver numpy
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/epd /opt/epd

@@ -22,9 +22,10 @@ from benchmarks.grid.cells import TRACES, trace_files
 from benchmarks.table import Paired, Row, Share
 from epd_connector.contracts.router_config import Slo
 from epd_router.prediction.prompt import Prompt
+from epd_simulator import traces
 from epd_simulator.cluster import Cluster, Layout
 from epd_simulator.hardware import Curve, Hardware, Model
-from epd_simulator.workloads import Request, Session, read_mooncake
+from epd_simulator.workloads import Request, Session
 from rig.namespace import private_network
 
 WORKERS, RUNS = 8, 5
@@ -75,7 +76,7 @@ UNITS = "%", "ms", "ms", "ms"
 
 def run() -> list[Row | Share | Paired]:
     if not (trace := trace_files().get("Mooncake")):
-        print(f"Nothing is measured: set TRACES to a folder with a {TRACES['Mooncake'][0]} trace.", file=sys.stderr)
+        print(f"Nothing is measured: set TRACES to a folder with a {TRACES['Mooncake']} trace.", file=sys.stderr)
         return []
     install([dynamo.STEP])
     their_round_robin, *their_runs = replay(trace, ["round_robin", *["kv_router"] * RUNS])
@@ -109,11 +110,11 @@ def replay(trace: Path, modes: Sequence[str]) -> list[Figures]:
 
 def read_sessions(trace: Path) -> list[Session]:
     """Return the trace's requests at their recorded times, and to be cached as in Dynamo's replay."""
-    with trace.open(encoding="utf-8-sig") as lines:
-        times = sorted(json.loads(line)["timestamp"] for line in lines if line.strip())
+    with trace.open("rb") as stream:
+        rows = traces.read_trace(stream)
     return [
-        Session((time - times[0]) / 1000, [_in_whole_blocks(session.requests[0], response_hash=-number)])
-        for number, (time, session) in enumerate(zip(times, read_mooncake(trace), strict=True), 1)
+        Session(row.seconds - rows[0].seconds, [_in_whole_blocks(session.requests[0], response_hash=-number)])
+        for number, (row, session) in enumerate(zip(rows, traces.sessions_of(rows, len(rows)), strict=True), 1)
     ]
 
 

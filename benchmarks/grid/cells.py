@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.grid.baselines import policy
 from epd_connector.contracts.router_config import Slo
-from epd_simulator import workloads
+from epd_simulator import traces, workloads
 from epd_simulator.cluster import Cluster, Layout
 from epd_simulator.goodput import COUNTED, Window, goodput, strain
 from epd_simulator.hardware import Hardware
@@ -31,10 +31,7 @@ DRAWS: dict[str, workloads.Draw] = {
     "screen agent": Conversation(turns=10, text=100, image_tokens=880, output=100),
 }
 BETWEEN_TURNS = 3
-TRACES = {
-    "ServeGen": ("servegen*.csv", workloads.read_servegen),
-    "Mooncake": ("mooncake*.jsonl", workloads.read_mooncake),
-}
+TRACES = {"ServeGen": "servegen*.csv", "Mooncake": "mooncake*.jsonl"}
 PHASES = ("chat", "documents", "long text")
 MEDIA_HEAVY = ("documents", "mixed")
 
@@ -77,7 +74,7 @@ FLEETS = (
 def trace_files() -> dict[str, Path]:
     """Return the traces that are in the folder which TRACES names."""
     folder = os.environ.get("TRACES")
-    return {name: file for name, (pattern, _) in TRACES.items() if folder for file in Path(folder).glob(pattern)}
+    return {name: file for name, pattern in TRACES.items() if folder for file in Path(folder).glob(pattern)}
 
 
 def slo_of(fleet: Fleet, load: str) -> Slo:
@@ -94,7 +91,13 @@ def sessions_of(load: str, requests: int) -> Sequence[Session]:
 
 @functools.cache
 def _read_trace(load: str) -> Sequence[Session]:
-    return TRACES[load][1](trace_files()[load])
+    return read_sessions(trace_files()[load])
+
+
+def read_sessions(file: Path) -> Sequence[Session]:
+    with file.open("rb") as stream:
+        rows = traces.read_trace(stream)
+    return traces.sessions_of(rows, len(rows))
 
 
 @functools.cache

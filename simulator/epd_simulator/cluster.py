@@ -54,6 +54,10 @@ class Cluster:
         for router, peer in itertools.permutations(self.routers, 2):
             router.follow(peer)
 
+    @property
+    def now(self) -> float:
+        return self._environment.now
+
     def run(
         self, sessions: Sequence[Session], rate: float = 1.0, stops_at: Callable[[Outcome], bool] = lambda _: False
     ) -> list[Outcome]:

@@ -38,6 +38,8 @@ class Server:
         self.link = Link(gpus * hardware.gigabits * 1e6 / 8)
         self._threads = [0.0] * hardware.media_threads
         self._embeddings = CacheIndex(cached_tokens)
+        self.busy = self.preparing = 0.0
+        """The time that items and prompts have added to its steps, and that of its threads for media."""
 
     def _after_api_server(self, media: Sequence[PromptItem], then: Callable[[], None]) -> None:
         now = self._environment.now
@@ -45,6 +47,7 @@ class Server:
         for item in media:
             done = max(arrival, self._threads[0]) + item.tokens * self._hardware.media_time
             heapq.heapreplace(self._threads, done)
+            self.preparing += item.tokens * self._hardware.media_time
             ready = max(ready, done)
         self._environment.timeout(ready - now).callbacks.append(lambda _: then())
 
@@ -82,6 +85,7 @@ class Encoder(Server):
             batch.append(done)
         self._is_busy = bool(batch)
         if batch:
+            self.busy += time
             self._environment.timeout(time).callbacks.append(partial(self._step, batch))
 
 
@@ -141,7 +145,7 @@ class Engine(Server):
         self._is_busy = False
         self._run: tuple[float, float, float, int] | None = None
         """While it only decodes: the start, the first step's time, how much longer each is, and their number."""
-        self.preemptions = 0
+        self.preemptions = self.waits_for_blocks = self.most_admitted = 0
 
     def call(
         self,
@@ -214,6 +218,8 @@ class Engine(Server):
         self._is_busy, self._next = True, self._plan()
         time = plan.encoding + self._model.step_time(streams + plan.tokens, plan.attention, self._context, streams)
         steps = 1
+        if plan.tokens:
+            self.busy += time - (self._model.step_time(streams, 0, self._context, streams) if streams else 0)
         if plan is self._next is _NOTHING:
             while self._ends[0][3] not in self._decoding or self._ends[0][3].joined != self._ends[0][2]:
                 heapq.heappop(self._ends)
@@ -255,9 +261,11 @@ class Engine(Server):
             cached = self.cache.allocate(prompt, call.generated)
             self.cache.free += streams
             if cached is None:
+                self.waits_for_blocks += 1
                 break
             self._waiting.popleft()
             self._admitted += 1
+            self.most_admitted = max(self.most_admitted, self._admitted)
             call.computed = cached
             if call.prefill:
                 size = (prompt.tokens - cached) * self._model.kv_bytes

@@ -28,6 +28,13 @@ class Link:
     """These two count connections."""
     pulls: dict["Link", deque["_Transfer"]] = field(default_factory=dict)
     """By producer, with those that run first."""
+    sent: float = 0
+    received: float = 0
+
+    @property
+    def busy(self) -> float:
+        """Return the time that its bytes so far take, in the direction that has more."""
+        return max(self.sent, self.received) / self.bandwidth
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +61,8 @@ class Network:
         self, producer: Link, consumer: Link, size: float, on_done: Callable[[], None], *, striped: bool = False
     ) -> None:
         connections = max(1, min(MAX_TRANSFERS_PER_ENGINE, int(size // SMALLEST_STRIPE))) if striped else 1
+        producer.sent += size
+        consumer.received += size
         queue = consumer.pulls.setdefault(producer, deque())
         queue.append(_Transfer(producer, consumer, size, on_done, connections))
         if len(queue) <= MAX_TRANSFERS_PER_ENGINE:

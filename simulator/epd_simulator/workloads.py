@@ -1,13 +1,10 @@
 """A workload is a seeded list of requests, which arrive at a mean rate of one a second until they are scaled."""
 
-import csv
 import itertools
-import json
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -16,7 +13,6 @@ from epd_router.prediction.prompt import Prompt, PromptItem
 
 SPREAD = 0.5
 """The standard deviation of a size's logarithm."""
-MOONCAKE_BLOCK = 512
 
 
 class Request(Struct, frozen=True):
@@ -62,10 +58,12 @@ class Sizes:
     images: tuple[int, int] = (0, 0)
     """The fewest and the most."""
     image_tokens: int = 0
+    spread: float = SPREAD
 
     def __call__(self, generator: random.Random) -> list[Request]:
-        images = [_size(generator, self.image_tokens) for _ in range(generator.randint(*self.images))]
-        return [_unique(generator, _size(generator, self.text), images, _size(generator, self.output))]
+        images = [_size(generator, self.image_tokens, self.spread) for _ in range(generator.randint(*self.images))]
+        text, output = _size(generator, self.text, self.spread), _size(generator, self.output, self.spread)
+        return [unique_request(generator, text, images, output)]
 
 
 def mixture(shares: dict[Draw, float]) -> Draw:
@@ -100,43 +98,16 @@ class Conversation:
         return requests
 
 
-def read_servegen(file: Path) -> list[Session]:
-    """Read a CSV with the columns seconds, text_tokens, image_tokens and output_tokens. Its requests share nothing."""
-    generator = random.Random(0)
-
-    def read(row: dict[str, str]) -> tuple[float, Request]:
-        images = [int(size) for size in row["image_tokens"].split()]
-        return float(row["seconds"]), _unique(generator, int(row["text_tokens"]), images, int(row["output_tokens"]))
-
-    with file.open(encoding="utf-8-sig", newline="") as lines:
-        return _at_one_a_second(map(read, csv.DictReader(lines)))
+def _size(generator: random.Random, mean: int, spread: float = SPREAD) -> int:
+    return max(1, round(generator.lognormvariate(math.log(mean) - spread**2 / 2, spread)))
 
 
-def read_mooncake(file: Path) -> list[Session]:
-    """Read a Mooncake trace, whose `hash_ids` name the blocks of each prompt."""
-
-    def read(line: str) -> tuple[float, Request]:
-        row = json.loads(line)
-        tokens, hashes = row["input_length"], [each + 1 for each in row["hash_ids"]]
-        ends = [min(tokens, MOONCAKE_BLOCK * (index + 1)) for index in range(len(hashes))]
-        return row["timestamp"], Request(Prompt(tokens, hashes, ends), max(1, row["output_length"]))
-
-    with file.open(encoding="utf-8-sig") as lines:
-        return _at_one_a_second(map(read, filter(str.strip, lines)))
-
-
-def _at_one_a_second(rows: Iterator[tuple[float, Request]]) -> list[Session]:
-    timed = sorted(rows, key=lambda row: row[0])
-    first, scale = timed[0][0], len(timed) / (timed[-1][0] - timed[0][0])
-    return [Session((time - first) * scale, [request]) for time, request in timed]
-
-
-def _size(generator: random.Random, mean: int) -> int:
-    return max(1, round(generator.lognormvariate(math.log(mean) - SPREAD**2 / 2, SPREAD)))
-
-
-def _unique(generator: random.Random, text: int, images: list[int], output: int) -> Request:
-    ends = itertools.accumulate(images)
+def unique_request(
+    generator: random.Random, text: int, images: Sequence[int], output: int, shared: Sequence[int] = ()
+) -> Request:
+    """Return a request whose images and text no other has. Before them come runs that all have, with these ends."""
+    start = max(shared, default=0)
+    ends = [start + end for end in itertools.accumulate(images)]
     items = [PromptItem(f"{generator.getrandbits(64):016x}", "image", *each) for each in zip(images, ends, strict=True)]
-    tokens = max(1, text) + sum(images)
-    return Request(Prompt(tokens, (generator.getrandbits(60),), (tokens,), items), max(1, output))
+    tokens = start + max(1, text) + sum(images)
+    return Request(Prompt(tokens, (*shared, generator.getrandbits(60)), (*shared, tokens), items), max(1, output))

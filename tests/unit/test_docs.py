@@ -128,8 +128,8 @@ def test_a_typo_in_a_block_would_be_noticed(shown):
     assert mistakes(yaml.safe_load(shown))
 
 
-def test_the_readme_shows_the_smallest_example():
-    assert documents(README) == [yaml.safe_load((CHECKOUT / "examples/e-p-d.yaml").read_text())]
+def test_the_readme_shows_the_example_that_it_plans():
+    assert documents(README) == [yaml.safe_load((CHECKOUT / "examples/plan.yaml").read_text())]
 
 
 # Commands

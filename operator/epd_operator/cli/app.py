@@ -12,14 +12,15 @@ import typer
 
 from epd_operator.cli import offline, profile, status
 from epd_operator.cli.output import say
+from epd_operator.cli.plan.command import plan
 
 app = typer.Typer(
-    help="Check, render, run and inspect EPDCluster resources.",
+    help="Plan, check, render, run and inspect EPDCluster resources.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in offline.validate, offline.render, offline.ports, offline.run, status.status, profile.profile:
+for command in plan, offline.validate, offline.render, offline.ports, offline.run, status.status, profile.profile:
     app.command()(command)
 
 

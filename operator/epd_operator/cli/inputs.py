@@ -3,8 +3,9 @@
 import errno
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 
@@ -25,6 +26,8 @@ class Inputs:
 
     def __init__(self, announce: bool) -> None:
         self.clusters: list[EPDCluster] = []
+        self.bodies: list[dict[str, Any]] = []
+        """Those clusters as they were written."""
         self.others: list[dict[str, Any]] = []
         """Objects of other kinds."""
         self.status, self._announce = 0, announce
@@ -32,7 +35,8 @@ class Inputs:
 
     def add(self, file: str) -> None:
         try:
-            source = _read(file)
+            with opened(file) as stream:
+                source = read_source(file_name(file), stream)
         except OSError as error:
             say(f"error: cannot read {file_name(file)}: {error.strerror}")
             self.status = BAD_CALL
@@ -59,6 +63,7 @@ class Inputs:
         self._report(source, name, errors)
         if result.cluster and all(error.severity is Severity.WARNING for error in errors):
             self.clusters.append(result.cluster)
+            self.bodies.append(document.body)
             if self._announce:
                 say(f"{source.name}: {name}: valid", err=False)
 
@@ -92,10 +97,10 @@ def load(files: Sequence[str], *, announce: bool = False) -> Inputs:
     return inputs
 
 
-def _read(file: str) -> Source:
+def opened(file: str) -> AbstractContextManager[BinaryIO]:
+    """Open a file, or standard input for a dash."""
     if file != "-":
-        with Path(file).open("rb") as stream:
-            return read_source(file_name(file), stream)
+        return Path(file).open("rb")
     if sys.stdin is None:
         raise OSError(errno.EBADF, "it is closed")
-    return read_source(file_name(file), sys.stdin.buffer)
+    return nullcontext(sys.stdin.buffer)

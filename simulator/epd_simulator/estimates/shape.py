@@ -11,6 +11,7 @@ from epd_simulator.estimates.tower import Tower, read_tower
 
 __all__ = ["TYPICAL_LENGTH", "ConfigError", "Shape", "read_shape"]
 
+_SCALED_BLOCK = 128
 TYPICAL_LENGTH = 4096
 """The simulator counts memory by the token, so a window or a state is spread over a request of this length."""
 
@@ -40,6 +41,11 @@ class Shape:
         return any(isinstance(block, Recurrence) for block, _ in self.blocks)
 
     @property
+    def state_bytes(self) -> int:
+        """Return the recurrent state of one request, over all ranks."""
+        return sum(count * block.state_bytes for block, count in self.blocks if isinstance(block, Recurrence))
+
+    @property
     def weight_bytes(self) -> float:
         return self.rank_bytes(1)
 
@@ -66,6 +72,10 @@ class Shape:
 
     def allows_tensor(self, tensor: int) -> bool:
         """Say whether vLLM can split the model over that many ranks."""
+        if tensor > 1 and self.precisions.mlp.block_scaled:
+            dense = (block.shared if isinstance(block, Experts) else block for block, _ in self.blocks)
+            if any(isinstance(block, Mlp) and block.width % (_SCALED_BLOCK * tensor) for block in dense):
+                return False
         return tensor > 0 and all(block.allows(tensor) for block, _ in self.blocks)
 
 

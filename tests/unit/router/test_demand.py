@@ -1,11 +1,13 @@
 """The work that the operator scales each pool by."""
 
 import asyncio
+import io
 
 import pytest
 
 from epd_router.state import in_flight
 from epd_router.state.in_flight import TICK, TICKS, Meter
+from epd_simulator.traces import read_timings, read_trace
 from rig.wait import eventually
 
 IDLE = {"encoder": 0, "prefill": 0, "decode": 0}
@@ -141,3 +143,33 @@ async def test_a_canary_is_on_its_pod_and_is_no_pool_s_work(stack):
     stack.encoder.resume.set()
     await stack.verified_as("verified")
     assert (await stack.demand())["pools"] == IDLE
+
+
+async def test_work_is_summed_in_tokens_without_what_caches_save_and_speeds_come_once_learned(stack):
+    async def work():
+        return (await stack.demand("workload"))["workload"]
+
+    assert await stack.demand("timings") == {"timings": None}
+    parts = stack.image(), {"type": "text", "text": "word " * 2000}
+    await stack.ask(*parts)
+    first = await work()
+    await stack.ask(*parts)
+    both = await work()
+    assert (both["requests"], both["late"], both["encode"]) == (2, 0, pytest.approx(first["encode"]))
+    assert first["encode"] > 0 and 1500 < first["prefill"] <= both["prefill"] < 1.2 * first["prefill"]
+    assert both["context"] > first["context"] > 1500
+    assert (await stack.demand("timings"))["timings"]["speeds"]["decode"]["step"] > 0
+
+
+async def test_a_plan_reads_sizes_and_timings_from_the_log_which_has_no_content(stack, capsys):
+    for _ in range(3):
+        stack.decode.stream(stack.ROLE, *map(stack.token, "abc"), stack.token("", "stop"), stack.DONE)
+        await stack.ask(stack.image(), {"type": "text", "text": "secret " * 900}, stream=True)
+    await stack.stop()
+    parts = []
+    await eventually(lambda: parts.append(capsys.readouterr().err) or "timings" in parts[-1], "the router's last line")
+    log = "".join(parts)
+    rows, timings = (read(io.BufferedReader(io.BytesIO(log.encode()))) for read in (read_trace, read_timings))
+    assert ([len(row.items) for row in rows], [row.cached > 0 for row in rows]) == ([1, 0, 0], [False, True, True])
+    assert all(row.prompt and row.output for row in rows)
+    assert (timings.calls > 0, "secret" in log) == (True, False)

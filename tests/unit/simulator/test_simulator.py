@@ -122,15 +122,6 @@ def test_auto_carries_a_load_that_swamps_the_same_pools_when_every_request_is_sp
     assert auto < 1 < always
 
 
-def test_traces_are_read_at_one_request_a_second(tmp_path):
-    (csv := tmp_path / "a.csv").write_text("seconds,text_tokens,image_tokens,output_tokens\n5,10,20 30,7\n9,4,,1\n")
-    line = '{"timestamp": %d, "input_length": 600, "output_length": 3, "hash_ids": [0, %d]}\n'
-    (jsonl := tmp_path / "a.jsonl").write_text(line % (0, 1) + line % (9000, 2))
-    first, second = workloads.read_servegen(csv)
-    assert (second.start, first.requests[0].prompt.tokens, len(first.requests[0].prompt.items)) == (2, 60, 2)
-    assert [outcome.cached for outcome in served(*workloads.read_mooncake(jsonl))] == [0, 512]
-
-
 def flood(queues, routers=1, **loads):
     """Each load is a tenant's sizes, rate and priority. They last for 20 s."""
     sessions = [
