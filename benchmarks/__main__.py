@@ -7,7 +7,7 @@ from benchmarks.table import show
 
 BENCHMARKS = (
     *("transfer", "staging", "disk", "router", "operator", "serving", "idle"),
-    *("goodput", "reuse", "simulator", "published", "cells", "overload"),
+    *("goodput", "reuse", "simulator", "published", "cells", "overload", "plan", "autoscaling"),
 )
 
 

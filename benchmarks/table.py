@@ -91,7 +91,8 @@ class Paired:
         return self.at_least <= self.ratio <= (self.at_most or self.ratio)
 
     def cells(self) -> list[str]:
-        target = f"at most {self.at_most:g}" if self.at_most else f"{self.at_least:g}"
+        most = f"{self.at_least:g} to" if self.at_least else "at most"
+        target = f"{most} {self.at_most:g}" if self.at_most else f"{self.at_least:g}"
         return [self.work, self.ours, self.peer, f"{self.ratio:.3f}", f"{target}: {_verdict(self.met)}"]
 
 
