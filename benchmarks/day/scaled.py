@@ -16,7 +16,8 @@ from benchmarks.day.traffic import DAY, HARDWARE, HOLD, HOUR, RAMP, TRIAL, Day, 
 from epd_connector.contracts.labels import ROLES, Role
 from epd_connector.contracts.work import Speeds, Timings, Workload
 from epd_operator.api.cluster import Spec
-from epd_operator.controller.autoscaling.cluster import ClusterPlanner, PoolState
+from epd_operator.controller.autoscaling.cluster import ClusterPlanner
+from epd_operator.controller.autoscaling.planner import PoolState
 from epd_operator.controller.observe.routers import DemandReport
 from epd_router.prediction.load import LoadTracker
 from epd_router.prediction.work_meter import WorkMeter

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from epd_connector.contracts.labels import ROLES
 from epd_connector.contracts.work import Speeds, Timings, Workload
 from epd_operator.api.cluster import Spec
-from epd_operator.controller.autoscaling.cluster import ClusterPlanner, PoolState
+from epd_operator.controller.autoscaling.cluster import ClusterPlanner
+from epd_operator.controller.autoscaling.planner import PoolState
 from epd_operator.controller.observe.routers import DemandReport
 
 SPEEDS = Speeds(call=4, media=0.025, encode=0.01, prefill=0.02, step=6, context=5e-5, kv=0.01, embeddings=0.003)

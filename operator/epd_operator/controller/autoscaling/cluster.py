@@ -1,8 +1,7 @@
 """Decides the sizes of all of a cluster's autoscaled pools together. It has no I/O or clock, so a simulation runs it.
 
-1. A pool with `targetInFlight` needs its work in flight over that target. The others need what `sizing` says of the
-   forecast work, with headroom for the time that a pod takes to start. While no speed is known, they go by the usual
-   target in flight.
+1. A pool with `targetInFlight` needs its work in flight over that target. The others need what `targets` says, or
+   while no speed is known, what the usual target in flight does.
 2. The planner turns each need into a count that grows at once and shrinks only after the stabilization window.
 3. Under `maxAccelerators`, pods go to the pools that are shortest of them.
 """
@@ -15,14 +14,10 @@ from typing import NamedTuple
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.api.engines import Autoscaling
-from epd_operator.controller.autoscaling.forecast import RECENT, Forecast, MeanTimings
-from epd_operator.controller.autoscaling.planner import History, decide, enough_for, stabilize
-from epd_operator.controller.autoscaling.sizing import needs
+from epd_operator.controller.autoscaling.planner import History, PoolState, decide, enough_for, stabilize
+from epd_operator.controller.autoscaling.targets import TargetNeeds
 from epd_operator.controller.observe.routers import DemandReport
 
-HEADROOM_A_SECOND = 0.0004
-MOST_HEADROOM = 0.3
-"""Of a need, for the time that a pod takes to start."""
 HYSTERESIS = 0.1
 SPARE_POD = 0.15
 """A pod is removed only if the others would do for that share more work, and this much of a pod on top."""
@@ -32,19 +27,6 @@ MOST_GROWTH = 4
 """Times the ready pods. Clients that retry refused requests make the work look larger than it is."""
 INCUMBENCY = 1.25
 """A pool must need a pod so many times as much as another, to be given that one's accelerators."""
-MOSTLY_ON_TIME = 0.05
-MOST_CORRECTION = 3.0
-CORRECTION_FADES_IN = 3600.0
-
-
-class PoolState(NamedTuple):
-    """Holds what is known of one pool's pods."""
-
-    replicas: int
-    ready: int
-    startup: float
-    """The seconds from a pod's creation until it is ready."""
-    is_proven: bool = True
 
 
 class Decision(NamedTuple):
@@ -70,9 +52,8 @@ class ClusterPlanner:
 
     def __init__(self) -> None:
         self._histories: dict[Role, History] = defaultdict(History)
-        self._forecast, self._timings = Forecast(), MeanTimings()
+        self._targets = TargetNeeds()
         self._grown_at: dict[Role, float] = {}
-        self._correction, self._corrected_at, self._enough_since = 1.0, 0.0, math.inf
 
     def decide(
         self, spec: Spec, pools: Mapping[Role, PoolState], demand: DemandReport, now: float
@@ -80,7 +61,7 @@ class ClusterPlanner:
         """Return a decision for each of these pools that has `autoscaling`."""
         policies = {role: pool.autoscaling for role, pool in spec.pools.items() if pool.autoscaling and role in pools}
         self._histories = defaultdict(History, {role: self._histories[role] for role in policies})
-        for_slo = self._needs(spec, pools, demand, now) if any(map(spec.scales_to_slo, policies)) else {}
+        for_slo = self._targets.pods(spec, pools, demand, now) if any(map(spec.scales_to_slo, policies)) else {}
         wants = dict[Role, _Want]()
         for role, policy in policies.items():
             pool, work = pools[role], demand.pools.get(role, 0)
@@ -136,57 +117,6 @@ class ClusterPlanner:
             is_complete=is_known and not is_held,
         )
         return _Want(count, pods, reason, is_known and count > enough)
-
-    def _needs(
-        self, spec: Spec, pools: Mapping[Role, PoolState], demand: DemandReport, now: float
-    ) -> dict[Role, tuple[float, str]] | None:
-        """Return the pods that each pool needs for `spec.slo` and why, or None if the routers have learned no speed."""
-        if not demand.taken:
-            return {}
-        self._forecast.add(demand.taken, demand.workload)
-        if demand.timings:
-            self._timings.add(demand.taken, demand.timings)
-        startup = max(pool.startup for pool in pools.values())
-        if not (rates := self._forecast.after(startup)):
-            return {}
-        if not (timings := self._timings.mean):
-            return None
-        ranks = {role: pool.parallelism.data for role, pool in spec.pools.items()}
-        most = {role: _most_pods(spec, role, pools) for role in spec.pools}
-        factor = (1 + min(MOST_HEADROOM, HEADROOM_A_SECOND * startup)) * self._correction
-        found = needs(rates, timings, spec, {role: ranks[role] * count / factor for role, count in most.items()})
-        pods = {role: factor * need.engines / ranks[role] for role, need in found.items()}
-        sized = [role for role in pools if spec.scales_to_slo(role)]
-        has_enough = all(pools[role].ready >= min(pods[role], most[role]) for role in sized)
-        self._correct(now, could_be_short=has_enough and any(pools[role].ready < most[role] for role in sized))
-        notes = f", {self._correction:.1f} times the estimate as requests were late" * (self._correction > 1.05)
-        step = timings.speeds["decode"].step
-        out_of_reach = f"; slo.tpot is out of reach, as one step takes {step:.0f}ms"
-        return {
-            role: (
-                pods[role],
-                f"{rates.requests:.1f} requests a second keep {need.busy:.1f} engines busy, and need {pods[role]:.1f} "
-                f"pods with room for {need.spare_for} and for a pod's start{notes}"
-                + out_of_reach
-                * (role == "decode" and step > 900 * (spec.slo.tpot or math.inf)),
-            )
-            for role, need in found.items()
-        }
-
-    def _correct(self, now: float, *, could_be_short: bool) -> None:
-        """Raise the factor for all needs once a minute, while requests are late on pods that should be enough."""
-        self._correction = 1 + (self._correction - 1) * math.exp(min(0, self._corrected_at - now) / CORRECTION_FADES_IN)
-        self._corrected_at, rates = now, self._forecast.recent()
-        self._enough_since = min(now, self._enough_since) if could_be_short else math.inf
-        if now >= self._enough_since + 2 * RECENT and rates.late > max(MOSTLY_ON_TIME * rates.requests, 3 / RECENT):
-            share = rates.late / max(2 * rates.late, rates.requests)
-            self._correction, self._enough_since = min(MOST_CORRECTION, self._correction / (1 - share)), now
-
-
-def _most_pods(spec: Spec, role: Role, pools: Mapping[Role, PoolState]) -> int:
-    if (policy := spec.pools[role].autoscaling) and (spec.scales_to_slo(role) or role not in pools):
-        return policy.max_replicas
-    return pools[role].replicas if role in pools else spec.pools[role].replicas or 1
 
 
 def _within_budget(

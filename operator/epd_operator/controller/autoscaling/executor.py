@@ -9,7 +9,8 @@ from datetime import datetime
 from epd_connector.contracts.labels import Role
 from epd_operator.api.cluster import Spec
 from epd_operator.controller.apply.writer import Children
-from epd_operator.controller.autoscaling.cluster import ClusterPlanner, Decision, PoolState
+from epd_operator.controller.autoscaling.cluster import ClusterPlanner, Decision
+from epd_operator.controller.autoscaling.planner import PoolState
 from epd_operator.controller.observe.routers import DemandReport
 from epd_operator.controller.observe.workloads import Workload
 from epd_operator.controller.recorder import EventRecorder

@@ -25,6 +25,16 @@ LONGEST_GAP = 30.0
 """After a longer gap between two decisions the history is dropped, as nothing is known of the work meanwhile."""
 
 
+class PoolState(NamedTuple):
+    """Holds what is known of one pool's pods."""
+
+    replicas: int
+    ready: int
+    startup: float
+    """The seconds from a pod's creation until it is ready."""
+    is_proven: bool = True
+
+
 class _Need(NamedTuple):
     at: float
     pods: int
