@@ -1,7 +1,8 @@
 """This has a router learn a real engine on one load, and predicts another load from the timings in its log.
 
-The engine is SmolVLM on a CPU core. The second load has longer prompts, shorter responses and fewer images. It is sent
-once all at a time, for the throughput, and once at half of that rate, for the time to the first token.
+The engine is the tiny Qwen2.5-VL on a CPU core. The second load has longer prompts, shorter responses and fewer
+images. It is sent once all at a time, for the throughput, and once at half of that rate, for the time to the first
+token.
 """
 
 import io
@@ -30,9 +31,9 @@ from epd_simulator.workloads import Session
 from rig import paths
 from rig.asking import CHAT, Endpoint, question
 from rig.images import noise
-from rig.stack import SMOLVLM, Recipe, Stack, running_stack
+from rig.stack import TINY_QWEN, Recipe, Stack, running_stack
 
-RECIPE = Recipe(SMOLVLM, ("decode",), ("--max-num-seqs=8", "--kv-cache-memory-bytes=1G"))
+RECIPE = Recipe(TINY_QWEN, ("decode",), ("--max-num-seqs=8", "--kv-cache-memory-bytes=1G"))
 WORDS = ("red", "green", "house", "river", "seven", "under", "paper", "light", "stone", "quick")
 THROUGHPUT, TTFT = 0.15, 0.25
 
@@ -45,7 +46,7 @@ class Load(NamedTuple):
     images: float
 
 
-LEARNED_ON, PREDICTED = Load((10, 300), (8, 60), 0.4), Load((200, 600), (8, 24), 0.15)
+LEARNED_ON, PREDICTED = Load((10, 700), (8, 80), 0.4), Load((500, 1300), (8, 32), 0.15)
 
 
 def _send(router: Endpoint, load: Load, count: int, rate: float, generator: random.Random) -> tuple[float, float]:
@@ -65,7 +66,7 @@ def _send(router: Endpoint, load: Load, count: int, rate: float, generator: rand
     start, asked = time.monotonic(), []
     with ThreadPoolExecutor(count) as clients:
         for _ in range(count):
-            image = [noise(str(generator.random()), (512, 512))] * (generator.random() < load.images)
+            image = [noise(str(generator.random()), (336, 336))] * (generator.random() < load.images)
             text = " ".join(generator.choices(WORDS, k=generator.randint(*load.words)))
             body = question(*image, text, max_tokens=generator.randint(*load.output), **streamed)
             asked.append(clients.submit(ask, body))
@@ -80,9 +81,9 @@ def _stream(log: str) -> io.BufferedReader:
 def _learn(stack: Stack, generator: random.Random) -> Hardware:
     """Send a burst, and then a steady load. The router logs its timings when it stops."""
     with stack.another_router() as router:
-        most, _ = _send(router, LEARNED_ON, 24, 100, generator)
-        _send(router, LEARNED_ON, 70, 0.6 * most, generator)
-    (config,) = paths.HUB_CACHE.glob("models--*SmolVLM*/snapshots/*/config.json")
+        most, _ = _send(router, LEARNED_ON, 40, 100, generator)
+        _send(router, LEARNED_ON, 150, 0.6 * most, generator)
+    config = paths.TINY_QWEN / "config.json"
     sizes = estimate(read_shape(json.loads(config.read_bytes()), dtype="float32"), CARDS["h100"], 1)
     return learned_hardware(read_timings(_stream(router.log())), sizes, RECIPE.roles, 100, None)
 
@@ -103,8 +104,8 @@ def run() -> list[Paired]:
     generator = random.Random(SEED)
     with tempfile.TemporaryDirectory() as folder, running_stack(RECIPE, Path(folder)) as stack:
         hardware = _learn(stack, generator)
-        full, real_full = _trial(stack, hardware, 40, 100, generator)
-        half, real_half = _trial(stack, hardware, 50, real_full.throughput / 2, generator)
+        full, real_full = _trial(stack, hardware, 100, 100, generator)
+        half, real_half = _trial(stack, hardware, 150, real_full.throughput / 2, generator)
     figures = (
         ("throughput", "{:.2f} req/s", full.throughput, real_full.throughput, THROUGHPUT),
         ("mean TTFT at half of that", "{:.0f} ms", half.ttft, real_half.ttft, TTFT),
