@@ -28,6 +28,7 @@ from rig.model_configs import QWEN3_VL_8B, QWEN3_VL_32B
 
 RATES = {"chat": 200, "long text": 10, "documents": 4, "mixed": 20}
 """Those of the traces that a plan is given. Only the latencies and the fewest GPUs depend on them."""
+FINALISTS, LONGER = 3, 2
 TENSORS, GPUS = (1, 2, 4, 8), 8
 CLOSE, SECONDS = 0.95, 120
 
@@ -74,7 +75,9 @@ def _against_every_layout(load: str) -> Paired:
     first = _plan(QWEN3_VL_8B, GPUS, "30ms", load)[0]["candidates"][0]
     pick = Candidate(Layout(first["encoder"], first["prefill"], first["decode"]), first["tensor"])
     hardware = {size: Hardware(estimate(read_shape(QWEN3_VL_8B), CARDS["h100"], size)) for size in TENSORS}
-    problem = Problem(hardware, GridLoad(load, SEED + 1000), Policy("auto", Slo(2, 0.03)), GPUS)
+    problem = Problem(
+        hardware, GridLoad(load, SEED + 1000), Policy("auto", Slo(2, 0.03)), GPUS, fewest_requests=REQUESTS[load]
+    )
     ours, whole = problem.measure(pick, Scale(), first["goodput"]).goodput, Scale()
     others = [each for each in _every_layout(load in ("documents", "mixed")) if each != pick]
     with Workers(problem) as workers:

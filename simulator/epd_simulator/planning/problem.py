@@ -32,6 +32,7 @@ _USUAL_THINNING, _OF_THE_TTFT = 4.0, 0.05
 """Past that, a trial may first have twice its budget. A thinned prompt takes at most this share of the target."""
 _AMPLE_TTFT = 10.0
 """In seconds, or in times the TTFT of a request that is alone, whichever is longer."""
+_USUAL_EVENNESS = 0.65
 _MOST_REQUESTS = 6 * _BUDGET
 
 
@@ -84,6 +85,8 @@ class Problem:
     """The accelerators that only encoders can use, if those do not share the others."""
     roles: frozenset[Role] = frozenset({"encoder", "prefill"})
     """The pools that may be split off."""
+    fewest_requests: int = 0
+    """In a trial, in place of the usual."""
     _sessions: dict[int, Sequence[Session]] = field(default_factory=dict)
 
     @cached_property
@@ -112,8 +115,10 @@ class Problem:
         self, cell: Candidate, scale: Scale, rate: float, *, may_stop: bool = True, queues: bool = True
     ) -> Result:
         hardware, rate = thinned(self.hardware[cell.tensor], scale.thinning), rate / scale.copies / scale.thinning
-        fewest = FEWEST_REQUESTS * max(1, min(4, _SMALLEST_CELL // self.gpus))  # a small search has few trials
-        count = min(_MOST_REQUESTS, max(fewest, round(rate * self._duration(cell.tensor))))
+        count = min(
+            _MOST_REQUESTS,
+            max(self.fewest_requests or self._fewest_requests, round(rate * self._duration(cell.tensor))),
+        )
         drawn = FEWEST_REQUESTS << math.ceil(math.log2(count / FEWEST_REQUESTS))
         if drawn not in self._sessions:
             self._sessions[drawn] = self.load.sessions(drawn)
@@ -121,7 +126,7 @@ class Problem:
         soonest = 3 * scale.thinning * self.capacities[cell.tensor].idle_ttft
         slo = replace(self.policy.slo, ttft=min(self._ttft, max(soonest, count / rate / _TTFTS_IN_A_TRIAL * 1.01)))
         sessions, policy = self._sessions[drawn][:count], replace(self.policy, slo=slo, queues=queues)
-        result = run_trial(hardware, cell.layout, policy, sessions, rate * self._evenness(sessions), may_stop=may_stop)
+        result = run_trial(hardware, cell.layout, policy, sessions, rate * self._speed_up(sessions), may_stop=may_stop)
         return result._replace(in_flight=result.in_flight * scale.copies * scale.thinning)
 
     def measure(self, cell: Candidate, scale: Scale, guess: float) -> Measured:
@@ -147,7 +152,14 @@ class Problem:
             return result._replace(strain=max(result.strain, 2), refused=max(1 - ATTAINMENT, 1 - capacity / rate))
         return result
 
-    def _evenness(self, sessions: Sequence[Session]) -> float:
+    @cached_property
+    def _fewest_requests(self) -> int:
+        """Return more for a small search, which has few trials, and where a few requests have most of the work."""
+        tokens = [request.prompt.tokens + request.output for request in self.sample]
+        unevenness = _USUAL_EVENNESS * fmean(each * each for each in tokens) / fmean(tokens) ** 2
+        return round(FEWEST_REQUESTS * max(1, min(4, max(1, unevenness) * _SMALLEST_CELL / self.gpus)))
+
+    def _speed_up(self, sessions: Sequence[Session]) -> float:
         """Return how much faster these must come for the counted ones to bring the load's tokens a second.
 
         A few hundred large requests are otherwise a tenth more or less by chance, and so is the goodput.
