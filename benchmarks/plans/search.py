@@ -1,6 +1,8 @@
 """This times `epd plan` on 16 GPUs, and compares its pick on 8 with the best that trying every layout finds.
 
 The comparison draws other requests than the plan did, and simulates each layout whole, with no copies or thinning.
+Each layout gets one trial at the goodput that the plan gave. The pick and the three that do best are then measured in
+longer trials, or the best of so many would be the luckiest.
 """
 
 import json
@@ -9,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.grid.cells import DRAWS, SEED
@@ -75,16 +77,15 @@ def _against_every_layout(load: str) -> Paired:
     first = _plan(QWEN3_VL_8B, GPUS, "30ms", load)[0]["candidates"][0]
     pick = Candidate(Layout(first["encoder"], first["prefill"], first["decode"]), first["tensor"])
     hardware = {size: Hardware(estimate(read_shape(QWEN3_VL_8B), CARDS["h100"], size)) for size in TENSORS}
-    problem = Problem(
-        hardware, GridLoad(load, SEED + 1000), Policy("auto", Slo(2, 0.03)), GPUS, fewest_requests=REQUESTS[load]
-    )
-    ours, whole = problem.measure(pick, Scale(), first["goodput"]).goodput, Scale()
+    problem, whole = Problem(hardware, GridLoad(load, SEED + 1000), Policy("auto", Slo(2, 0.03)), GPUS), Scale()
     others = [each for each in _every_layout(load in ("documents", "mixed")) if each != pick]
     with Workers(problem) as workers:
-        trials = workers.map(Problem.trial, [(each, whole, 1.01 * ours) for each in others])
-        better = [each for each, trial in zip(others, trials, strict=True) if trial.strain <= 1]
-        measured = workers.map(Problem.measure, [(each, whole, 1.01 * ours) for each in better])
-    most, best = max([(ours, pick), *((one.goodput, each) for one, each in zip(measured, better, strict=True))])
+        trials = workers.map(Problem.trial, [(each, whole, first["goodput"]) for each in others])
+    ranked = sorted(zip(trials, others, strict=True), key=lambda each: each[0].strain)
+    finalists = [pick, *(candidate for _, candidate in ranked[:FINALISTS])]
+    with Workers(replace(problem, lengthened=LONGER)) as workers:
+        measured = workers.map(Problem.measure, [(each, whole, 0.97 * first["goodput"]) for each in finalists])
+    ours, (most, best) = measured[0].goodput, max(zip((each.goodput for each in measured), finalists, strict=True))
     work = f"Simulated, {load}: the pick on {GPUS} GPUs, of {len(others) + 1} layouts"
     return Paired(work, f"{pick}, {ours:.1f} req/s", f"{best}, {most:.1f} req/s", ours / most, CLOSE)
 

@@ -85,8 +85,8 @@ class Problem:
     """The accelerators that only encoders can use, if those do not share the others."""
     roles: frozenset[Role] = frozenset({"encoder", "prefill"})
     """The pools that may be split off."""
-    fewest_requests: int = 0
-    """In a trial, in place of the usual."""
+    lengthened: int = 1
+    """A trial has at least so many times its usual fewest requests."""
     _sessions: dict[int, Sequence[Session]] = field(default_factory=dict)
 
     @cached_property
@@ -117,7 +117,7 @@ class Problem:
         hardware, rate = thinned(self.hardware[cell.tensor], scale.thinning), rate / scale.copies / scale.thinning
         count = min(
             _MOST_REQUESTS,
-            max(self.fewest_requests or self._fewest_requests, round(rate * self._duration(cell.tensor))),
+            max(self.lengthened * self._fewest_requests, round(rate * self._duration(cell.tensor))),
         )
         drawn = FEWEST_REQUESTS << math.ceil(math.log2(count / FEWEST_REQUESTS))
         if drawn not in self._sessions:
