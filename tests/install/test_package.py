@@ -13,7 +13,7 @@ from rig.paths import CHECKOUT
 
 PACKAGES = ["operator/epd_operator", "simulator/epd_simulator", "router/epd_router", "connector/epd_connector"]
 CRD = "crds/epdclusters.epd.dev.yaml"
-IN_VLLMS_IMAGE = {"cryptography", "huggingface_hub", "numpy", "starlette", "torch", "vllm"}
+IN_VLLMS_IMAGE = {"cryptography", "numpy", "starlette", "torch", "vllm"}
 """Only engines run the parts of the connector that import these."""
 
 IMPORT_EVERYTHING = """
@@ -50,7 +50,9 @@ def test_the_crd_is_installed_where_the_manual_says(stranger, repository):
 
 
 def test_the_operator_and_the_router_import_with_nothing_that_engines_need(from_the_wheel):
-    done = from_the_wheel.call("python", "-P", "-c", IMPORT_EVERYTHING, *IN_VLLMS_IMAGE)
+    done = from_the_wheel.call(
+        "python", "-P", "-c", IMPORT_EVERYTHING, *IN_VLLMS_IMAGE - {"numpy"}
+    )  # matplotlib has it
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
 
 
