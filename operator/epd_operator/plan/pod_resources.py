@@ -15,6 +15,7 @@ from epd_operator.plan.user_pods import FieldValue, containers
 
 Side = Literal["requests", "limits"]
 _SIDES: tuple[Side, ...] = ("requests", "limits")
+PROCESSOR_CACHE_GIB = 4  # vLLM's default
 _ROUTER_RESOURCES = Resources(requests={"cpu": "100m", "memory": "256Mi"})
 
 

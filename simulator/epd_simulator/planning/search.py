@@ -42,8 +42,8 @@ class Plan(NamedTuple):
 
     entries: list[Entry]
     """The best first."""
-    tie: tuple[Candidate, float] | None
-    """The best split and its goodput, if that is above plain's by no more than NOISE. It is then no entry."""
+    is_tie: bool
+    """Whether the best split is above plain by no more than NOISE. It is then no entry."""
     fewest: Candidate | None
     could_split: bool = False
     """Whether any split layout was possible."""
@@ -73,7 +73,7 @@ class Search:
     def run(self) -> Plan:
         plains = [self._plain(self._gpus, size) for size in self._tensors]
         if not self._reachable:
-            return Plan(self._entries(plains, {plains[0]: Measured(0)}), None, None)
+            return Plan(self._entries(plains, {plains[0]: Measured(0)}), False, None)
         starts = self._starts(self._gpus, self._scale.copies)
         first = [plains[0], *starts[:1]]
         self._measure({cell: 0.9 * self._scale.copies * self._estimate(cell) for cell in first})
@@ -103,13 +103,12 @@ class Search:
 
     def _plan(self, plain: Candidate) -> Plan:
         splits = sorted((cell for cell in self._measured if not cell.is_plain), key=self._goodput, reverse=True)
-        splits, floor, tie = [cell for cell in splits if self._goodput(cell)], self._goodput(plain), None
-        if splits and floor <= self._goodput(splits[0]) <= NOISE * floor:
-            tie = splits[0].times(self._scale.copies), self._goodput(splits[0])
+        splits, floor = [cell for cell in splits if self._goodput(cell)], self._goodput(plain)
+        if is_tie := bool(splits) and floor <= self._goodput(splits[0]) <= NOISE * floor:
             splits = [cell for cell in splits if self._goodput(cell) < floor]
         shown = sorted([plain, *splits[:_SPLITS_SHOWN]], key=self._goodput, reverse=True)
         entries = self._entries(shown, self._measured)
-        return Plan(entries, tie, self._fewest(entries), not all(cell.is_plain for cell in self._measured))
+        return Plan(entries, is_tie, self._fewest(entries), not all(cell.is_plain for cell in self._measured))
 
     def _entries(self, cells: Sequence[Candidate], measured: dict[Candidate, Measured]) -> list[Entry]:
         copies, rate = self._scale.copies, self._problem.load.rate

@@ -99,7 +99,7 @@ class Report:
         return f"{lead}: {serves}, {gain:.2f} times what plain engines do{' without the encoders' if extra else ''}."
 
     def _why_not(self) -> str:
-        if self.plan.tie:
+        if self.plan.is_tie:
             return "the best split is no better than the search's noise"
         return "no split serves more" if self.plan.could_split else "no split is possible on these machines"
 

@@ -11,7 +11,7 @@ from epd_operator.api.cluster import EPDCluster, Spec
 from epd_operator.api.units import format_duration, format_size, parse_quantity
 from epd_operator.cli.output import BAD_RESOURCE, fail
 from epd_operator.cli.plan.machines import Machines
-from epd_operator.plan.pod_resources import host_buffers
+from epd_operator.plan.pod_resources import PROCESSOR_CACHE_GIB, host_buffers
 from epd_operator.plan.topology import kv_offload
 from epd_operator.plan.vllm_parser import flags_of, without
 from epd_operator.validation.validate import validate
@@ -25,7 +25,6 @@ _MARGIN = 1.5
 """Over the most that the simulation held at the layout's goodput."""
 _FOR_A_RANK = 9 * _GIB
 """/dev/shm, and a guess for vLLM's own processes."""
-_PROCESSOR_CACHE_GIB = 4
 _FOR_A_REQUEST, _FOR_A_TOKEN = 1e-3, 50e-6
 """The seconds of a router's one core, as in docs/performance.md."""
 
@@ -134,7 +133,7 @@ class Resource:
 def _memory(spec: Spec, role: Role, machines: Machines) -> int:
     """Return the host memory of one pod, by the table in docs/sizing.md."""
     cache = flag.number if (flag := flags_of(spec, role).last("--mm-processor-cache-gb")) else None
-    caches = 2 * _GIB * (_PROCESSOR_CACHE_GIB if cache is None else cache)
+    caches = 2 * _GIB * (PROCESSOR_CACHE_GIB if cache is None else cache)
     tier = offload.memory if (offload := kv_offload(spec, role)) else 0
     holds_weights = spec.engine.accelerator == "cpu" or (spec.engine.sleep.enabled and spec.engine.sleep.level == 1)
     own = _FOR_A_RANK * spec.pools[role].parallelism.tensor + holds_weights * machines.shape.weight_bytes

@@ -11,7 +11,7 @@ from epd_operator.api.field_error import FieldError, did_you_mean, warning
 from epd_operator.api.pod_merge import Template
 from epd_operator.api.units import format_size, parse_quantity
 from epd_operator.plan.pod_layout import PATHS, PodRole, Pods, main_container, mounted_volumes, pod_roles
-from epd_operator.plan.pod_resources import Side, amounts, host_buffers, own_resources
+from epd_operator.plan.pod_resources import PROCESSOR_CACHE_GIB, Side, amounts, host_buffers, own_resources
 from epd_operator.plan.topology import kv_offload
 from epd_operator.plan.user_pods import FieldValue, containers, declared_volumes, env_value, templates
 from epd_operator.plan.vllm_parser import flags_of, read_flags
@@ -22,7 +22,6 @@ _RESOURCE_NAME = re.compile(
 _DEVICES = [profile.resource for profile in PROFILES.values() if profile.resource]
 
 _GIB = 1 << 30
-_PROCESSOR_CACHE_GIB = 4  # vLLM's default
 _NUMBER = r"\d{1,19}(\.\d{1,9})?"
 
 
@@ -167,7 +166,7 @@ def shared_memory_is_memory(spec: Spec, role: Role, pods: Pods) -> Iterator[Fiel
 def the_processor_cache_fits_shared_memory(spec: Spec, role: Role, pods: Pods) -> Iterator[FieldError]:
     flags, room = flags_of(spec, role), dict(_volumes_in_memory(pods[role])).get(PATHS["shm"])
     kind, size = flags.last("--mm-processor-cache-type"), flags.last("--mm-processor-cache-gb")
-    gib = (size.number or 0) if size else _PROCESSOR_CACHE_GIB
+    gib = (size.number or 0) if size else PROCESSOR_CACHE_GIB
     if kind and kind.value == "shm" and room and gib * _GIB >= room:
         yield FieldError(
             kind.path,
