@@ -26,7 +26,7 @@ _MARGIN = 1.5
 _FOR_A_RANK = 9 * _GIB
 """/dev/shm, and a guess for vLLM's own processes."""
 _FOR_A_REQUEST, _FOR_A_TOKEN = 1e-3, 50e-6
-"""The seconds of a router's one core, as in docs/performance.md."""
+"""The seconds of a router's one core, with a margin over docs/performance.md."""
 
 
 @dataclass(frozen=True)
