@@ -14,13 +14,14 @@ import pytest
 import yaml
 
 from rig.controller import IMAGE, SYSTEM, epd, kubeconfig_of
+from rig.kube_state import CONTROL_PLANE
 from rig.paths import CHECKOUT
 from rig.tenant import running
 from rig.wait import until
 
 pytestmark = pytest.mark.full
 
-HUB, PORT = "10.200.0.1", 10250
+PORT = 10250
 PROMPT = "what is the name of my last key"
 """Every word of it is also in the operator's own messages."""
 HEAD = "(APIServer pid=1) {} 01-02 03:04:05 [{}] "
@@ -71,7 +72,7 @@ def node(plane, controller, tmp_path):
     (tmp_path / "router").write_text("".join(f"{json.dumps(line)}\n" for line in ROUTER_LOG))
     (tmp_path / "operator").symlink_to(controller.log)
     status = {
-        "addresses": [{"type": "InternalIP", "address": HUB}],
+        "addresses": [{"type": "InternalIP", "address": CONTROL_PLANE}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": PORT}},
     }
     body = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "logs"}, "spec": {"unschedulable": True}}
@@ -88,7 +89,9 @@ def node(plane, controller, tmp_path):
         patch = json.dumps({"status": running() | {"containerStatuses": statuses}})
         plane.kubectl("-n", home, "patch", "pod", name, "--subresource=status", "--type=merge", "-p", patch)
 
-    command = plane.command([sys.executable, "-m", "rig.log_server", plane.state / "pki", HUB, str(PORT), tmp_path])
+    command = plane.command(
+        [sys.executable, "-m", "rig.log_server", plane.state / "pki", CONTROL_PLANE, str(PORT), tmp_path]
+    )
     with subprocess.Popen(command, cwd=CHECKOUT / "tests", stdout=subprocess.PIPE) as server:
         try:
             assert server.stdout.readline()

@@ -15,14 +15,14 @@ from epd_operator.kube.api import Api
 from rig.controller import SYSTEM, Controller, install_chart, requests
 from rig.groups import leader_worker_sets
 from rig.kube import Cluster
+from rig.kube_state import CONTROL_PLANE
 from rig.paths import CHECKOUT
 from rig.tenant import Namespace
 from rig.wait import eventually, until
 
 pytestmark = pytest.mark.full
 
-HUB = "10.200.0.1"
-PROXIED = f"https://{HUB}:6444"
+PROXIED = f"https://{CONTROL_PLANE}:6444"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def namespace(plane):
 
 @pytest.fixture
 def proxy(plane):
-    command = plane.command([sys.executable, CHECKOUT / "tests/rig/freezer.py", HUB, 6444, 6443])
+    command = plane.command([sys.executable, CHECKOUT / "tests/rig/freezer.py", CONTROL_PLANE, 6444, 6443])
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as process:
         try:
             assert process.stdout.readline() == "listening\n"

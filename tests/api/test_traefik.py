@@ -13,6 +13,7 @@ import aiohttp
 import pytest
 
 from rig.kube_programs import TRAEFIK
+from rig.kube_state import CONTROL_PLANE
 from rig.paths import CHECKOUT
 from rig.router_stack import Response, Stack
 from rig.stand_in_engine import DONE, ROLE, token
@@ -24,8 +25,8 @@ pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to join the cluster's network"),
 ]
 GATEWAY = CHECKOUT / "deploy/gateway"
-ROUTER_ADDRESS = "10.200.0.1"
-"""The control plane's own, as an EndpointSlice may not have a loopback address."""
+ROUTER_ADDRESS = CONTROL_PLANE
+"""An EndpointSlice may not have a loopback address."""
 SECONDS = 100
 """Longer than Traefik's timeouts for reading a request (60 s) and for an idle connection to a backend (90 s)."""
 

@@ -1,22 +1,17 @@
 """One node for the suite, which enforces NetworkPolicies, and on it one set of engines that the files use in order."""
 
-import contextlib
 import json
 import subprocess
 import sys
 
 import pytest
 
-from rig.engine import TINY_QWEN
-from rig.hub import Hub
 from rig.installed import Applied, node_with_operator
-from rig.on_node import ACCELERATOR, POOLS, create, everything, make_claim, resource
+from rig.kube_state import CONTROL_PLANE
+from rig.on_node import ACCELERATOR, POOLS, create, download_from, everything, make_claim, resource, serving_hub
 from rig.paths import CHECKOUT
 from rig.policies import Enforcement
 from rig.traffic import Connections
-
-OUTSIDE = "10.200.0.1"
-"""Where the tests are, as pods see it."""
 
 
 @pytest.fixture(scope="package")
@@ -33,7 +28,7 @@ def cluster():
 @pytest.fixture(scope="package")
 def enforcement(cluster):
     """The tests read the engines' own ports, so they alone are let in everywhere."""
-    with Enforcement(cluster, trusted=OUTSIDE) as running:
+    with Enforcement(cluster, trusted=CONTROL_PLANE) as running:
         yield running
 
 
@@ -45,9 +40,7 @@ def under_enforced_policies(enforcement):
 
 @pytest.fixture(scope="package")
 def hub(cluster):
-    with contextlib.ExitStack() as stack:
-        with cluster.network():
-            hub = stack.enter_context(Hub(TINY_QWEN, token="hf_a_token_that_nothing_may_show", host=OUTSIDE))
+    with serving_hub(cluster, token="hf_a_token_that_nothing_may_show") as hub:
         yield hub
 
 
@@ -70,7 +63,10 @@ def without_token(cluster, hub, connections, at_first):
     brief = {"controlTimeout": "4s", "transferTimeout": "8s"}
     disks = {"sharedStorage": {"claimName": "embeddings", "size": "64Mi"}, "offload": {"ssd": {"size": "8Mi"}}}
     callers = {
-        "clientsFrom": [{"ipBlock": {"cidr": f"{OUTSIDE}/32"}}, {"podSelector": {"matchLabels": {"app": "client"}}}],
+        "clientsFrom": [
+            {"ipBlock": {"cidr": f"{CONTROL_PLANE}/32"}},
+            {"podSelector": {"matchLabels": {"app": "client"}}},
+        ],
         "metricsFrom": [{"podSelector": {"matchLabels": {"app": "scraper"}}}],
     }
     document = resource(
@@ -81,11 +77,9 @@ def without_token(cluster, hub, connections, at_first):
         security={"networkPolicy": callers},
         **{pool: {"resources": {"limits": {ACCELERATOR: 1}}, "rollout": {"minReady": "3s"}} for pool in POOLS},
     )
-    # The rig's image is offline, and has a cache of its own.
-    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": "/models/huggingface/hub"}
-    document["spec"]["engine"]["env"] = [{"name": name, "value": value} for name, value in variables.items()]
+    download_from(hub, document)
     document["spec"]["engine"]["sleep"] = {"enabled": True, "level": 2}
-    document["spec"]["model"] |= {"name": hub.name, "revision": hub.commit, "volume": {"claimName": "models"}}
+    document["spec"]["model"]["revision"] = hub.commit
     applied = Applied(cluster, document)
     yield applied
     applied.delete()

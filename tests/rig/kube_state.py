@@ -18,7 +18,11 @@ from rig.wait import until
 CLUSTERS = RIG_HOME / "clusters"
 TEMPLATES = CHECKOUT / "hack" / "kube" / "config"
 NEW_CERTIFICATE = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30"
-API_SERVER_NAMES = "IP:10.200.0.1,IP:10.96.0.1,DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local"
+CONTROL_PLANE = "10.200.0.1"
+"""Its address, which is also where the tests are, as pods see it."""
+API_SERVER_NAMES = (
+    f"IP:{CONTROL_PLANE},IP:10.96.0.1,DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local"
+)
 CLIENTS = {
     "admin": "/O=system:masters/CN=admin",
     "controllers": "/CN=system:kube-controller-manager",

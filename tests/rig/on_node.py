@@ -1,9 +1,12 @@
 """What the tests on a node share: their resource, their volumes, and ways to look at the node."""
 
+import contextlib
 import json
 
 from rig.asking import MODEL, question
 from rig.engine import ENGINE_FLAGS, TINY_QWEN, TINY_QWEN_FLAGS
+from rig.hub import Hub
+from rig.kube_state import CONTROL_PLANE
 
 ACCELERATOR = "example.com/accelerator"
 POOLS = ("encoder", "prefill", "decode")
@@ -23,6 +26,23 @@ def resource(name, **changes):
         **{pool: {} for pool in POOLS},
     }
     return {"apiVersion": "epd.dev/v1alpha1", "kind": "EPDCluster", "metadata": {"name": name}, "spec": spec | changes}
+
+
+@contextlib.contextmanager
+def serving_hub(cluster, token=None):
+    """Serve the tiny Qwen where pods can reach it."""
+    with contextlib.ExitStack() as stack:
+        with cluster.network():
+            hub = stack.enter_context(Hub(TINY_QWEN, token=token, host=CONTROL_PLANE))
+        yield hub
+
+
+def download_from(hub, document):
+    """Have the resource get its weights from that hub, onto the claim `models`."""
+    # The rig's image is offline, and has a cache of its own.
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": "/models/huggingface/hub"}
+    document["spec"]["engine"]["env"] = [{"name": name, "value": value} for name, value in variables.items()]
+    document["spec"]["model"] |= {"name": hub.name, "volume": {"claimName": "models"}}
 
 
 def everything(cluster):

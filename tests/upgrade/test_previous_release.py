@@ -9,7 +9,6 @@ import re
 import secrets
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -18,13 +17,13 @@ from epd_connector.contracts.labels import PROTOCOL
 from epd_operator.kube.objects import protocol_of
 from rig.asking import CHAT, Endpoint, question
 from rig.disks import entries_in
-from rig.engine import TINY_QWEN, count_forwards
-from rig.hub import Hub
+from rig.engine import count_forwards
 from rig.images import noise
 from rig.installed import Applied, deploy_chart
 from rig.kube import Cluster
 from rig.kube_programs import ENGINE_IMAGE, PREVIOUS_IMAGE, RUNTIME_IMAGE
-from rig.on_node import make_claim, resource
+from rig.kube_state import CONTROL_PLANE
+from rig.on_node import download_from, make_claim, resource, serving_hub
 from rig.paths import CHECKOUT, PREVIOUS_SOURCE
 from rig.policies import Enforcement
 from rig.traffic import steady_load
@@ -33,8 +32,6 @@ from rig.wait import until
 pytestmark = [pytest.mark.full, pytest.mark.timeout(2400)]
 
 EPD = Path(sys.executable).with_name("epd")
-OUTSIDE = "10.200.0.1"
-"""Where the tests are, as pods see it."""
 POOLS = ("encoder", "decode")
 QUESTIONS = [*(question(noise(f"steady {number}"), "What is this?") for number in range(3)), question("Only text.")]
 IMAGE = noise("stored")
@@ -49,7 +46,7 @@ def cluster():
     subprocess.run(install, cwd=CHECKOUT, env=os.environ | {"PYTHONPATH": "tests"}, check=True)
     with (
         Cluster(nodes=1, images=[ENGINE_IMAGE, PREVIOUS_IMAGE, RUNTIME_IMAGE]) as cluster,
-        Enforcement(cluster, trusted=OUTSIDE) as enforcement,
+        Enforcement(cluster, trusted=CONTROL_PLANE) as enforcement,
     ):
         cluster.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
         deploy_chart(cluster, PREVIOUS_SOURCE, PREVIOUS_IMAGE, "install", "--create-namespace")
@@ -59,9 +56,7 @@ def cluster():
 
 @pytest.fixture
 def hub(cluster):
-    with ExitStack() as stack:
-        with cluster.network():
-            hub = stack.enter_context(Hub(TINY_QWEN, host=OUTSIDE))
+    with serving_hub(cluster) as hub:
         yield hub
 
 
@@ -78,10 +73,7 @@ def qwen(cluster, hub):
         kvCache={"offload": {"memory": "64Mi", "ssd": ssd}},
     )
     del document["spec"]["prefill"]
-    # The rig's image is offline, and has a cache of its own.
-    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": "/models/huggingface/hub"}
-    document["spec"]["engine"]["env"] = [{"name": name, "value": value} for name, value in variables.items()]
-    document["spec"]["model"] |= {"name": hub.name, "volume": {"claimName": "models"}}
+    download_from(hub, document)
     applied = Applied(cluster, document)
     applied.wait_until_ready()
     applied.wait_for("TransfersVerified", 120, status="True")
