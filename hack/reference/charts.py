@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import yaml
-from hack.reference.markdown import quoted, table
+from hack.reference.markdown import quoted, required, table
 
 from rig.paths import CHECKOUT
 
@@ -50,8 +50,7 @@ def _rules(template: str) -> Iterator[list[str]]:
     (text,) = re.findall(rf'(?s)define "epd-operator.{template}" -}}}}\n(.*?){{{{- end', source)
     text = text.replace('{{ include "epd-operator.name" . }}', "own")
     for node, rule in zip(yaml.compose(text).value, yaml.safe_load(text), strict=True):
-        if not (why := _comment_above(text.splitlines(), node)):
-            raise ValueError(f"the rule for {rule['resources']} has no comment above it in _rights.tpl")
+        why = required(f"the rule for {rule['resources']} in _rights.tpl", _comment_above(text.splitlines(), node))
         groups = ", ".join(f"`{group}`" if group else "core" for group in rule["apiGroups"])
         resources = quoted(rule["resources"])
         yield [groups, resources + (", only its own" if "resourceNames" in rule else ""), ", ".join(rule["verbs"]), why]

@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from hack.reference.markdown import quoted, table
+from hack.reference.markdown import quoted, required, table
 
 from epd_operator.plan import flags
 from epd_operator.plan.model_facts import ModelFacts
@@ -51,8 +51,7 @@ def page() -> str:
 
 
 def _entry(check: Callable[..., object]) -> str:
-    if not (text := inspect.getdoc(check)):
-        raise ValueError(f"the check {check.__module__}.{check.__name__} has no docstring")
+    text = required(f"the check {check.__module__}.{check.__name__}", inspect.getdoc(check))
     mark = r" \*" if inspect.get_annotations(check).get("model") is ModelFacts else ""
     return "- " + " ".join(text.partition("\n\n")[0].split()) + mark
 
@@ -65,7 +64,5 @@ def _advice(advice: Mapping[str, str]) -> str:
     """Return a table in which the names that get the same advice share a row."""
     names = defaultdict(list)
     for name, text in advice.items():
-        if not text:
-            raise ValueError(f"{name} has no advice")
-        names[text].append(name)
+        names[required(name, text)].append(name)
     return table(("Setting", "What to do"), ((quoted(same), text) for text, same in names.items()))

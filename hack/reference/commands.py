@@ -6,7 +6,7 @@ from enum import EnumType
 from typing import Any
 
 import typer
-from hack.reference.markdown import table
+from hack.reference.markdown import required, table
 
 from epd_operator.cli.app import app
 
@@ -20,9 +20,7 @@ def page() -> str:
 
 
 def _help(owner: Any) -> str:
-    if not owner.help:
-        raise ValueError(f"the command or parameter {owner.name} has no help text")
-    return inspect.cleandoc(owner.help)
+    return inspect.cleandoc(required(f"the command or parameter {owner.name}", owner.help))
 
 
 def _description(command: Any) -> str:
@@ -35,9 +33,9 @@ def _is_argument(parameter: Any) -> bool:
 
 
 def _usage(command: Any) -> str:
-    required = [_spelling(each) for each in command.params if each.required and not _is_argument(each)]
+    options = [_spelling(each) for each in command.params if each.required and not _is_argument(each)]
     arguments = [each.metavar for each in command.params if _is_argument(each)]
-    return " ".join(["epd", command.name, *required, "[OPTIONS]", *arguments])
+    return " ".join(["epd", command.name, *options, "[OPTIONS]", *arguments])
 
 
 def _spelling(parameter: Any) -> str:

@@ -3,24 +3,21 @@
 import inspect
 from enum import StrEnum
 
-from hack.reference.markdown import attribute_docstrings, table
+from hack.reference.markdown import attribute_docstrings, required, table
 
 from epd_operator.controller import conditions
 
 
 def _section(condition: type[StrEnum]) -> str:
-    if not condition.__doc__:
-        raise ValueError(f"the condition {condition.__name__} has no docstring")
+    summary = inspect.cleandoc(required(f"the condition {condition.__name__}", condition.__doc__))
     texts, rows = attribute_docstrings(condition), []
     for reason in condition:
-        if reason.name not in texts:
-            raise ValueError(f"the reason {reason} has no docstring")
-        meaning, _, cure = texts[reason.name].partition("\n\n")
+        meaning, _, cure = required(f"the reason {reason}", texts.get(reason.name)).partition("\n\n")
         if reason in conditions.STALLING and condition is not conditions.Stalled:
             meaning += " It also sets `Stalled`."
         rows.append((f"`{reason}`", meaning, cure))
     heads = "Reason", "Meaning", "What to do"
-    return f"## {condition.__name__}\n\n{inspect.cleandoc(condition.__doc__)}\n\n{table(heads, rows)}"
+    return f"## {condition.__name__}\n\n{summary}\n\n{table(heads, rows)}"
 
 
 def page() -> str:

@@ -15,6 +15,13 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([line(heads), "|---" * len(heads) + "|", *map(line, rows)])
 
 
+def required(owner: str, text: str | None) -> str:
+    """Return the text that describes something, as nothing may be left out of a reference."""
+    if not text:
+        raise ValueError(f"{owner} has no text for the reference")
+    return text
+
+
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 

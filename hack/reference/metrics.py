@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 import yaml
-from hack.reference.markdown import attribute_docstrings, quoted, table
+from hack.reference.markdown import attribute_docstrings, quoted, required, table
 from prometheus_client import CollectorRegistry
 
 from epd_connector.contracts.failures import Reason
@@ -22,10 +22,8 @@ _ALERTS = CHECKOUT / "charts/epd-operator/monitoring/alerts.yaml"
 _HEADS = "Name", "Type", "Labels", "Meaning"
 
 
-def _required(name: str, text: str | None) -> str:
-    if not text:
-        raise ValueError(f"{name} has no text for the reference")
-    return text.removesuffix(".")
+def _meaning(name: str, text: str | None) -> str:
+    return required(name, text).removesuffix(".")
 
 
 def _alerts() -> str:
@@ -34,14 +32,14 @@ def _alerts() -> str:
     rows = []
     for rule in (rule for group in yaml.safe_load(source)["groups"] for rule in group["rules"]):
         name = rule["alert"]
-        text = _required(name, re.sub(r"(?m)^ *# ", "", comments[name]).strip())
+        text = _meaning(name, re.sub(r"(?m)^ *# ", "", comments[name]).strip())
         rows.append([f"`{name}`", rule["labels"]["severity"], rule["for"], text])
     return table(["Alert", "Severity", "For", "Fires when"], rows)
 
 
 def _row(name: str, kind: str, labels: Iterable[str], text: str) -> list[str]:
     exposed = f"{name}_total" if kind == "counter" else name
-    return [f"`{exposed}`", kind, quoted(labels), _required(name, text)]
+    return [f"`{exposed}`", kind, quoted(labels), _meaning(name, text)]
 
 
 def _registered(registry: CollectorRegistry) -> str:
@@ -68,7 +66,7 @@ def _of_engines(metrics: Mapping[str, Metric]) -> str:
 
 def _values(label: str, values: type[StrEnum]) -> str:
     texts = attribute_docstrings(values)
-    rows = ([f"`{value}`", _required(value, texts.get(value.name))] for value in values)
+    rows = ([f"`{value}`", _meaning(value, texts.get(value.name))] for value in values)
     return table([f"`{label}`", "Cause and cure"], rows)
 
 
