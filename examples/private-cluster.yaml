@@ -8,7 +8,7 @@ spec:
     maxModelLen: 16384
     tokenSecretRef: {name: hugging-face, key: token}
     volume: {claimName: models}
-  runtimeImage: registry.example/epd-operator:0.1.0
+  runtimeImage: registry.example/epd-operator:0.2.0
   imagePullSecrets: [{name: registry}]
   engine:
     image: registry.example/vllm-openai:v0.35.0

@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -17,7 +17,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # To follow the resources. The operator never writes their spec.
   - apiGroups: [epd.dev]
@@ -92,7 +92,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [epd.dev]
@@ -107,7 +107,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [epd.dev]
@@ -121,7 +121,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -139,7 +139,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # To elect the leader. Kubernetes cannot limit `create` to a name.
   - apiGroups: [coordination.k8s.io]
@@ -159,7 +159,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -177,7 +177,7 @@ metadata:
   labels:
     app.kubernetes.io/name: epd-operator
     app.kubernetes.io/instance: "epd-operator"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 1
   # The old leader works until a new pod is healthy, and gives up the Lease as it stops.
@@ -193,7 +193,7 @@ spec:
       labels:
         app.kubernetes.io/instance: epd-operator
         app.kubernetes.io/name: epd-operator
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: epd-operator
       enableServiceLinks: false
@@ -212,11 +212,11 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
-          image: "build-your-own.invalid/epd-operator:0.1.0"
+          image: "build-your-own.invalid/epd-operator:0.2.0"
           imagePullPolicy: IfNotPresent
           command: [python3, -m, epd_operator.controller]
           args:
-            - "--runtime-image=build-your-own.invalid/epd-operator:0.1.0"
+            - "--runtime-image=build-your-own.invalid/epd-operator:0.2.0"
             - --health-address=$(POD_IP)
             - --own-namespace=$(POD_NAMESPACE)
             - --lease=epd-operator
