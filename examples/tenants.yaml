@@ -5,10 +5,10 @@ kind: EPDCluster
 metadata: {name: qwen-shared}
 spec:
   model: {name: Qwen/Qwen2.5-VL-7B-Instruct, maxModelLen: 16384}
-  decode: {replicas: 2}
+  decode: {replicas: 3}  # with fewer, no engine is kept for chat
   slo: {ttft: 1s, tpot: 50ms}
   router:
     tenants:
       - {name: chat, apiKeySecretRef: {name: chat-keys, key: keys}, priority: 10}
-      - {name: batch, apiKeySecretRef: {name: batch-keys, key: keys}, priority: -10, maxInFlight: 256}
+      - {name: batch, apiKeySecretRef: {name: batch-keys, key: keys}, priority: -10}
       - {name: default, maxInFlight: 64}  # the key in qwen-shared-api-key

@@ -119,7 +119,7 @@ def follow_the_changelog(qwen, service):
 
     deploy_chart(cluster, CHECKOUT, RUNTIME_IMAGE, "upgrade", "--reset-then-reuse-values")
 
-    qwen.change(runtimeImage=None, engine={"drainTimeout": None})
+    qwen.change(runtimeImage=None)
     qwen.change(router={"apiKeySecretRef": {"name": "clients", "key": "keys"}})
     qwen.change(router={"split": "always"})  # or the idle encoder, and so its disk, would be skipped
     qwen.wait_for("Valid", 120, status="True")

@@ -33,7 +33,7 @@ class Valid(StrEnum):
     INVALID_SPEC = "InvalidSpec"
     """The spec has an error, and is not applied. The last valid one goes on running, and is still repaired and scaled.
 
-    Mend the fields in the message of `Valid`. `epd validate` lists them too."""
+    Fix the fields in the message of `Valid`. `epd validate` lists them too."""
 
 
 class Ready(StrEnum):
@@ -212,7 +212,7 @@ class TransfersVerified(StrEnum):
     FAILING = "TransfersFailing"
     """False: transfers between two pods keep failing, so work is done twice.
 
-    Look up the cause that the message names in [troubleshooting](../troubleshooting.md#work-is-done-twice)."""
+    Look up the cause that the message names in [troubleshooting](../troubleshooting.md#fallbacks-and-recomputation)."""
 
     PENDING = "Pending"
     """Unknown: a pool has no pod that serves, or the test is under way."""
@@ -234,7 +234,7 @@ class Stalled(StrEnum):
     DOWNLOAD_FAILED = "DownloadFailed"
     """The Job `NAME-download` failed, as for a gated model, a wrong name or a full volume.
 
-    Mend what the message names. The Job is tried again after 5 minutes, or at once if you delete it."""
+    Fix what the message names. The Job is tried again after 5 minutes, or at once if you delete it."""
 
     ROLLED_BACK = "RolledBack"
     """The new pods failed, so the last good spec runs in place of the latest.
