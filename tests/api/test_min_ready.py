@@ -137,6 +137,8 @@ def test_groups_are_released_one_by_one_and_one_that_is_made_anew_holds_the_rest
             groups.start(index, seconds=0)
         namespace.start("router")
         namespace.condition("Ready", status="True")
+        for index in range(3):
+            groups.stay_ready(index)  # or the revert would wait out their minReady
 
         namespace.applied(decode=decode, **BAD)
         groups.start(first, seconds=2)
