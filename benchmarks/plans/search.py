@@ -5,8 +5,8 @@ Each layout gets one trial at the goodput that the plan gave. The pick and the t
 longer trials, or the best of so many would be the luckiest.
 
 The comparison is for Qwen3-VL-8B on H100s at tensor sizes 1 to 8, and is simulated. A trial of the mixed load counts
-only a few hundred documents, so the draw moves its goodput by a tenth and can swap the two best layouts. Trials that
-could tell those apart do not fit in a plan's two minutes.
+only a few hundred documents, so the draw moves its goodput by up to a quarter, and can swap the best layouts. Trials
+that could tell those apart do not fit in a plan's two minutes.
 """
 
 import json
