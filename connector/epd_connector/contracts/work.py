@@ -24,6 +24,9 @@ class Workload(Struct):
     """The tokens of the responses, and those of KV cache that are read to write them."""
     unsplit: float = 0
     """The seconds that requests took which go whole to one engine. Their tokens are not known, and are in no sum."""
+    kv: float = 0
+    embeddings: float = 0
+    """The tokens of each cache that cross the network if a request is split."""
 
     def plus(self, other: Self, factor: float = 1) -> Self:
         return type(self)(*(one + factor * two for one, two in zip(astuple(self), astuple(other), strict=True)))

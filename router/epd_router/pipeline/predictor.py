@@ -96,7 +96,8 @@ class Predictor:
         else:
             new = tracker.of(result.prompt_engine).uncached(prompt.items, result.cached)
         if not context.request.needs_one_engine:
-            self.ledgers.meter.discount(prompt, result.cached, sum(item.encode_work for item in new))
+            encode = sum(item.encode_work for item in new)
+            self.ledgers.meter.discount(prompt, result.cached, encode, result.prompt_engine, result.decode)
         context.stats.cached_tokens = result.cached
         context.stats.item_tokens = [item.tokens for item in prompt.items if item.end > result.cached]
 

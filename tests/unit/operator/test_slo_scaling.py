@@ -18,6 +18,8 @@ AUTO = {"autoscaling": {"maxReplicas": 40}}
 CHAT = Workload(1, 0, 0, 500, 500**2, 200, 200_000)
 DOCUMENT = Workload(1, 0, 15_000, 15_000, 15_000**2, 100, 1_200_000)
 ESSAY = Workload(1, 0, 0, 100, 100**2, 3000, 6_000_000)
+SENT = replace(DOCUMENT, kv=15_000, embeddings=15_000)
+"""It holds a link for 0.15 s with its KV cache, and for 0.045 s with its embeddings."""
 MINUTE = 60
 
 
@@ -84,6 +86,39 @@ def test_work_that_a_pool_cannot_take_counts_for_the_next():
     capped = Cluster(encoder={"replicas": 1}, prefill={"autoscaling": {"maxReplicas": 4}})
     assert capped.gets(DOCUMENT, 20, 40 * MINUTE) == (1, 4, 10)
     assert "maxReplicas allows no more" in capped.reasons["prefill"]
+
+
+def test_decode_has_enough_links_for_the_kv_cache_of_long_prompts():
+    cluster = Cluster()
+    assert cluster.gets(SENT, 20, 40 * MINUTE) == (4, 7, 6)
+    assert "room for the network" in cluster.reasons["decode"]
+    assert Cluster(prefill=None).gets(SENT, 20, 40 * MINUTE) == Cluster(prefill=None).gets(DOCUMENT, 20, 40 * MINUTE)
+
+
+@pytest.mark.parametrize(
+    ("slow", "split", "sizes"),
+    [
+        ({"kv": 0.04}, "always", (4, 22, 22)),
+        ({"embeddings": 0.03}, "always", (17, 17, 6)),
+        ({"kv": 1.0}, "auto", (4, 7, 12)),
+        ({"embeddings": 1.0}, "auto", (4, 11, 6)),
+    ],
+)
+def test_a_slow_network_takes_more_links_unless_the_next_pool_may_do_the_work(slow, split, sizes):
+    assert Cluster(speeds=replace(SPEEDS, **slow), router={"split": split}).gets(SENT, 20, 40 * MINUTE) == sizes
+
+
+def test_only_a_lasting_change_of_the_links_learned_speed_moves_decode():
+    cluster = Cluster(router={"split": "always"})
+
+    def learns(kv, minutes):
+        for _ in range(2 * minutes):
+            speeds = dict.fromkeys(ROLES, replace(SPEEDS, kv=kv))
+            cluster.timings = replace(cluster.timings, speeds=speeds, calls=cluster.timings.calls + 1)
+            sizes = cluster.gets(SENT, 20, MINUTE // 2)
+        return sizes[2]
+
+    assert [learns(0.01, 240), learns(0.02, 8), learns(0.02, 120)] == [6, 6, 10]
 
 
 def test_a_pool_with_a_target_in_flight_keeps_its_own_rule():

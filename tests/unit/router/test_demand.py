@@ -157,6 +157,7 @@ async def test_work_is_summed_in_tokens_without_what_caches_save_and_speeds_come
     both = await work()
     assert (both["requests"], both["late"], both["encode"]) == (2, 0, pytest.approx(first["encode"]))
     assert first["encode"] > 0 and 1500 < first["prefill"] <= both["prefill"] < 1.2 * first["prefill"]
+    assert 0 < first["embeddings"] == both["embeddings"] and 1500 < first["kv"] <= both["kv"] < 1.2 * first["kv"]
     assert both["context"] > first["context"] > 1500
     assert (await stack.demand("timings"))["timings"]["speeds"]["decode"]["step"] > 0
 

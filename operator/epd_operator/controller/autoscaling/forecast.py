@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from statistics import fmean, linear_regression
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple, fields, replace
 
 from epd_connector.contracts.work import Speeds, Timings, Workload
 
@@ -17,11 +17,13 @@ REMEMBERED = 240.0
 RECENT = 30.0
 SHORTEST_SAMPLE = 5.0
 SPEEDS_REMEMBERED = 900.0
-"""These four are seconds."""
+LINKS_REMEMBERED = 3600.0
+"""These five are seconds. Overlap hides most of a transfer, so what is learned of a link varies by several times."""
 DEVIATIONS = 2.5
 MOST_RISE = 1.3
 """Of the forecast over the recent rate. A line would take one step up for the start of a climb."""
 _FEWEST_FOR_A_LINE = 6
+_MEMORIES = [LINKS_REMEMBERED if each.name in ("kv", "embeddings") else SPEEDS_REMEMBERED for each in fields(Speeds)]
 
 
 class Forecast:
@@ -66,15 +68,16 @@ class MeanTimings:
         mean, passed, self._at = self.mean, min(RECENT, now - self._at), now
         if mean and timings.calls != mean.calls and passed > 0:
             self._learned_for += passed
-            weight = min(1.0, passed / min(SPEEDS_REMEMBERED, self._learned_for / 4))
-            speeds = {role: _between(mean.speeds.get(role, new), new, weight) for role, new in timings.speeds.items()}
+            weights = [min(1.0, passed / min(memory, self._learned_for / 4)) for memory in _MEMORIES]
+            speeds = {role: _between(mean.speeds.get(role, new), new, weights) for role, new in timings.speeds.items()}
             self.mean = replace(timings, speeds=speeds)
         elif not mean:
             self.mean = timings
 
 
-def _between(old: Speeds, new: Speeds, weight: float) -> Speeds:
-    return Speeds(*(one * (two / one) ** weight for one, two in zip(astuple(old), astuple(new), strict=True)))
+def _between(old: Speeds, new: Speeds, weights: Sequence[float]) -> Speeds:
+    kinds = zip(astuple(old), astuple(new), weights, strict=True)
+    return Speeds(*(one * (two / one) ** weight for one, two, weight in kinds))
 
 
 def _extrapolate(times: Sequence[float], rates: Sequence[float], horizon: float) -> float:

@@ -6,7 +6,10 @@ Work times speed is the engines' time that a stage takes. Each pool needs spare 
 - An engine that responds reads the weights in each step, in the time that its other work leaves. The spare time keeps
   the steps within `slo.tpot`, and so few streams open that they fit the KV cache and the batch.
 
-Where the router gives what a pool cannot take to another, the same is done here.
+Each engine also has a link, and a pool needs enough of them for the embeddings and KV cache that it sends or receives.
+Long prompts with short responses fill decode's links well before its accelerators.
+
+Where the router gives what a pool cannot take or send to another, the same is done here.
 """
 
 import math
@@ -21,6 +24,8 @@ from epd_operator.api.router import Slo
 
 _OF_A_LIMIT = 0.8
 """The share of the target, the KV cache and the batch that the mean may take."""
+_OF_A_LINK = 0.6
+"""Lower, as one long prompt holds a link up, and overlap hides a part of each transfer from the learned speed."""
 _LEAST_BUSY = 0.25
 """No target is bought with engines that work less than this. One that a step alone all but misses is given up."""
 _BY_CHANCE = 0.3
@@ -42,7 +47,8 @@ class Need(NamedTuple):
 def needs(rates: Workload, timings: Timings, spec: Spec, most: Mapping[Role, float]) -> dict[Role, Need]:
     """Return each pool's need. `most` has the pools, with the engines that each can have."""
     speeds, slo, fallback, found = timings.speeds, spec.slo, spec.router.fallback, dict[Role, Need]()
-    may_skip = {"encoder": fallback.encode, "prefill": fallback.prefill, "decode": fallback.decode}
+    fallbacks = {"encoder": fallback.encode, "prefill": fallback.prefill, "decode": fallback.decode}
+    may_skip = {role: allowed and spec.router.split == "auto" for role, allowed in fallbacks.items()}
     reader = speeds["prefill" if "prefill" in most else "decode"]
     typical = reader.prefill * rates.prefill_squared / rates.prefill / 1000 if rates.prefill else 0.0
     for_waits = _RARELY * typical / (slo.ttft or 2 * _USUAL_WAIT)
@@ -50,24 +56,36 @@ def needs(rates: Workload, timings: Timings, spec: Spec, most: Mapping[Role, flo
     def queueing(busy: float) -> Need:
         return Need(busy + min(for_waits, 2 * math.sqrt(busy)), busy, "slo.ttft" if slo.ttft else "short waits")
 
-    def left_over(role: Role) -> float:
-        """Return the share of the pool's work that it cannot take, and that another may."""
-        is_over = found[role].engines > most[role] and spec.router.split == "auto" and may_skip[role]
-        return 1 - most[role] / found[role].engines if is_over else 0.0
+    def taken(role: Role, sent: float = 0.0) -> float:
+        """Return the share of its work that the pool does. `sent` is the links that all its results would need."""
+        wanted = max(found[role].engines, sent)
+        return min(found[role].engines, most[role]) / wanted if may_skip[role] and wanted else 1.0
 
-    encode = rates.encode
+    encode, embeddings, kv = rates.encode, 0.0, 0.0
     if "encoder" in most:
         found["encoder"] = queueing(encode * speeds["encoder"].encode / 1000)
-        encode *= left_over("encoder")
+        embeddings = rates.embeddings * reader.embeddings / 1000 / _OF_A_LINK
+        share = taken("encoder", embeddings)
+        encode, embeddings = (1 - share) * encode, share * embeddings
+        found["encoder"] = _with_links(found["encoder"], embeddings)
     prompts = (encode * reader.encode + rates.prefill * reader.prefill) / 1000
     if "prefill" in most:
         found["prefill"] = queueing(prompts)
-        prompts *= left_over("prefill")
-    found["decode"] = _responding(rates, timings, slo, queueing(prompts))
-    if "prefill" in most and (more := left_over("decode") * found["decode"].engines):
-        own = found["prefill"]
-        found["prefill"] = Need(own.engines + more, own.busy + left_over("decode") * found["decode"].busy, "decode")
+        kv = rates.kv * speeds["decode"].kv / 1000 / _OF_A_LINK
+        share = taken("prefill", kv)
+        prompts, kv, embeddings = (1 - share) * prompts, share * kv, share * embeddings
+        found["prefill"] = _with_links(found["prefill"], max(kv, embeddings))
+    received = kv if "prefill" in most else embeddings
+    found["decode"] = _with_links(_responding(rates, timings, slo, queueing(prompts)), received)
+    if "prefill" in most and (left := 1 - taken("decode")):
+        own, decode = found["prefill"], found["decode"]
+        found["prefill"] = Need(own.engines + left * decode.engines, own.busy + left * decode.busy, "decode")
     return found
+
+
+def _with_links(need: Need, links: float) -> Need:
+    is_short = links > need.engines and not math.isclose(links, need.engines)
+    return Need(links, need.busy, "the network") if is_short else need
 
 
 def _responding(rates: Workload, timings: Timings, slo: Slo, prompts: Need) -> Need:
