@@ -4,9 +4,9 @@ The comparison draws other requests than the plan did, and simulates each layout
 Each layout gets one trial at the goodput that the plan gave. The pick and the three that do best are then measured in
 longer trials, or the best of so many would be the luckiest.
 
-The comparison is for Qwen3-VL-8B on H100s at tensor sizes 1 to 8, and is simulated. A trial of the mixed load counts
-only a few hundred documents, so the draw moves its goodput by up to a quarter, and can swap the best layouts. Trials
-that could tell those apart do not fit in a plan's two minutes.
+The comparison is for Qwen3-VL-8B on H100s at tensor sizes 1 to 8, and is simulated. In the mixed load only documents
+miss, and on some layouts the share in time stays near 90% over a wide range of rates. The draw then moves a goodput by
+up to a quarter, and can swap the best layouts. Trials that could tell those apart do not fit in a plan's two minutes.
 """
 
 import json
