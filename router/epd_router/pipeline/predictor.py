@@ -88,7 +88,7 @@ class Predictor:
     def begin(self, context: RequestContext, result: SchedulingResult) -> None:
         """Take off that work what the caches of its first engines have."""
         prompt, tracker = self.prompt_of(context), self.ledgers.tracker
-        if not (context.request.generates and (result.cached or prompt.items)):
+        if not context.request.generates:
             return
         if result.encoders:
             given = ((item, result.encoder_of.get(item.id)) for item in prompt.items)

@@ -108,6 +108,30 @@ def test_a_slow_network_takes_more_links_unless_the_next_pool_may_do_the_work(sl
     assert Cluster(speeds=replace(SPEEDS, **slow), router={"split": split}).gets(SENT, 20, 40 * MINUTE) == sizes
 
 
+def test_decode_needs_no_more_links_than_prefill_can_fill():
+    cluster = Cluster(speeds=replace(SPEEDS, kv=0.04), prefill={"replicas": 2}, router={"split": "always"})
+    assert cluster.gets(SENT, 20, 40 * MINUTE) == (4, 2, 4)
+
+
+def test_prefill_engines_that_respond_for_a_full_decode_pool_need_no_links():
+    assert Cluster(decode={"replicas": 2}).gets(SENT, 20, 40 * MINUTE) == (4, 9, 2)
+
+
+def test_what_a_pool_has_cached_must_still_be_sent():
+    cached = replace(SENT, encode=0, prefill=300, prefill_squared=300**2)
+    assert Cluster().gets(cached, 20, 40 * MINUTE) == (2, 6, 6)
+
+
+@pytest.mark.parametrize(
+    "bound",
+    [{"encoderCache": {"connector": "mooncake"}, "prefill": None}, {"kvCache": {"offload": {"memory": "8Gi"}}}],
+)
+def test_a_pool_that_the_router_never_skips_grows_for_its_links(bound):
+    speeds = replace(SPEEDS, kv=0.04) if "kvCache" in bound else replace(SPEEDS, embeddings=0.03)
+    auto, always = (Cluster(speeds=speeds, router={"split": split}, **bound) for split in ("auto", "always"))
+    assert auto.gets(SENT, 20, 40 * MINUTE) == always.gets(SENT, 20, 40 * MINUTE)
+
+
 def test_only_a_lasting_change_of_the_links_learned_speed_moves_decode():
     cluster = Cluster(router={"split": "always"})
 

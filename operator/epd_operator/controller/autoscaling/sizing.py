@@ -46,9 +46,7 @@ class Need(NamedTuple):
 
 def needs(rates: Workload, timings: Timings, spec: Spec, most: Mapping[Role, float]) -> dict[Role, Need]:
     """Return each pool's need. `most` has the pools, with the engines that each can have."""
-    speeds, slo, fallback, found = timings.speeds, spec.slo, spec.router.fallback, dict[Role, Need]()
-    fallbacks = {"encoder": fallback.encode, "prefill": fallback.prefill, "decode": fallback.decode}
-    may_skip = {role: allowed and spec.router.split == "auto" for role, allowed in fallbacks.items()}
+    speeds, slo, found = timings.speeds, spec.slo, dict[Role, Need]()
     reader = speeds["prefill" if "prefill" in most else "decode"]
     typical = reader.prefill * rates.prefill_squared / rates.prefill / 1000 if rates.prefill else 0.0
     for_waits = _RARELY * typical / (slo.ttft or 2 * _USUAL_WAIT)
@@ -56,31 +54,45 @@ def needs(rates: Workload, timings: Timings, spec: Spec, most: Mapping[Role, flo
     def queueing(busy: float) -> Need:
         return Need(busy + min(for_waits, 2 * math.sqrt(busy)), busy, "slo.ttft" if slo.ttft else "short waits")
 
-    def taken(role: Role, sent: float = 0.0) -> float:
-        """Return the share of its work that the pool does. `sent` is the links that all its results would need."""
-        wanted = max(found[role].engines, sent)
-        return min(found[role].engines, most[role]) / wanted if may_skip[role] and wanted else 1.0
+    def sending(role: Role, busy: float, on_links: float, anew: float) -> tuple[float, float]:
+        """Size a pool that sends its results on. Return the share of work that it leaves, and the links that it fills.
 
-    encode, embeddings, kv = rates.encode, 0.0, 0.0
+        The next pool would take `anew` engines to compute what is sent, so more links than that are not worth having.
+        """
+        need, links, share = queueing(busy), on_links / _OF_A_LINK, 1.0
+        if _may_skip(spec, role) and (wanted := max(need.engines, links)):
+            share = min(most[role], max(need.engines, min(links, anew))) / wanted
+        found[role] = _with_links(need, share * links)
+        return 1 - share, min(share * links, most[role] / _OF_A_LINK)
+
+    encode, links = rates.encode * reader.encode / 1000, 0.0
     if "encoder" in most:
-        found["encoder"] = queueing(encode * speeds["encoder"].encode / 1000)
-        embeddings = rates.embeddings * reader.embeddings / 1000 / _OF_A_LINK
-        share = taken("encoder", embeddings)
-        encode, embeddings = (1 - share) * encode, share * embeddings
-        found["encoder"] = _with_links(found["encoder"], embeddings)
-    prompts = (encode * reader.encode + rates.prefill * reader.prefill) / 1000
+        busy, anew = rates.encode * speeds["encoder"].encode / 1000, rates.embeddings * reader.encode / 1000
+        left, links = sending("encoder", busy, rates.embeddings * reader.embeddings / 1000, anew)
+        encode = left * max(encode, anew)
+    prompts = encode + rates.prefill * reader.prefill / 1000
     if "prefill" in most:
-        found["prefill"] = queueing(prompts)
-        kv = rates.kv * speeds["decode"].kv / 1000 / _OF_A_LINK
-        share = taken("prefill", kv)
-        prompts, kv, embeddings = (1 - share) * prompts, share * kv, share * embeddings
-        found["prefill"] = _with_links(found["prefill"], max(kv, embeddings))
-    received = kv if "prefill" in most else embeddings
-    found["decode"] = _with_links(_responding(rates, timings, slo, queueing(prompts)), received)
-    if "prefill" in most and (left := 1 - taken("decode")):
-        own, decode = found["prefill"], found["decode"]
-        found["prefill"] = Need(own.engines + left * decode.engines, own.busy + left * decode.busy, "decode")
+        received, anew = links, rates.kv * reader.prefill / 1000
+        left, links = sending("prefill", prompts, rates.kv * speeds["decode"].kv / 1000, anew)
+        found["prefill"] = _with_links(found["prefill"], (1 - left) * received)
+        prompts = left * max(prompts, anew)
+    responding = _responding(rates, timings, slo, queueing(prompts))
+    found["decode"] = _with_links(responding, links)
+    if "prefill" in most and _may_skip(spec, "decode") and found["decode"].engines > most["decode"]:
+        own, left = found["prefill"], 1 - most["decode"] / found["decode"].engines
+        found["prefill"] = Need(own.engines + left * responding.engines, own.busy + left * responding.busy, "decode")
     return found
+
+
+def _may_skip(spec: Spec, role: Role) -> bool:
+    """Say whether the router gives a busy pool's work to another."""
+    fallback = spec.router.fallback
+    allowed = {
+        "encoder": fallback.encode and spec.encoder_cache.connector != "mooncake",
+        "prefill": fallback.prefill and not spec.kv_cache.offload,
+        "decode": fallback.decode,
+    }
+    return spec.router.split == "auto" and allowed[role]
 
 
 def _with_links(need: Need, links: float) -> Need:
