@@ -15,7 +15,7 @@ Caveats:
   moments of a day, for 24 s or more on the pods that are ready then, so no backlog lasts from one to the next.
 - A fixed layout's lighter moments count as perfect.
 - The headroom was chosen on other days than these, but the rule that holds a pool's size after a shrink was made with
-  day 4 in view.
+  day 4 in view, and the room for links with days 1 and 5.
 """
 
 import functools
