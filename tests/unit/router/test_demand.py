@@ -162,6 +162,19 @@ async def test_work_is_summed_in_tokens_without_what_caches_save_and_speeds_come
     assert (await stack.demand("timings"))["timings"]["speeds"]["decode"]["step"] > 0
 
 
+async def test_kv_cache_that_only_decode_has_is_work_for_prefill_and_none_for_the_links(stack):
+    text = {"type": "text", "text": "word " * 2000}
+    stack.set_ready("prefill", False)
+    await stack.ask(text)
+    first = (await stack.demand("workload"))["workload"]
+    stack.set_ready("prefill", True)
+    await stack.ask(text)
+    both = (await stack.demand("workload"))["workload"]
+    assert len(stack.prefill.calls) == 1
+    assert both["prefill"] > 1.5 * first["prefill"]
+    assert 1500 < first["kv"] <= both["kv"] < 1.2 * first["kv"]
+
+
 async def test_a_plan_reads_sizes_and_timings_from_the_log_which_has_no_content(stack, capsys):
     for _ in range(3):
         stack.decode.stream(stack.ROLE, *map(stack.token, "abc"), stack.token("", "stop"), stack.DONE)
